@@ -1,0 +1,58 @@
+"""What every result is made of: findings, and the places in the user's code that they point at."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of code. A notebook cell's `file` reads `In[7]`."""
+
+    file: str
+    line: int
+    source: str
+    function: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing to change.
+
+    `message` says what and where in its first line, then why. In `message` and `fix`, a line
+    indented by four spaces is code or a table row, and keeps its layout wherever it is shown.
+    `traceback` is shown in full; `aftermath` holds what merely followed, and is shown folded.
+    """
+
+    kind: str
+    severity: Severity
+    message: str
+    fix: str
+    paths: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
+    locations: tuple[Location, ...] = ()
+    transports: tuple[str, ...] = ()
+    traceback: str = ""
+    aftermath: str = ""
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Numbers with their runs joined, as in `0-510, 512-1023`."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 2`, or `ranks 0-1, 3`."""
+    distinct = set(ranks)
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {spans(distinct)}"

@@ -1,0 +1,1 @@
+"""Results as plain, frozen data, and the files that they are saved in."""

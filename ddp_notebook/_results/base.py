@@ -1,0 +1,52 @@
+"""What all results share: a verdict, saving, text and rich display."""
+
+import json
+import os
+from pathlib import Path
+from typing import ClassVar
+
+from ddp_notebook import _json
+from ddp_notebook._errors import WrongCall
+from ddp_notebook._findings import Finding
+
+FORMAT = "ddp_notebook"
+FORMAT_VERSION = 1
+
+
+class Result:
+    """Subclasses are dataclasses with `repr=False`, so that a prompt shows the text and not every field."""
+
+    saved_as: ClassVar[str]
+    findings: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        """True when there is no error and nothing was left undecided."""
+        return not any(finding.severity == "error" or finding.kind == "undecided" for finding in self.findings)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write this result as JSON that `ddp_notebook.load` reads."""
+        target = Path(path).expanduser()
+        try:
+            target.write_text(to_json(self), encoding="utf-8")
+        except OSError as error:
+            raise WrongCall(f"Cannot write {target}: {error.strerror}. Name a file in a writable folder.") from error
+        return target
+
+    def __str__(self) -> str:
+        from ddp_notebook import _display
+
+        return _display.text(self)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _ipython_display_(self) -> None:
+        from ddp_notebook import _display
+
+        _display.show(self)
+
+
+def to_json(result: Result) -> str:
+    head = {"format": FORMAT, "version": FORMAT_VERSION, "type": result.saved_as, "ok": result.ok}
+    return json.dumps(head | _json.encode(result), indent=1, allow_nan=False) + "\n"

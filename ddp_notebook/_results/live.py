@@ -1,0 +1,33 @@
+"""How a running trial talks to whatever shows it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from ddp_notebook._results.trial import Trial
+
+Request = Literal["stop", "stacks"]
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of a rank's log, as it was written: it may end mid-line, and hold `\\r` and ANSI codes."""
+
+    rank: int
+    text: str
+
+
+class View(Protocol):
+    """Every method is called on the thread that called `trial`."""
+
+    def update(self, snapshot: Trial, output: Sequence[Output]) -> None:
+        """Called about ten times a second, with the output since the last call, in order of arrival.
+
+        A snapshot's ranks have no `log`. `output` is not thinned: a view bounds what it draws.
+        """
+
+    def requests(self) -> Sequence[Request]:
+        """What the user has asked for since the last call. It never blocks."""
+
+    def close(self, result: Trial | None) -> None:
+        """Called once, last. `result` is None when the trial raised."""

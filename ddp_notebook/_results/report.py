@@ -1,0 +1,70 @@
+"""The result of a check."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from ddp_notebook import _json
+from ddp_notebook._findings import Finding
+from ddp_notebook._results.base import Result
+
+if TYPE_CHECKING:
+    import graphviz
+
+Status = Literal["fine", "culprit", "holds-culprit", "cloudpickle-only", "left-out", "undecided"]
+
+
+@dataclass(frozen=True)
+class Node:
+    """One object in a tree. Nodes refer to each other by their index in `Tree.nodes`."""
+
+    parent: int | None
+    label: str  # the step from the parent, such as `.logger` or `[0]`; the root's is its name
+    path: str
+    type: str
+    status: Status
+    tensor_bytes: int = 0  # of the whole branch, each storage counted once
+    summary: str = ""  # a few safe words: a shape, a length, a short value
+    error: str = ""
+    finding: int | None = None  # index in `Report.findings`
+    links: tuple[tuple[str, int], ...] = ()  # label and index of children that are drawn elsewhere
+    omitted: int = 0  # children that the tree has no room for
+
+
+@dataclass(frozen=True)
+class Tree:
+    """What one transport meets. The root is node 0, and a parent comes before its children."""
+
+    transport: str
+    nodes: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How a report differs from an earlier one."""
+
+    since: str
+    broke: tuple[Finding, ...] = ()
+    mended: tuple[Finding, ...] = ()
+    versions: tuple[tuple[str, str, str], ...] = ()  # package, then, now; empty text where it was absent
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Result):
+    """What `check` found: `findings`, and a tree of the object for each transport."""
+
+    saved_as = "report"
+
+    name: str
+    findings: tuple[Finding, ...]
+    trees: tuple[Tree, ...]
+    notes: tuple[str, ...] = ()
+    versions: Mapping[str, str] = field(default_factory=dict)
+    changes: Changes | None = None
+    _origin: Any = field(default=None, compare=False, metadata=_json.UNSAVED)  # for `reproduce`
+
+    def graph(self, transport: str | None = None) -> "graphviz.Digraph":
+        """The tree as it first opens: the paths to the culprits, with healthy branches folded."""
+        from ddp_notebook import _display
+
+        return _display.graph(self, transport)

@@ -1,0 +1,54 @@
+"""Reads what a result's `save` wrote."""
+
+import json
+import re
+from pathlib import Path
+
+from ddp_notebook import _json
+from ddp_notebook._errors import WrongCall
+from ddp_notebook._results.base import FORMAT, FORMAT_VERSION, Result
+from ddp_notebook._results.comparison import Comparison
+from ddp_notebook._results.environment import Environment
+from ddp_notebook._results.report import Report
+from ddp_notebook._results.trial import Trial
+
+_TYPES: dict[str, type[Result]] = {kind.saved_as: kind for kind in (Report, Trial, Comparison, Environment)}
+_OUR_HEAD = re.compile(rf'\s*\{{\s*"format"\s*:\s*"{FORMAT}"')
+_SHORTEST_HEAD = f'{{"format":"{FORMAT}"'
+
+
+def read(path: Path) -> Result:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise WrongCall(f"Cannot read {path}: {error.strerror}. Give a file that a result's save() wrote.") from error
+    data = _parse(path, raw)
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise _foreign(path)
+    version, kind = data.get("version"), data.get("type")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise WrongCall(
+            f"{path} is from a newer ddp_notebook: its format is version {version}, and this release reads up to "
+            f"version {FORMAT_VERSION}. Upgrade ddp_notebook to open it."
+        )
+    if type(version) is not int or version < 1 or not isinstance(kind, str) or kind not in _TYPES:
+        raise WrongCall(f"{path} is damaged: it does not say its version and type. Save the result again.")
+    try:
+        return _json.decode(_TYPES[kind], data)
+    except (ValueError, OverflowError) as error:
+        raise WrongCall(f"{path} is damaged: {error}. Save the result again.") from error
+
+
+def _parse(path: Path, raw: bytes) -> object:
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if _OUR_HEAD.match(text) or _SHORTEST_HEAD.startswith("".join(text[:200].split())):
+            state = "truncated or damaged" if text.strip() else "empty, so it was truncated or never written"
+            raise WrongCall(f"{path} is {state} ({error}). Copy or save it again.") from error
+        raise _foreign(path) from error
+
+
+def _foreign(path: Path) -> WrongCall:
+    return WrongCall(f"{path} is not a ddp_notebook result: it is a foreign file. Give one that save() wrote.")

@@ -1,0 +1,108 @@
+"""The result of a trial. While a trial runs, the same types carry its snapshots."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ddp_notebook import _json
+from ddp_notebook._errors import WrongCall
+from ddp_notebook._findings import Finding, Location
+from ddp_notebook._results.base import Result
+
+RankState = Literal["starting", "running", "waiting", "debugging", "finished", "failed", "killed", "stopped", "lost"]
+Outcome = Literal["running", "finished", "failed", "deadlocked", "timed-out", "stopped"]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Where one thread is, outermost frame first."""
+
+    thread: str  # `main`, a thread's name, or `worker 1234` for a child process
+    frames: tuple[Location, ...]
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One rank's part in a collective. Ranks meet in those with the same `group` and `number`."""
+
+    group: str  # `default`, `ranks 0-1`, or `point to point`
+    number: int
+    operation: str
+    tensors: str  # `float32[3, 4]`
+    location: Location | None
+    parted: bool = False  # the ranks disagree here
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Seconds spent in one optimizer step. In a long run, the mean of the steps up to this one."""
+
+    step: int
+    data: float
+    compute: float
+    waiting: float
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One rank of a DDP trial, or one replica of a DP trial."""
+
+    rank: int
+    state: RankState
+    device: str = ""
+    node: str = ""  # empty on the notebook's own machine
+    exit_code: int | None = None  # negative for a signal
+    seconds: float = 0.0
+    memory: int = 0  # resident bytes
+    gpu_memory: int = 0
+    location: Location | None = None  # the current, or last, line of the user's code
+    activity: str = ""  # `waiting for rank 1 at In[5], line 9`
+    log: str = field(default="", repr=False)
+    log_file: str = ""  # where the whole log is, when `log` holds only its start and end
+    stacks: tuple[Stack, ...] = field(default=(), repr=False)
+    collectives: tuple[Collective, ...] = field(default=(), repr=False)
+    steps: tuple[StepTime, ...] = field(default=(), repr=False)
+    profile: str = field(default="", repr=False)
+    trace: str = field(default="", repr=False)  # Chrome trace JSON
+    value_summary: str = ""  # all that a saved file keeps of `value`
+    value: Any = field(default=None, compare=False, repr=False, metadata=_json.UNSAVED)
+
+
+@dataclass(frozen=True, repr=False)
+class Trial(Result):
+    """What `trial` saw: `findings`, root cause first, and each rank's value, log and exit code."""
+
+    saved_as = "trial"
+
+    target: str
+    strategy: Literal["ddp", "dp", "single"]
+    placement: str  # which devices and backend, and why
+    outcome: Outcome
+    ranks: tuple[Rank, ...]
+    findings: tuple[Finding, ...] = ()
+    seconds: float = 0.0
+    device: str = "cpu"
+    backend: str = ""
+    notes: tuple[str, ...] = ()  # probes that stood down, and what was changed to make the target run
+    versions: Mapping[str, str] = field(default_factory=dict)
+    _origin: Any = field(default=None, compare=False, metadata=_json.UNSAVED)  # for `reproduce`
+
+    @property
+    def ok(self) -> bool:
+        """True when every rank ran to its end and nothing was found wrong."""
+        return self.outcome == "finished" and super().ok
+
+    def save_trace(self, path: str | os.PathLike[str]) -> Path:
+        """Write the ranks' profiles as one trace that Perfetto opens, with a process for each rank."""
+        if not any(rank.trace for rank in self.ranks):
+            raise WrongCall("This trial has no trace. Run it again with profile=True (--profile).")
+        events = []
+        for rank in self.ranks:
+            events.append({"ph": "M", "name": "process_name", "pid": rank.rank, "args": {"name": f"rank {rank.rank}"}})
+            events += [event | {"pid": rank.rank} for event in json.loads(rank.trace or "[]")]
+        target = Path(path).expanduser()
+        target.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+        return target

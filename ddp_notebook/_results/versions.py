@@ -1,0 +1,33 @@
+"""The package versions that a result records, so that a later one can say what changed."""
+
+import functools
+import importlib.metadata
+import platform
+import sys
+
+_ALWAYS = ("torch", "cloudpickle")
+_WHEN_IMPORTED = {
+    "accelerate": "accelerate",
+    "datasets": "datasets",
+    "lightning": "lightning",
+    "numpy": "numpy",
+    "pytorch_lightning": "pytorch-lightning",
+    "tokenizers": "tokenizers",
+    "torchvision": "torchvision",
+    "transformers": "transformers",
+    "yaml": "PyYAML",
+}
+
+
+def versions() -> dict[str, str]:
+    """Python's version and those of the frameworks in use, by distribution name."""
+    names = [*_ALWAYS, *(name for module, name in _WHEN_IMPORTED.items() if module in sys.modules)]
+    return {"python": platform.python_version()} | {name: found for name in names if (found := _installed(name))}
+
+
+@functools.cache
+def _installed(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return ""

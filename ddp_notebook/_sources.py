@@ -1,0 +1,74 @@
+"""Turns a code object's file name into what the user calls it, and tells their code from libraries'."""
+
+import functools
+import linecache
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ddp_notebook._findings import Location
+
+_PACKAGE = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_NUMBERED_CELL = re.compile(r"<ipython-input-(\d+)-\w+>")
+_KERNEL_CELL = re.compile(r".*[/\\]ipykernel_\d+[/\\]\d+\.py")
+_adopted: dict[str, str] = {}
+
+
+def shell() -> Any:
+    """The running IPython shell, or None. It never imports IPython."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if hasattr(ipython, "get_ipython") and ipython else None
+
+
+def cell_name(filename: str) -> str | None:
+    """`In[7]` for the file name under which a cell was compiled; None for any other file."""
+    if filename in _adopted:
+        return _adopted[filename]
+    if match := _NUMBERED_CELL.fullmatch(filename):
+        return f"In[{match[1]}]"
+    if not _KERNEL_CELL.fullmatch(filename):
+        return None
+    # ipykernel names a cell by a hash of its text, so its number has to be looked up in the history.
+    running, text = shell(), "".join(linecache.getlines(filename)).strip()
+    history = running.history_manager.input_hist_parsed if running else []
+    return next((f"In[{n}]" for n in range(len(history) - 1, 0, -1) if history[n].strip() == text), "In[?]")
+
+
+def export_cells(filenames: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """The name and text of each cell among `filenames`, for `adopt_cells` in another process."""
+    return {file: (name, "".join(linecache.getlines(file))) for file in filenames if (name := cell_name(file))}
+
+
+def adopt_cells(cells: Mapping[str, tuple[str, str]]) -> None:
+    for filename, (name, text) in cells.items():
+        _adopted[filename] = name
+        # With no modification time, linecache.checkcache leaves the entry alone.
+        linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+
+
+def locate(filename: str, line: int, function: str = "") -> Location:
+    return Location(cell_name(filename) or filename, line, linecache.getline(filename, line).strip(), function)
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+def is_users(filename: str) -> bool:
+    """Whether the user can edit this file: a cell, or a module outside Python's and pip's folders."""
+    if filename in _adopted or _NUMBERED_CELL.fullmatch(filename):
+        return True
+    if filename.startswith(("<", _PACKAGE, *_library_folders())):
+        return filename in ("<string>", "<stdin>")
+    return "site-packages" not in filename and "dist-packages" not in filename
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = {paths["stdlib"], paths["platstdlib"], paths["purelib"], paths["platlib"], site.getusersitepackages()}
+    return tuple(os.path.join(folder, "") for folder in folders)
