@@ -1,0 +1,34 @@
+"""What the display needs to know of IPython. None of it imports IPython where it is not running."""
+
+import weakref
+from typing import Any
+
+from ddp_notebook import _sources
+from ddp_notebook._results.base import Result
+from ddp_notebook._results.trial import Trial
+
+_shown: list[weakref.ref[Any]] = []
+
+
+def kernel() -> Any:
+    """The running Jupyter kernel; None in a terminal or a script."""
+    return getattr(_sources.shell(), "kernel", None)
+
+
+def first_showing(result: Result) -> bool:
+    """Whether this cell has yet to draw `result`. From now on it counts as drawn."""
+    shell = _sources.shell()
+    if shell is None:
+        return True
+    # A trial is copied when its origin is attached, and its ranks are what the copies share.
+    identity = result.ranks[0] if isinstance(result, Trial) and result.ranks else result
+    if any(shown() is identity for shown in _shown):
+        return False
+    if _forget not in shell.events.callbacks["pre_run_cell"]:
+        shell.events.register("pre_run_cell", _forget)
+    _shown.append(weakref.ref(identity))
+    return True
+
+
+def _forget(*event: object) -> None:
+    _shown.clear()

@@ -1,0 +1,153 @@
+"""A trial as blocks: its verdict, its findings, and a row for each group of like ranks."""
+
+import signal
+from collections.abc import Callable, Iterable, Sequence
+
+from ddp_notebook._display import screen
+from ddp_notebook._display.blocks import Block, Findings, Headline, Table, Text, Tone, Verbatim
+from ddp_notebook._display.wording import alike, clip, count, duration, size
+from ddp_notebook._findings import spans
+from ddp_notebook._results.trial import Rank, RankState, Trial
+
+FEW_RANKS = 8  # up to here, every rank has a row and a tab of its own
+_MOST_ROWS = 16
+_MOST_LOGS = 16
+_STATE_TONES: dict[RankState, Tone] = {
+    "failed": "bad",
+    "killed": "bad",
+    "lost": "bad",
+    "debugging": "warn",
+    "waiting": "warn",
+    "stopped": "warn",
+    "starting": "busy",
+    "running": "busy",
+    "finished": "good",
+}
+_OUTCOMES = {
+    "running": "has been running for",
+    "finished": "finished in",
+    "failed": "failed after",
+    "deadlocked": "deadlocked after",
+    "timed-out": "timed out after",
+    "stopped": "was stopped after",
+}
+
+
+def noun(trial: Trial) -> str:
+    return "replica" if trial.strategy == "dp" else "rank"
+
+
+def name(trial: Trial, ranks: Iterable[Rank]) -> str:
+    """`rank 2`, `replicas 0-1`, or `ranks 0-510, 512-1023`."""
+    numbers = {rank.rank for rank in ranks}
+    return f"{noun(trial)}{'' if len(numbers) == 1 else 's'} {_numbers(numbers)}"
+
+
+def _numbers(numbers: set[int]) -> str:
+    runs = spans(numbers).split(", ")
+    return ", ".join(runs) if len(runs) <= 6 else f"{', '.join(runs[:4])} … {runs[-1]} ({len(numbers):,} in all)"
+
+
+def headline(trial: Trial) -> Headline:
+    where = "one device" if trial.strategy == "single" else count(len(trial.ranks), noun(trial))
+    text = f"{clip(trial.target, 80)} on {where} {_OUTCOMES[trial.outcome]} {duration(trial.seconds)}"
+    if trial.outcome == "running":
+        return Headline(text, "busy")
+    if trial.findings:
+        text += f": {count(len(trial.findings), 'finding')}"
+    elif trial.ok:
+        text += ": nothing found wrong"
+    if trial.ok:
+        return Headline(text, "warn" if trial.findings else "good")
+    return Headline(text, "warn" if trial.outcome == "stopped" else "bad")
+
+
+def summary(trial: Trial) -> list[Block]:
+    return [
+        headline(trial),
+        Text(trial.placement, "quiet"),
+        Findings(trial.findings),
+        *_rank_table(trial),
+        *(Text(note, "quiet") for note in trial.notes),
+    ]
+
+
+def log_endings(trial: Trial) -> list[Block]:
+    height = 15 if len(trial.ranks) <= FEW_RANKS else 5
+    groups = alike(by_urgency(trial.ranks), lambda rank: screen.ending(rank.log, height))
+    groups.pop("", None)
+    shown = sorted(list(groups.items())[:_MOST_LOGS], key=lambda group: min(rank.rank for rank in group[1]))
+    blocks: list[Block] = []
+    for ending, ranks in shown:
+        file = f" (all of it is in {ranks[0].log_file})" if ranks[0].log_file and len(ranks) == 1 else ""
+        blocks.append(Verbatim(f"Log of {name(trial, ranks)}{file}", ending))
+    if len(groups) > len(shown):
+        blocks.append(Text(f"… and {count(len(groups) - len(shown), 'other log')}, in .ranks[i].log", "quiet"))
+    return blocks
+
+
+def by_urgency(ranks: Iterable[Rank]) -> list[Rank]:
+    """Ranks in trouble first."""
+    return sorted(ranks, key=lambda rank: _STATE_TONES[rank.state] != "bad")
+
+
+def _rank_table(trial: Trial) -> list[Block]:
+    groups = _like_ranks(trial.ranks)
+    # The odd ones out are what the user is looking for, so they are the last to be left out.
+    shown = sorted(groups, key=lambda ranks: (_STATE_TONES[ranks[0].state] != "bad", len(ranks)))[:_MOST_ROWS]
+    nodes = {node: index for index, node in enumerate(alike(trial.ranks, lambda rank: rank.node))}
+    shown.sort(key=lambda ranks: (nodes[ranks[0].node], ranks[0].rank))
+    columns: dict[str, Callable[[list[Rank]], Text]] = {
+        "node": lambda ranks: Text(_either((rank.node for rank in ranks), "node")),
+        noun(trial): lambda ranks: Text(_numbers({rank.rank for rank in ranks})),
+        "state": lambda ranks: Text(_state(ranks[0]), _STATE_TONES[ranks[0].state]),
+        "device": lambda ranks: Text(_either((rank.device for rank in ranks), "device")),
+        "time": lambda ranks: Text(_range([rank.seconds for rank in ranks], duration)),
+        "memory": lambda ranks: Text(_range([rank.memory for rank in ranks], size)),
+        "GPU memory": lambda ranks: Text(_range([rank.gpu_memory for rank in ranks], size)),
+        "line": lambda ranks: _line(ranks[0]),
+        "value": lambda ranks: Text(_either((_value(rank) for rank in ranks), "value"), code=True),
+    }
+    cells = {title: [cell(ranks) for ranks in shown] for title, cell in columns.items()}
+    cells = {title: column for title, column in cells.items() if any(cell.text for cell in column)}
+    blocks: list[Block] = [Table(list(cells), list(zip(*cells.values(), strict=True)))] if shown else []
+    if others := len(trial.ranks) - sum(map(len, shown)):
+        blocks.append(Text(f"… and {count(others, 'other ' + noun(trial))}, in .ranks", "quiet"))
+    return blocks
+
+
+def _like_ranks(ranks: Sequence[Rank]) -> list[list[Rank]]:
+    if len(ranks) <= FEW_RANKS:
+        return [[rank] for rank in ranks]
+    by_node = alike(ranks, lambda rank: (rank.node, _state(rank), _line(rank)))
+    if len(by_node) <= _MOST_ROWS:
+        return list(by_node.values())
+    return list(alike(ranks, lambda rank: (_state(rank), _line(rank))).values())
+
+
+def _state(rank: Rank) -> str:
+    if rank.state == "killed" and rank.exit_code is not None and rank.exit_code < 0:
+        known = -rank.exit_code in set(signal.Signals)
+        return f"killed by {signal.Signals(-rank.exit_code).name if known else f'signal {-rank.exit_code}'}"
+    return f"exited with {rank.exit_code}" if rank.state == "killed" and rank.exit_code is not None else rank.state
+
+
+def _line(rank: Rank) -> Text:
+    if rank.state == "finished" or not (rank.activity or rank.location):
+        return Text("")
+    source = clip(rank.location.source, 70) if rank.location else ""
+    return Text(clip(rank.activity or str(rank.location), 120), detail=source)
+
+
+def _value(rank: Rank) -> str:
+    return "" if rank.value_summary == "None" else clip(rank.value_summary, 70)
+
+
+def _either(words: Iterable[str], what: str) -> str:
+    distinct = list(dict.fromkeys(words))
+    return clip(distinct[0], 70) if len(distinct) == 1 else count(len(distinct), what)
+
+
+def _range(amounts: list[float], words: Callable[[float], str]) -> str:
+    low, high = words(min(amounts)), words(max(amounts))
+    return "" if not max(amounts) else low if low == high else f"{low} to {high}"
