@@ -1,12 +1,21 @@
 """Everything the user sees. Graphviz, IPython and the widgets load only when something needs them."""
 
-from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
-from ddp_notebook._display import notebook, plain, waiting
+from ddp_notebook._display import markup, notebook, plain, reports
+from ddp_notebook._display.blocks import Image
+from ddp_notebook._display.folding import Folding
 from ddp_notebook._display.outlines import outline
 from ddp_notebook._display.terminal import TerminalView
+from ddp_notebook._display.waiting import progress
 from ddp_notebook._results.base import Result
 from ddp_notebook._results.live import View
+from ddp_notebook._results.report import Report
+
+if TYPE_CHECKING:
+    import graphviz
+
+__all__ = ["graph", "live_view", "progress", "show", "svg", "text"]
 
 
 def text(result: Result) -> str:
@@ -15,15 +24,45 @@ def text(result: Result) -> str:
 
 def show(result: Result) -> None:
     """Draw a result where the user is, unless this cell has drawn it already."""
-    if notebook.first_showing(result):
-        print(text(result))
+    if not notebook.first_showing(result):
+        return
+    if notebook.kernel() is None:
+        plain.write(text(result) + "\n")
+    elif isinstance(result, Report) and result.trees:
+        _show_tree(result)
+    else:
+        notebook.publish(text(result), markup.page(markup.render(outline(result))))
 
 
-def progress(title: str) -> AbstractContextManager[waiting.Say]:
-    """`with progress(title) as say:` shows what `say` was last told, once the work has taken a while."""
-    return waiting.progress(title)
+def graph(report: Report, transport: str | None = None) -> "graphviz.Digraph":
+    from ddp_notebook._display import picture
+
+    return picture.graph(Folding(picture.choose_tree(report, transport)))
+
+
+def svg(report: Report, transport: str | None = None) -> str:
+    from ddp_notebook._display import picture
+
+    return picture.lay_out(graph(report, transport))
 
 
 def live_view(title: str) -> View:
     """A widget in a kernel, and lines prefixed by rank elsewhere. Either shows the result when it is closed."""
-    return TerminalView()
+    if notebook.kernel() is None:
+        return TerminalView()
+    from ddp_notebook._display.trial_widget import WidgetView
+
+    return WidgetView(title)
+
+
+def _show_tree(report: Report) -> None:
+    from ddp_notebook._display import picture
+    from ddp_notebook._display.tree_widget import TreeWidget
+
+    widget = TreeWidget(report)
+    widget.show()
+    still = graph(report)
+    still.graph_attr["bgcolor"] = "transparent"
+    image = Image(picture.lay_out(still), f"The objects in {report.name}, with the paths to any culprits")
+    html = widget.twin_html([reports.headline(report), image]) + markup.render(reports.details(report))
+    notebook.publish(text(report), markup.page(html))

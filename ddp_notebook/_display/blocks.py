@@ -34,6 +34,7 @@ class Findings:
 class Table:
     head: Sequence[str]
     rows: Sequence[Sequence[Text | str]]
+    marked: Sequence[int] = ()  # rows to draw the eye to
 
 
 @dataclass(frozen=True)

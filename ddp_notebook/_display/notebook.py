@@ -32,3 +32,9 @@ def first_showing(result: Result) -> bool:
 
 def _forget(*event: object) -> None:
     _shown.clear()
+
+
+def publish(text: str, html: str) -> None:
+    from IPython.display import display
+
+    display({"text/plain": text, "text/html": html}, raw=True)

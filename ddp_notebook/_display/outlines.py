@@ -1,7 +1,7 @@
 """Which blocks each kind of result is made of."""
 
-from ddp_notebook._display import reports, trials
-from ddp_notebook._display.blocks import Block, Findings, Table
+from ddp_notebook._display import collectives, reports, stacks, steps, trials
+from ddp_notebook._display.blocks import Block, Findings, Section, Table
 from ddp_notebook._results.base import Result
 from ddp_notebook._results.environment import Environment
 from ddp_notebook._results.report import Report
@@ -13,7 +13,12 @@ def outline(result: Result) -> list[Block]:
         case Report():
             return [reports.headline(result), *reports.details(result)]
         case Trial():
-            return [*trials.summary(result), *trials.log_endings(result)]
+            return [*trials.summary(result), *panels(result), *trials.log_endings(result)]
         case Environment():
             return [Table(["", ""], result.rows), Findings(result.findings)]
     return [Findings(result.findings)]
+
+
+def panels(trial: Trial) -> list[Section]:
+    drawers = (collectives.section, stacks.section, steps.section, trials.profiles)
+    return [section for draw in drawers if (section := draw(trial))]

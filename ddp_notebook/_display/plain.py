@@ -1,5 +1,6 @@
 """Blocks as text, for a terminal, `str()` and the plain half of a notebook's output."""
 
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,6 +13,12 @@ MOST_FINDINGS = 50
 
 def render(blocks: Iterable[Block]) -> str:
     return printable("\n\n".join(part for block in blocks for part in _paragraphs(block) if part))
+
+
+def write(text: str) -> None:
+    """Print, even where the terminal's encoding lacks some of the characters."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
 def _paragraphs(block: Block) -> Iterator[str]:

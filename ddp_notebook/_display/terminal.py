@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ddp_notebook._display import notebook, plain, trials
 from ddp_notebook._display.screen import WIDEST_LINE, Screen
-from ddp_notebook._display.wording import ESCAPE_CODE, alike
+from ddp_notebook._display.wording import ESCAPE_CODE, alike, printable
 from ddp_notebook._findings import name_ranks
 from ddp_notebook._results.live import Output, Request
 from ddp_notebook._results.trial import Trial
@@ -55,7 +55,7 @@ class TerminalView:
         for rank, line in self._unfinished.items():
             self._print(rank, line.news())
         if result is not None and notebook.first_showing(result):
-            _write(plain.render(trials.summary(result)) + "\n")
+            plain.write(plain.render(trials.summary(result)) + "\n")
 
     def _finish(self, rank: int, text: str) -> list[str]:
         if rank not in self._unfinished and len(text) <= WIDEST_LINE and text.isprintable():
@@ -70,7 +70,7 @@ class TerminalView:
             text = prefix + f"\n{prefix}".join(lines) + "\n"
             if "\x1b" in text:
                 text = text.replace("\n", "\x1b[0m\n") if sys.stdout.isatty() else ESCAPE_CODE.sub("", text)
-            _write(text)
+            plain.write(text)
 
     def _mention_long_waits(self, snapshot: Trial) -> None:
         now, before = time.monotonic(), self._waits
@@ -81,10 +81,5 @@ class TerminalView:
                 self._waits[rank.rank] = (rank.activity, since if activity == rank.activity else now)
         due = [rank for rank, (_, since) in self._waits.items() if now - since >= _LONG_WAIT]
         for activity, ranks in alike(due, lambda rank: self._waits[rank][0]).items():
-            _write(plain.render([trials.Text(f"({name_ranks(ranks)}: {activity})")]) + "\n")
+            plain.write(printable(f"({name_ranks(ranks)}: {activity})\n"))
             self._waits.update(dict.fromkeys(ranks, (activity, float("inf"))))
-
-
-def _write(text: str) -> None:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

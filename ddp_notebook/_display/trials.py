@@ -1,17 +1,19 @@
 """A trial as blocks: its verdict, its findings, and a row for each group of like ranks."""
 
+import os
+import re
 import signal
 from collections.abc import Callable, Iterable, Sequence
 
 from ddp_notebook._display import screen
-from ddp_notebook._display.blocks import Block, Findings, Headline, Table, Text, Tone, Verbatim
+from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text, Tone, Verbatim
 from ddp_notebook._display.wording import alike, clip, count, duration, size
-from ddp_notebook._findings import spans
+from ddp_notebook._findings import Location, spans
 from ddp_notebook._results.trial import Rank, RankState, Trial
 
 FEW_RANKS = 8  # up to here, every rank has a row and a tab of its own
 _MOST_ROWS = 16
-_MOST_LOGS = 16
+_LIBRARY_FOLDER = re.compile(r".*[/\\](?:(?:site|dist)-packages|python3\.\d+)[/\\]")
 _STATE_TONES: dict[RankState, Tone] = {
     "failed": "bad",
     "killed": "bad",
@@ -48,6 +50,12 @@ def _numbers(numbers: set[int]) -> str:
     return ", ".join(runs) if len(runs) <= 6 else f"{', '.join(runs[:4])} … {runs[-1]} ({len(numbers):,} in all)"
 
 
+def place(location: Location) -> str:
+    """A location without the folders that lead to a library or to the notebook's own."""
+    file = _LIBRARY_FOLDER.sub("", location.file).removeprefix(os.path.join(os.path.abspath(""), ""))
+    return f"{clip(file, 100)}, line {location.line}"
+
+
 def headline(trial: Trial) -> Headline:
     where = "one device" if trial.strategy == "single" else count(len(trial.ranks), noun(trial))
     text = f"{clip(trial.target, 80)} on {where} {_OUTCOMES[trial.outcome]} {duration(trial.seconds)}"
@@ -73,10 +81,10 @@ def summary(trial: Trial) -> list[Block]:
 
 
 def log_endings(trial: Trial) -> list[Block]:
-    height = 15 if len(trial.ranks) <= FEW_RANKS else 5
-    groups = alike(by_urgency(trial.ranks), lambda rank: screen.ending(rank.log, height))
+    height, most = (15, FEW_RANKS) if len(trial.ranks) <= FEW_RANKS else (8, 4)
+    groups = alike(_by_urgency(trial.ranks), lambda rank: screen.ending(rank.log, height))
     groups.pop("", None)
-    shown = sorted(list(groups.items())[:_MOST_LOGS], key=lambda group: min(rank.rank for rank in group[1]))
+    shown = sorted(list(groups.items())[:most], key=lambda group: min(rank.rank for rank in group[1]))
     blocks: list[Block] = []
     for ending, ranks in shown:
         file = f" (all of it is in {ranks[0].log_file})" if ranks[0].log_file and len(ranks) == 1 else ""
@@ -86,7 +94,7 @@ def log_endings(trial: Trial) -> list[Block]:
     return blocks
 
 
-def by_urgency(ranks: Iterable[Rank]) -> list[Rank]:
+def _by_urgency(ranks: Iterable[Rank]) -> list[Rank]:
     """Ranks in trouble first."""
     return sorted(ranks, key=lambda rank: _STATE_TONES[rank.state] != "bad")
 
@@ -133,10 +141,13 @@ def _state(rank: Rank) -> str:
 
 
 def _line(rank: Rank) -> Text:
-    if rank.state == "finished" or not (rank.activity or rank.location):
+    if rank.state == "finished":
         return Text("")
-    source = clip(rank.location.source, 70) if rank.location else ""
-    return Text(clip(rank.activity or str(rank.location), 120), detail=source)
+    if rank.location is None:
+        return Text(clip(rank.activity, 120))
+    if rank.activity:
+        return Text(clip(rank.activity, 120), detail=f"{place(rank.location)}  {clip(rank.location.source, 60)}")
+    return Text(place(rank.location), detail=clip(rank.location.source, 70))
 
 
 def _value(rank: Rank) -> str:
@@ -151,3 +162,13 @@ def _either(words: Iterable[str], what: str) -> str:
 def _range(amounts: list[float], words: Callable[[float], str]) -> str:
     low, high = words(min(amounts)), words(max(amounts))
     return "" if not max(amounts) else low if low == high else f"{low} to {high}"
+
+
+def profiles(trial: Trial) -> Section | None:
+    profiled = [rank for rank in trial.ranks if rank.profile]
+    blocks: list[Block] = [Verbatim(name(trial, [rank]), rank.profile.rstrip()) for rank in profiled[:FEW_RANKS]]
+    if len(profiled) > FEW_RANKS:
+        blocks.append(Text(f"… and {count(len(profiled) - FEW_RANKS, 'other')}, in .ranks[i].profile", "quiet"))
+    if any(rank.trace for rank in profiled):
+        blocks.append(Text('.save_trace("trace.json") writes a trace that Perfetto opens.', "quiet"))
+    return Section("Profile", blocks, open=True) if profiled else None

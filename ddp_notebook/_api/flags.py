@@ -1,0 +1,122 @@
+"""The public functions' arguments as flags, for the magics and the command line alike.
+
+A flag's `dest` is the argument's name, and a flag that is not given is not passed, so the defaults are the functions'.
+"""
+
+import argparse
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from ddp_notebook._errors import WrongCall, suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    """Its mistakes are `WrongCall`s of one line."""
+
+    def __init__(self, prog: str, usage: str, **options: Any) -> None:
+        self.flags: dict[str, argparse.Action] = {}
+        layout = functools.partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=100)
+        options = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS, "formatter_class": layout, **options}
+        super().__init__(prog.replace("%", "%%"), usage.replace("%", "%%"), **options)
+        self._name = prog
+
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        action = super().add_argument(*names, **options)
+        self.flags.update(dict.fromkeys(action.option_strings, action))
+        return action
+
+    def flag(self, word: str) -> argparse.Action:
+        """The flag that `--timeout`, `--timeout=5` or `-n2` names."""
+        name = word.partition("=")[0] if word.startswith("--") else word[:2]
+        if name not in self.flags:
+            typed = word.partition("=")[0]
+            hint = suggestion(typed, self.flags) or f" It takes {', '.join(self.flags) or 'no flags'}."
+            raise WrongCall(f"{self._name} has no flag {typed}.{hint}")
+        return self.flags[name]
+
+    def read(self, words: Sequence[str]) -> dict[str, Any]:
+        options, others = self.parse_known_args(words)
+        for word in others:
+            if word.startswith("-"):
+                self.flag(word)
+        if others:
+            self.error(f"unexpected {others[0]!r}")
+        return vars(options)
+
+    def error(self, message: str) -> NoReturn:
+        helper = f"{self._name}?" if self._name.startswith("%") else f"{self._name} --help"
+        raise WrongCall(f"{self._name}: {message}. See {helper}")
+
+
+def for_check(parser: Parser) -> Parser:
+    parser.add_argument(
+        "-t",
+        "--transport",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help="spawn (the default), pickle, cloudpickle, deepcopy, yaml, checkpoint or fork; several; or all",
+    )
+    parser.add_argument("--against", metavar="REPORT", help="show what broke and was mended since a saved report")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="give up on an object that hangs (60)")
+    return parser
+
+
+def check_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Transports may also be joined by commas."""
+    if "transport" not in options:
+        return options
+    names = [name for word in options["transport"] for name in word.split(",") if name]
+    return options | {"transport": "all" if "all" in names else names}
+
+
+def for_compare(parser: Parser) -> Parser:
+    parser.add_argument("-n", "--nprocs", type=int, metavar="N", help="ranks on each node (one a GPU, and at least 2)")
+    parser.add_argument("--device", metavar="NAME", help="auto (the default), cpu or cuda")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop, and report every rank's stack")
+    return parser
+
+
+def for_trial(parser: Parser) -> Parser:
+    add = for_compare(parser).add_argument
+    add("--strategy", metavar="NAME", help="ddp (the default), dp or single")
+    add("--no-watch", dest="watch", action="store_false", help="turn off the probes that find faults")
+    add("--profile", action="store_true", help="profile each rank, and keep a trace for Perfetto")
+    add("--pdb", action="store_true", help="open pdb where a rank raises")
+    add("--nodes", action="extend", nargs="+", metavar="PREFIX", help='a quoted command for each node, as "ssh gpu1"')
+    add("--master-addr", "--master_addr", metavar="HOST", help="where the other nodes reach the first")
+    add("--master-port", "--master_port", type=int, metavar="PORT", help="and on which port")
+    add("--python", metavar="PATH", help="the interpreter on the nodes")
+    return parser
+
+
+def for_reproduce(parser: Parser) -> Parser:
+    add = parser.add_argument
+    add("--repo", metavar="OWNER/NAME", help="a GitHub repository or gist, for Colab and Binder badges")
+    add("--verify", action="store_true", help="run the notebook in a new kernel, to see that it fails the same way")
+    add("--minimise", "--minimize", action="store_true", help="then drop statements for as long as it still does")
+    add("--budget", type=float, metavar="SECONDS", help="the time that minimising may take")
+    add("--overwrite", action="store_true", help="write into a folder that is already there")
+    return parser
+
+
+def split_leading(parser: Parser, words: Sequence[str]) -> int:
+    """How many of `words` are flags and their values, before the first that is neither."""
+    index = 0
+    while index < len(words) and words[index].startswith("-"):
+        word, action = words[index], parser.flag(words[index])
+        joined = "=" in word or (not word.startswith("--") and len(word) > 2)
+        index += 1 if joined or action.nargs == 0 else 2
+        while action.nargs == "+" and index < len(words) and _continues(action, words[index:]):
+            index += 1
+    return min(index, len(words))
+
+
+def _continues(action: argparse.Action, words: Sequence[str]) -> bool:
+    """Whether the next word is one more value of a flag that takes several, rather than the target."""
+    if action.dest == "nodes":
+        return (" " in words[0] or words[0] == "env") and not words[0].endswith(".py")
+    from ddp_notebook._check import TRANSPORTS
+
+    return words[0].rstrip(",") in TRANSPORTS and len(words) > 1

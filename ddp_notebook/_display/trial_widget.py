@@ -1,0 +1,114 @@
+"""A running trial in a notebook. The kernel sends bounded snapshots; tabs and the filter live in the browser."""
+
+import collections
+import functools
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import traitlets
+
+from ddp_notebook._display import colours, markup, notebook, outlines, plain, trials
+from ddp_notebook._display.blocks import Block, Headline
+from ddp_notebook._display.screen import Screen
+from ddp_notebook._display.widget import Widget
+from ddp_notebook._display.wording import clip, printable
+from ddp_notebook._internals.ipykernel_shell import Tap
+from ddp_notebook._results.live import Output, Request
+from ddp_notebook._results.trial import Trial
+
+_LINES_PER_RANK = 1000
+_LINES = 4000  # of all ranks together
+_CHARACTERS = 200_000
+_CHARACTERS_A_SECOND = 800_000
+_SUMMARY_PERIOD = 0.25  # seconds
+_coloured = functools.lru_cache(_LINES)(colours.to_html)
+
+
+class TrialWidget(Widget):
+    summary: Any = traitlets.List().tag(sync=True)  # HTML, block by block, so that only what changed is redrawn
+    panels: Any = traitlets.List().tag(sync=True)  # title, HTML, and whether it asks for attention
+    ranks: Any = traitlets.List().tag(sync=True)  # number, name and node
+    lines: Any = traitlets.List().tag(sync=True)  # rank and HTML, in order of time
+    unseen: Any = traitlets.List().tag(sync=True)  # rank, and how many earlier lines it has
+    running = traitlets.Bool(True).tag(sync=True)
+    listening = traitlets.Bool(True).tag(sync=True)
+
+
+class WidgetView:
+    def __init__(self, title: str) -> None:
+        self._title = clip(title, 80)
+        self._screens: dict[int, Screen] = {}
+        self._clock = itertools.count()
+        self._requests: collections.deque[Request] = collections.deque()
+        self._log_changed = False
+        self._log_due = self._summary_due = 0.0
+        self._widget = TrialWidget("trial.js", summary=_parts([Headline(f"Starting {self._title}", "busy")]))
+        self._tap = Tap(notebook.kernel(), self._widget.model_id, self._hear)
+        self._widget.listening = self._tap.works
+        self._widget.show()
+
+    def update(self, snapshot: Trial, output: Sequence[Output]) -> None:
+        height = max(3, min(_LINES_PER_RANK, _LINES // max(1, len(snapshot.ranks))))
+        for rank, pieces in itertools.groupby(output, key=lambda piece: piece.rank):
+            if rank not in self._screens:
+                self._screens[rank] = Screen(height, self._clock)
+            self._screens[rank].write("".join(piece.text for piece in pieces))
+            self._log_changed = True
+        with self._widget.hold_sync():
+            if self._log_changed and time.monotonic() >= self._log_due:
+                self._draw_log()
+            if time.monotonic() >= self._summary_due:
+                self._draw_summary(snapshot)
+
+    def requests(self) -> Sequence[Request]:
+        self._tap.poll()
+        return [self._requests.popleft() for _ in range(len(self._requests))]
+
+    def close(self, result: Trial | None) -> None:
+        self._tap.close()
+        with self._widget.hold_sync():
+            self._widget.running = False
+            self._draw_log()
+            if result is None:
+                self._widget.summary = _parts([Headline(f"{self._title} did not run to its end", "warn")])
+                return
+            self._draw_summary(result)
+        notebook.first_showing(result)
+        blocks = outlines.outline(result)
+        notebook.publish(plain.render(blocks), markup.page(self._widget.twin_html(blocks)))
+
+    def _hear(self, content: object) -> None:
+        match content:
+            case {"do": "stop"}:
+                self._requests.append("stop")
+            case {"do": "stacks"}:
+                self._requests.append("stacks")
+
+    def _draw_summary(self, trial: Trial) -> None:
+        start = time.monotonic()
+        self._widget.summary = _parts(trials.summary(trial))
+        self._widget.panels = [[each.title, markup.render(each.blocks), each.open] for each in outlines.panels(trial)]
+        self._widget.ranks = [[rank.rank, trials.name(trial, [rank]), printable(rank.node)] for rank in trial.ranks]
+        # With very many ranks drawing is slow, and must leave the trial most of the time.
+        self._summary_due = start + max(_SUMMARY_PERIOD, 5 * (time.monotonic() - start))
+
+    def _draw_log(self) -> None:
+        lines, unseen, sent = [], [], 0
+        for rank, screen in self._screens.items():
+            room, waiting = _CHARACTERS // len(self._screens), screen.lines
+            while waiting and room > 0:
+                line = waiting.pop()
+                html = _coloured(str(line))
+                lines.append((line.order, rank, html))
+                room, sent = room - len(html), sent + len(html)
+            if earlier := screen.dropped + len(waiting):
+                unseen.append([rank, earlier])
+        self._widget.lines = [[rank, html] for _, rank, html in sorted(lines)]
+        self._widget.unseen = unseen
+        self._log_changed, self._log_due = False, time.monotonic() + sent / _CHARACTERS_A_SECOND
+
+
+def _parts(blocks: Sequence[Block]) -> list[str]:
+    return [markup.render([block]) for block in blocks]

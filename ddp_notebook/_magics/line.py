@@ -1,0 +1,121 @@
+"""Takes a magic's line apart: flags, on either side of a Python expression or in front of a script."""
+
+import ast
+import builtins
+import os
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ddp_notebook._api import flags
+from ddp_notebook._errors import WrongCall, suggestion
+from ddp_notebook._results.origin import Origin
+
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+_QUOTED = re.compile(r"""(["']).*?\1""")
+_FLAG_OR_COMMENT = re.compile(r"\s+(?=--?[A-Za-z]|#)")
+_FILLED_IN = ("rank", "local_rank", "world_size")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The variables where the magic was typed, and IPython's expansion of `{x}` and `$x` among them."""
+
+    names: dict[str, Any]
+    expand: Callable[[str], str]
+
+    def words(self, text: str) -> list[str]:
+        """Split as a shell would, with variables expanded and a trailing comment left out."""
+        comment = next((word.start() for word in _WORD.finditer(text) if word[0].startswith("#")), len(text))
+        lexer = shlex.shlex(text[:comment], posix=True)
+        lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""  # A backslash may be part of a path.
+        try:
+            return [self.expand(word) for word in lexer]
+        except ValueError as error:
+            raise WrongCall(f"Cannot read {text.strip()!r}: {str(error).lower()}.") from error
+
+    def evaluate(self, expression: ast.expr) -> Any:
+        code = compile(ast.fix_missing_locations(ast.Expression(expression)), "<magic>", "eval")
+        try:
+            return eval(code, self.names)
+        except (NameError, AttributeError) as error:
+            # Only a mistake in the line itself is ours to explain. One in the user's code needs its traceback.
+            raised_in = error.__traceback__ and error.__traceback__.tb_next
+            typed = {getattr(node, "id", getattr(node, "attr", None)) for node in ast.walk(expression)} - {None}
+            missing = error.name or ""
+            if missing not in typed or (isinstance(error, NameError) and raised_in and raised_in.tb_next):
+                raise
+            raise WrongCall(self._misspelt(error, missing)) from None
+
+    def _misspelt(self, error: NameError | AttributeError, missing: str) -> str:
+        if isinstance(error, AttributeError):
+            return f"{str(error).rstrip('.')}.{suggestion(missing, dir(error.obj))}"
+        if missing in _FILLED_IN:
+            return f"{missing!r} is not defined here. Leave it out: each rank fills in the parameter of that name."
+        hint = suggestion(missing, [name for name in self.names if not name.startswith("_")])
+        return f"{missing!r} is not defined.{hint or suggestion(missing, dir(builtins)) or ' Run its cell first.'}"
+
+
+def parse(parser: flags.Parser, line: str, scope: Scope, scripts: bool = False) -> tuple[dict[str, Any], str]:
+    """The options, and the text of the target. All that follows a script's name is the script's own."""
+    words = list(_WORD.finditer(line))
+    taken = flags.split_leading(parser, [_unquoted(word[0]) for word in words])
+    start = words[taken].start() if taken < len(words) else len(line)
+    target, trailing = line[start:].strip(), ""
+    if target.startswith("#"):
+        target = ""
+    elif not (scripts and is_script(target, scope)):
+        # Inside brackets or a string, what comes before is no whole expression.
+        ends = (gap.start() for gap in _FLAG_OR_COMMENT.finditer(target) if _parses(target[: gap.start()]))
+        end = next(ends, len(target))
+        target, trailing = target[:end], target[end:]
+    return parser.read(scope.words(line[:start]) + scope.words(trailing)), target
+
+
+def is_script(target: str, scope: Scope) -> bool:
+    first = _WORD.match(target)
+    path = _unquoted(first[0]) if first else ""
+    return path.endswith(".py") and (os.path.isfile(path) or path.partition(".")[0] not in scope.names)
+
+
+def expression(source: str) -> ast.expr:
+    try:
+        return ast.parse(source, mode="eval").body
+    except SyntaxError as error:
+        raise WrongCall(f"{source!r} is not a Python expression: {error.msg}.") from None
+
+
+def as_name(source: str) -> str:
+    """`source` in a form that `.attribute` and `[key]` can follow."""
+    followed = expression(f"{source} .x") if _parses(f"{source} .x") else None
+    return source if isinstance(followed, ast.Attribute) else f"({source})"
+
+
+def target(source: str, scope: Scope) -> Origin:
+    """What to run: a script with its arguments, a call that is left for the ranks to make, or a callable."""
+    if is_script(source, scope):
+        path, *argv = scope.words(source)
+        return Origin(Path(path).expanduser(), tuple(argv), source=source, form="script")
+    node = expression(source)
+    if not isinstance(node, ast.Call):
+        return Origin(scope.evaluate(node), source=source)
+    callee = scope.evaluate(node.func)
+    args, kwargs = scope.evaluate(
+        ast.Call(expression("lambda *args, **kwargs: (args, kwargs)"), node.args, node.keywords)
+    )
+    return Origin(callee, args, kwargs, source=source, form="call")
+
+
+def _unquoted(word: str) -> str:
+    return _QUOTED.sub(lambda quoted: quoted[0][1:-1], word)
+
+
+def _parses(source: str) -> bool:
+    try:
+        expression(source)
+    except WrongCall:
+        return False
+    return True
