@@ -1,0 +1,96 @@
+"""What torch's operations do with devices: which they accept together, and where their results land."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+Place = int | None  # a GPU's index; None for the CPU
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MOVES = _names("to cuda cpu type type_as as_tensor asarray tensor")
+FACTORIES = _names("arange linspace logspace zeros ones empty full rand randn randint randperm eye")
+SECOND_RESULT_ON_CPU = _names("_pack_padded_sequence _pad_packed_sequence")
+# These read an argument's shape or values on the host, or copy between devices by design.
+_ANY_MIX = (
+    MOVES
+    | FACTORIES
+    | SECOND_RESULT_ON_CPU
+    | _names(
+        "copy_ set:data set:grad expand_as view_as reshape_as resize_as_ is_same_size is_set_to result_type new "
+        "broadcast_tensors _has_compatible_shallow_copy_type _parse_to backward grad ctc_loss tensor_split split "
+        "narrow view reshape expand repeat __call__ _cudnn_rnn_flatten_weight"
+    )
+)
+_TAKE_CPU_BATCH_SIZES = _names("lstm gru rnn_tanh rnn_relu")
+_REFUSE_CPU_SCALARS = _names("cat concat concatenate stack hstack vstack dstack")
+_TAKE_ANY_SCALAR = _names("fill_ masked_fill masked_fill_ index_fill index_fill_")
+_IN_PLACE_OPERATORS = _names("__iadd__ __isub__ __imul__ __itruediv__ __ifloordiv__ __ipow__ __iand__ __ior__")
+
+
+def name_of(function: Any) -> str:
+    """`add`, or `get:device` and `set:data` for properties."""
+    name: str = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return f"{name.strip('_')}:{getattr(function.__self__, '__name__', '')}"
+    return name
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from tensors_in(item)
+
+
+def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)(with_tensors(item, change) for item in value)
+    if type(value) is dict:
+        return {key: with_tensors(item, change) for key, item in value.items()}
+    return value
+
+
+def writes_in_place(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def must_share_a_device(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], place: Callable[[torch.Tensor], Place]
+) -> list[torch.Tensor]:
+    """The arguments that CUDA requires to be on one device."""
+    if name in _ANY_MIX or name.startswith("new_") or name.endswith("_like"):
+        return []
+    if name in ("__getitem__", "__setitem__"):
+        return _indexing(args, place)
+    tensors = list(tensors_in((args, kwargs)))
+    if name in _TAKE_CPU_BATCH_SIZES:
+        return [tensor for tensor in tensors if tensor.is_floating_point()]
+    if name in _REFUSE_CPU_SCALARS:
+        return tensors
+    written = tensors[0] if tensors and writes_in_place(name) else None
+    return [
+        tensor
+        for tensor in tensors
+        if tensor is written or tensor.dim() or not (place(tensor) is None or name in _TAKE_ANY_SCALAR)
+    ]
+
+
+def _indexing(args: tuple[Any, ...], place: Callable[[torch.Tensor], Place]) -> list[torch.Tensor]:
+    """Indices may be on the CPU. A plain slice takes values from anywhere; one made by indices does not."""
+    indexed, index, *value = args
+    indices = [tensor for tensor in tensors_in(index) if tensor.dim()]
+    if not indices:
+        return []
+    written = [tensor for tensor in tensors_in(value) if tensor.dim()]
+    return [indexed, *(tensor for tensor in indices if place(tensor) is not None), *written]

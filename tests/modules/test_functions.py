@@ -1,0 +1,138 @@
+"""Functions that wrap their own model, and what one run reports as a whole."""
+
+import logging
+import sys
+
+import pytest
+import torch
+from dp_models import Case, Model, has, masked
+from torch import nn
+
+from ddp_notebook._rank.modules import dp
+
+
+def fit(model, device):
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        output = model(torch.ones(6, 5).to(device))
+        nn.functional.mse_loss(output, torch.zeros(6, 5).to(device)).backward()
+        optimizer.step()
+    return output
+
+
+def tutorial(step, setup=None):
+    torch.manual_seed(0)
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    model = Model(step, setup)
+    if torch.cuda.device_count() > 1:
+        model = nn.DataParallel(model)
+    return fit(model.to(device), device)
+
+
+def test_rehearsed_training_gives_what_one_device_gives(run):
+    rehearsed, single = (run(tutorial, (Model.project,), strategy=name) for name in ("dp", "single"))
+    assert (rehearsed.findings, rehearsed.notes) == ([], [])
+    torch.testing.assert_close(rehearsed.value, single.value)
+
+
+def test_fault_behind_a_device_count_guard_is_reported_once_for_all_steps(run):
+    (finding,) = run(tutorial, (masked,)).findings
+    assert finding.ranks == (0, 1)
+    assert [at.source for at in finding.locations] == ["mask = torch.ones(5)", "return self.layer(x) * mask"]
+
+
+def test_alias_is_seen_when_the_function_moves_the_model(run):
+    (finding,) = run(tutorial, (Model.project, has(alias=lambda m: m.layer.weight.data))).findings
+    assert (finding.kind, finding.paths) == ("data-alias", ("model.alias",))
+
+
+def test_function_that_never_wraps_is_told_the_truth_and_noted(run):
+    result = run(lambda: torch.cuda.is_available())
+    assert result.value == torch.cuda.is_available()
+    assert (result.findings, result.notes) == ([], [dp.UNUSED])
+
+
+def test_other_batch_dimension_and_device_ids_are_honoured(run):
+    def train():
+        model = nn.DataParallel(Model(lambda s, x: s.layer(x) + len(x[0])), device_ids=[1, 2, 3], dim=1).cuda(1)
+        with torch.no_grad():
+            output = model(torch.zeros(2, 6, 5))
+            return str(output.device), (output - model.module.layer.bias).round().unique().tolist()
+
+    result = run(train, replicas=4)
+    assert (result.findings, result.value) == ([], ("cuda:1", [2.0]))
+
+
+def test_subclass_that_gathers_for_itself_is_not_blamed(run):
+    class Listing(nn.DataParallel):
+        def gather(self, outputs, output_device):
+            return outputs
+
+    result = run(lambda: Listing(Model(lambda s, x: len(x)))(torch.ones(5, 5)))
+    assert (result.findings, result.value) == ([], [3, 2])
+
+
+def test_functional_form_is_rehearsed(run):
+    (finding,) = run(lambda: nn.parallel.data_parallel(Model(masked), torch.ones(4, 5))).findings
+    assert finding.kind == "wrong-device"
+
+
+def test_compiled_module_is_bound_to_the_original(run):
+    (finding,) = run(torch.compile(nn.Linear(5, 5), backend="eager"), (torch.ones(4, 5),)).findings
+    assert finding.kind == "bound-to-original"
+    assert "Compile after wrapping" in finding.fix
+
+
+def test_one_run_reports_every_fault(run):
+    def step(self, x, names):
+        self.seen = x
+        device = next(self.parameters()).device
+        y = self.run(x) * self.scale + torch.ones(5) + torch.ones(5, device=device)
+        return {"y": y, "count": len(x), "tag": names[0]}
+
+    setup = has(run=lambda m: m.project, scale=lambda m: torch.ones(5), alias=lambda m: m.layer.bias.data)
+    findings = run(*Case(step, setup, list("abcdef")).build()).findings
+    assert sorted(finding.kind for finding in findings) == [
+        "bound-to-original",
+        "data-alias",
+        "gather",
+        "gather",
+        "lost-write",
+        "not-replicated",
+        "not-split",
+        "replica-parameters",
+        "wrong-device",
+    ]
+
+
+def test_error_that_one_device_raises_too_is_left_as_it_is(run):
+    with pytest.raises(ZeroDivisionError):
+        run(*Case(lambda s, x, names: 1 / 0, None, list("abcdef")).build())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the constructor works where there is a GPU")
+def test_call_that_needs_real_cuda_is_undecided(run):
+    (finding,) = run(*Case(lambda s, x: s.layer(x) + torch.cuda.FloatTensor(5)).build()).findings
+    assert finding.kind == "undecided"
+
+
+def test_each_replica_has_its_own_log(run):
+    def step(self, x):
+        print("on", x.device)
+        logging.getLogger().warning("rows %d", len(x))
+        return self.layer(x)
+
+    handler = logging.StreamHandler(sys.stderr)
+    logging.getLogger().addHandler(handler)
+    try:
+        logs = run(Model(step), (torch.ones(5, 5),)).logs
+    finally:
+        logging.getLogger().removeHandler(handler)
+    assert logs == {0: "on cuda:0\nrows 3\n" * 3, 1: "on cuda:1\nrows 2\n" * 3}
+
+
+def test_first_replica_keeps_its_batch_norm_statistics(run):
+    batch = torch.tensor([[1.0], [1.0], [9.0], [9.0]])
+    weights = run(nn.BatchNorm1d(1, momentum=1.0), (batch,)).value["state_dict"]
+    assert weights["running_mean"].item() == 1.0

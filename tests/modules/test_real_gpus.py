@@ -1,0 +1,51 @@
+"""Holds the rehearsal's verdicts against torch's own DataParallel."""
+
+import pytest
+import torch
+from dp_models import HEALTHY, RAISING, SILENT
+from torch import nn
+
+from ddp_notebook._rank.modules.batches import to_device
+from ddp_notebook._rank.modules.steps import loss_of
+
+pytestmark = pytest.mark.gpu
+one_gpu = pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+CASES = {name: entry[0] for name, entry in (RAISING | SILENT).items()} | HEALTHY
+
+
+def plain_data_parallel(case):
+    model, args = case.build()
+    loss_of(nn.DataParallel(model.cuda(), device_ids=[0, 1])(*to_device(args, torch.device("cuda", 0)))).backward()
+    return model
+
+
+def verdicts(result):
+    return {(finding.kind, finding.severity, finding.paths) for finding in result.findings}
+
+
+@two_gpus
+@pytest.mark.parametrize("name", RAISING)
+def test_what_the_rehearsal_calls_an_error_raises(name):
+    with pytest.raises((RuntimeError, TypeError, ValueError, AssertionError, StopIteration, IndexError)):
+        plain_data_parallel(CASES[name])
+
+
+@two_gpus
+@pytest.mark.parametrize("name", HEALTHY)
+def test_what_the_rehearsal_passes_trains(name):
+    assert any(parameter.grad is not None for parameter in plain_data_parallel(CASES[name]).parameters())
+
+
+@two_gpus
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"shared cache", "layer moved in forward"}))  # those two race
+def test_real_run_finds_what_the_rehearsal_finds(run, name):
+    assert verdicts(run(*CASES[name].build(), device="cuda")) == verdicts(run(*CASES[name].build()))
+
+
+@one_gpu
+@pytest.mark.parametrize("name", CASES)
+def test_rehearsal_on_a_gpu_finds_what_it_finds_on_the_cpu(run, name, monkeypatch):
+    on_cpu = run(*CASES[name].build())
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert verdicts(run(*CASES[name].build(), device="cuda")) == verdicts(on_cpu)
