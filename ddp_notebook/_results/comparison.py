@@ -2,19 +2,38 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ddp_notebook import _json
 from ddp_notebook._findings import Finding
 from ddp_notebook._results.base import Result
+from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
+
+Verdict = Literal["passed", "failed", "differs", "undecided", "skipped"]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the table. `differs` is for a difference with an expected cause; an unexplained one has `failed`."""
+
+    name: str  # `single`, `dp`, `ddp` or `spawn`
+    verdict: Verdict
+    reason: str = ""
+    loss: float | None = None  # of the first step, for a module
+    gradients: str = ""  # how they compare with the single device's, in a few words
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Result):
+    """What `compare` found: a row and a trial for each strategy, and the findings of them all."""
+
     saved_as = "comparison"
 
     target: str
     trials: Mapping[str, Trial]
     findings: tuple[Finding, ...] = ()
+    summary: str = ""  # `model works on one device and under DDP, and fails under DP`
+    rows: tuple[Row, ...] = ()
+    spawn: Report | None = None
     _origin: Any = field(default=None, compare=False, metadata=_json.UNSAVED)  # for `reproduce`

@@ -77,7 +77,7 @@ def share(batch: Any, shares: list[int], index: int) -> Any:
 
 def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, (torch.Tensor, PackedSequence)):
-        return value.to(device=device)
+        return value.to(device)  # type: ignore[arg-type]
     return _rebuild(value, lambda part: to_device(part, device))
 
 
