@@ -1,0 +1,173 @@
+"""Classes whose own serialization code fails, on the way out or on the way back, and shapes that pickle cannot follow."""
+
+import types
+
+from ddp_notebook._check import anatomy, definitions
+from ddp_notebook._check.advice.case import Advice, Case, code, getstate_dropping, listing, titled
+
+_REDUCE = "def __reduce__(self):\n    return type(self), (argument, ...)  # a callable, and a tuple of its arguments"
+
+
+def _failing_hook(case: Case) -> Advice:
+    obj, kind = case.obj, type(case.source)
+    if "parametrizations" in anatomy.namespace(obj).get("_modules", ()):
+        lines = [
+            f"torch.nn.utils.parametrize.remove_parametrizations({case.path}, {name!r})"
+            for name in obj.parametrizations
+        ]
+        why = "A parametrization gave it a class that is made on the fly and refuses to be pickled."
+        return Advice(
+            why,
+            "Send its state_dict() and build it in the rank, or fold the parametrization in:" + code("\n".join(lines)),
+        )
+    if anatomy.is_from(obj, "torch.jit", "ScriptModule"):
+        why = "It is compiled TorchScript, which has a file format of its own."
+        return Advice(
+            why,
+            "Script it inside the rank, or load it there from a file:"
+            + code(f'torch.jit.save({case.path}, "model.pt")  # then torch.jit.load'),
+        )
+    hook = anatomy.lookup(kind, case.fault.function)
+    if type(hook) is not types.FunctionType or not definitions.is_users(hook):
+        fix = "Build it inside the rank, and send the object without it:" + code(case.assign("None"))
+        return Advice(f"Its {case.fault.function or 'serialization code'} raises.", fix)
+    places = (definitions.locate(hook),)
+    if hook.__name__ == "__getattr__":
+        return _getattr(hook)
+    why, fix = (
+        f"Its {titled(hook)} raises.",
+        f"Mend {hook.__name__}, or build the object inside the rank and send its settings:",
+    )
+    held = [culprit.target.step.attribute for culprit in case.members if culprit.kind == "unpicklable"]
+    if held:
+        why += f" Beneath it, {listing(held)} cannot be serialized either."
+        return Advice(why, "Let it leave those out instead:" + getstate_dropping(held, kind), places)
+    return Advice(why, fix + code(case.assign("None")), places)
+
+
+def _getattr(hook: types.FunctionType) -> Advice:
+    why = (
+        f"Its {titled(hook)} is asked for special methods such as __setstate__, even on a copy that has no attributes "
+        "yet. It must answer with AttributeError."
+    )
+    lines = 'def __getattr__(self, name):\n    if name.startswith("__"):\n        raise AttributeError(name)\n    ...'
+    return Advice(why, "Let it refuse special names first:" + code(lines), (definitions.locate(hook),))
+
+
+def _load_failure(case: Case) -> Advice:
+    obj, kind, function = case.source, type(case.source), case.fault.function
+    hook = anatomy.lookup(kind, function)
+    if function == "__getattr__" and type(hook) is types.FunctionType:
+        return _getattr(hook)
+    if function in ("__hash__", "__eq__"):
+        why = (
+            "One of its members leads back to it. That member is hashed into it while still being rebuilt, before it "
+            "has the attributes that its __hash__ reads."
+        )
+        value = "list({}.items())" if issubclass(kind, dict) else "list({})"
+        return Advice(why, "Use a list, or let the member's class hash by identity:" + code(case.assign(value)))
+    if kind is types.MethodType:
+        why = f"A method is sent as its object and its name, and that object has no attribute {obj.__name__!r}."
+        value = "functools.partial({0}.__func__, {0}.__self__)"
+        return Advice(
+            why,
+            "Define it in the class under that name, or bind a top-level function:" + code(case.assign(value)),
+            (definitions.locate(obj.__func__),),
+        )
+    where = (definitions.locate(kind),) if definitions.is_users(kind) else ()
+    if (
+        not function
+        and "argument" in case.fault.error
+        and not definitions.users_method(kind, "__reduce__", "__reduce_ex__")
+    ):
+        return _constructor(case, kind)._replace(locations=where)
+    if type(hook) is types.FunctionType and definitions.is_users(hook):
+        if function in ("__setitem__", "append", "extend"):
+            why = f"It is filled through its {titled(hook)} before its attributes are restored."
+            return Advice(why, "Have it rebuilt by its constructor:" + code(_REDUCE), (definitions.locate(hook),))
+        why = f"It is dumped without error, but its {titled(hook)} raises when the copy is rebuilt."
+        fix = "Make it work from the saved state alone; __init__ does not run on a copy:"
+        if function == "__setstate__":
+            return Advice(
+                why,
+                fix
+                + code(
+                    "def __setstate__(self, state):\n    vars(self).update(state)\n    ...  # then rebuild what was left out"
+                ),
+                (definitions.locate(hook),),
+            )
+    why = "It is dumped without error, but cannot be rebuilt from what was saved."
+    if where:
+        return Advice(why, f"Tell pickle how to rebuild a {titled(kind)}:" + code(_REDUCE), where)
+    return Advice(why, "Build it inside the rank, and send the object without it:" + code(case.assign("None")))
+
+
+def _constructor(case: Case, kind: type) -> Advice:
+    if issubclass(kind, BaseException):
+        why = f"An exception is rebuilt by calling its class with its `args`, and {titled(kind)} takes other arguments."
+        if not definitions.is_users(kind):
+            return Advice(why, "Keep its text instead:" + code(case.assign("RuntimeError(str({}))")))
+        lines = "def __reduce__(self):\n    return BaseException.__new__, (type(self), *self.args), vars(self)"
+        return Advice(why, "Rebuild it without calling __init__:" + code(lines))
+    method = "__new__" if "__new__" in case.fault.error else "__init__"
+    found = anatomy.lookup(kind, method)
+    function = getattr(found, "__func__", found)
+    names = function.__code__.co_varnames[1 : function.__code__.co_argcount] if hasattr(function, "__code__") else ()
+    values = "(" + "".join(f"self.{name}, " for name in names).removesuffix(" ") + ")"
+    why = f"A copy is made by calling the {method} of {titled(kind)}, without the arguments that it needs."
+    if method == "__new__":
+        return Advice(why, "Say what they are:" + code(f"def __getnewargs__(self):\n    return {values}"))
+    return Advice(why, "Say what they are:" + code(f"def __reduce__(self):\n    return type(self), {values}"))
+
+
+def _with_hook(case: Case, why: str, fix: str) -> Advice:
+    hook = definitions.users_method(type(case.source), *definitions.HOOKS)
+    return Advice(why.format(titled(hook) if hook else "serialization code"), fix, (hook and definitions.locate(hook),))
+
+
+def _malformed(case: Case) -> Advice:
+    return _with_hook(case, "Its {} returns something that pickle cannot use.", "Return this shape:" + code(_REDUCE))
+
+
+def _reduce_cycle(case: Case) -> Advice:
+    why = "The arguments that its {} gives for rebuilding it lead back to it, so it would have to exist before itself."
+    lines = "def __reduce__(self):\n    return object.__new__, (type(self),), vars(self)"
+    return _with_hook(case, why, "Pass what points back as state, which is set afterwards:" + code(lines))
+
+
+def _mutation(case: Case) -> Advice:
+    fix = "Let it change only a copy:" + code(
+        "def __getstate__(self):\n    state = vars(self).copy()\n    ...\n    return state"
+    )
+    return _with_hook(case, "Its {} changes a container that is being serialized at that moment.", fix)
+
+
+def _changes_itself(case: Case) -> Advice:
+    names = listing(list(case.first.source.visit.changed))
+    why = f"Its {{}} changes the object itself ({names.replace('{', '').replace('}', '')}), so really sending it alters the original."
+    return _with_hook(case, why, _mutation(case).fix)
+
+
+def _too_deep(case: Case) -> Advice:
+    hook = definitions.users_method(type(case.obj), *definitions.HOOKS)
+    why = f"It starts a chain of {definitions.name_of(type(case.obj))} objects that is deeper than the serializer can recurse."
+    if hook:
+        why += f" If its {titled(hook)} makes a new one each time, the chain never ends."
+    fix = "Store the links as a flat list with indices, or build them in the rank:" + code(case.assign("None"))
+    return Advice(
+        why,
+        fix
+        + "\nFor a few thousand levels, this is enough on Python 3.11 or older:"
+        + code("sys.setrecursionlimit(20_000)"),
+    )
+
+
+ADVISERS = {
+    "failing-hook": _failing_hook,
+    "load-failure": _load_failure,
+    "malformed": _malformed,
+    "reduce-cycle": _reduce_cycle,
+    "mutation": _mutation,
+    "changes-itself": _changes_itself,
+    "too-deep": _too_deep,
+}

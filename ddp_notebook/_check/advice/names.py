@@ -1,0 +1,207 @@
+"""Functions and classes that are sent by name, where the name does not lead back to them."""
+
+import os
+import sys
+import types
+from typing import Any
+
+from ddp_notebook._check import anatomy, causes, definitions
+from ddp_notebook._check.advice.case import Advice, Case, code, is_users, listing, titled
+from ddp_notebook._findings import Location
+
+_MOST = 10
+
+
+def _definitions(case: Case) -> list[Any]:
+    everyone = (inner for culprit in case.members[:1000] for inner in (culprit, *culprit.inside))
+    found = {id(culprit.source.obj): culprit.source.obj for culprit in everyone if culprit.kind == case.first.kind}
+    return list(found.values())[:_MOST]
+
+
+def _locations(case: Case) -> tuple[Location | None, ...]:
+    return tuple(definitions.locate(each, superseded=case.first.kind == "redefined") for each in _definitions(case))
+
+
+def _subject(case: Case) -> str:
+    """The start of a sentence about the definition, seen from the culprit."""
+    name = titled(case.source, superseded=case.first.kind == "redefined")
+    if case.source is type(case.obj):
+        return f"Its class {name}"
+    noun = "class" if anatomy.is_a(case.source, type) else "function"
+    return f"The {noun} {name}" if case.source is case.obj else f"The {noun} {name}, which its pickled state names,"
+
+
+def _in_trials(case: Case) -> str:
+    return " Cloudpickle can send it, so it works in %ddp_trial." if case.by_value else ""
+
+
+def _local(case: Case) -> Advice:
+    source, name = case.source, definitions.name_of(case.source)
+    outer = causes.qualified_name(source).rpartition(".<locals>")[0].replace(".<locals>", "")
+    if name == "<lambda>":
+        place = definitions.locate(source)
+        why = f"It is a lambda ({place}). Functions are sent by name, and a lambda has none to look up."
+    else:
+        why = f"{_subject(case)} is defined inside {outer}(). It is sent by name, and that name exists only in there."
+    return Advice(why + _in_trials(case), _hoist(case, outer), _locations(case))
+
+
+def _hoist(case: Case, outer: str) -> str:
+    source, name = case.source, definitions.name_of(case.source)
+    holder = case.target.parent
+    if anatomy.is_a(source, type):
+        bases = ", ".join(base.__name__ for base in source.__bases__ if base is not object)
+        head = f"class {name}({bases}):" if bases else f"class {name}:"
+        if not is_users(source):
+            return (
+                f"{definitions.package_of(source)} makes this class on the fly. Create the object in the rank, and send only its settings:"
+                + code(case.assign("None"))
+            )
+        return f"Move {name} out of {outer}() to the top level of a module:" + code(f"{head}\n    ...")
+    if holder and "_hooks" in holder.step.attribute and not is_users(source):
+        return "Remove the hook before sending, and register it again in the rank:" + code(f"del {case.path}")
+    if type(source) is not types.FunctionType:
+        return "Apply the decorator to a top-level function, or build this in the rank:" + code(case.assign("None"))
+    captured = {step.attribute: value for step, value in anatomy.attributes(source) if "__closure__" in step.after}
+    if decorated := _decorated(source, captured):
+        return f"{outer} replaced {decorated} with its inner function. Let that take over the name:" + code(
+            f"@functools.wraps({next(iter(n for n, v in captured.items() if callable(v)))})\ndef {name}(...):"
+        )
+    if not is_users(source):
+        package = str(source.__globals__.get("__name__")).partition(".")[0]
+        return f"{package} made it at run time. Repeat that step in the rank, and send the object without it:" + code(
+            case.assign("None")
+        )
+    name = "named_function" if name == "<lambda>" else name
+    signature = source.__code__.co_varnames[: source.__code__.co_argcount]
+    lines = f"def {name}({', '.join([*captured, *signature])}):\n    ...  # the same body\n"
+    value = f"functools.partial({', '.join([name, *captured])})" if captured else name
+    extra = ", and bind what it captures" if captured else ""
+    return f"Define it with def at the top level of a module{extra}:" + code(lines + case.assign(value))
+
+
+def _decorated(function: types.FunctionType, captured: dict[str, Any]) -> str:
+    """The name of a function that it closes over and has replaced in its module."""
+    inner = (value for value in captured.values() if type(value) is types.FunctionType)
+    return next((value.__name__ for value in inner if value.__globals__.get(value.__name__) is function), "")
+
+
+def _cell(case: Case) -> Advice:
+    found = _definitions(case)
+    names = [causes.qualified_name(each).partition(".")[0] for each in found]
+    where = "in a cell" if "IPython" in sys.modules else "in a __main__ that a new process does not run again"
+    why = f"{_subject(case)} was defined {where}. It is sent by name, and a new process does not have it."
+    if found[1:]:
+        why += f" The same goes for {listing([titled(each) for each in found[1:]])}."
+    why += " It will work from a module" + (", or as it is in a trial (%ddp_trial)." if case.by_value else ".")
+    imported = ", ".join(dict.fromkeys(names))
+    fix = f"Move {listing(names)} to a file, import from there, and build the object again:"
+    return Advice(
+        why,
+        fix
+        + code(
+            f"%%writefile definitions.py\n# paste {imported} here, with imports\n\n# in the next cell\nfrom definitions import {imported}"
+        ),
+        _locations(case),
+    )
+
+
+def _main_guard(case: Case) -> Advice:
+    name = causes.qualified_name(case.source).partition(".")[0]
+    why = (
+        f"{_subject(case)} exists only once the script runs as __main__. A spawned process imports the script "
+        'without running its `if __name__ == "__main__":` block.'
+    )
+    keyword = "class" if anatomy.is_a(case.source, type) else "def"
+    fix = f"Move {name} above that block:" + code(
+        f'{keyword} {name}(...):\n    ...\n\nif __name__ == "__main__":\n    ...'
+    )
+    return Advice(why + _in_trials(case), fix, _locations(case))
+
+
+def _redefined(case: Case) -> Advice:
+    name = causes.qualified_name(case.source)
+    why = (
+        f"{_subject(case)} has been defined again since, as when a cell is rerun or a module reloaded. "
+        f"It is sent by name, and {name} now means the new one."
+    )
+    if case.source is type(case.obj):
+        lines = "\n".join(f"{path}.__class__ = {name}" for path in case.paths[:4])
+        return Advice(
+            why + _in_trials(case),
+            "Build the object again, or move it to the new class:" + code(lines),
+            _locations(case),
+        )
+    return Advice(why + _in_trials(case), "Use the new definition:" + code(case.assign(name)), _locations(case))
+
+
+def _misnamed(case: Case) -> Advice:
+    source = case.source
+    name = f"{getattr(source, '__module__', '')}.{causes.qualified_name(source)}"
+    leads = "leads to another object" if causes.named(source) is not None else "does not exist"
+    wraps = "__wrapped__" in anatomy.namespace(source) and not anatomy.is_a(source, type)
+    if wraps:
+        why = f"It is a wrapper that borrowed the name of the function inside it. It is sent by that name, and {name} {leads}."
+        holder = case.target.parent
+        if (
+            holder
+            and anatomy.lookup(type(holder.obj), case.target.step.attribute)
+            and case.target.step.attribute in anatomy.namespace(holder.obj)
+        ):
+            fix = (
+                "It was patched over a method. Remove the patch before sending, and apply it again in the rank:"
+                + code(f"del {case.path}")
+            )
+        else:
+            fix = "Keep the plain function, and wrap it where it is called:" + code(case.assign("{}.__wrapped__"))
+    else:
+        why = f"{_subject(case)} is sent by name, and {name} {leads}."
+        short = definitions.name_of(source)
+        value = f"type({case.path})" if source is type(case.obj) else case.path
+        fix = "Define it at the top level of a module, under its own name:" + code(
+            f"{short} = {value}  # at import time, in {getattr(source, '__module__', 'its module')}"
+        )
+    return Advice(why + _in_trials(case), fix, _locations(case))
+
+
+def _not_importable(case: Case) -> Advice:
+    source = case.source
+    is_module = anatomy.is_a(source, types.ModuleType)
+    module = case.fault.detail or str(getattr(source, "__module__", ""))
+    subject = f"The module {module}" if is_module else _subject(case)
+    file = anatomy.namespace(sys.modules.get(module)).get("__file__")
+    places = () if is_module else _locations(case)
+    if case.fault.error.startswith("AttributeError"):
+        why = f"{subject} is sent by name, and the {module} that a new process would import does not define it."
+        return Advice(
+            why + _in_trials(case),
+            f"Define it at the top level of {file or module}, or build the object in the rank:"
+            + code(case.assign("None")),
+            places,
+        )
+    why = f"{subject} is sent by name, and a new process cannot import {module}"
+    if not file:
+        fix = f"Put the code of {module} in a file that can be imported, or build the object in the rank:"
+        return Advice(f"{why}: it was made in memory.{_in_trials(case)}", fix + code(case.assign("None")), places)
+    depth = module.count(".") + os.path.basename(file).startswith("__init__.")
+    folder = os.path.abspath(os.path.join(os.path.dirname(file), *[os.pardir] * depth))
+    if os.path.basename(file).partition(".")[0] not in (module.rpartition(".")[2], "__init__"):
+        fix = "Import it under its file's name, and build the object from that:"
+        lines = f"sys.path.insert(0, {os.path.dirname(file)!r})\nimport {os.path.basename(file).partition('.')[0]}"
+        return Advice(f"{why}: it was loaded from {file} under another name.", fix + code(lines), places)
+    if case.transport == "cloudpickle":
+        fix = "Send the module's code along, or put its folder on the PYTHONPATH of the other side:"
+        lines = f"cloudpickle.register_pickle_by_value(sys.modules[{module.partition('.')[0]!r}])"
+        return Advice(f"{why}: {folder} is not on its path.", fix + code(lines), places)
+    fix = "Keep its folder on sys.path, which a spawned process inherits:" + code(f"sys.path.append({folder!r})")
+    return Advice(f"{why}: {folder} is not on sys.path now.", fix, places)
+
+
+ADVISERS = {
+    "local-definition": _local,
+    "cell-definition": _cell,
+    "main-guard": _main_guard,
+    "redefined": _redefined,
+    "misnamed": _misnamed,
+    "not-importable": _not_importable,
+}

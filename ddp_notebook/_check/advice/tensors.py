@@ -1,0 +1,53 @@
+"""Tensors that a transport refuses, alone or in their numbers."""
+
+from ddp_notebook._check import anatomy, definitions
+from ddp_notebook._check.advice.case import Advice, Case, code, titled
+
+_FILE_SYSTEM = 'torch.multiprocessing.set_sharing_strategy("file_system")'
+
+
+def _non_leaf(case: Case) -> Advice:
+    why = "It is the result of an operation that autograd recorded, and its graph cannot be copied."
+    holder, name = case.target.parent, case.target.step.attribute
+    siblings = anatomy.namespace(holder.obj).get("_parameters", {}) if holder else {}
+    for suffix, function in (("_g", "weight_norm"), ("_orig", "spectral_norm or pruning")):
+        if name + suffix in siblings:
+            why += f" {function} computes it again in each forward pass, so detaching it loses nothing."
+    return Advice(why, "Detach it; for a loss that you keep, store loss.item():" + code(case.assign("{}.detach()")))
+
+
+def _temporary(case: Case) -> Advice:
+    why = "is freed before the child starts, and its shared memory goes with it."
+    if anatomy.is_from(case.obj, "torch", "Generator"):
+        fix = "Create and seed it inside the rank, and send the object without it:" + code(case.assign("None"))
+        return Advice(
+            f"Its state is a temporary tensor that {why}", fix + "\nOr share memory by file name:" + code(_FILE_SYSTEM)
+        )
+    hook = definitions.users_method(type(case.obj), *definitions.HOOKS)
+    maker = f"Its {titled(hook)}" if hook else "Pickling it"
+    fix = "Keep the new tensors on the object, send them as lists or arrays, or share memory by file name:"
+    return Advice(f"{maker} makes a tensor that {why}", fix + code(_FILE_SYSTEM), (hook and definitions.locate(hook),))
+
+
+def _descriptor_limit(case: Case) -> Advice:
+    why = f"Spawn keeps a file descriptor open for each tensor's storage: {case.fault.detail}. Most are here."
+    if type(case.obj) in (list, tuple) and all(anatomy.is_from(item, "torch", "Tensor") for item in case.obj):
+        fix = "Put them in one tensor if their shapes agree:" + code(case.assign("torch.stack({})"))
+        return Advice(why, fix + "\nOr share memory by file name:" + code(_FILE_SYSTEM))
+    return Advice(why, "Raise the limit (ulimit -n), or share memory by file name:" + code(_FILE_SYSTEM))
+
+
+def _shared_memory_limit(case: Case) -> Advice:
+    why = f"Spawn moves every tensor to shared memory: {case.fault.detail}. Most of that is here."
+    return Advice(
+        why,
+        "Load it inside the rank, or give /dev/shm more room; in a container:" + code("docker run --shm-size=8g ..."),
+    )
+
+
+ADVISERS = {
+    "non-leaf-tensor": _non_leaf,
+    "temporary-tensor": _temporary,
+    "descriptor-limit": _descriptor_limit,
+    "shared-memory-limit": _shared_memory_limit,
+}

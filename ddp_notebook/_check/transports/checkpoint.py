@@ -1,0 +1,139 @@
+"""The `checkpoint` transport: `torch.save`, then `torch.load` with its default of `weights_only=True`."""
+
+import io
+import pickle
+from typing import Any
+
+from ddp_notebook._check import anatomy
+from ddp_notebook._check.anatomy import Step
+from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
+from ddp_notebook._check.transports import base
+from ddp_notebook._check.transports.pickling import Pickle
+from ddp_notebook._check.watch import KnownAccident
+from ddp_notebook._internals import lightning_state, torch_pickling
+
+_CALL_COST = 3.0  # an attribute that holds the same object makes the better path
+
+
+class Checkpoint(Pickle):
+    protocol = 2
+    # Under protocol 2, frozen sets and empty bytes are calls to globals, which the loader may refuse.
+    atoms = Pickle.atoms - {bytes, bytearray}
+    containers = anatomy.CONTAINERS - {frozenset}
+
+    def __init__(self, survey: Survey) -> None:
+        super().__init__(survey)
+        self._dtypes: dict[int, Any] = {}
+
+    @classmethod
+    def prepare(cls, root: object) -> None:
+        torch_pickling.weights_only_unpickler()
+
+    def choose_entries(self) -> None:
+        survey = self.survey
+        if not lightning_state.is_trainer(survey.root):
+            return
+        survey.entries = []
+        try:
+            pieces = self.call(Visit(survey.root), lightning_state.checkpoint)
+        except lightning_state.Unavailable as reason:
+            survey.overall.append(Fault("unavailable", str(reason)))
+        except KnownAccident as error:
+            survey.overall.append(Fault(error.accident.cause, error.accident.description))
+        except Exception as error:
+            survey.overall.append(fault_from(error))
+        else:
+            survey.entries = [(Step(way, _CALL_COST + 4 * way.startswith("._")), value) for way, value in pieces]
+            for way, owner in lightning_state.contributors(survey.root):
+                survey.shortcuts += [(Step(way).then(step), value) for step, value in anatomy.attributes(owner)]
+            survey.note("For a Trainer, this checks the checkpoint that it would write now.")
+
+    def judge_name(self, module: str, name: str) -> Fault | None:
+        if torch_pickling.weights_only_unpickler() is None:
+            return None
+        try:
+            torch_pickling.load_weights_only(b"\x80\x02c%s\n%s\n." % (module.encode(), name.encode()), None)
+        except pickle.UnpicklingError as error:
+            return _refusal(error, f"{module}.{name}")
+        return None
+
+    def takes_class(self, kind: type) -> bool:
+        return kind not in self.table and self.visit(kind).fault is None
+
+    def stub(self, visit: Visit) -> bool:
+        obj = visit.obj
+        if type(obj) in (bytes, bytearray, frozenset):
+            sample = obj[:1] if type(obj) is not frozenset else frozenset()
+            visit.parts, visit.swapped = anatomy.contents(obj), True
+            visit.fault = self._refused(pickle.dumps(sample, self.protocol), {})
+            return True
+        if base.is_numeric_array(obj):
+            visit.parts, visit.swapped = obj.flat[:1].__reduce_ex__(self.protocol)[:3], True
+            return True
+        storage = torch_pickling.storage_of(obj) if torch_pickling.is_dense(obj) else None
+        if (
+            storage is not None
+            and storage.data_ptr()
+            and self._dtypes.setdefault(storage.data_ptr(), obj.dtype) != obj.dtype
+        ):
+            error = "RuntimeError: Cannot save multiple tensors or storages that view the same data as different types"
+            visit.fail(Fault("retyped-view", error))
+        return super().stub(visit)
+
+    def send(self, obj: object) -> None:
+        super().send(obj)
+        if torch_pickling.weights_only_unpickler() is None:
+            self.survey.overall.append(Fault("unavailable", "This torch keeps its weights-only loader elsewhere."))
+        elif self.loads:
+            self._try_each_shape()
+
+    def _try_each_shape(self) -> None:
+        """The loader also refuses some steps with allowed classes, such as filling a subclass of dict."""
+        verdicts: dict[tuple[Any, ...], Fault | None] = {}
+        for visit in list(self.visits.values()):
+            if visit.reduction and not visit.swapped and visit.parts:
+                shape = (type(visit.obj), visit.reduction.shape())
+                if shape not in verdicts:
+                    verdicts[shape] = self._try_alone(visit)
+                if fault := verdicts[shape]:
+                    visit.fail(fault)
+
+    def _try_alone(self, visit: Visit) -> Fault | None:
+        value, swapped, visits = visit.reduction.value(), {}, self.visits
+        structure = {id(visit.obj), id(value[0]), *(id(part) for part in value[1:3] if type(part) is tuple)}
+        refused = []
+
+        class Alone(pickle.Pickler):
+            def persistent_id(self, obj: Any) -> Any:
+                inner = visits.get(id(obj))
+                if inner and inner.fault and inner.fault.cause == "refused-global":
+                    refused.append(obj)
+                if (
+                    inner is None
+                    or (id(obj) in structure and not inner.swapped)
+                    or (anatomy.is_a(obj, type) and not inner.swapped)
+                ):
+                    return None
+                swapped[id(obj)] = obj
+                return id(obj)
+
+            def reducer_override(self, obj: Any) -> Any:
+                return value if obj is visit.obj else NotImplemented
+
+        file = io.BytesIO()
+        Alone(file, self.protocol).dump(visit.obj)
+        return None if refused else self._refused(file.getvalue(), swapped)
+
+    def _refused(self, payload: bytes, swapped: dict[int, Any]) -> Fault | None:
+        try:
+            self.survey.keep.append(torch_pickling.load_weights_only(payload, lambda key: base.stand_in(swapped[key])))
+        except pickle.UnpicklingError as error:
+            return _refusal(error, "")
+        except Exception as error:
+            return fault_from(error, "load")
+        return None
+
+
+def _refusal(error: Exception, name: str) -> Fault:
+    allowable = name if "add_safe_globals" in str(error) else ""
+    return Fault("refused-global", describe(error).partition(" Please use")[0], "load", allowable)

@@ -1,0 +1,62 @@
+"""The `cloudpickle` transport: dumped here, and loaded by a new interpreter."""
+
+import io
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+
+from ddp_notebook._check import anatomy, importability
+from ddp_notebook._check.survey import Fault, Survey
+from ddp_notebook._check.transports import loading
+from ddp_notebook._check.transports.pickling import Pickle
+
+
+class Cloudpickle(Pickle):
+    protocol = cloudpickle.DEFAULT_PROTOCOL
+
+    def __init__(self, survey: Survey) -> None:
+        super().__init__(survey)
+        self._real = cloudpickle.Pickler(io.BytesIO())
+        self.table = self._real.dispatch_table
+
+    def judge_name(self, module: str, name: str) -> Fault | None:
+        return importability.missing(module, name, inherits=False)
+
+    def reduce(self, obj: Any) -> Any:
+        value = self._real.reducer_override(obj)
+        if value is not NotImplemented:
+            return value
+        by_name = type(obj) is types.ModuleType and obj.__name__ in sys.modules and obj.__name__ != "__main__"
+        value = super().reduce(obj)
+        if by_name and len(value[1]) == 1 and (fault := self.judge_name(obj.__name__, "")):
+            self.visits[id(obj)].fail(fault)
+        return value
+
+    def takes_class(self, kind: type) -> bool:
+        # A class from a cell travels by value, so it is tried once on its own.
+        return kind not in self.table and passes(kind, self.survey)
+
+    def dump(self, obj: object) -> loading.Payload | None:
+        payload = super().dump(obj)
+        if self.loads:
+            # With this registry, loading would overwrite the classes that were dumped; a new interpreter builds its own.
+            anatomy.namespace(cloudpickle.cloudpickle).get("_DYNAMIC_CLASS_TRACKER_BY_ID", {}).clear()
+        return payload
+
+
+class _Quick(Cloudpickle):
+    def takes_class(self, kind: type) -> bool:
+        return Pickle.takes_class(self, kind)
+
+
+def passes(obj: object, within: Survey) -> bool:
+    """Whether cloudpickle can dump `obj`, and a new interpreter has the modules that it names."""
+    survey = Survey(obj, within.watch)
+    within.keep.append(survey)
+    transport = _Quick(survey)
+    transport.loads = False
+    transport.run()
+    faults = [visit.fault for visit in survey.visits.values() if visit.fault]
+    return not survey.overall and all(fault.cause == "not-loaded" for fault in faults)

@@ -1,0 +1,201 @@
+"""The `pickle` transport, and the base of those that build on pickle.
+
+The real C pickler drives. It asks us about each object before it writes it; we reduce the object
+once, and swap it out by persistent id if that fails. So one run meets every culprit.
+"""
+
+import collections
+import copyreg
+import pickle
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ddp_notebook._check import anatomy, definitions, sandbox
+from ddp_notebook._check.survey import Fault, Survey, Visit, fault_from
+from ddp_notebook._check.transports import base, depth, loading, reduction
+from ddp_notebook._check.watch import KnownAccident, Unwind
+from ddp_notebook._internals import torch_pickling
+
+_LOAD_HOOKS = ("__setstate__", "__reduce__", "__reduce_ex__", "__getattr__", "__new__", "__hash__")
+_HOLDERS = frozenset({tuple, list, dict, set, collections.OrderedDict})  # a module has a dozen empty ones
+
+
+class Pickle(base.Transport):
+    protocol = pickle.DEFAULT_PROTOCOL
+    atoms = anatomy.ATOMS | {bytearray}
+
+    def __init__(self, survey: Survey) -> None:
+        super().__init__(survey)
+        self.table: Mapping[type, Callable[[Any], Any]] = copyreg.dispatch_table
+        self.loads = self.watch.isolated
+        self.doomed: dict[type, Fault | None] = {}  # types that are swapped out unasked; None for a chain's links
+        self._rejected: collections.Counter[type] = collections.Counter()
+        self._pickling = False
+        self._last: Visit | None = None
+        self._last_hooked: Visit | None = None
+
+    def judge_name(self, module: str, name: str) -> Fault | None:
+        """Why the loading side would refuse or miss this global."""
+        return None
+
+    def reduce(self, obj: Any) -> Any:
+        """The reduce value, in pickle's own order of asking; a string for what goes by name."""
+        kind = type(obj)
+        if kind is type or kind is types.FunctionType:
+            return ""
+        if reducer := self.table.get(kind):
+            return reducer(obj)
+        return "" if issubclass(kind, type) else obj.__reduce_ex__(self.protocol)
+
+    def stub(self, visit: Visit) -> bool:
+        """Pass tensor and array bytes without copying them."""
+        obj = visit.obj
+        if type(obj) in copyreg.dispatch_table:
+            return False
+        if torch_pickling.is_dense(obj):
+            visit.parts = list(anatomy.namespace(obj).values())
+        elif torch_pickling.is_storage(obj):
+            visit.parts = ()
+        elif base.is_numeric_array(obj):
+            visit.parts = (type(obj),)
+        else:
+            return False
+        visit.swapped = True
+        return True
+
+    def takes_class(self, kind: type) -> bool:
+        if kind in self.table:
+            return False
+        visit = self.visit(kind)
+        return visit.fault is None and visit.reduction is None
+
+    def visit(self, obj: Any) -> Visit:
+        visit = self.visits.get(id(obj))
+        if visit is None:
+            visit = self.visits[id(obj)] = Visit(obj)
+            try:
+                self._examine(visit)
+            except (RecursionError, Unwind):
+                del self.visits[id(obj)]
+                raise
+        return visit
+
+    def _examine(self, visit: Visit) -> None:
+        kind = type(visit.obj)
+        if self.skip_bulk(visit) or kind in self.containers:
+            return
+        visit.parts = ()
+        if kind in self.doomed:
+            visit.fault, visit.swapped = self.doomed[kind], True
+            return
+        try:
+            self.call(visit, lambda _: self.stub(visit) or self._take_apart(visit))
+        except reduction.Endless:
+            visit.fail(Fault("endless", "its reduce value yields items without end"))
+        except BaseException as error:
+            # Deep inside the pickler, a RecursionError may be the structure's. `depth` asks again from the top.
+            if isinstance(error, Unwind) or (isinstance(error, RecursionError) and self._pickling):
+                raise
+            self.survey.blame(visit, error)
+            visit.parts = base.beneath(visit.obj)
+
+    def _take_apart(self, visit: Visit) -> None:
+        obj = visit.obj
+        if definitions.has_users_hook(type(obj)):
+            self._last_hooked = visit
+        value = "" if sandbox.is_redirection(obj) else self.reduce(obj)
+        if isinstance(value, str):
+            self._look_up(visit)
+            return
+        visit.reduction = reduction.Reduction(obj, value)
+        visit.parts = visit.reduction.parts
+
+    def _look_up(self, visit: Visit) -> None:
+        if sandbox.is_redirection(visit.obj):
+            visit.swapped = True
+            return
+        try:
+            names = loading.globals_in(pickle.dumps(visit.obj, self.protocol))
+        except (pickle.PicklingError, AttributeError, ImportError) as error:
+            self.survey.blame(visit, error, cause="name")
+            return
+        for module, name in names:
+            if fault := self.judge_name(module, name):
+                visit.fail(fault)
+
+    def send(self, obj: object) -> None:
+        while True:
+            sent = self.dump(obj)
+            if sent and not (self.loads and loading.load(self, sent)):
+                break
+        if not self.watch.isolated:
+            self._doubt_loading()
+
+    def dump(self, obj: object) -> loading.Payload | None:
+        """None if it failed, in which case something new has been swapped out."""
+        payload = loading.Payload()
+        pickler = _Pickler(self, payload)
+        self._pickling = True
+        try:
+            outer = self.watch.enter()
+            try:
+                pickler.dump(obj)
+            finally:
+                self.watch.leave(outer)
+                self._pickling = False
+        except (RecursionError, KnownAccident) as error:  # with a raised limit, too deep a structure is a crash
+            self._pickling = False
+            depth.explain(self, obj, error)
+        except Exception as error:
+            self._blame_last(error)
+        else:
+            payload.memo = pickler.memo
+            return payload
+        return None
+
+    def _blame_last(self, error: Exception) -> None:
+        """The pickler rejected a reduce value, or a hook changed a container that it was reading."""
+        hooked = self._last_hooked if isinstance(error, RuntimeError) else None
+        visit = hooked if hooked and not hooked.swapped else self._last
+        if visit is None or visit.swapped:
+            raise error
+        visit.fail(fault_from(error, cause="mutation" if visit is hooked else "malformed"))
+        visit.parts = base.beneath(visit.obj)
+        self._rejected[type(visit.obj)] += 1
+        if self._rejected[type(visit.obj)] > 3:  # each one costs a new run
+            self.doomed[type(visit.obj)] = visit.fault
+
+    def _doubt_loading(self) -> None:
+        for visit in self.visits.values():
+            kind = type(visit.obj)
+            rebuilt_by_user = definitions.users_method(kind, *_LOAD_HOOKS) or (
+                issubclass(kind, BaseException) and definitions.users_method(kind, "__init__")
+            )
+            if visit.reduction and rebuilt_by_user:
+                visit.fail(Fault("not-loaded", "", "load"))
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, transport: Pickle, payload: loading.Payload) -> None:
+        super().__init__(payload.file, transport.protocol)
+        self._transport, self._swapped, self._atoms = transport, payload.swapped, transport.atoms
+
+    def persistent_id(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind in self._atoms or (kind in _HOLDERS and not obj and not anatomy.namespace(obj)):
+            return None
+        visit = self._transport.visit(obj)
+        if not visit.swapped:
+            return None
+        if id(obj) in self._swapped:
+            return (id(obj),)
+        self._swapped[id(obj)] = obj
+        return (id(obj), *visit.contents())
+
+    def reducer_override(self, obj: Any) -> Any:
+        visit = self._transport.visits.get(id(obj))
+        if visit is None or visit.reduction is None:
+            return NotImplemented
+        self._transport._last = visit
+        return visit.reduction.value()

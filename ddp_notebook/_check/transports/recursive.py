@@ -1,0 +1,122 @@
+"""The base of transports that recurse in Python, where each object's turn can be wrapped."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ddp_notebook._check import anatomy
+from ddp_notebook._check.survey import Fault, Survey, Visit, describe
+from ddp_notebook._check.transports import base
+from ddp_notebook._check.watch import Unwind
+
+_HEADROOM = 20  # frames for our own work at the deepest level
+
+
+class _TooDeep(Unwind):
+    def __init__(self, head: Visit, error: RecursionError) -> None:
+        self.head, self.fault = head, Fault("too-deep", describe(error))
+
+
+class Recursive(base.Transport):
+    added_frames: int  # between two levels of the real thing, so that they can be left out of the depth
+
+    def __init__(self, survey: Survey) -> None:
+        super().__init__(survey)
+        self._chain: list[Visit] = []
+        self._met: list[list[Any]] = [[]]
+        self._links: set[type] = set()
+
+    def process(self, obj: object) -> Any:
+        """Hand `obj` to the real thing, which comes back through `meet`."""
+        raise NotImplementedError
+
+    def substitute(self, obj: object) -> Any:
+        """The result for an object that is left out."""
+        raise NotImplementedError
+
+    def stub(self, visit: Visit) -> bool:
+        """True for what needs no run, having set `visit.parts`."""
+        raise NotImplementedError
+
+    def note_part(self, obj: object) -> None:
+        self._met[-1].append(obj)
+
+    def meet(self, obj: Any, real: Callable[[Any], Any]) -> Any:
+        """`real(obj)`, or a substitute if that fails."""
+        visit = self.visits.get(id(obj))
+        if visit is None:
+            visit = self.visits[id(obj)] = Visit(obj)
+            if type(obj) in self._links:
+                visit.parts, visit.swapped = (), True
+            elif self.skip_bulk(visit) or self.stub(visit):
+                visit.swapped = True
+                self._process_all(visit.contents())
+        if visit.swapped:
+            return self.substitute(obj)
+        self._chain.append(visit)
+        self._met.append(met := [])
+        if type(obj) not in anatomy.CONTAINERS:
+            visit.parts = met
+        sys.setrecursionlimit(sys.getrecursionlimit() + self.added_frames)
+        try:
+            return self.call(visit, real)
+        except _TooDeep as deep:
+            visit.parts, visit.swapped = (), True
+            if deep.head is not visit:
+                raise
+            visit.fail(deep.fault)
+        except Unwind:
+            raise
+        except BaseException as error:
+            self._blame(visit, error, met)
+        finally:
+            self._chain.pop()
+            self._met.pop()
+            self._lower_limit()
+        self._process_all(visit.contents())
+        return self.substitute(obj)
+
+    def _lower_limit(self) -> None:
+        try:
+            sys.setrecursionlimit(sys.getrecursionlimit() - self.added_frames)
+        except RecursionError:  # we are deeper than that; `send` restores it
+            return
+
+    def _blame(self, visit: Visit, error: BaseException, met: list[Any]) -> None:
+        if isinstance(error, RecursionError) and _frames_in(error) < sys.getrecursionlimit() // 10:
+            limit = sys.getrecursionlimit()
+            sys.setrecursionlimit(limit + 5 * _HEADROOM)
+            start, classes = base.head_of_chain(self._chain)
+            self._links |= {kind for kind in classes if kind.__module__ != "types"}
+            if self._chain[start] is not visit:
+                visit.parts, visit.swapped = (), True
+                raise _TooDeep(self._chain[start], error)
+        self.blame(visit, error)
+        if visit.parts is not None:
+            visit.parts = [*met, *base.beneath(visit.obj)]
+
+    def blame(self, visit: Visit, error: BaseException) -> None:
+        self.survey.blame(visit, error)
+
+    def _process_all(self, parts: Any) -> None:
+        self._met.append([])
+        try:
+            for part in parts:
+                self.process(part)
+        finally:
+            self._met.pop()
+
+    def send(self, obj: object) -> None:
+        limit = sys.getrecursionlimit()
+        try:
+            sys.setrecursionlimit(limit + _HEADROOM)
+            self.survey.keep.append(self.process(obj))
+        finally:
+            sys.setrecursionlimit(limit)
+
+
+def _frames_in(error: BaseException) -> int:
+    count, frame = 0, error.__traceback__
+    while frame:
+        count, frame = count + 1, frame.tb_next
+    return count

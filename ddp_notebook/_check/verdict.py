@@ -1,0 +1,90 @@
+"""One transport's findings and tree: survey, graph, blame, advice."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from ddp_notebook._check import advice, blame, causes, grouping, tree
+from ddp_notebook._check.blame import Culprit
+from ddp_notebook._check.graph import Graph, Place
+from ddp_notebook._check.survey import Fault, Survey
+from ddp_notebook._check.transports import cloud
+from ddp_notebook._check.transports.base import Transport
+from ddp_notebook._check.watch import Watch
+from ddp_notebook._findings import Finding
+from ddp_notebook._results.report import Status, Tree
+
+_DRAWN_PER_FINDING = 30
+_MOST_FINDINGS = 100
+_ALIVE: list[Survey] = []  # in the child, until it exits: freeing a copy would run its __del__
+
+
+class Verdict(NamedTuple):
+    findings: list[Finding]
+    tree: Tree
+    notes: list[str]
+
+
+def reach(obj: object, name: str, transport: str, kind: type[Transport], circumstances: Any, watch: Watch) -> Verdict:
+    survey = Survey(obj, watch)
+    if watch.isolated:
+        _ALIVE.append(survey)
+    kind(survey).run(circumstances)
+    return _judge(survey, name, transport)
+
+
+def undecided(obj: object, name: str, transport: str, reason: str) -> Verdict:
+    survey = Survey(obj, Watch(0, {}, isolated=False))
+    survey.overall.append(Fault("no-answer", reason))
+    return _judge(survey, name, transport)
+
+
+def _judge(survey: Survey, name: str, transport: str) -> Verdict:
+    graph = Graph(survey, name)
+    groups = [*grouping.group(blame.culprits(graph)), *grouping.excesses(graph)]
+    groups += [_of_the_whole(graph, fault) for fault in dict.fromkeys(survey.overall)]
+    groups += _strays(graph, groups)
+    groups.sort(key=lambda members: members[0].kind in causes.WARNINGS)
+    if len(groups) > _MOST_FINDINGS:
+        survey.note(f"{len(groups) - _MOST_FINDINGS:,} more things to change under {transport} are not listed.")
+    findings = []
+    marks: dict[Place, tree.Mark] = {}
+    for number, members in enumerate(groups[:_MOST_FINDINGS]):
+        by_value = _cloudpickle_sends(members, survey, transport)
+        paths = grouping.paths(members)
+        finding = advice.finding(advice.Case(members, paths, transport, by_value))
+        findings.append(dataclasses.replace(finding, transports=(transport,)))
+        for culprit in members[:_DRAWN_PER_FINDING]:
+            mark = tree.Mark(_status(culprit, by_value), culprit.fault.error, number)
+            if marks.setdefault(culprit.target, mark).status == "cloudpickle-only" and mark.status == "culprit":
+                marks[culprit.target] = mark
+    return Verdict(findings, tree.build(graph, transport, marks), survey.notes)
+
+
+def _of_the_whole(graph: Graph, fault: Fault) -> list[Culprit]:
+    return [Culprit(graph.root, graph.root, fault, causes.kind_of(graph.root.obj, fault))]
+
+
+def _strays(graph: Graph, groups: list[list[Culprit]]) -> list[list[Culprit]]:
+    """A fault that no path leads to must still not pass as fine."""
+    if any(members[0].kind not in causes.WARNINGS for members in groups):
+        return []
+    visits = graph.survey.visits
+    lost = [visit.fault for key, visit in visits.items() if visit.fault and key not in graph.places]
+    lost = [fault for fault in lost if fault.cause not in causes.WARNINGS]
+    return [_of_the_whole(graph, fault) for fault in lost[:1]]
+
+
+def _cloudpickle_sends(members: list[Culprit], survey: Survey, transport: str) -> bool:
+    first = members[0]
+    is_module = first.kind == "unpicklable" and type(first.target.obj) is type(cloud)
+    if transport == "cloudpickle" or not (first.kind in causes.BY_NAME or is_module):
+        return False
+    return cloud.passes([culprit.source.obj for culprit in members[:_DRAWN_PER_FINDING]], survey)
+
+
+def _status(culprit: Culprit, by_value: bool) -> Status:
+    if culprit.kind in causes.UNDECIDED:
+        return "undecided"
+    if culprit.kind in causes.WARNINGS:
+        return "fine"
+    return "cloudpickle-only" if by_value else "culprit"
