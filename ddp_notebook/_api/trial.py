@@ -1,0 +1,107 @@
+"""`trial`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ddp_notebook import _display, _sources
+from ddp_notebook._results.live import View
+from ddp_notebook._results.origin import Origin
+from ddp_notebook._results.trial import Trial
+from ddp_notebook._trial import Options, template
+
+if TYPE_CHECKING:
+    from ddp_notebook._rank.targets import Cell
+
+Target = Callable[..., Any] | str | os.PathLike[str]
+
+
+def trial(
+    target: Target,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    strategy: str = "ddp",
+    nprocs: int | None = None,
+    device: str = "auto",
+    timeout: float | None = None,
+    watch: bool = True,
+    profile: bool = False,
+    pdb: bool = False,
+    nodes: Sequence[str] | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    python: str | None = None,
+) -> Trial:
+    """Run `target` on several ranks, show their logs live, and say which rank and line is at fault.
+
+    Ranks get copies, so the notebook's objects stay as they are. A fault in the target is a finding
+    of the result; only a wrong call raises, with a ValueError.
+
+    Args:
+        target: A function, whose `rank`, `local_rank` and `world_size` parameters are filled in; a
+            Trainer's method, such as `trainer.fit`; a module, with its batch in `args`; or a script's path.
+        args: Its other arguments, or a script's command line.
+        kwargs: Its other arguments by name.
+        strategy: "ddp", "dp" or "single".
+        nprocs: Ranks on each node. The default is the number of GPUs, and 2 with fewer than two.
+        device: "auto", "cpu" or "cuda".
+        timeout: Seconds from when the ranks start, after which every rank's stack is reported.
+        watch: False turns off the probes that explain hangs and silent faults.
+        profile: Profile each rank's first steps; see `Trial.save_trace`.
+        pdb: Open pdb where a rank raises.
+        nodes: A command prefix for each machine, such as "ssh gpu1".
+        master_addr: The address at which the nodes reach the first of them.
+        master_port: The port of torchrun's store there. The default is a free one.
+        python: The interpreter on the nodes. The default is the first of this one's path, `python3`
+            and `python` that has the package.
+    """
+    options = Options(strategy, nprocs, device, timeout, watch, profile, pdb, nodes, master_addr, master_port, python)
+    return _run(target, args, kwargs, options, _display.live_view)
+
+
+def run_trial(
+    target: Target, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options, view: View | None
+) -> Trial:
+    """`trial` with a display of the caller's choosing, which it closes."""
+    return _run(target, args, kwargs, options, lambda _: view)
+
+
+def cell_target(source: str, namespace: dict[str, Any]) -> "Cell":
+    from ddp_notebook._trial import cells
+
+    return cells.cell_target(source, namespace)
+
+
+def warm_up() -> None:
+    if hasattr(os, "fork"):
+        template.warm_up()
+
+
+def _run(
+    target: Target,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    options: Options,
+    open_view: Callable[[str], View | None],
+) -> Trial:
+    if not options.nodes:
+        warm_up()  # first, so that the template and this process import torch side by side
+    from ddp_notebook._trial import run, shipping
+
+    call = shipping.make_call(target, args, kwargs)
+    running = _sources.shell()
+    cell = len(running.history_manager.input_hist_raw) - 1 if running else None
+    if isinstance(target, (str, os.PathLike)):
+        origin = Origin(Path(call.target.path), call.args, form="script", cell=cell)
+    else:
+        origin = Origin(target, call.args, call.kwargs, cell=cell)
+    view, result = open_view(shipping.title(call.target)), None
+    try:
+        result = dataclasses.replace(run.run(call, options, view), _origin=origin)
+        return result
+    finally:
+        if view is not None:
+            view.close(result)

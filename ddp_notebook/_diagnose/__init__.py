@@ -1,0 +1,48 @@
+"""From what the ranks said to what is wrong. Pure: no process, no clock, no torch."""
+
+from collections.abc import Sequence
+
+from ddp_notebook._diagnose import (
+    crossed,
+    data,
+    deaths,
+    divergence,
+    exceptions,
+    mismatch,
+    model_mismatch,
+    non_finite,
+    reduction,
+    stall,
+)
+from ddp_notebook._diagnose.history import History
+from ddp_notebook._findings import Finding
+from ddp_notebook._results.trial import Outcome
+
+
+def diagnose(history: History, outcome: Outcome, lost: Sequence[Finding] = ()) -> tuple[Finding, ...]:
+    """Root cause first. A fault's consequences, such as the mismatch that follows a crash, are not repeated.
+
+    `lost` names the machines that vanished, of which the ranks' events can only show the effects.
+    """
+    different_models = model_mismatch.find(history)
+    unreduced = different_models or reduction.find(history)
+    parting = mismatch.parting(history, final=outcome != "running")
+    explained = parting.involved if parting and parting.is_certain else frozenset()
+    if different_models:
+        explained = frozenset(range(len(history.ranks))) if parting or history.failed_in_setup() else explained
+    crashes = [*exceptions.find(history, explained, parting, bool(unreduced)), *deaths.find(history, explained)]
+    ending = [*unreduced, *crashes, *lost]
+    if parting and not ending:
+        ending = [mismatch.explain(history, parting)]
+    if not ending and outcome in ("timed-out", "stopped"):
+        ending = stall.find(history, outcome)
+    ending = exceptions.with_aftermath(history, ending)
+    broken = non_finite.find(history)
+    silent = [*crossed.find(history), *([] if unreduced else divergence.find(history)), *data.find(history)]
+    findings = (*broken, *ending, *history.found(), *silent, *exceptions.in_cleanup(history))
+    return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
+
+
+def is_deadlocked(history: History) -> bool:
+    """Whether it is proven that the trial cannot end well."""
+    return mismatch.parting(history, final=False) is not None

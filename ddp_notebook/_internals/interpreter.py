@@ -1,0 +1,21 @@
+"""What CPython does on its way out, for ranks, which leave by `os._exit`."""
+
+import atexit
+import multiprocessing
+import threading
+
+
+def wind_down_pools() -> None:
+    """Lets thread and process pools finish their queued work, and ends their idle workers."""
+    for handler in reversed(getattr(threading, "_threading_atexits", [])):
+        handler()
+
+
+def run_exit_handlers() -> None:
+    """Errors in handlers go to `sys.unraisablehook`."""
+    atexit._run_exitfuncs()
+
+
+def keep_multiprocessing_files_in(folder: str) -> None:
+    """A killed DataLoader worker would otherwise leave its `pymp-*` folder behind."""
+    multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]

@@ -1,0 +1,122 @@
+"""The private names behind the probes: c10d's operators, DDP's forward, autograd's callbacks, loaders' iterators."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import dataloader
+
+Operator = Callable[..., Any]
+# An attribute that a probe wraps: its owner and its name.
+Seam = tuple[Any, str]
+
+GROUP_CONSTRUCTOR: Seam = (distributed_c10d, "_new_process_group_helper")
+BEFORE_FORWARD: Seam = (DistributedDataParallel, "_pre_forward")
+NEXT_BATCH: Seam = (dataloader._BaseDataLoaderIter, "__next__")
+NEXT_INDICES: Seam = (dataloader._BaseDataLoaderIter, "_next_index")
+
+BACKWARD_FUNCTIONS = frozenset({"_engine_run_backward", "backward"})
+# DDP's functions that make collectives of their own, and what each is for.
+DDP_FUNCTIONS: dict[str, Literal["setup", "buffers", "buckets"]] = {
+    "__init__": "setup",
+    "_sync_buffers": "buffers",
+    "_pre_forward": "buckets",
+}
+# ProcessGroup's methods that return a Work. Which of them exist depends on the version.
+GROUP_METHODS = (
+    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "gather", "scatter", "barrier"),
+    *("allgather", "_allgather_base", "all_gather_single", "allgather_coalesced", "allgather_into_tensor_coalesced"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "reduce_scatter_tensor_coalesced"),
+    *("alltoall", "alltoall_base", "all_to_all_single", "send", "recv", "recv_anysource"),
+)
+
+_libraries: list[torch.library.Library] = []  # a registration lasts as long as its Library
+
+
+def intercept(name: str, observer: Callable[[dict[str, Any], Callable[[], Any]], Any]) -> bool:
+    """Route the c10d operator `name` through `observer(arguments, proceed)`. False if torch has no such operator.
+
+    Every collective passes through these operators, those that DDP makes from C++ too. No tensor
+    carries the BackendSelect key and c10d leaves it free, so this displaces no kernel.
+    """
+    if not hasattr(torch.ops.c10d, name):
+        return False
+    operator = getattr(torch.ops.c10d, name).default
+    names = [argument.name for argument in operator._schema.arguments]
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        return observer(dict(zip(names, args, strict=False)), lambda: operator.redispatch(keys & below, *args))
+
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl(name, untraced(kernel), "BackendSelect", with_keyset=True)
+    _libraries.append(library)
+    return True
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile from compiling a probe along with the user's code."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+
+def unbox_group(boxed: Any) -> dist.ProcessGroup:
+    return dist.ProcessGroup.unbox(boxed)
+
+
+def reduction_name(boxed: Any) -> str:
+    """SUM, MAX and so on; empty on a torch whose boxed ReduceOp has no methods."""
+    return dist.ReduceOp.RedOpType(boxed.op()).name if boxed._has_method("op") else ""
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """A compiler's stand-in: a collective on it never reaches a peer."""
+    return tensor.is_meta or type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def abort_groups() -> None:
+    """Frees a rank whose GPU waits in NCCL."""
+    distributed_c10d._abort_process_group()
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Callbacks run in order when the graph is done, and one may queue another."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gradient_node(parameter: torch.Tensor) -> Any:
+    """The autograd node that DDP hooks. Hooks on it leave no trace on the parameter."""
+    with torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(parameter).node
+
+
+def ignored_names(module: torch.nn.Module) -> frozenset[str]:
+    return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def is_joining(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+def reduces_on_its_own_terms(ddp: Any) -> bool:
+    """Whether DDP does not wait for exactly one gradient for each parameter."""
+    return bool(
+        ddp.find_unused_parameters
+        or ddp.static_graph
+        or getattr(ddp, "_use_python_reducer", False)
+        or getattr(ddp, "_delay_all_reduce_params", None)
+    )
+
+
+def comm_hook_names(ddp: Any) -> Iterator[str]:
+    return (getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values()

@@ -1,0 +1,54 @@
+"""The trip of a rank's return value back to the kernel."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ddp_notebook._payload.tensors import TensorPickler
+
+
+def pack(value: object, classes: Sequence[type]) -> bytes:
+    """`classes` came from the kernel. Sent back by value, they would overwrite the methods of the originals."""
+    file = io.BytesIO()
+    _Pickler(file, classes).dump(value)
+    return file.getvalue()
+
+
+def unpack(data: bytes, classes: Sequence[type]) -> Any:
+    return _Unpickler(io.BytesIO(data), classes).load()
+
+
+class _Pickler(TensorPickler):
+    def __init__(self, file: io.BytesIO, classes: Sequence[type]) -> None:
+        super().__init__(file)
+        self._indices = {id(kind): index for index, kind in enumerate(classes)}
+
+    def reducer_override(self, obj: object) -> Any:
+        if id(obj) in self._indices:
+            return _kernels_class, (self._indices[id(obj)],)
+        if type(obj) is torch.nn.parallel.DistributedDataParallel:
+            # The wrapper cannot exist without its process group, so the module comes back bare.
+            return _same, (obj.module,)
+        return super().reducer_override(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, classes: Sequence[type]) -> None:
+        super().__init__(file)
+        self._classes = classes
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _kernels_class.__name__):
+            return self._classes.__getitem__
+        return super().find_class(module, name)
+
+
+def _kernels_class(index: int) -> type:
+    raise pickle.UnpicklingError("Only the kernel that started a trial can load its values.")
+
+
+def _same(module: object) -> object:
+    return module

@@ -1,0 +1,200 @@
+"""The life of one rank, from the fork to its exit. It follows torchrun's environment variables."""
+
+import bdb
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import NamedTuple, NoReturn
+
+from ddp_notebook import _events
+from ddp_notebook._events import Debugging, Interrupted, Phase, Returned, Started
+from ddp_notebook._internals import interpreter
+from ddp_notebook._payload import inbound, outbound, tensors
+from ddp_notebook._rank import (
+    debugger,
+    dumps,
+    failures,
+    frames,
+    outbox,
+    process,
+    pulse,
+    reporting,
+    targets,
+    values,
+    wire,
+)
+from ddp_notebook._rank.group import DefaultGroup
+from ddp_notebook._rank.probes import Probes
+from ddp_notebook._rank.profiling import Profiler
+
+_STOP_SIGNAL = signal.SIGUSR2  # frameworks take SIGINT, SIGTERM and SIGUSR1 for themselves
+_STOPPED = 130
+_SECONDS_FOR_EXIT_HANDLERS = 0.5
+_SECONDS_FOR_THREADS = 2.0
+
+
+class Pipes(NamedTuple):
+    events: int
+    value: int
+    commands: int
+
+
+class RankProcess:
+    def __init__(self, launch: wire.Launch, pipes: Pipes, scratch: str) -> None:
+        self._launch, self._pipes, self._scratch = launch, pipes, scratch
+        self._pulse = pulse.Pulse()
+        self._group: DefaultGroup | None = None
+        self._profiler: Profiler | None = None
+        self._phase: Phase = "run"
+        self._interruptible = True
+        self._leaving = threading.Lock()
+        self._stopping = False
+
+    def live(self, payload: list[bytes]) -> NoReturn:
+        """`payload` is emptied once it is loaded, which frees it."""
+        events, pid = self._pipes.events, os.getpid()
+        outbox.open_to(lambda batch: wire.write_all(events, b"".join(map(_events.to_line, batch))))
+        dumps.enable_with_children(self._scratch)
+        signal.signal(_STOP_SIGNAL, self._on_stop_signal)
+        threading.Thread(target=self._listen, name=frames.SIDE_THREAD, daemon=True).start()
+        try:
+            self._run(payload)
+            code = 0
+        except BaseException as error:  # the user's code ran
+            self._interruptible = False
+            code = self._fail(error)
+        self._interruptible = False
+        if os.getpid() != pid:  # the user's code forked, and the child returned
+            os._exit(code)
+        self._leave(code)
+
+    def _run(self, payload: list[bytes]) -> None:
+        launch = self._launch
+        device = process.prepare(launch, self._scratch)
+        tensors.receive_on(device)
+        debugger.install()
+        reporting.watch_threads()
+        self._group = DefaultGroup(launch.backend)
+        if launch.watch and launch.strategy == "ddp":
+            self._pulse.probes = Probes()
+        self._phase = "load"
+        unpacked = outbound.unpack(payload.pop())
+        self._phase = "run"
+        if targets.expects_group(unpacked.content.target, launch):
+            self._group.start()
+        self._pulse.beat()
+        outbox.send(Started(str(device)))
+        if launch.profile:
+            self._profiler = Profiler(device, self._scratch)
+        value = targets.run(unpacked.content, unpacked.framework_objects, launch, device)
+        self._finish_watching(failed=False)
+        try:
+            data = inbound.pack(value, unpacked.classes)
+        except Exception as error:  # the user's reducers ran
+            values.explain(value, error)
+        else:
+            wire.write_all(self._pipes.value, data)
+        outbox.send(Returned(values.summary(value)))
+
+    def _finish_watching(self, *, failed: bool) -> None:
+        if self._pulse.probes:
+            self._pulse.probes.finish(failed=failed)
+        if self._profiler:
+            self._profiler.finish()
+
+    def _fail(self, error: BaseException) -> int:
+        first, later = failures.unwind(error)
+        if isinstance(first, SystemExit) and not self._stopping and not reporting.exit_code(first):
+            self._finish_watching(failed=False)
+            reporting.report_cleanup(later)
+            outbox.send(Returned("None"))
+            return 0
+        if self._stopping or isinstance(first, bdb.BdbQuit):
+            outbox.send(Interrupted())
+            if self._stopping and not isinstance(first, KeyboardInterrupt):
+                later = [first, *later]
+            reporting.report_cleanup(later)
+            self._finish_watching(failed=True)
+            return _STOPPED
+        inspecting = self._launch.pdb and not isinstance(first, SystemExit) and not failures.is_disconnection(first)
+        if inspecting:
+            outbox.send(Debugging(True))  # before the exception, or the kernel would begin to stop the trial
+        reporting.report(first, self._phase)
+        reporting.report_cleanup(later)
+        print(failures.describe(first).traceback, end="", file=sys.stderr)
+        self._finish_watching(failed=True)
+        if inspecting:
+            debugger.post_mortem(first.__traceback__)
+        return reporting.exit_code(first) if isinstance(first, SystemExit) else 1
+
+    def _leave(self, code: int) -> NoReturn:
+        """Leaves by `os._exit`, since an orderly teardown can deadlock in the process group's destructors."""
+        with self._leaving:
+            if code == 0:
+                self._wait_for_threads()
+            reporting.watch_exit_handlers()
+            interpreter.run_exit_handlers()
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(AttributeError, OSError, ValueError):
+                    stream.flush()
+            ctypes.CDLL(None).fflush(None)
+            outbox.send()
+            os._exit(code)
+
+    def _wait_for_threads(self) -> None:
+        """Python would wait for ever. Pools and writers get a moment to finish, and an idle loop is left behind."""
+        deadline = time.monotonic() + _SECONDS_FOR_THREADS
+        interpreter.wind_down_pools()
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+                if thread.is_alive():
+                    outbox.note(f"Thread {thread.name!r} was still running at the end. A real job would wait for it.")
+
+    def _on_stop_signal(self, *_: object) -> None:
+        # A rank that has lost a peer is in its `finally` blocks already.
+        if self._interruptible and not failures.is_disconnection(sys.exc_info()[1]):
+            raise KeyboardInterrupt
+
+    def _listen(self) -> None:
+        """The side thread."""
+        poller = select.poll()
+        poller.register(self._pipes.commands, select.POLLIN)
+        try:
+            while True:
+                if poller.poll(pulse.INTERVAL * 1000):
+                    self._obey(wire.loads(wire.Command, wire.read(self._pipes.commands).body))
+                else:
+                    self._pulse.beat()
+        except (EOFError, OSError):  # the supervisor is gone
+            os.killpg(0, signal.SIGKILL)
+
+    def _obey(self, command: wire.Command) -> None:
+        if command.verb == "input":
+            debugger.answers.put(command.text)
+        elif command.verb == "stacks":
+            self._pulse.beat()
+            outbox.send(frames.stacks())
+        elif command.verb == "stop" and not self._stopping:
+            self._stopping = True
+            debugger.answers.put("continue")
+            signal.pthread_kill(threading.main_thread().ident or 0, _STOP_SIGNAL)
+            if self._group:
+                self._group.sever()
+            time.sleep(max(command.grace - _SECONDS_FOR_EXIT_HANDLERS, 0))
+            self._leave(_STOPPED)  # the main thread ignored the signal, or is stuck in native code
+
+
+def main(launch: wire.Launch, payload: list[bytes], pipes: Pipes, scratch: str) -> NoReturn:
+    try:
+        RankProcess(launch, pipes, scratch).live(payload)
+    except BaseException:  # it must not unwind into the supervisor's frames, which the fork copied
+        traceback.print_exc()
+    finally:
+        os._exit(1)

@@ -1,0 +1,86 @@
+"""Reads a rank's stacks in the user's terms."""
+
+import functools
+import itertools
+import sys
+import threading
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from ddp_notebook import _sources
+from ddp_notebook._events import Site, Stacks, Thread
+from ddp_notebook._rank import outbox
+
+Place = tuple[str, int, str]  # file, line, function
+SIDE_THREAD = "ddp_notebook"
+_MAX_SITES = 20_000
+_MAX_SITE_FRAMES = 12
+_MAX_STACK_FRAMES = 200
+
+is_users = functools.cache(_sources.is_users)
+_sites: dict[tuple[Place, ...], int] = {(): 0}
+_numbers = itertools.count(1)
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def place(frame: FrameType) -> Place:
+    return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def current_stack() -> list[FrameType]:
+    """Innermost first. On a GPU, backward runs in a thread of its own, on behalf of the main one."""
+    stack = list(outward(sys._getframe(1)))
+    if stack[-1].f_code.co_name != "_bootstrap" and threading.get_ident() != threading.main_thread().ident:
+        stack += outward(main_frame())
+    return stack
+
+
+def site(stack: Iterable[FrameType] | None = None) -> int:
+    """The number of the user's frames in `stack`, which defaults to the caller's."""
+    found = [place(frame) for frame in stack or current_stack() if is_users(frame.f_code.co_filename)]
+    key = tuple(found[:_MAX_SITE_FRAMES])
+    number = _sites.get(key)
+    if number is None:
+        if len(_sites) >= _MAX_SITES:
+            return 0
+        number = next(_numbers)
+        outbox.post(Site(number, tuple(_sources.locate(*entry) for entry in reversed(key))))
+        _sites[key] = number
+    return number
+
+
+def thread(name: str, places: Iterable[Place]) -> Thread:
+    """`places` run outermost first. Our own frames, and those that only started the user's code, are left out."""
+    kept = [entry for entry in places if not _sources.is_ours(entry[0])]
+    first = next((index for index, entry in enumerate(kept) if is_users(entry[0])), 0)
+    located = [(_sources.locate(*entry), is_users(entry[0])) for entry in kept[first:][-_MAX_STACK_FRAMES:]]
+    return Thread(name, tuple(where for where, _ in located), tuple(where for where, users in located if users))
+
+
+def stacks_at(error: BaseException) -> Stacks:
+    """Where the main thread was when `error` was raised in it."""
+    walked = traceback.walk_tb(error.__traceback__)
+    return Stacks((thread("main", [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walked]),))
+
+
+def stacks() -> Stacks:
+    tops = sys._current_frames()
+    threads = [
+        thread(
+            "main" if running is threading.main_thread() else running.name,
+            reversed([place(frame) for frame in outward(tops.get(running.ident or 0))]),
+        )
+        for running in threading.enumerate()
+        if running.name != SIDE_THREAD
+    ]
+    return Stacks(tuple(threads))

@@ -1,0 +1,99 @@
+"""The default process group: ready before the user's code runs, and theirs to initialise and destroy all the same."""
+
+import contextlib
+import inspect
+import itertools
+import os
+import socket
+import stat
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ddp_notebook._internals import torch_distributed
+from ddp_notebook._rank import outbox, seams
+
+
+class DefaultGroup:
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        # Read now: tutorials overwrite these with a fixed port, which another notebook may hold.
+        self._address, self._port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self._generations = itertools.count()
+        self._unclaimed = False
+        self._sockets: dict[int, int] = {}
+        # torch 2.13 can deadlock when DDP is freed after its group, so no group is ever freed.
+        self._groups: list[object] = []
+        self._initialise = dist.init_process_group
+        seams.wrap((dist.distributed_c10d, "init_process_group"), self._on_init)
+        dist.init_process_group = dist.distributed_c10d.init_process_group
+        if hasattr(*torch_distributed.GROUP_CONSTRUCTOR):
+            seams.wrap(torch_distributed.GROUP_CONSTRUCTOR, self._on_new_group)
+
+    def start(self) -> None:
+        self._connect({})
+        self._unclaimed = True
+
+    def sever(self) -> None:
+        """Makes a blocked collective raise, so that the rank's `finally` blocks can run. Any thread may call it."""
+        for descriptor, inode in _open_sockets().items():
+            if self._sockets.get(descriptor) == inode:
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as link:
+                    link.getpeername()  # raises for a listening socket, which gloo cannot bear to lose
+                    link.shutdown(socket.SHUT_RDWR)
+        if self._backend == "nccl":
+            with contextlib.suppress(AttributeError, AssertionError, RuntimeError, ValueError):
+                torch_distributed.abort_groups()
+
+    def _on_init(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        asked = inspect.signature(original).bind(*args, **kwargs).arguments
+        if not outbox.is_open():  # a child of the rank, with plans of its own
+            return original(*args, **kwargs)
+        for name, actual in (("world_size", self._size), ("rank", self._rank)):
+            if asked.get(name, -1) not in (-1, None, actual):
+                raise ValueError(
+                    f"init_process_group was given {name}={asked[name]}, but in this trial it is {actual}. "
+                    f"Pass the function's own `{name}` argument, or change nprocs."
+                )
+        if self._backend not in str(asked.get("backend") or self._backend).lower():
+            outbox.note(f"init_process_group asked for {asked['backend']}; this trial uses {self._backend}.")
+        options = {name: asked[name] for name in ("timeout",) if asked.get(name) is not None}
+        if self._unclaimed and dist.is_initialized():
+            if options:
+                dist.destroy_process_group()
+                self._connect(options)
+        else:
+            self._connect(options)
+        self._unclaimed = False
+        return None
+
+    def _connect(self, options: dict[str, timedelta]) -> None:
+        with self._noting_sockets():
+            client = dist.TCPStore(self._address, self._port, is_master=False, timeout=dist.default_pg_timeout)
+        store = dist.PrefixStore(f"ddp_notebook/{next(self._generations)}", client)
+        self._initialise(self._backend, store=store, rank=self._rank, world_size=self._size, **options)  # type: ignore[arg-type]
+
+    def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._noting_sockets():
+            self._groups.append(original(*args, **kwargs))
+        return self._groups[-1]
+
+    @contextlib.contextmanager
+    def _noting_sockets(self) -> Iterator[None]:
+        before = _open_sockets()
+        yield
+        self._sockets.update(_open_sockets().items() - before.items())
+
+
+def _open_sockets() -> dict[int, int]:
+    """Each socket's descriptor and inode."""
+    found = {}
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            status = os.fstat(descriptor)
+            if stat.S_ISSOCK(status.st_mode):
+                found[descriptor] = status.st_ino
+    return found

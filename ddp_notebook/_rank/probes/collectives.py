@@ -1,0 +1,142 @@
+"""Reports every collective, send, receive and `new_group` before the rank enters it."""
+
+import collections
+import functools
+import inspect
+import itertools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from ddp_notebook import _sources
+from ddp_notebook._events import Called, Failure, Meeting
+from ddp_notebook._internals import torch_distributed
+from ddp_notebook._rank import failures, frames, outbox, seams
+from ddp_notebook._rank.probes import callers, channels, signatures
+from ddp_notebook._rank.probes.waits import Waits
+
+PROBE = "collective"
+_MAX_TAGS = 1024  # for each pair of ranks; some programs tag every message with its step
+_SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+
+
+class Collectives:
+    def __init__(self, waits: Waits, before_users_call: Callable[[], object]) -> None:
+        self._waits, self._before_users_call = waits, before_users_call
+        self._order = threading.RLock()
+        self._tags: collections.Counter[str] = collections.Counter()
+        self._exchanged = False
+        self._handled: tuple[int, Failure] | None = None
+
+    def install(self) -> None:
+        self._waits.install()
+        seams.wrap(torch_distributed.GROUP_CONSTRUCTOR, self._on_new_group)
+        for operator in signatures.OPERATORS:
+            torch_distributed.intercept(operator, functools.partial(self._on_operator, operator))
+
+    def saw_no_exchange(self) -> bool:
+        return seams.is_up(PROBE) and not self._exchanged and dist.is_initialized() and dist.get_world_size() > 1
+
+    def _on_operator(self, operator: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+        with self._order:  # so that our numbers follow the order in which threads reach the backend
+            meeting = self._announce(operator, arguments)
+            if operator != "monitored_barrier_":
+                return proceed()
+        with self._waits.blocking_on(meeting):  # the one operator that waits inside itself
+            return proceed()
+
+    @seams.guarded(PROBE)
+    def _announce(self, operator: str, arguments: dict[str, Any]) -> Meeting | None:
+        if any(map(torch_distributed.is_traced, signatures.compared_tensors(operator, arguments))):
+            return None
+        channel = self._channel(operator, arguments)
+        if channel is None:
+            return None
+        primitive, stack = signatures.OPERATORS[operator][0], _callers_stack()
+        origin = callers.origin(stack)
+        if origin == "user" and not torch_distributed.in_backward():
+            self._before_users_call()
+        if callers.is_sharded(stack):
+            outbox.note("FSDP shards the parameters, so the probes of replicas, gradients and data stood down for it.")
+        self._exchanged |= "barrier" not in primitive
+        signature = signatures.signature(operator, arguments, channel[1])
+        meeting = channels.next_meeting(channel[0])
+        crossable = origin == "user" and primitive in _SYMMETRIC
+        outbox.send(
+            Called(
+                *meeting,
+                operation=callers.public_name(stack) or primitive,
+                primitive=primitive,
+                site=frames.site(stack),
+                origin=origin,
+                subject=callers.subject(stack) if crossable else "",
+                branch=callers.branches(stack) if crossable else (),
+                handling=self._handling(),
+                **vars(signature),
+            )
+        )
+        self._waits.entered(meeting, stack[0])
+        return meeting
+
+    def _channel(self, operator: str, arguments: dict[str, Any]) -> tuple[str, tuple[int, ...]] | None:
+        """None for what cannot be followed."""
+        try:
+            channel, members = channels.of_group(torch_distributed.unbox_group(arguments["process_group"]))
+        except (KeyError, ValueError):  # a group that was built by hand, and is unknown to torch.distributed
+            return None
+        if operator == "recv_any_source_":
+            return channels.of_any_source(channel), members
+        if operator not in ("send", "recv_"):
+            return channel, members
+        me, peer = dist.get_rank(), arguments.get("dst", arguments.get("src", -1))
+        if not 0 <= peer < len(members):
+            return None
+        ends = (me, members[peer]) if operator == "send" else (members[peer], me)
+        pair = channels.of_pair(channel, *ends, arguments["tag"])
+        if not channels.is_counted(pair):
+            link = channels.of_pair(channel, *ends, 0)
+            if self._tags[link] == _MAX_TAGS:
+                outbox.note(f"Messages between two ranks are followed for their first {_MAX_TAGS} tags only.")
+                return None
+            self._tags[link] += 1
+        return pair, members
+
+    def _handling(self) -> Failure | None:
+        error = sys.exc_info()[1]
+        if not isinstance(error, Exception) or failures.is_disconnection(error):
+            return None
+        if self._handled is None or self._handled[0] != id(error):
+            self._handled = id(error), failures.describe(failures.unwind(error)[0])
+        return self._handled[1]
+
+    def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        meeting = self._announce_group(inspect.signature(original).bind(*args, **kwargs).arguments)
+        with self._waits.blocking_on(meeting):
+            return original(*args, **kwargs)
+
+    @seams.guarded(PROBE)
+    def _announce_group(self, arguments: dict[str, Any]) -> Meeting | None:
+        members = list(arguments["global_ranks_in_group"])
+        if not members:
+            channels.start_generation()
+            return None
+        if dist.get_rank() not in members:
+            return None
+        meeting = channels.next_meeting(channels.of_new_group(arguments["group_name"], members))
+        outbox.send(Called(*meeting, "new_group", "new_group", frames.site(), handling=self._handling()))
+        return meeting
+
+
+def _callers_stack() -> list[FrameType]:
+    """Innermost first, without the probes' own frames."""
+    stack = frames.current_stack()
+    return list(itertools.dropwhile(_is_probe, stack)) or stack
+
+
+def _is_probe(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return _sources.is_ours(file) or file.endswith("_dynamo/eval_frame.py")

@@ -1,0 +1,50 @@
+"""Reads from a DataLoader how it claims to order and divide its data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    sampler: Any
+    shuffled: bool
+    settings: tuple[tuple[str, int], ...]
+    share: tuple[int, int] | None  # None unless the loader walks a shard without repeats
+    resolve: Callable[[int], int]  # from the sampler's index to one in the whole data set
+
+
+def plan(loader: Any) -> Plan:
+    batches = loader.batch_sampler
+    sampler = batches.sampler if type(batches) is BatchSampler else batches or loader.sampler
+    # A subclass with an order of its own may draw with replacement, and then overlap is no fault.
+    order = getattr(type(sampler), "__iter__", None)
+    if order is DistributedSampler.__iter__:
+        settings = tuple((name, int(getattr(sampler, name))) for name in ("seed", "epoch", "rank", "num_replicas"))
+        share = (sampler.num_samples, len(sampler.dataset)) if sampler.num_replicas > 1 else None
+        return Plan(sampler, sampler.shuffle, settings, share, int)
+    shuffled = order in (RandomSampler.__iter__, SubsetRandomSampler.__iter__)
+    dataset = loader.dataset
+    if order is SubsetRandomSampler.__iter__ or type(sampler) in (list, range):
+        return Plan(sampler, shuffled, (), _share(getattr(sampler, "indices", sampler), dataset), int)
+    walks_all = order is SequentialSampler.__iter__ or (order is RandomSampler.__iter__ and not sampler.replacement)
+    if type(dataset) is Subset and walks_all:
+        return Plan(sampler, shuffled, (), _share(dataset.indices, dataset.dataset), lambda i: int(dataset.indices[i]))
+    return Plan(sampler, shuffled, (), None, int)
+
+
+def _share(indices: Any, whole: Any) -> tuple[int, int] | None:
+    """None for indices that were drawn with replacement."""
+    listed = indices.tolist() if hasattr(indices, "tolist") else indices
+    if not hasattr(whole, "__len__") or not all(type(index) is int for index in listed):
+        return None
+    return (len(listed), len(whole)) if len(set(listed)) == len(listed) else None

@@ -1,0 +1,96 @@
+"""For each of c10d's operators, what the ranks must agree on. Only that is compared: the rest may rightly differ."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ddp_notebook._internals import torch_distributed
+
+_SHOWN = 3
+# Operator: its torch.distributed name, and the argument whose size must be the same on every rank.
+OPERATORS = {
+    "allreduce_": ("all_reduce", "tensors"),
+    "allreduce_coalesced_": ("all_reduce", "tensors"),
+    "broadcast_": ("broadcast", "tensors"),
+    "reduce_": ("reduce", "tensors"),
+    "allgather_": ("all_gather", "input_tensors"),
+    "_allgather_base_": ("all_gather", "input_tensor"),
+    "allgather_coalesced_": ("all_gather", "input_list"),
+    "allgather_into_tensor_coalesced_": ("all_gather", "inputs"),
+    "gather_": ("gather", "input_tensors"),
+    "scatter_": ("scatter", "output_tensors"),
+    "reduce_scatter_": ("reduce_scatter", "input_tensors"),
+    "_reduce_scatter_base_": ("reduce_scatter", "input_tensor"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "inputs"),
+    "alltoall_": ("all_to_all", "input_tensors"),
+    "alltoall_base_": ("all_to_all", "input"),
+    "barrier": ("barrier", ""),
+    "monitored_barrier_": ("monitored_barrier", ""),
+    "send": ("send", "tensors"),
+    "recv_": ("recv", "tensors"),
+    "recv_any_source_": ("recv", "tensors"),
+}
+
+
+@dataclass(frozen=True)
+class Signature:
+    tensors: str
+    terms: str
+    shape: tuple[int, ...]
+    sends: tuple[int, ...]
+    receives: tuple[int, ...]
+
+
+def compared_tensors(operator: str, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
+    return _flatten(arguments.get(OPERATORS[operator][1], []))
+
+
+def signature(operator: str, arguments: Mapping[str, Any], members: Sequence[int]) -> Signature:
+    tensors = compared_tensors(operator, arguments)
+    sends, receives = _exchange(operator, arguments, len(members))
+    terms = sorted({_dtype(tensor) for tensor in tensors})
+    if tensors and not sends:
+        terms.append(f"{sum(tensor.numel() for tensor in tensors)} elements")
+    if "root_rank" in arguments:
+        terms.append(f"root {members[arguments['root_rank']]}")
+    if "reduce_op" in arguments:
+        terms.append(torch_distributed.reduction_name(arguments["reduce_op"]))
+    shown = ", ".join(map(describe, tensors[:_SHOWN])) + (", ..." if len(tensors) > _SHOWN else "")
+    shape = tuple(size for size in tensors[0].shape if size != 1) if len(tensors) == 1 and not sends else ()
+    return Signature(shown, ", ".join(filter(None, terms)), shape, sends, receives)
+
+
+def describe(tensor: torch.Tensor) -> str:
+    return f"{_dtype(tensor)}{list(tensor.shape)}"
+
+
+def _dtype(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _flatten(nested: Any) -> list[torch.Tensor]:
+    return [tensor for item in nested for tensor in _flatten(item)] if isinstance(nested, list) else [nested]
+
+
+def _exchange(operator: str, arguments: Mapping[str, Any], size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The elements sent to and expected from each peer, where those may differ from peer to peer."""
+    if operator == "alltoall_base_":
+        return (
+            _split(arguments["input"], arguments["input_split_sizes"], size),
+            _split(arguments["output"], arguments["output_split_sizes"], size),
+        )
+    if operator in ("alltoall_", "allgather_"):
+        sent, received = (tuple(t.numel() for t in _flatten(arguments[n])) for n in ("input_tensors", "output_tensors"))
+        if operator == "alltoall_":
+            return sent, received
+        if len(set(received)) > 1 and arguments["input_tensors"][0].is_cuda:  # NCCL gathers uneven tensors
+            return sent * size, received
+    return (), ()
+
+
+def _split(tensor: torch.Tensor, rows: Sequence[int], size: int) -> tuple[int, ...]:
+    if not rows:
+        return (tensor.numel() // size,) * size
+    return tuple(count * (tensor.numel() // max(len(tensor), 1)) for count in rows)

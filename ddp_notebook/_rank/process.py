@@ -1,0 +1,102 @@
+"""Makes a forked process what a fresh one under torchrun would be."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import multiprocessing
+import os
+import random
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ddp_notebook import _sources
+from ddp_notebook._internals import frameworks, interpreter
+from ddp_notebook._rank import machine
+from ddp_notebook._rank.wire import Launch
+
+
+def prepare(launch: Launch, scratch: str) -> torch.device:
+    """Returns this rank's device."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    sys.argv = [""]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    multiprocessing.set_start_method(None, force=True)
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork")  # only forked DataLoader workers know a cell's classes
+        _let_the_user_choose_start_method()
+    interpreter.keep_multiprocessing_files_in(scratch)
+    frameworks.announce_rank(int(os.environ.get("RANK", 0)), local_rank)
+    _read_users_modules_afresh()
+    if launch.modules:
+        sys.meta_path.insert(0, _ShippedModules(launch.modules))
+    _reseed(None if launch.seed is None else launch.seed + int(os.environ.get("RANK", 0)))
+    _share_cores(launch.nprocs if launch.strategy == "ddp" else 1)
+    if launch.device == "cpu":
+        # Frameworks that choose for themselves must not take a GPU, nor conclude that they are alone.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
+        return torch.device("cpu")
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _let_the_user_choose_start_method() -> None:
+    choose = multiprocessing.set_start_method
+
+    def set_start_method(method: str | None, force: bool = False) -> None:
+        choose(method, force=True)
+
+    multiprocessing.set_start_method = torch.multiprocessing.set_start_method = set_start_method  # type: ignore[attr-defined]
+
+
+def _reseed(seed: int | None) -> None:
+    """Ranks that shared the template's random state would hide the bugs of ranks that do not."""
+    random.seed(seed)
+    torch.manual_seed(random.getrandbits(63) if seed is None else seed)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(seed)
+
+
+def _share_cores(processes: int) -> None:
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(chosen) if chosen.isdigit() and int(chosen) else max(machine.cores() // processes, 1)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+
+
+def _read_users_modules_afresh() -> None:
+    """Cached bytecode is trusted by size and whole seconds, so it can hide a quick edit."""
+    loader = importlib.machinery.SourceFileLoader
+    cached = loader.get_code
+
+    def get_code(self: Any, fullname: str) -> Any:
+        path = self.get_filename(fullname)
+        return self.source_to_code(self.get_data(path), path) if _sources.is_users(path) else cached(self, fullname)
+
+    loader.get_code = get_code  # type: ignore[method-assign]
+    importlib.invalidate_caches()
+
+
+class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """The user's own modules, on a machine that does not have their files."""
+
+    def __init__(self, modules: Mapping[str, tuple[str, str]]) -> None:
+        self._modules = modules
+
+    def find_spec(self, fullname: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if fullname not in self._modules:
+            return None
+        file = self._modules[fullname][0]
+        spec = importlib.util.spec_from_loader(fullname, self, origin=file, is_package=file.endswith("__init__.py"))
+        if spec is not None:
+            spec.has_location = True
+        return spec
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        file, text = self._modules[module.__name__]
+        exec(compile(text, file, "exec", dont_inherit=True), vars(module))

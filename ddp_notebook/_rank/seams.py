@@ -1,0 +1,52 @@
+"""Wraps a function of torch's inside a rank, and keeps a probe's own failure away from the user's training."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from ddp_notebook._internals import torch_distributed
+from ddp_notebook._rank import outbox
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_stood_down: set[str] = set()
+
+
+def wrap(seam: torch_distributed.Seam, around: Callable[..., Any]) -> None:
+    """Calls to the attribute become `around(original, *args, **kwargs)`."""
+    owner, name = seam
+    original = getattr(owner, name)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, functools.wraps(original)(torch_distributed.untraced(wrapper)))
+
+
+def stand_down(probe: str, reason: str) -> None:
+    if probe not in _stood_down:
+        _stood_down.add(probe)
+        outbox.note(f"The {probe} probe stood down: {reason}.")
+
+
+def is_up(probe: str) -> bool:
+    return probe not in _stood_down and outbox.is_open()
+
+
+def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
+    """Probes read the user's objects, which can do anything. An error turns the probe off, and is reported."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R | None]:
+        @functools.wraps(function)
+        def guard(*args: P.args, **kwargs: P.kwargs) -> R | None:
+            if not is_up(probe):
+                return None
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                stand_down(probe, f"{type(error).__name__}: {str(error)[:200]}")
+                return None
+
+        return guard
+
+    return decorate

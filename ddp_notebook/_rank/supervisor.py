@@ -1,0 +1,222 @@
+"""The parent of a trial's ranks on one machine: it starts them, relays what they say, and outlives none of them.
+
+Unlike torchrun's agent it leaves the other ranks running when one fails, since they are the evidence.
+"""
+
+import contextlib
+import os
+import select
+import selectors
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import psutil
+
+from ddp_notebook import _events, _sources
+from ddp_notebook._events import Event, Exited, Stacks
+from ddp_notebook._rank import descendants, dumps, wire
+from ddp_notebook._rank.wire import Command, Frame, Kind, Launch
+
+_RELAY_INTERVAL = 0.02  # events wait this long, so that a busy rank does not wake us for each one
+_SECONDS_TO_ANSWER = 0.3
+_FULL_READ = 32_768
+
+
+@dataclass
+class _Child:
+    rank: int
+    pid: int
+    commands: int
+    pipes: dict[Kind, int]
+    partial_line: bytes = b""
+    last_heard: float = field(default_factory=time.monotonic)
+    running: bool = True
+
+
+class Supervisor:
+    def __init__(self, link: int) -> None:
+        """Reads the launch and the payload from `link`."""
+        self._link, self._parent = link, os.getppid()
+        self._sending, self._ending = threading.Lock(), threading.Lock()
+        self._children: dict[int, _Child] = {}
+        self.launch = wire.loads(Launch, wire.read(link).body)
+        self._payload = [wire.read(link).body]
+        self._scratch = tempfile.mkdtemp(prefix="ddp-notebook-")
+
+    def run(self, ranks: Mapping[int, Mapping[str, str]], after_fork: Callable[[], object] = lambda: None) -> NoReturn:
+        """`ranks` gives each rank's own environment variables. `after_fork` may start threads."""
+        try:
+            descendants.adopt_orphans()
+            self._take_on_kernels_view()
+            for rank, variables in ranks.items():
+                self._children[rank] = self._fork(rank, variables)
+            self._payload.clear()
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+            signal.signal(signal.SIGHUP, lambda *_: sys.exit())
+            self._kept = after_fork()
+            threading.Thread(target=self._listen, daemon=True).start()
+            self._relay()
+        except OSError as error:
+            print(f"The ranks could not be started or heard: {error}", file=sys.stderr)
+        finally:
+            self._end()
+
+    def _take_on_kernels_view(self) -> None:
+        launch = self.launch
+        _sources.adopt_cells({**launch.cells, **{file: (file, text) for file, text in launch.modules.values()}})
+        with contextlib.suppress(OSError):  # another machine need not have the notebook's folder
+            os.chdir(launch.cwd)
+        if not launch.torchrun:
+            os.environ.clear()
+            os.environ.update(launch.environment)
+            sys.path[:] = launch.path
+
+    def _fork(self, rank: int, variables: Mapping[str, str]) -> _Child:
+        log, events, value, commands = os.pipe(), os.pipe(), os.pipe(), os.pipe()
+        ours, theirs = (log[0], events[0], value[0], commands[1]), (log[1], events[1], value[1], commands[0])
+        pid = os.fork()
+        if pid == 0:
+            try:
+                os.setsid()
+                descendants.die_with_parent()
+                siblings = [fd for child in self._children.values() for fd in (child.commands, *child.pipes.values())]
+                for descriptor in (self._link, *ours, *siblings):
+                    os.close(descriptor)
+                os.dup2(log[1], 1)
+                os.dup2(log[1], 2)
+                os.environ.update(variables)
+                from ddp_notebook._rank import entry  # under torchrun, only the rank pays for importing torch
+
+                entry.main(self.launch, self._payload, entry.Pipes(*theirs[1:]), self._scratch)
+            finally:
+                os._exit(1)
+        for descriptor in theirs:
+            os.close(descriptor)
+        for descriptor in ours:
+            os.set_blocking(descriptor, False)
+        return _Child(rank, pid, commands[1], {Kind.LOG: log[0], Kind.VALUE: value[0], Kind.EVENTS: events[0]})
+
+    def _relay(self) -> None:
+        selector = selectors.DefaultSelector()
+        wake_up, wake_us = os.pipe()
+        os.set_blocking(wake_us, False)
+        signal.set_wakeup_fd(wake_us, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        selector.register(wake_up, selectors.EVENT_READ)
+        for child in self._children.values():
+            for kind in (Kind.LOG, Kind.VALUE):
+                selector.register(child.pipes[kind], selectors.EVENT_READ, (child, kind))
+        busy = True
+        while running := [child for child in self._children.values() if child.running]:
+            for key, _ in selector.select(0 if busy else _RELAY_INTERVAL):
+                if key.data is None:
+                    os.read(wake_up, 4096)
+                elif self._forward(*key.data) == 0:
+                    selector.unregister(key.fd)
+            busy = max(self._forward(child, Kind.EVENTS) or 0 for child in running) >= _FULL_READ
+            for child in running:
+                self._reap(child)
+
+    def _forward(self, child: _Child, kind: Kind) -> int | None:
+        """Returns the number of bytes read: 0 at the pipe's end, None if it holds nothing now."""
+        try:
+            data = os.read(child.pipes[kind], wire.CHUNK // 16)
+        except BlockingIOError:
+            return None
+        body = data
+        if kind == Kind.EVENTS and data:
+            child.last_heard = time.monotonic()
+            body, newline, child.partial_line = (child.partial_line + data).rpartition(b"\n")
+            body += newline
+        if body:
+            self._send(Frame(kind, child.rank, body))
+        return len(data)
+
+    def _reap(self, child: _Child) -> None:
+        pid, status = os.waitpid(child.pid, os.WNOHANG)
+        if not pid:
+            return
+        child.running = False
+        with contextlib.suppress(OSError):
+            if sys.platform != "linux":  # no orphan comes to us there
+                os.killpg(child.pid, signal.SIGKILL)
+        for kind in child.pipes:
+            for _ in range(32):  # more than a pipe holds, but bounded, since an orphan may still be writing
+                if not self._forward(child, kind):
+                    break
+        crash = dumps.parse(dumps.take(dumps.file_for(self._scratch, child.pid)))
+        self._say(child, Exited(os.waitstatus_to_exitcode(status), crash[0] if crash else None))
+
+    def _send(self, frame: Frame) -> None:
+        with self._sending:
+            wire.write(self._link, frame)
+
+    def _say(self, child: _Child, event: Event) -> None:
+        self._send(Frame(Kind.EVENTS, child.rank, _events.to_line(event)))
+
+    def _listen(self) -> None:
+        """The side thread. It never waits to write, so it sees the kernel go even when the link is clogged."""
+        poller = select.poll()
+        poller.register(self._link, select.POLLIN)
+        with contextlib.suppress(EOFError, OSError):
+            while os.getppid() == self._parent:
+                if poller.poll(250):
+                    self._obey(wire.read(self._link))
+        self._end()
+
+    def _obey(self, frame: Frame) -> None:
+        command = wire.loads(Command, frame.body)
+        chosen = [child for rank, child in self._children.items() if child.running and frame.rank in (-1, rank)]
+        for child in chosen:
+            with contextlib.suppress(OSError):
+                if command.verb == "kill":
+                    os.kill(child.pid, signal.SIGKILL)
+                else:
+                    wire.write_all(child.commands, wire.head(frame) + frame.body)
+        if command.verb == "stacks":
+            threading.Thread(target=self._dump_stacks, args=(chosen,), daemon=True).start()
+
+    def _dump_stacks(self, children: list[_Child]) -> None:
+        """For workers, and for ranks that do not answer. A dump reads running threads, so it is the last resort."""
+        asked = time.monotonic()
+        workers = {child.rank: self._signal_workers(child) for child in children}
+        time.sleep(_SECONDS_TO_ANSWER if any(workers.values()) else 0)
+        with contextlib.suppress(OSError):
+            for child in children:
+                threads = [thread for pid in workers[child.rank] for thread in self._read_dump(pid, f"worker {pid}")]
+                self._say(child, Stacks(tuple(threads), of_workers=True))
+            time.sleep(max(asked + _SECONDS_TO_ANSWER - time.monotonic(), 0))
+            silent = [child for child in children if child.running and child.last_heard < asked]
+            for child in silent:
+                os.kill(child.pid, dumps.DUMP_SIGNAL)
+            time.sleep(_SECONDS_TO_ANSWER / 2)
+            for child in silent:
+                self._say(child, Stacks(tuple(self._read_dump(child.pid, "main"))))
+
+    def _signal_workers(self, child: _Child) -> list[int]:
+        workers = [p for p in descendants.below(child.pid) if dumps.file_for(self._scratch, p.pid).exists()]
+        for worker in workers:
+            with contextlib.suppress(psutil.Error):
+                worker.send_signal(dumps.DUMP_SIGNAL)
+        return [worker.pid for worker in workers]
+
+    def _read_dump(self, pid: int, name: str) -> list[_events.Thread]:
+        threads = dumps.parse(dumps.take(dumps.file_for(self._scratch, pid)), name)
+        return threads if name == "main" else threads[:1]
+
+    def _end(self) -> NoReturn:
+        with self._ending:
+            for child in self._children.values():
+                child.running = False
+            descendants.end_all()
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            # Closing the link tells the kernel that nothing is left, sooner than our exit would.
+            os.close(self._link)
+            os._exit(0)

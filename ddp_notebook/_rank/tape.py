@@ -1,0 +1,70 @@
+"""The files that one rank of a recorded job writes. Their size is bounded however long the job runs."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddp_notebook import _events, _json
+from ddp_notebook._rank import wire
+
+FORMAT, VERSION = "ddp_notebook recording", 1
+HEADERS = "rank-*.json"
+MAX_RANKS = 1_000_000
+SEGMENT_BYTES = 4 * 2**20
+_LAST_SEGMENTS_KEPT = 3  # and the first, since most faults are there from the start
+_FREQUENT = (_events.Called, _events.Beat, _events.Weights, _events.Stepped)
+
+
+@dataclass(frozen=True)
+class Header:
+    format: str
+    version: int
+    rank: int
+    world_size: int
+    host: str
+    script: str
+    versions: Mapping[str, str]
+
+
+class Files:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.rank, self._folder = rank, folder
+        self.header, self.events, self.log, self.stack = (
+            folder / f"rank-{rank}.{ending}" for ending in ("json", "events", "log", "stack")
+        )
+
+    def segment(self, number: int) -> Path:
+        return self._folder / f"rank-{self.rank}.{number:08}.steps"
+
+    def segments(self) -> list[Path]:
+        return sorted(self._folder.glob(f"rank-{self.rank}.*.steps"))
+
+
+class Tape:
+    """Nothing is buffered, so that a kill loses nothing."""
+
+    def __init__(self, files: Files, header: Header) -> None:
+        for old in (files.events, files.log, files.stack, *files.segments()):
+            old.unlink(missing_ok=True)
+        files.header.write_text(json.dumps(_json.encode(header), indent=1) + "\n")
+        self._files, self._number, self._written = files, 0, 0
+        self._rare, self._frequent = _open(files.events), _open(files.segment(0))
+
+    def write(self, events: list[_events.Event]) -> None:
+        rare = b"".join(_events.to_line(event) for event in events if not isinstance(event, _FREQUENT))
+        frequent = b"".join(_events.to_line(event) for event in events if isinstance(event, _FREQUENT))
+        wire.write_all(self._rare, rare)
+        wire.write_all(self._frequent, frequent)
+        self._written += len(frequent)
+        if self._written >= SEGMENT_BYTES:
+            os.close(self._frequent)
+            self._number, self._written = self._number + 1, 0
+            self._frequent = _open(self._files.segment(self._number))
+            if self._number > _LAST_SEGMENTS_KEPT:
+                self._files.segment(self._number - _LAST_SEGMENTS_KEPT).unlink(missing_ok=True)
+
+
+def _open(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)

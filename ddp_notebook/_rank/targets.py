@@ -1,0 +1,175 @@
+"""Runs what the user asked for: a function, a Trainer's method, a module with its batch, a cell or a script."""
+
+import contextlib
+import inspect
+import os
+import sys
+import tokenize
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddp_notebook import _sources
+from ddp_notebook._errors import WrongCall
+from ddp_notebook._events import Found, ReplicaOutput
+from ddp_notebook._findings import Finding
+from ddp_notebook._internals import frameworks, hugging_face_trainer, lightning_trainer
+from ddp_notebook._rank import outbox
+from ddp_notebook._rank.wire import Launch
+
+FILLED_IN = ("rank", "local_rank", "world_size")
+
+
+@dataclass(frozen=True)
+class Call:
+    """The content of a payload."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    default_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "Script":
+        try:
+            with tokenize.open(path) as file:
+                return cls(os.path.abspath(path), file.read())
+        except (OSError, SyntaxError, UnicodeError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it is not Python source"
+            raise WrongCall(f"Cannot run {path}: {reason}. Give the path of a Python script.") from error
+
+    def __call__(self, *argv: str) -> None:
+        _sources.adopt_cells({self.path: (self.path, self.text)})
+        sys.argv = [self.path, *argv]
+        sys.path.insert(0, os.path.dirname(self.path))
+        main = sys.modules["__main__"]
+        main.__file__ = self.path
+        exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(main))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A cell's body, with the notebook variables that it uses."""
+
+    statements: types.CodeType
+    last_expression: types.CodeType
+    variables: Mapping[str, Any]
+    neighbour: types.FunctionType  # its globals are those of the notebook's other functions, in a rank too
+
+    def __call__(self, rank: int, local_rank: int, world_size: int) -> Any:
+        namespace = self.neighbour.__globals__
+        namespace.update(self.variables, rank=rank, local_rank=local_rank, world_size=world_size)
+        sys.modules["__main__"].__getattr__ = _looking_in(namespace)  # type: ignore[method-assign]
+        exec(self.statements, namespace)
+        return eval(self.last_expression, namespace)
+
+
+def expects_group(target: object, launch: Launch) -> bool:
+    """A script makes its own, as under torchrun. A function written for DDP needs one even when it runs alone."""
+    if isinstance(target, Script):
+        return False
+    is_trainer = isinstance(getattr(target, "__self__", None), frameworks.process_bound_types())
+    return launch.strategy == "ddp" or not (is_trainer or isinstance(target, torch.nn.Module))
+
+
+def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.device) -> Any:
+    """`shipped` holds the frameworks' objects that came with the call."""
+    from ddp_notebook._rank import modules
+
+    torch.set_default_dtype(call.default_dtype)
+    if not torch.distributed.is_initialized() and not isinstance(call.target, Script):
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"):  # frameworks would look for peers
+            os.environ.pop(name, None)
+    _adapt(shipped, launch, device)
+    target, args, kwargs = call.target, call.args, dict(call.kwargs)
+    is_module = isinstance(target, torch.nn.Module)
+    if not is_module:
+        args, kwargs = fill_in(target, args, kwargs, {name: _variable(name) for name in FILLED_IN})
+    if launch.strategy != "ddp":
+        value = modules.run_one_process(
+            target, args, kwargs, strategy=launch.strategy, replicas=launch.nprocs, device=device, host=_Host()
+        )
+    else:
+        value = modules.run_ddp(target, args, kwargs, device=device) if is_module else target(*args, **kwargs)
+    trainer = getattr(target, "__self__", None)
+    if isinstance(trainer, frameworks.lightning_trainers()):
+        return lightning_trainer.outcome(trainer) | {"result": value}
+    if isinstance(trainer, frameworks.hugging_face_trainers()):
+        return hugging_face_trainer.outcome(trainer) | {"result": value}
+    return value
+
+
+def fill_in(
+    target: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], values: Mapping[str, int]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments for `target`: `values` for the parameters of those names, `args` and `kwargs` for the rest."""
+    parameters: Mapping[str, inspect.Parameter] = {}
+    with contextlib.suppress(TypeError, ValueError):  # some builtins have no signature
+        parameters = inspect.signature(target).parameters
+    given, positional, named = list(args), [], dict(kwargs)
+    by_position = True
+    for name, parameter in parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        by_position = by_position and parameter.kind != parameter.KEYWORD_ONLY and name not in kwargs
+        if name in values and name not in kwargs:
+            if by_position:
+                positional.append(values[name])
+            else:
+                named[name] = values[name]
+        elif by_position and given:
+            positional.append(given.pop(0))
+        else:
+            by_position = False
+    return (*positional, *given), named
+
+
+def _variable(name: str) -> int:
+    return int(os.environ.get(name.upper(), name == "world_size"))
+
+
+def _looking_in(namespace: dict[str, Any]) -> Callable[[str], Any]:
+    """Lets plain pickle find in `__main__` what the cell defines."""
+
+    def look_up(name: str) -> Any:
+        if name not in namespace or name.startswith("__"):
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return namespace[name]
+
+    return look_up
+
+
+def _adapt(shipped: tuple[object, ...], launch: Launch, device: torch.device) -> None:
+    nodes = _variable("world_size") // launch.nprocs
+    for found in shipped:
+        if isinstance(found, frameworks.hugging_face_arguments()):
+            hugging_face_trainer.rebuild_arguments(found, device)
+    for found in shipped:
+        if isinstance(found, frameworks.hugging_face_trainers()):
+            hugging_face_trainer.join(found)
+        elif isinstance(found, frameworks.lightning_trainers()):
+            if launch.strategy == "ddp":
+                lightning_trainer.join(found, device, per_node=launch.nprocs, nodes=nodes)
+            else:
+                lightning_trainer.confine(found, device)
+
+
+class _Host:
+    def found(self, finding: Finding) -> None:
+        outbox.send(Found(finding))
+
+    def note(self, text: str) -> None:
+        outbox.note(text)
+
+    def write(self, replica: int, text: str) -> None:
+        outbox.send(ReplicaOutput(replica, text))

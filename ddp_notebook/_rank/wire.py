@@ -1,0 +1,132 @@
+"""The frames that the kernel and a supervisor exchange over one byte stream: a socket, or ssh's stdin and stdout."""
+
+import enum
+import json
+import os
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar
+
+from ddp_notebook import _json
+
+T = TypeVar("T")
+_HEAD = struct.Struct("!BiQ")
+CHUNK = 1 << 20
+SECONDS_OF_SILENCE = 8.0  # after which the kernel and a node, which ping each other, give each other up
+# A node prints this line before its first frame, so that a login banner is not taken for one.
+GREETING = b"ddp_notebook node, protocol 1\n"
+
+
+class Kind(enum.IntEnum):
+    LAUNCH = 1  # to a supervisor
+    PAYLOAD = 2
+    COMMAND = 3
+    LOG = 4  # from a supervisor
+    EVENTS = 5
+    VALUE = 6
+    HELLO = 7  # between the kernel and a node
+    PING = 8
+
+
+class Frame(NamedTuple):
+    kind: Kind
+    rank: int
+    body: bytes
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a node needs to start its ranks."""
+
+    strategy: Literal["ddp", "dp", "single"]
+    nprocs: int  # ranks on this node, or replicas
+    device: str
+    backend: str
+    watch: bool
+    profile: bool
+    pdb: bool
+    cwd: str
+    seed: int | None = None
+    path: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    cells: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    modules: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # file and text, for other machines
+    torchrun: tuple[str, ...] = ()  # its flags, for other machines
+    peer_address: str = ""  # another node's, to choose a network interface by
+
+
+@dataclass(frozen=True)
+class Command:
+    verb: Literal["stacks", "stop", "kill", "input"]
+    text: str = ""
+    grace: float = 0.0  # seconds between "stop" and "kill"
+
+
+@dataclass(frozen=True)
+class Hello:
+    """What a node says of itself."""
+
+    software: tuple[str, ...]  # the versions of Python, torch and this package
+    gpus: int
+    nccl: bool
+    memory: int
+    address: str  # its own, on the route to `master_addr`; empty if there is none
+    free_port: int
+
+
+def dumps(message: object) -> bytes:
+    return json.dumps(_json.encode(message)).encode()
+
+
+def loads(kind: type[T], body: bytes) -> T:
+    return _json.decode(kind, json.loads(body))
+
+
+def head(frame: Frame) -> bytes:
+    return _HEAD.pack(frame.kind, frame.rank, len(frame.body))
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+def write(descriptor: int, frame: Frame) -> None:
+    write_all(descriptor, head(frame))
+    write_all(descriptor, frame.body)
+
+
+def read(descriptor: int) -> Frame:
+    """Blocks for one frame and reads nothing past it. Raises EOFError when the stream ends."""
+    kind, rank, size = _HEAD.unpack(_read_exactly(descriptor, _HEAD.size))
+    return Frame(Kind(kind), rank, _read_exactly(descriptor, size))
+
+
+def _read_exactly(descriptor: int, size: int) -> bytes:
+    parts = []
+    while size:
+        parts.append(os.read(descriptor, min(size, CHUNK)))
+        if not parts[-1]:
+            raise EOFError
+        size -= len(parts[-1])
+    return b"".join(parts)
+
+
+class Decoder:
+    """Cuts frames from a stream that arrives in arbitrary pieces."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Frame]:
+        self._pending += data
+        while len(self._pending) >= _HEAD.size:
+            kind, rank, size = _HEAD.unpack_from(self._pending)
+            end = _HEAD.size + size
+            if len(self._pending) < end:
+                return
+            frame = Frame(Kind(kind), rank, bytes(self._pending[_HEAD.size : end]))
+            del self._pending[:end]
+            yield frame

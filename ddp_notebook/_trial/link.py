@@ -1,0 +1,63 @@
+"""The kernel's end of the stream to one machine's ranks."""
+
+import contextlib
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from ddp_notebook._rank import wire
+from ddp_notebook._rank.wire import Frame, Kind
+
+_PING_INTERVAL = 1.0
+
+
+class Link:
+    """Sending never blocks the kernel: a thread does it, however large the payload or slow the network."""
+
+    def __init__(self, stream: socket.socket, last_words: Callable[[], str], node: str = "") -> None:
+        self.stream, self.node = stream, node
+        self.last_words = last_words  # the end of what the other side wrote to stderr
+        self.ranks = range(0)
+        self.last_heard = time.monotonic()
+        self.is_open = True
+        self._decoder = wire.Decoder()
+        self._queue: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="ddp_notebook link", daemon=True)
+        self._writer.start()
+
+    def send(self, frame: Frame) -> None:
+        self._queue.put(frame)
+
+    def receive(self) -> list[Frame]:
+        """Call it when the stream is readable."""
+        try:
+            data = self.stream.recv(wire.CHUNK)
+        except OSError:
+            data = b""
+        self.is_open, self.last_heard = bool(data), time.monotonic()
+        return list(self._decoder.feed(data))
+
+    def hang_up(self) -> None:
+        """Tells the other side to end everything. It closes the stream when it has."""
+        self._queue.put(None)
+        with contextlib.suppress(OSError):
+            self.stream.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.hang_up()
+        self._writer.join()
+        self.stream.close()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                try:
+                    frame = self._queue.get(timeout=_PING_INTERVAL if self.node else None)
+                except queue.Empty:
+                    frame = Frame(Kind.PING, -1, b"")
+                if frame is None:
+                    return
+                self.stream.sendall(wire.head(frame))
+                self.stream.sendall(frame.body)

@@ -1,0 +1,65 @@
+"""How a trial is to be run, checked before anything starts."""
+
+import math
+import numbers
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ddp_notebook._errors import WrongCall, require_choice
+
+
+@dataclass(frozen=True)
+class Options:
+    strategy: Any = "ddp"
+    nprocs: int | None = None
+    device: str = "auto"
+    timeout: float | None = None
+    watch: bool = True
+    profile: bool = False
+    pdb: bool = False
+    nodes: Sequence[str] | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    python: str | None = None
+    seed: int | None = None  # rank i is seeded with seed + i
+
+    def __post_init__(self) -> None:
+        if not hasattr(os, "fork"):
+            raise WrongCall("Trials need a system with fork, such as Linux or macOS. On Windows, use WSL.")
+        require_choice("strategy", self.strategy, ("ddp", "dp", "single"))
+        require_choice("device", self.device, ("auto", "cpu", "cuda"))
+        if self.nprocs is not None and not _is_whole(self.nprocs, 1, math.inf):
+            raise WrongCall(f"nprocs is a number of ranks, 1 or more, not {self.nprocs!r}. Try nprocs=2.")
+        if self.timeout is not None and not (_is_number(self.timeout) and self.timeout > 0):
+            raise WrongCall(f"timeout is a number of seconds above 0, or None for no limit, not {self.timeout!r}.")
+        if self.nodes is not None:
+            self._check_nodes(self.nodes)
+        elif given := [name for name in ("master_addr", "master_port", "python") if getattr(self, name) is not None]:
+            raise WrongCall(f"{given[0]} is for trials on other machines. Give nodes=[...] too, or leave it out.")
+
+    def _check_nodes(self, nodes: Sequence[str]) -> None:
+        example = 'nodes=["ssh gpu1", "ssh gpu2"], master_addr="gpu1"'
+        if not isinstance(nodes, (list, tuple)) or not nodes or not all(isinstance(node, str) for node in nodes):
+            raise WrongCall(f"nodes is a list of command prefixes, not {nodes!r}. For example: {example}.")
+        for node in nodes:
+            try:
+                shlex.split(node)
+            except ValueError as error:
+                raise WrongCall(f"The node {node!r} is not a command: {error}. Check its quotes.") from error
+        if self.strategy != "ddp":
+            raise WrongCall(f'strategy={self.strategy!r} runs on one machine. Leave out nodes, or use "ddp".')
+        if len(nodes) > 1 and not self.master_addr:
+            raise WrongCall(f"Give master_addr, the address at which the others reach the first node: {example}.")
+        if self.master_port is not None and not _is_whole(self.master_port, 1, 65535):
+            raise WrongCall(f"master_port is a number from 1 to 65535, not {self.master_port!r}.")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_whole(value: Any, least: int, most: float) -> bool:
+    return _is_number(value) and isinstance(value, numbers.Integral) and least <= int(value) <= most

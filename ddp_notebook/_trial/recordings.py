@@ -1,0 +1,153 @@
+"""Reads the folder that `python -m ddp_notebook` recorded a job to, and diagnoses it like a live trial."""
+
+import dataclasses
+import itertools
+import json
+import re
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+from ddp_notebook import _diagnose, _events, _json
+from ddp_notebook._diagnose.history import History
+from ddp_notebook._errors import WrongCall
+from ddp_notebook._events import Event, Exited, Raised, Stacks
+from ddp_notebook._findings import Finding, name_ranks
+from ddp_notebook._rank import dumps, tape
+from ddp_notebook._results.trial import Outcome, Trial
+from ddp_notebook._trial import logs, snapshot
+
+_FATAL = {"Segmentation": signal.SIGSEGV, "Aborted": signal.SIGABRT, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL}
+_FATAL_LINE = re.compile(r"Fatal Python error: (\w+)")
+
+
+def read(folder: Path) -> Trial:
+    folder = _newest_job(folder)
+    first = _header(min(folder.glob(tape.HEADERS), key=lambda file: (len(file.name), file.name)))
+    files = [tape.Files(folder, rank) for rank in range(first.world_size)]
+    headers = {own.rank: _header(own.header) for own in files if own.header.exists()}
+    history = History(first.world_size)
+    for events in itertools.zip_longest(*(_events_of(files[rank]) for rank in headers)):
+        for rank, event in zip(headers, events, strict=True):
+            if event is not None:
+                history.add(rank, event)
+    outcome = _settle(history, [files[rank] for rank in headers])
+    missing = [rank for rank in range(first.world_size) if rank not in headers]
+    hosts = {header.host for header in headers.values()}
+    ranks = [
+        dataclasses.replace(rank, state="lost")
+        if rank.rank in missing
+        else dataclasses.replace(rank, node=headers[rank.rank].host * (len(hosts) > 1), **_log(files[rank.rank]))
+        for rank in snapshot.ranks(history, final=True)
+    ]
+    # With a rank's record missing, who waited for whom is unknown.
+    findings = _diagnose.diagnose(history, "failed" if missing else outcome)
+    return Trial(
+        first.script,
+        "ddp",
+        f"a recording of {first.world_size} ranks",
+        "stopped" if outcome == "timed-out" else outcome,
+        tuple(ranks),
+        (*findings, *([_missing(missing, folder)] if missing else [])),
+        notes=snapshot.notes(history),
+        versions=first.versions,
+    )
+
+
+def _newest_job(folder: Path) -> Path:
+    headers = list(folder.glob(tape.HEADERS)) or list(folder.glob(f"*/{tape.HEADERS}"))
+    if not headers:
+        raise WrongCall(f"{folder} holds no recording. Record a job with: torchrun ... -m ddp_notebook train.py")
+    return max(headers, key=lambda file: file.stat().st_mtime).parent
+
+
+def _header(file: Path) -> tape.Header:
+    try:
+        data = json.loads(file.read_bytes())
+        version = data.get("version") if isinstance(data, dict) else None
+        if type(version) is not int or version <= tape.VERSION:
+            header = _json.decode(tape.Header, data)
+            if header.format == tape.FORMAT and 0 <= header.rank < header.world_size <= tape.MAX_RANKS:
+                return header
+            raise ValueError("it is not a rank's header")
+    except (OSError, ValueError) as error:
+        raise WrongCall(f"{file} is damaged or foreign: {error}. Copy the recording again.") from error
+    raise WrongCall(f"{file} is from a newer ddp_notebook, with format version {version}. Upgrade to open it.")
+
+
+def _events_of(files: tape.Files) -> Iterator[Event]:
+    for file in (files.events, *files.segments()):
+        with file.open("rb") if file.exists() else open("/dev/null", "rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.endswith(b"\n") and line.strip():  # a kill can cut the last line short
+                    try:
+                        yield _events.from_line(line)
+                    except ValueError as error:
+                        raise WrongCall(f"{file} is damaged at line {number}: {error}. Copy it again.") from error
+
+
+def _settle(history: History, recorded: list[tape.Files]) -> Outcome:
+    """Works out how each rank ended, since one that was killed could not say."""
+    silent, ended_from_outside = [], False
+    for files in recorded:
+        record = history.ranks[files.rank]
+        text = files.stack.read_text(errors="replace") if files.stack.exists() else ""
+        threads = [_with_sources(thread, history, files.rank) for thread in dumps.parse(text)]
+        if record.exited is None and (fatal := _FATAL_LINE.search(text)):
+            history.add(files.rank, Exited(-_FATAL.get(fatal[1], signal.SIGFPE), threads[0] if threads else None))
+        elif record.exited is None and threads:  # SIGTERM: from the launcher, after a peer failed, or from the user
+            history.add(files.rank, Stacks(tuple(threads)))
+            ended_from_outside = True
+        elif record.exited is None and record.failure is None:
+            silent.append(files.rank)
+        ended_from_outside |= record.interrupted
+    records = history.ranks
+    has_cause = any(record.has_died or (record.failure and not record.failure.disconnected) for record in records)
+    cut_off = [record for record in records if record.failure and record.failure.disconnected]
+    if _diagnose.is_deadlocked(history):
+        outcome: Outcome = "deadlocked"
+    elif has_cause:
+        outcome = "failed"
+    elif silent and (cut_off or ended_from_outside):
+        for rank in silent:
+            history.add(rank, Exited(None))
+        outcome = "failed"
+    elif silent or ended_from_outside:
+        for record in cut_off:  # they only outlived a peer by an instant
+            record.raised = [entry for entry in record.raised if not _is_disconnection(entry)]
+            record.exited = None
+        outcome = "timed-out"
+    else:
+        outcome = "failed" if cut_off else "finished"
+    history.freeze()
+    return outcome
+
+
+def _is_disconnection(entry: Raised) -> bool:
+    return entry.failure.disconnected
+
+
+def _with_sources(thread: _events.Thread, history: History, rank: int) -> _events.Thread:
+    """A dump has no source text, and the files may be gone or edited. Lines that the rank reported are put back."""
+    known = {(f.file, f.line): f for frames in history.ranks[rank].sites.values() for f in frames}
+    frames, users = (tuple(known.get((f.file, f.line), f) for f in part) for part in (thread.frames, thread.users))
+    return _events.Thread(thread.name, frames, users)
+
+
+def _log(files: tape.Files) -> dict[str, str]:
+    if not files.log.exists():
+        return {}
+    with files.log.open("rb") as file:
+        start = max(file.seek(0, 2) - logs.IN_MEMORY, 0)
+        file.seek(start)
+        return {"log": file.read().decode(errors="replace"), "log_file": str(files.log) if start else ""}
+
+
+def _missing(ranks: list[int], folder: Path) -> Finding:
+    return Finding(
+        "undecided",
+        "warning",
+        f"There is no record of {name_ranks(ranks)} in {folder.name}.",
+        "Each node writes to its own disk. Copy every node's files into this one folder.",
+        ranks=tuple(ranks),
+    )

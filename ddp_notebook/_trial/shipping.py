@@ -1,0 +1,120 @@
+"""Checks a trial's target, packs it, and says by path what stands in the way when it cannot be shipped."""
+
+import dataclasses
+import functools
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddp_notebook import _check
+from ddp_notebook._errors import WrongCall
+from ddp_notebook._findings import Finding
+from ddp_notebook._internals import frameworks
+from ddp_notebook._payload import outbound
+from ddp_notebook._rank.targets import FILLED_IN, Call, Cell, Script, fill_in
+
+_SECONDS_FOR_CHECK = 60
+
+
+def make_call(target: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
+    if not isinstance(args, (tuple, list)):
+        raise WrongCall(f"args is a tuple of arguments, not a {type(args).__name__}. For one, write args=(value,).")
+    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
+        raise WrongCall(f"kwargs is a dict of arguments by name, not a {type(kwargs).__name__}.")
+    kwargs = dict(kwargs or {})
+    if isinstance(target, (str, os.PathLike)):
+        if kwargs:
+            raise WrongCall('A script takes no kwargs. Give its command line as args, as in args=["--epochs", "2"].')
+        target, args = Script.read(Path(target).expanduser()), [str(argument) for argument in args]
+    elif isinstance(target, frameworks.lightning_trainers() + frameworks.hugging_face_trainers()):
+        raise WrongCall("Give the Trainer's method: trial(trainer.fit, args=(model, loader)), or trial(trainer.train).")
+    elif not callable(target):
+        raise WrongCall(
+            f"A {type(target).__name__} cannot be run. Give the function itself, as in trial(train), a module with "
+            "its batch, or a script's path."
+        )
+    elif not isinstance(target, torch.nn.Module):
+        _require_fit(target, tuple(args), kwargs)
+    return Call(target, tuple(args), kwargs, torch.get_default_dtype())
+
+
+def title(target: Any) -> str:
+    while isinstance(target, functools.partial):
+        target = target.func
+    if isinstance(target, (Script, Cell)):
+        return os.path.basename(target.path) if isinstance(target, Script) else "the cell"
+    if inspect.ismethod(target):
+        return f"{type(target.__self__).__name__}.{target.__name__}"
+    return target.__name__ if inspect.isroutine(target) or inspect.isclass(target) else type(target).__name__
+
+
+def pack(call: Call, *, distributed: bool) -> outbound.Packed | list[Finding]:
+    try:
+        packed = outbound.pack(call)
+    except Exception as error:  # the user's reducers ran
+        return explain(call) or [_unexplained(error)]
+    trainers = [found for found in packed.framework_objects if isinstance(found, frameworks.hugging_face_trainers())]
+    owned = {id(trainer.accelerator) for trainer in trainers}  # type: ignore[attr-defined]
+    for found in packed.framework_objects if distributed else ():
+        if isinstance(found, frameworks.launchers()) and id(found) not in owned:
+            name = type(found).__name__
+            message = (
+                f"The target uses a {name} that was built in the notebook.\nIt has settled on one process, so each "
+                "rank would train alone, and say nothing."
+            ).replace("a Acc", "an Acc")
+            fix = f"Build it inside the function:\n    def train():\n        {name.lower()} = {name}()"
+            return [Finding("unshippable", "error", message, fix)]
+    return packed
+
+
+def explain(call: Call) -> list[Finding]:
+    """The check's findings for each part of the call."""
+    findings: dict[object, Finding] = {}
+    for name, part in _parts(call):
+        for finding in _check.check(part, name=name, transports=["cloudpickle"], timeout=_SECONDS_FOR_CHECK).findings:
+            if finding.severity == "error":
+                findings[finding.paths] = dataclasses.replace(finding, transports=())
+    return list(findings.values())
+
+
+def _parts(call: Call) -> Iterator[tuple[str, object]]:
+    target = call.target
+    if isinstance(target, Cell):
+        yield from target.variables.items()
+    elif inspect.ismethod(target):
+        is_trainer = isinstance(target.__self__, frameworks.process_bound_types())
+        yield ("trainer", target.__self__) if is_trainer else ("target", target)
+    else:
+        is_named = inspect.isfunction(target) and target.__name__.isidentifier()
+        yield target.__name__ if is_named else "target", target
+    yield from (("args", call.args), ("kwargs", call.kwargs))
+
+
+def _unexplained(error: Exception) -> Finding:
+    return Finding(
+        "unshippable",
+        "error",
+        f"The target cannot be sent to the ranks: {type(error).__name__}: {error}",
+        "Build what cannot be pickled inside the function, so that each rank makes its own.",
+    )
+
+
+def _require_fit(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    if inspect.iscoroutinefunction(target) or inspect.isgeneratorfunction(target):
+        raise WrongCall(f"Calling {title(target)} would not run its body. Give a plain function that awaits or loops.")
+    try:
+        signature = inspect.signature(target, follow_wrapped=False)
+    except (TypeError, ValueError):  # some builtins have no signature
+        return
+    try:
+        positional, named = fill_in(target, args, kwargs, dict.fromkeys(FILLED_IN, 0))
+        signature.bind(*positional, **named)
+    except TypeError as error:
+        raise WrongCall(
+            f"{title(target)} cannot be called with these arguments: {error}. Parameters named rank, local_rank or "
+            "world_size are filled in; give the rest in args or kwargs."
+        ) from None
