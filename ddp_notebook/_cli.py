@@ -58,10 +58,14 @@ def _check(words: list[str]) -> bool:
     if json == svg == _STDOUT:
         raise WrongCall("--json and --svg cannot share stdout. Give one of them a file.")
 
+    # The user's module may change folder as it is imported.
+    json, svg = (file if file in (None, _STDOUT) else os.path.abspath(file) for file in (json, svg))
+    if "against" in options:
+        options["against"] = os.path.abspath(options["against"])
+
     with _stdout_to_stderr() if _STDOUT in (json, svg) else contextlib.nullcontext():
         where, name = named.groups()
-        with _keeping_folder():
-            report = ddp_notebook.check(_find(_import(where), where, name), name=name, **options)
+        report = ddp_notebook.check(_find(_import(where), where, name), name=name, **options)
         _display.show(report)
     if json:
         _write(json, to_json(report))
@@ -125,16 +129,6 @@ def _find(obj: Any, where: str, name: str) -> Any:
             hint = suggestion(step, dir(obj)) or ' It must be made on import, outside `if __name__ == "__main__"`.'
             raise WrongCall(f"{where} has no {name!r}.{hint}") from None
     return obj
-
-
-@contextlib.contextmanager
-def _keeping_folder() -> Iterator[None]:
-    """The user's module may change folder, and the paths on the command line are relative to this one."""
-    folder = os.getcwd()
-    try:
-        yield
-    finally:
-        os.chdir(folder)
 
 
 @contextlib.contextmanager

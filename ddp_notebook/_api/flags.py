@@ -116,7 +116,9 @@ def split_leading(parser: Parser, words: Sequence[str]) -> int:
 def _continues(action: argparse.Action, words: Sequence[str]) -> bool:
     """Whether the next word is one more value of a flag that takes several, rather than the target."""
     if action.dest == "nodes":
-        return (" " in words[0] or words[0] == "env") and not words[0].endswith(".py")
+        # A magic's words still have their quotes, and a shell's have lost them.
+        prefix = words[0].startswith(("'", '"')) or (" " in words[0] and "(" not in words[0]) or words[0] == "env"
+        return prefix and not words[0].rstrip("'\"").endswith(".py")
     from ddp_notebook._check import TRANSPORTS
 
     return words[0].rstrip(",") in TRANSPORTS and len(words) > 1

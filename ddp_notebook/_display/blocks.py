@@ -1,6 +1,6 @@
 """The parts that a result's display is made of. `plain` draws them as text, and `markup` as HTML."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,6 +35,12 @@ class Table:
     head: Sequence[str]
     rows: Sequence[Sequence[Text | str]]
     marked: Sequence[int] = ()  # rows to draw the eye to
+
+    @classmethod
+    def of_columns(cls, columns: Mapping[str, Sequence[Text]]) -> "Table":
+        """A table of the columns that have something to say."""
+        filled = {title: column for title, column in columns.items() if any(cell.text for cell in column)}
+        return cls(list(filled), list(zip(*filled.values(), strict=True)))
 
 
 @dataclass(frozen=True)

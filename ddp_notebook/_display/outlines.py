@@ -1,8 +1,9 @@
 """Which blocks each kind of result is made of."""
 
-from ddp_notebook._display import collectives, reports, stacks, steps, trials
-from ddp_notebook._display.blocks import Block, Findings, Section, Table
+from ddp_notebook._display import collectives, comparisons, reports, stacks, steps, trials
+from ddp_notebook._display.blocks import Block, Findings, Section, Table, Verbatim
 from ddp_notebook._results.base import Result
+from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.environment import Environment
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
@@ -14,9 +15,12 @@ def outline(result: Result) -> list[Block]:
             return [reports.headline(result), *reports.details(result)]
         case Trial():
             return [*trials.summary(result), *panels(result), *trials.log_endings(result)]
+        case Comparison():
+            return comparisons.outline(result)
         case Environment():
-            return [Table(["", ""], result.rows), Findings(result.findings)]
-    return [Findings(result.findings)]
+            to_paste = Section("As Markdown, to paste into a bug report", [Verbatim("", result.markdown().rstrip())])
+            return [Table(["", ""], result.rows), Findings(result.findings), to_paste]
+    raise TypeError(f"{type(result).__name__} has no outline")
 
 
 def panels(trial: Trial) -> list[Section]:

@@ -21,6 +21,7 @@ _MEASURED_FONT = "Courier"
 _DRAWN_FONT = "Menlo,Consolas,'DejaVu Sans Mono','Liberation Mono',monospace"
 _TITLE_SIZE, _FACTS_SIZE = 10, 8.5
 _MOST_LINKS = 20
+_BRANCH = re.compile(r'(class="edge">\s*<path [^>]*? d="M)([-\d.,C ]+)"')
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,15 @@ def lay_out(dot: graphviz.Digraph) -> str:
     # Comments and titles hold only Graphviz's own names for the nodes, which a browser would show as tooltips.
     drawn = re.sub(r"<!--.*?-->\n|<title>.*?</title>\n", "", drawn[drawn.index("<svg") :], flags=re.DOTALL)
     drawn = re.sub(r'(<text [^>]*?) font-family="[^"]*"', r"\1", drawn)
+    drawn = _BRANCH.sub(_smooth, drawn)
     return drawn.replace("<svg ", f'<svg font-family="{_DRAWN_FONT}" ', 1)
+
+
+def _smooth(branch: re.Match[str]) -> str:
+    """Graphviz's splines loop and cross in the narrow gap between two columns. One S-curve each does not."""
+    (x1, y1), *_, (x2, y2) = (map(float, point.split(",")) for point in re.split("[C ]", branch[2]))
+    bend = x1 + min(12, (x2 - x1) / 2)
+    return f'{branch[1]}{x1},{y1}C{bend + 6:.1f},{y1} {bend - 6:.1f},{y2} {bend + 11:.1f},{y2}H{x2}"'
 
 
 @contextlib.contextmanager
@@ -122,6 +131,7 @@ def _without_native_warnings() -> Iterator[None]:
 def _boxes(folding: Folding) -> Iterator[_Box]:
     hanging = folding.hanging()
     stack = [(0, 0, "", 0)] if hanging else []
+    numbered = any(folding.nodes[index].finding for index in hanging)  # as in the list of findings
     stubs = []
     while stack:
         index, column, parent, skipped = stack.pop()
@@ -129,7 +139,8 @@ def _boxes(folding: Folding) -> Iterator[_Box]:
         look = LOOKS[node.status]
         inside = 0 if hanging[index] else len(folding.children[index]) + node.omitted
         facts = _facts(clip(node.type, 28), node.tensor_bytes and size(node.tensor_bytes), inside and f"+{inside:,}")
-        title, tooltip = f"{look.sign} {clip(node.label, 32)}", f"{node.path}: {look.meaning}"
+        number = f"  #{node.finding + 1}" if numbered and node.finding is not None else ""
+        title, tooltip = f"{look.sign} {clip(node.label, 32)}{number}", f"{node.path}: {look.meaning}"
         yield _Box(name, parent, column, node.status, title, facts, tooltip, skipped)
         stack += [(child, column + 1, name, levels) for child, levels in reversed(hanging[index])]
         if hanging[index] and (folding.hidden(index) or node.omitted):
@@ -140,10 +151,10 @@ def _boxes(folding: Folding) -> Iterator[_Box]:
 def _stub(folding: Folding, index: int, column: int) -> _Box:
     """What stands for the children that are not shown: how many, and how they fare."""
     hidden, omitted = [folding.nodes[child] for child in folding.hidden(index)], folding.nodes[index].omitted
-    troubled = sum(node.status not in ("fine", "left-out") for node in hidden)
+    troubled = any(node.status not in ("fine", "left-out") for node in hidden)
     weight = sum(node.tensor_bytes for node in hidden)
     number = f"+ {len(hidden) + omitted:,} more" if hidden else f"{omitted:,} more, not drawn"
-    facts = _facts(number, troubled and f"✕ {troubled:,}", weight and size(weight))
+    facts = _facts(number + ", not all fine" * troubled, weight and size(weight))
     status: Status = "holds-culprit" if troubled else "fine" if hidden else "left-out"
     return _Box(f"more{index}", f"n{index}", column, status, "", facts, f"more in {folding.nodes[index].path}")
 
@@ -162,7 +173,9 @@ def _add_box(dot: graphviz.Digraph, box: _Box, width: float) -> None:
     dot.node(
         box.name,
         _table(rows, 'cellspacing="0" cellpadding="0"'),
-        {"id": box.name, "class": box.status + " stub" * (not box.title), "tooltip": _text(clip(box.tooltip, 200))},
+        id=box.name,
+        tooltip=_text(clip(box.tooltip, 200)),
+        **{"class": box.status + " stub" * (not box.title)},
         fillcolor=look.fill,
         **(style if box.title else {"style": "filled", "color": look.fill}),
     )

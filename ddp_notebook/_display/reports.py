@@ -30,17 +30,17 @@ def headline(report: Report) -> Headline:
     if errors:
         return Headline(f"{name} cannot be sent{by(errors, 'or')}: {counts}", "bad")
     if undecided:
-        return Headline(f"{name} may or may not be sent{by(undecided, 'or')}: {counts}", "warn")
+        return Headline(f"Cannot tell whether {name} can be sent{by(undecided, 'or')}: {counts}", "warn")
     return Headline(f"{name} can be sent{by([], 'and')}: {counts or 'nothing to change'}", "warn" if counts else "good")
 
 
 def details(report: Report) -> list[Block]:
-    blocks: list[Block] = [Findings(report.findings)]
+    blocks: list[Block] = []
     if len(report.trees) > 1 and report.findings:
         blocks.append(_by_transport(report))
     if report.changes:
         blocks.append(_changes(report.changes))
-    return [*blocks, *(Text(note, "quiet") for note in report.notes)]
+    return [*blocks, Findings(report.findings), *(Text(note, "quiet") for note in report.notes)]
 
 
 def _meets(finding: Finding, transport: str) -> bool:

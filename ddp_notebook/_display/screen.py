@@ -8,7 +8,8 @@ from itertools import count
 from ddp_notebook._display.wording import ESCAPE_CODE
 
 WIDEST_LINE = 2000
-_CONTROL = re.compile(rf"(\r|\n|\x08+|{ESCAPE_CODE.pattern})")
+_LONGEST_READ = 4 * WIDEST_LINE  # of a line, only this much is searched for codes
+_CONTROL = re.compile(rf"(\r|\x08+|{ESCAPE_CODE.pattern})")
 _UNFINISHED_CODE = re.compile(r"\x1b(\[[0-?]{0,40})?\Z")
 _MOVE = re.compile(r"\x1b\[(\d{0,4})([ABFGK])")
 _MOST_COLOUR_CODES = 200  # characters of them that one line hands on to the next
@@ -47,11 +48,10 @@ class Screen:
         text, self._held = self._held + text, ""
         if unfinished := _UNFINISHED_CODE.search(text, max(0, len(text) - 50)):
             text, self._held = text[: unfinished.start()], unfinished[0]
-        for index, piece in enumerate(_CONTROL.split(self._skip_unseen(text))):
-            if index % 2:
-                self._obey(piece)
-            elif piece:
-                self._put(piece)
+        for number, line in enumerate(self._skip_unseen(text).split("\n")):
+            if number:
+                self._obey("\n")
+            self._draw(line)
         extra = len(self._lines) - 1 - self._height
         if extra > 0:
             del self._lines[:extra]
@@ -59,15 +59,24 @@ class Screen:
             self._up = min(self._up, self._height)
 
     def _skip_unseen(self, text: str) -> str:
-        """Leave out what would scroll away, or be drawn over, within this one write."""
+        """Leave out what would scroll away within this one write."""
         if text.count("\n") - text.count("\x1b[A") > self._height:
             skipped, *kept = text.rsplit("\n", self._height + 1)
             self.dropped += len(self._lines) + skipped.count("\n")
             self._lines, self._up, self._at_start, self._colour = [Line(-1)], 0, True, ""
             text = "\n".join(kept)
-        if len(text) > 8 * WIDEST_LINE:
-            text = "\n".join(_last_drawn(line) for line in text.split("\n"))
         return text
+
+    def _draw(self, line: str) -> None:
+        if len(line) > _LONGEST_READ:
+            line = line[max(0, line.rfind("\r", 0, -1)) :]  # Earlier redraws are covered by the last.
+        for index, piece in enumerate(_CONTROL.split(line[:_LONGEST_READ])):
+            if index % 2:
+                self._obey(piece)
+            elif piece:
+                self._put(piece)
+        if rest := line[_LONGEST_READ:]:
+            self._put(rest)
 
     def _put(self, piece: str) -> None:
         line = self._lines[-1 - self._up]
@@ -107,15 +116,6 @@ class Screen:
             self._up, self._at_start = max(0, min(self._up + up, len(self._lines) - 1)), True
         elif amount or self._at_start:
             line.text, line.cut = "", 0
-
-
-def _last_drawn(line: str) -> str:
-    """A long line without the redraws that later ones cover, and without more codes than fit in it."""
-    if len(line) <= 2 * WIDEST_LINE:
-        return line
-    line = line[max(0, line.rfind("\r", 0, len(line) - WIDEST_LINE)) :]
-    head, rest = line[: 2 * WIDEST_LINE], line[2 * WIDEST_LINE :]
-    return head + rest.replace("\x1b", " ").replace("\x08", " ")
 
 
 def ending(log: str, height: int) -> str:

@@ -10,14 +10,19 @@ from ddp_notebook._display.blocks import Text, Verbatim
 from ddp_notebook._display.folding import Folding
 from ddp_notebook._display.widget import Widget
 from ddp_notebook._display.wording import clip, count, printable, size
-from ddp_notebook._results.report import Report
+from ddp_notebook._results.report import Report, Tree
 
 _MOST_LINKS = 12
 
 
+def _tab_title(tree: Tree) -> str:
+    status = tree.nodes[0].status if tree.nodes else "undecided"
+    return f"{picture.LOOKS[status if status in ('fine', 'undecided') else 'culprit'].sign} {tree.transport}"
+
+
 class TreeWidget(Widget):
     headline = traitlets.Unicode().tag(sync=True)
-    transports: Any = traitlets.List().tag(sync=True)
+    transports: Any = traitlets.Dict().tag(sync=True)  # each one's name, and the title of its tab
     legend: Any = traitlets.List().tag(sync=True)
     drawing: Any = traitlets.Dict().tag(sync=True)
 
@@ -30,7 +35,7 @@ class TreeWidget(Widget):
         super().__init__(
             "tree.js",
             headline=markup.render([reports.headline(report)]),
-            transports=[tree.transport for tree in report.trees],
+            transports={tree.transport: _tab_title(tree) for tree in report.trees},
             legend=[[status, f"{look.sign} {look.meaning}"] for status, look in picture.LOOKS.items()],
             drawing=self._draw(),
         )

@@ -71,13 +71,11 @@ def headline(trial: Trial) -> Headline:
 
 
 def summary(trial: Trial) -> list[Block]:
-    return [
-        headline(trial),
-        Text(trial.placement, "quiet"),
-        Findings(trial.findings),
-        *_rank_table(trial),
-        *(Text(note, "quiet") for note in trial.notes),
-    ]
+    return [headline(trial), Text(trial.placement, "quiet"), Findings(trial.findings), *details(trial)]
+
+
+def details(trial: Trial) -> list[Block]:
+    return [*_rank_table(trial), *(Text(note, "quiet") for note in trial.notes)]
 
 
 def log_endings(trial: Trial) -> list[Block]:
@@ -116,9 +114,7 @@ def _rank_table(trial: Trial) -> list[Block]:
         "line": lambda ranks: _line(ranks[0]),
         "value": lambda ranks: Text(_either((_value(rank) for rank in ranks), "value"), code=True),
     }
-    cells = {title: [cell(ranks) for ranks in shown] for title, cell in columns.items()}
-    cells = {title: column for title, column in cells.items() if any(cell.text for cell in column)}
-    blocks: list[Block] = [Table(list(cells), list(zip(*cells.values(), strict=True)))] if shown else []
+    blocks: list[Block] = [Table.of_columns({title: list(map(cell, shown)) for title, cell in columns.items()})]
     if others := len(trial.ranks) - sum(map(len, shown)):
         blocks.append(Text(f"… and {count(others, 'other ' + noun(trial))}, in .ranks", "quiet"))
     return blocks

@@ -25,7 +25,7 @@ from ddp_notebook._results.trial import Trial
 
 R = TypeVar("R", Report, Trial, Comparison)
 
-_PARSERS = {
+PARSERS = {
     "ddp_check": flags.for_check(flags.Parser("%ddp_check", "%ddp_check EXPRESSION [flags]", add_help=False)),
     "ddp_trial": flags.for_trial(flags.Parser("%ddp_trial", "%ddp_trial [flags] TARGET", add_help=False)),
     "ddp_compare": flags.for_compare(flags.Parser("%ddp_compare", "%ddp_compare [flags] TARGET", add_help=False)),
@@ -39,7 +39,7 @@ _DEFAULT_FOLDER = "reproduction"
 
 def register(shell: Any) -> None:
     magics = Magics(shell)
-    for name in _PARSERS:
+    for name in PARSERS:
         kind = "line_cell" if name in ("ddp_trial", "ddp_compare") else "line"
         shell.register_magic_function(getattr(magics, name), kind, name)
     warm_up()
@@ -47,7 +47,7 @@ def register(shell: Any) -> None:
 
 def _magic(method: Any) -> Any:
     """Add the flags to the help. Braces in an expression are Python's, so IPython must not expand the line."""
-    method.__doc__ = f"{inspect.getdoc(method)}\n\n{_PARSERS[method.__name__].format_help()}"
+    method.__doc__ = f"{inspect.getdoc(method)}\n\n{PARSERS[method.__name__].format_help()}"
     return no_var_expand(needs_local_scope(method))
 
 
@@ -68,7 +68,7 @@ class Magics:
         The object is left as it was. report.save("before.json") keeps the result.
         """
         with self._reading(local_ns) as scope:
-            options, source = lines.parse(_PARSERS["ddp_check"], line, scope)
+            options, source = lines.parse(PARSERS["ddp_check"], line, scope)
             if not source:
                 raise WrongCall("Name the object to check, as in: %ddp_check trainer")
             if isinstance(earlier := scope.names.get(options.get("against", "")), Report):
@@ -121,7 +121,7 @@ class Magics:
         Secrets are replaced by placeholders, and nothing is uploaded. --verify and --minimise run your code again.
         """
         with self._reading(local_ns) as scope:
-            parser, words = _PARSERS["ddp_repro"], scope.words(line)
+            parser, words = PARSERS["ddp_repro"], scope.words(line)
             named = []
             while (taken := flags.split_leading(parser, words)) < len(words):
                 named.append(words.pop(taken))
@@ -133,7 +133,7 @@ class Magics:
     def ddp_env(self, line: str, local_ns: dict[str, Any] | None = None) -> Environment:
         """Show the versions, devices, limits and settings that distributed training depends on, as a table to paste."""
         with self._reading(local_ns) as scope:
-            _PARSERS["ddp_env"].read(scope.words(line))
+            PARSERS["ddp_env"].read(scope.words(line))
             environment = ddp_notebook.environment()
             _display.show(environment)
             return environment
@@ -141,14 +141,16 @@ class Magics:
     @contextlib.contextmanager
     def _reading(self, local_ns: dict[str, Any] | None) -> Iterator[lines.Scope]:
         """IPython shows a `UsageError` as one line, with no traceback."""
-        names = {**self._shell.user_global_ns, **(local_ns or {})}
+        names = self._shell.user_global_ns  # itself where possible: a cell shares it with the notebook's functions
+        if local_ns and local_ns is not names:
+            names = names | local_ns
         try:
-            yield lines.Scope(names, lambda word: _expand(word, names))
+            yield lines.Scope(names)
         except WrongCall as mistake:
             raise UsageError(str(mistake)) from None
 
     def _call(self, magic: str, line: str, cell: str | None, scope: lines.Scope) -> tuple[dict[str, Any], Origin]:
-        options, source = lines.parse(_PARSERS[magic], line, scope, scripts=True)
+        options, source = lines.parse(PARSERS[magic], line, scope, scripts=True)
         if cell is not None and source:
             raise WrongCall(f"%%{magic} runs its cell, so {source!r} has no place. To run that, use %{magic} {source}")
         if cell is not None:
@@ -182,16 +184,7 @@ class Magics:
 
     def _latest(self, results: dict[str, Any]) -> Any:
         """The last magic's result, unless a variable holds one that a later cell got from a function."""
-        known = [each for each in (self._last, *results.values()) if getattr(each, "_origin", None)]
+        known: list[Any] = [each for each in (self._last, *results.values()) if getattr(each, "_origin", None)]
         if not known:
             raise WrongCall("There is nothing to reproduce yet. Run %ddp_check, %ddp_trial or %ddp_compare first.")
         return max(known, key=lambda result: result._origin.cell or 0)
-
-
-def _expand(word: str, names: dict[str, Any]) -> str:
-    from IPython.utils.text import DollarFormatter
-
-    try:
-        return str(DollarFormatter().vformat(word, (), names))
-    except Exception:  # It evaluates the user's code; like IPython, take a word that fails as it stands.
-        return word

@@ -5,10 +5,11 @@ import builtins
 import os
 import re
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from IPython.utils.text import DollarFormatter
 
 from ddp_notebook._api import flags
 from ddp_notebook._errors import WrongCall, suggestion
@@ -22,18 +23,17 @@ _FILLED_IN = ("rank", "local_rank", "world_size")
 
 @dataclass(frozen=True)
 class Scope:
-    """The variables where the magic was typed, and IPython's expansion of `{x}` and `$x` among them."""
+    """The variables where the magic was typed."""
 
     names: dict[str, Any]
-    expand: Callable[[str], str]
 
     def words(self, text: str) -> list[str]:
-        """Split as a shell would, with variables expanded and a trailing comment left out."""
+        """Split as a shell would, with `{x}` and `$x` expanded and a trailing comment left out."""
         comment = next((word.start() for word in _WORD.finditer(text) if word[0].startswith("#")), len(text))
         lexer = shlex.shlex(text[:comment], posix=True)
         lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""  # A backslash may be part of a path.
         try:
-            return [self.expand(word) for word in lexer]
+            return [self._expand(word) for word in lexer]
         except ValueError as error:
             raise WrongCall(f"Cannot read {text.strip()!r}: {str(error).lower()}.") from error
 
@@ -50,6 +50,12 @@ class Scope:
                 raise
             raise WrongCall(self._misspelt(error, missing)) from None
 
+    def _expand(self, word: str) -> str:
+        try:
+            return str(DollarFormatter().vformat(word, (), self.names))
+        except Exception:  # It evaluates the user's code. Like IPython, take a word that fails as it stands.
+            return word
+
     def _misspelt(self, error: NameError | AttributeError, missing: str) -> str:
         if isinstance(error, AttributeError):
             return f"{str(error).rstrip('.')}.{suggestion(missing, dir(error.obj))}"
@@ -62,7 +68,7 @@ class Scope:
 def parse(parser: flags.Parser, line: str, scope: Scope, scripts: bool = False) -> tuple[dict[str, Any], str]:
     """The options, and the text of the target. All that follows a script's name is the script's own."""
     words = list(_WORD.finditer(line))
-    taken = flags.split_leading(parser, [_unquoted(word[0]) for word in words])
+    taken = flags.split_leading(parser, [word[0] for word in words])
     start = words[taken].start() if taken < len(words) else len(line)
     target, trailing = line[start:].strip(), ""
     if target.startswith("#"):

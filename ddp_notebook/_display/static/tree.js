@@ -104,15 +104,18 @@ function render({ model, el }) {
   const canvas = element("div", { class: "dn-canvas", role: "tree", "aria-label": "Objects", onclick, onkeydown });
   const camera = new Camera(canvas);
   const detail = element("div", { class: "dn-detail", "aria-live": "polite", hidden: "" });
-  const transports = tabList("Transport", (transport) => ask({ do: "switch", transport }));
+  const titles = model.get("transports");
+  const transports = tabList("Transport", (title) =>
+    ask({ do: "switch", transport: Object.keys(titles).find((name) => titles[name] === title) }),
+  );
   const search = element("input", { type: "search", placeholder: "Search (name or type)", "aria-label": "Search" });
   const save = (format, type) =>
     button(format.toUpperCase(), `Save as ${format.toUpperCase()}`, () =>
       download(`${drawing.transport}.${format}`, type, drawing.files[format]),
     );
-  const toolbar = element(
-    "div", { class: "dn-bar" },
-    transports, search, status, element("span", { class: "dn-gap" }),
+  const tools = element(
+    "div", { class: "dn-tools" },
+    status, search,
     button("−", "Zoom out (-)", () => camera.zoom(0.8)),
     button("+", "Zoom in (+)", () => camera.zoom(1.25)),
     button("Fit", "Show the whole tree (0)", () => camera.fit(0)),
@@ -120,6 +123,7 @@ function render({ model, el }) {
     save("svg", "image/svg+xml"),
     save("dot", "text/vnd.graphviz"),
   );
+  const toolbar = element("div", { class: "dn-bar" }, transports, tools);
   const legend = element(
     "div", { class: "dn-bar dn-legend" },
     ...model.get("legend").map(([name, meaning]) => element("span", { class: name }, meaning)),
@@ -158,7 +162,7 @@ function render({ model, el }) {
     const links = node.links.map(([label, target, index]) =>
       button(`${label} ⇢ ${target}`, "Go to this shared object", () => ask({ do: "reveal", node: index })),
     );
-    const head = element("div", { class: "dn-bar" }, path, element("span", { class: "dn-gap" }), copier);
+    const head = element("div", { class: "dn-bar" }, path, element("div", { class: "dn-tools" }, copier));
     detail.replaceChildren(head, body, ...(links.length ? [element("div", { class: "dn-bar" }, ...links)] : []));
   }
 
@@ -245,7 +249,7 @@ function render({ model, el }) {
     drawing = model.get("drawing");
     clearTimeout(impatience);
     status.textContent = drawing.found;
-    transports.update(model.get("transports"), drawing.transport);
+    transports.update(Object.values(titles), titles[drawing.transport]);
     canvas.innerHTML = drawing.svg;
     label();
     const [scale, steered] = [camera.scale, camera.steered];

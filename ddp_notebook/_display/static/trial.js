@@ -22,7 +22,8 @@ function render({ model, el }) {
     stop.textContent = "Stopping…";
   });
   stop.className = "dn-stop";
-  const bar = element("div", { class: "dn-bar" }, tabs, picker, element("span", { class: "dn-gap" }), filter, stacks, stop);
+  const tools = element("div", { class: "dn-tools" }, filter, stacks, stop);
+  const bar = element("div", { class: "dn-bar" }, tabs, picker, tools);
   const log = element("div", { class: "dn-log", role: "log", "aria-live": "off", tabindex: 0 });
   const panel = element("div", { role: "tabpanel" });
 

@@ -1,0 +1,38 @@
+"""A comparison as blocks: one table of what passed and what failed, then why."""
+
+from ddp_notebook._display import trials
+from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text, Tone
+from ddp_notebook._display.wording import clip
+from ddp_notebook._results.comparison import Comparison, Verdict
+
+_TONES: dict[Verdict, Tone] = {
+    "passed": "good",
+    "failed": "bad",
+    "differs": "warn",
+    "undecided": "warn",
+    "skipped": "quiet",
+}
+
+
+def outline(comparison: Comparison) -> list[Block]:
+    rows = comparison.rows
+    columns = {
+        "run": [Text(row.name) for row in rows],
+        "result": [Text(row.verdict, _TONES[row.verdict]) for row in rows],
+        "loss": [Text("" if row.loss is None else f"{row.loss:.6g}") for row in rows],
+        "gradients": [Text(row.gradients) for row in rows],
+        "why": [Text(clip(row.reason, 160)) for row in rows],
+    }
+    tone: Tone = "bad" if not comparison.ok else "warn" if comparison.findings else "good"
+    runs = [
+        Section(
+            f"The {name} trial", [Text(trial.placement, "quiet"), *trials.details(trial), *trials.log_endings(trial)]
+        )
+        for name, trial in comparison.trials.items()
+    ]
+    return [
+        Headline(comparison.summary or comparison.target, tone),
+        Table.of_columns(columns),
+        Findings(comparison.findings),
+        *runs,
+    ]
