@@ -145,6 +145,7 @@ class Called(Event):
     sends: tuple[int, ...] = ()  # elements for each peer in an all-to-all
     receives: tuple[int, ...] = ()
     origin: Origin = "user"
+    library: str = ""  # the package and function that made the call, when the user's code did not
     subject: str = ""  # the key that picked the tensor, in a loop over names
     branch: tuple[str, ...] = ()  # the arms of `if` statements that the call sits in, as `file:line:arm`
     handling: Failure | None = None  # the exception that is passing through a `finally` or `except`

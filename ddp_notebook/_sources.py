@@ -63,7 +63,7 @@ def is_users(filename: str) -> bool:
     if filename in _adopted or _NUMBERED_CELL.fullmatch(filename):
         return True
     if filename.startswith(("<", _PACKAGE, *_library_folders())):
-        return filename in ("<string>", "<stdin>")
+        return filename == "<stdin>"
     return "site-packages" not in filename and "dist-packages" not in filename
 
 

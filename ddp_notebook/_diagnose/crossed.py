@@ -11,7 +11,8 @@ def find(history: History) -> list[Finding]:
     crossing = history.ledger.crossing
     if crossing is None:
         return []
-    tables, stacks = [], []
+    tables = []
+    stacks: list[tuple[Location, ...]] = []
     for calls in crossing.meetings[:_SHOWN]:
         frames = _from_where_they_differ({rank: history.ranks[rank].at(call.site) for rank, call in calls.items()})
         rows = {

@@ -25,7 +25,7 @@ def find(history: History, explained: frozenset[int]) -> list[Finding]:
     alike: dict[tuple[int | None, tuple[Location, ...]], list[int]] = {}
     for rank in history.in_order_of_failure(dead):
         record = history.ranks[rank]
-        alike.setdefault((record.exited and record.exited.code, _last_frames(record)), []).append(rank)
+        alike.setdefault((record.exited.code if record.exited else None, _last_frames(record)), []).append(rank)
     return [_finding(history, code, frames, ranks) for (code, frames), ranks in list(alike.items())[:_MAX_FINDINGS]]
 
 

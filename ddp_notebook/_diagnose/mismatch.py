@@ -75,7 +75,7 @@ def explain(history: History, found: Parting) -> Finding:
             f"{wording.subject(list(found.calls), 'still waits', 'still wait')} in {some.operation} "
             f"({_position(found.meeting)})"
         )
-        rows |= {rank: ("finished", "", "", _last_words(history, rank)) for rank in odd}
+        rows |= dict.fromkeys(odd, ("finished", "", "", ""))
     else:
         views = {rank: _view(call, found) for rank, call in found.calls.items()}
         odd = _odd_ranks(found, views)
@@ -84,7 +84,7 @@ def explain(history: History, found: Parting) -> Finding:
     return Finding(
         "collective-mismatch",
         "error",
-        f"{headline}\n\n{wording.table(rows)}",
+        f"{headline}\n\n{wording.table(rows)}{_last_agreed(history, found)}",
         _fix(found),
         ranks=tuple(odd),
         locations=wording.locations(stacks),
@@ -135,7 +135,8 @@ def _row(history: History, rank: int, call: Called, found: Parting) -> tuple[str
         shared = set.intersection(*(set(each.terms.split(", ")) for each in list(found.calls.values())[:64]))
         details += [term for term in call.terms.split(", ") if term not in shared and _is_option(term)]
         details += [f"sends {list(call.sends)}, expects {list(call.receives)}"] if call.sends else []
-    remark = _ORIGINS.get(call.origin) or (f"for {call.subject!r}" if call.subject else "")
+    made_by = f"in {call.library}" if call.library else ""
+    remark = _ORIGINS.get(call.origin) or (f"for {call.subject!r}" if call.subject else made_by)
     return " ".join(filter(None, details)), *wording.line_cells(history.ranks[rank].at(call.site)), remark
 
 
@@ -144,12 +145,13 @@ def _is_option(term: str) -> bool:
     return term.startswith("root") or term.isupper()
 
 
-def _last_words(history: History, rank: int) -> str:
-    record = history.ranks[rank]
-    if not record.recent:
-        return "it made no collective"
-    last = record.recent[-1]
-    return f"its last was {last.operation}{wording.at(record.at(last.site))}"
+def _last_agreed(history: History, found: Parting) -> str:
+    """The branch that parted the ranks lies after this line."""
+    rank, call = min(found.calls.items())
+    before = waiting.call_at(history, rank, (call.channel, call.number - 1))
+    if before is None or history.ledger.absent((before.channel, before.number)):
+        return ""
+    return f"\n\nThey were last together in {before.operation}{wording.at(history.ranks[rank].at(before.site))}."
 
 
 def _frames(history: History, rank: int, found: Parting) -> tuple[Location, ...]:
@@ -179,10 +181,15 @@ def _fix(found: Parting) -> str:
         )
     if origins & {"gradients", "buckets"}:
         return (
-            "Every rank must take the same number of steps, with the same collectives between them. Keep calls such "
-            "as save_checkpoint out of one-rank branches, and decide together when to stop or skip:\n"
+            "Every rank must take the same number of steps, with the same collectives between them. Keep collectives "
+            "out of one-rank branches, and decide together when to stop or skip:\n"
             "    dist.all_reduce(stop, op=dist.ReduceOp.MAX)\n"
             "For uneven data, use a DistributedSampler, or train inside `with model.join():`."
+        )
+    if any(call.library for call in calls):
+        return (
+            "A framework's methods make collectives of their own, as save_checkpoint and log(sync_dist=True) do. Call "
+            "them on every rank, outside any branch on the rank; the framework itself lets only one rank write."
         )
     return (
         "Every rank of a group must make the same collectives in the same order. Move the call out of the branch "

@@ -45,7 +45,7 @@ def _difference(slots: Mapping[int, tuple[Slot, ...]]) -> tuple[str, dict[int, t
     return (
         f"{wording.listing(moved)} are registered in a different order",
         {rank: (_listed(own, moved, "{0.name}"),) for rank, own in slots.items()},
-        "Register them in one order on every rank. A set's order differs between processes, so loop over sorted(names).",
+        "Register them in one order on every rank. A set's order differs between processes: use sorted(names).",
     )
 
 

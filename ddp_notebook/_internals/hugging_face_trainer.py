@@ -1,8 +1,32 @@
 """Makes a Hugging Face Trainer that was built in the notebook take part in the trial's process group."""
 
+import re
 from typing import Any
 
 import torch
+
+
+def stand_ins(trainer: Any) -> dict[int, object]:
+    """By id, what to ship in place of the parts that tie a Trainer to this process. `join` and `train` rebuild them."""
+    handler = trainer.callback_handler
+    parts = [
+        trainer.accelerator,
+        getattr(trainer, "gather_function", None),
+        handler.train_dataloader,
+        handler.eval_dataloader,
+    ]
+    parts += getattr(trainer, "_eval_dataloaders", {}).values()
+    if getattr(trainer, "_created_lr_scheduler", False):
+        parts.append(trainer.lr_scheduler)
+    replaced: dict[int, object] = {id(part): None for part in parts if part is not None}
+    if type(trainer.optimizer).__name__ == "AcceleratedOptimizer":
+        replaced[id(trainer.optimizer)] = trainer.optimizer.optimizer
+    return replaced
+
+
+def is_left_behind(path: str) -> bool:
+    """Whether a path from a Trainer runs through one of the parts that `stand_ins` replaces."""
+    return bool(re.search(r"\.(accelerator|gather_function|optimizer\.step|(train|_?eval)_dataloaders?)\b", path))
 
 
 def rebuild_arguments(arguments: Any, device: torch.device) -> None:
@@ -18,6 +42,8 @@ def rebuild_arguments(arguments: Any, device: torch.device) -> None:
 def join(trainer: Any) -> None:
     """Call it after `rebuild_arguments` on the Trainer's arguments."""
     trainer.create_accelerator_and_postprocess()
+    vars(trainer).pop("_eval_dataloaders", None)
+    vars(trainer.model).pop("_is_accelerate_prepared", None)
     trainer.model_wrapped = trainer.model
     if trainer.place_model_on_device:
         trainer.model.to(trainer.args.device)

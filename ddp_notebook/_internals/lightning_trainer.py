@@ -7,6 +7,8 @@ import torch
 
 from ddp_notebook._internals import frameworks
 
+METRIC_FILE = "logger_connector/result.py"
+
 
 def join(trainer: Any, device: torch.device, *, per_node: int, nodes: int) -> None:
     """Shipped as it is, a Trainer would train alone on every rank, and say nothing."""
@@ -54,15 +56,20 @@ def metric_name(frame_locals: dict[str, Any]) -> str:
     return name if isinstance(name, str) else ""
 
 
-METRIC_FILE = "logger_connector/result.py"
-
-
 def _package(trainer: Any) -> str:
     base = next(kind for kind in frameworks.lightning_trainers() if isinstance(trainer, kind))
     return base.__module__.removesuffix(".trainer.trainer")
 
 
 def _reconnect(trainer: Any, device: torch.device, strategy: Any, plugins: list[Any], nodes: int) -> None:
+    # Metrics of an earlier fit are bound to the old strategy, and logging them again would be refused.
+    for loop in (
+        trainer.fit_loop.epoch_loop,
+        trainer.fit_loop.epoch_loop.val_loop,
+        trainer.validate_loop,
+        trainer.test_loop,
+    ):
+        loop._results.clear()
     old = trainer._accelerator_connector
     plugins += [plugin for plugin in (old._precision_plugin_flag, old.checkpoint_io, old._layer_sync) if plugin]
     trainer._accelerator_connector = type(old)(

@@ -81,6 +81,11 @@ def abort_groups() -> None:
     distributed_c10d._abort_process_group()
 
 
+def record_operators(enabled: bool) -> None:
+    """Whether the profiler sees this thread's operators."""
+    torch.autograd._enable_record_function(enabled)
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._payload.tensors import TensorPickler
+from ddp_notebook._payload.tensors import TensorPickler, same
 
 
 def pack(value: object, classes: Sequence[type]) -> bytes:
@@ -31,7 +31,7 @@ class _Pickler(TensorPickler):
             return _kernels_class, (self._indices[id(obj)],)
         if type(obj) is torch.nn.parallel.DistributedDataParallel:
             # The wrapper cannot exist without its process group, so the module comes back bare.
-            return _same, (obj.module,)
+            return same, (obj.module,)
         return super().reducer_override(obj)
 
 
@@ -48,7 +48,3 @@ class _Unpickler(pickle.Unpickler):
 
 def _kernels_class(index: int) -> type:
     raise pickle.UnpicklingError("Only the kernel that started a trial can load its values.")
-
-
-def _same(module: object) -> object:
-    return module

@@ -11,8 +11,8 @@ from typing import Any
 import cloudpickle
 
 from ddp_notebook import _sources
-from ddp_notebook._internals import frameworks
-from ddp_notebook._payload.tensors import TensorPickler
+from ddp_notebook._internals import frameworks, hugging_face_trainer
+from ddp_notebook._payload.tensors import TensorPickler, same
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class _Pickler(TensorPickler):
         self.definitions: list[type | types.FunctionType] = []
         self.framework_objects: list[object] = []
         self._framework_types = frameworks.process_bound_types()
+        self._stand_ins: dict[int, object] = {}
         self._filenames: dict[str, str] = {}
 
     def global_names(self) -> dict[str, int]:
@@ -70,6 +71,8 @@ class _Pickler(TensorPickler):
 
     def reducer_override(self, obj: object) -> Any:
         kind = type(obj)
+        if id(obj) in self._stand_ins:
+            return same, (self._stand_ins[id(obj)],)
         if isinstance(obj, types.CodeType):
             # cloudpickle 3.1.3 replaces every file name by "<dynamic-code>".
             return _rebuild_code, (*cloudpickle.Pickler.dispatch_table[kind](obj), self._ship(obj.co_filename))
@@ -78,6 +81,8 @@ class _Pickler(TensorPickler):
                 self.definitions.append(obj)  # type: ignore[arg-type]
         elif issubclass(kind, self._framework_types):
             self.framework_objects.append(obj)
+            if issubclass(kind, frameworks.hugging_face_trainers()):
+                self._stand_ins |= hugging_face_trainer.stand_ins(obj)
         return super().reducer_override(obj)
 
     def _ship(self, filename: str) -> str:

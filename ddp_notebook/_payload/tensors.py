@@ -18,6 +18,11 @@ def receive_on(device: torch.device) -> None:
     _accelerator = device
 
 
+def same(replacement: object) -> object:
+    """What an object reduces to when another is sent in its place."""
+    return replacement
+
+
 class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Plain pickle writes a storage again for each tensor that views it, which unties them."""
 

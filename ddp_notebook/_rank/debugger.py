@@ -23,7 +23,7 @@ class _Console(io.StringIO):
         self.truncate()
         return text
 
-    def readline(self, size: int | None = -1, /) -> str:
+    def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
         output, _, prompt = self.take().rpartition("\n")
         outbox.send(Debugging(True, output, prompt or "> "))
         return answers.get() + "\n"
@@ -46,7 +46,7 @@ class _Debugger(pdb.Pdb):
 
 
 def install() -> None:
-    sys.breakpointhook = pdb.set_trace = _set_trace  # type: ignore[assignment]
+    sys.breakpointhook = pdb.set_trace = _set_trace
 
 
 def post_mortem(traceback: TracebackType | None) -> None:

@@ -54,7 +54,7 @@ def take(path: Path) -> str:
 def parse(text: str, main: str = "main") -> list[Thread]:
     """The threads of one dump: first the one that crashed, if one did and has Python frames, else the main one."""
     parts = _HEADING.split(text)[1:]
-    found = []
+    found: list[Thread] = []
     for index, (heading, body) in enumerate(zip(parts[-2::-2], parts[::-2], strict=True)):  # the main one is last
         places = [(_unescape(file), int(line), _unescape(name)) for file, line, name in _FRAME.findall(body)]
         thread = frames.thread(f"thread {index}" if index else main, reversed(places))

@@ -127,7 +127,8 @@ class RankProcess:
             outbox.send(Debugging(True))  # before the exception, or the kernel would begin to stop the trial
         reporting.report(first, self._phase)
         reporting.report_cleanup(later)
-        print(failures.describe(first).traceback, end="", file=sys.stderr)
+        said = failures.whole_traceback(first)
+        print(*said[-1:] if failures.is_disconnection(first) else said, sep="", end="", file=sys.stderr)
         self._finish_watching(failed=True)
         if inspecting:
             debugger.post_mortem(first.__traceback__)

@@ -1,11 +1,11 @@
 """Turns an exception in a rank into plain data, and finds the first one under those that cleanup added."""
 
+import itertools
 import re
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from ddp_notebook import _sources
 from ddp_notebook._events import Failure
 from ddp_notebook._rank import frames, syntax
 
@@ -16,7 +16,7 @@ _PEER_IS_GONE = re.compile(
     r"|remote process exited|communicator was aborted|failed to pass monitoredBarrier|Timed out waiting",
     re.IGNORECASE,
 )
-_WORKER_FRAME = re.compile(r'^\s+File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_FRAME = re.compile(r'^\s+File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _CLEANUP_FUNCTIONS = ("__exit__", "__aexit__")
 
 
@@ -25,13 +25,13 @@ def describe(error: BaseException) -> Failure:
     places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in _walk(error)]
     # A DataLoader raises a worker's exception again with the worker's traceback as its text.
     if "Original Traceback" in message:
-        places += [(file, int(line), name) for file, line, name in _WORKER_FRAME.findall(message)]
+        places += [(file, int(line), name) for file, line, name in _FRAME.findall(message)]
         message = f"{message.strip().splitlines()[-1].partition(': ')[2] or message} ({_worker(message)})"
     name = kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
     return Failure(
         type=name,
         message=_shorten(message, _MAX_MESSAGE),
-        traceback=_shorten(_format(error), _MAX_TRACEBACK),
+        traceback=_shorten("".join(_fold(whole_traceback(error))), _MAX_TRACEBACK),
         frames=frames.thread("", places).users,
         disconnected=is_disconnection(error),
     )
@@ -101,19 +101,29 @@ def _worker(message: str) -> str:
     return f"raised in {found[1] if found else 'a worker'}"
 
 
-def _format(error: BaseException) -> str:
+def whole_traceback(error: BaseException) -> list[str]:
     whole = traceback.TracebackException.from_exception(error)
     if error.__context__ is not None and _is_from_cleanup(error, error.__context__):
         whole.__suppress_context__ = True  # the earlier one is reported in its own right
     link: traceback.TracebackException | None = whole
     while link is not None:
-        link.stack[:] = [entry for entry in link.stack if not _is_plumbing(entry.filename)]
+        link.stack[:] = [entry for entry in link.stack if not frames.is_plumbing(entry.filename)]
         link = link.__cause__ or link.__context__
-    return "".join(whole.format())
+    return list(whole.format())
 
 
-def _is_plumbing(filename: str) -> bool:
-    return _sources.is_ours(filename) or filename.endswith(("runpy>", "runpy.py", "_dynamo/eval_frame.py"))
+def _fold(parts: list[str]) -> Iterator[str]:
+    """Of a long run of libraries' frames, keeps the one that the user called and the last. The log has them all."""
+    for in_library, grouped in itertools.groupby(parts, _is_library_frame):
+        run = list(grouped)
+        if in_library and len(run) > 3:
+            run[1:-1] = [f"  [{len(run) - 2} more frames in libraries]\n"]
+        yield from run
+
+
+def _is_library_frame(part: str) -> bool:
+    found = _FRAME.match(part)
+    return found is not None and not frames.is_users(found[1])
 
 
 def _shorten(text: str, limit: int) -> str:

@@ -1,6 +1,8 @@
 """Reads a rank's stacks in the user's terms."""
 
+import contextlib
 import functools
+import gc
 import itertools
 import sys
 import threading
@@ -21,6 +23,12 @@ _MAX_STACK_FRAMES = 200
 is_users = functools.cache(_sources.is_users)
 _sites: dict[tuple[Place, ...], int] = {(): 0}
 _numbers = itertools.count(1)
+_reading = threading.RLock()
+
+
+def is_plumbing(filename: str) -> bool:
+    """Our own frames, and those of the wrapper that keeps torch.compile out of them."""
+    return _sources.is_ours(filename) or filename.endswith("_dynamo/eval_frame.py")
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -33,6 +41,21 @@ def place(frame: FrameType) -> Place:
     return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
 
 
+@contextlib.contextmanager
+def reading_other_threads() -> Iterator[None]:
+    """Before Python 3.12, making a frame object can start a collection, which can let the frame's own thread run on
+    and pop it. The interpreter then crashes."""
+    with _reading:
+        pauses = sys.version_info < (3, 12) and gc.isenabled()
+        if pauses:
+            gc.disable()
+        try:
+            yield
+        finally:
+            if pauses:
+                gc.enable()
+
+
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
@@ -41,7 +64,8 @@ def current_stack() -> list[FrameType]:
     """Innermost first. On a GPU, backward runs in a thread of its own, on behalf of the main one."""
     stack = list(outward(sys._getframe(1)))
     if stack[-1].f_code.co_name != "_bootstrap" and threading.get_ident() != threading.main_thread().ident:
-        stack += outward(main_frame())
+        with reading_other_threads():
+            stack += outward(main_frame())
     return stack
 
 
@@ -61,7 +85,7 @@ def site(stack: Iterable[FrameType] | None = None) -> int:
 
 def thread(name: str, places: Iterable[Place]) -> Thread:
     """`places` run outermost first. Our own frames, and those that only started the user's code, are left out."""
-    kept = [entry for entry in places if not _sources.is_ours(entry[0])]
+    kept = [entry for entry in places if not is_plumbing(entry[0])]
     first = next((index for index, entry in enumerate(kept) if is_users(entry[0])), 0)
     located = [(_sources.locate(*entry), is_users(entry[0])) for entry in kept[first:][-_MAX_STACK_FRAMES:]]
     return Thread(name, tuple(where for where, _ in located), tuple(where for where, users in located if users))
@@ -73,6 +97,7 @@ def stacks_at(error: BaseException) -> Stacks:
     return Stacks((thread("main", [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walked]),))
 
 
+@reading_other_threads()
 def stacks() -> Stacks:
     tops = sys._current_frames()
     threads = [

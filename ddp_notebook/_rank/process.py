@@ -51,7 +51,7 @@ def _let_the_user_choose_start_method() -> None:
     def set_start_method(method: str | None, force: bool = False) -> None:
         choose(method, force=True)
 
-    multiprocessing.set_start_method = torch.multiprocessing.set_start_method = set_start_method  # type: ignore[attr-defined]
+    multiprocessing.set_start_method = torch.multiprocessing.set_start_method = set_start_method
 
 
 def _reseed(seed: int | None) -> None:

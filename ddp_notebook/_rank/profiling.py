@@ -1,6 +1,7 @@
 """torch's profiler over a rank's first steps."""
 
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ class Profiler:
         self._order = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
         self._running: torch.profiler.profile | None = torch.profiler.profile()
         self._running.start()
+        seams.hide_from_profiler(True)
         register_optimizer_step_post_hook(torch_distributed.untraced(self._on_step))
 
     @seams.guarded("profile")
@@ -28,7 +30,8 @@ class Profiler:
         if profile is None:
             return
         profile.stop()
-        file = Path(self._scratch, f"{id(self)}-{torch.multiprocessing.current_process().pid}.json")
+        seams.hide_from_profiler(False)
+        file = Path(self._scratch, f"{os.getpid()}.json")
         profile.export_chrome_trace(str(file))
         events = json.loads(file.read_text(errors="replace"), strict=False)["traceEvents"]
         kept = [event for event in events if event.get("name") not in ("process_name", "process_labels")]

@@ -16,14 +16,10 @@ class Pulse:
         self._process = psutil.Process()
 
     def beat(self) -> None:
-        top = frames.main_frame()
-        blocked = self.probes.waits.blocked(top) if self.probes else None
-        outbox.send(
-            Beat(
-                site=frames.site(frames.outward(top)),
-                memory=self._process.memory_info().rss,
-                gpu_memory=torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0,
-                blocked=blocked,
-                threaded=bool(blocked and self.probes and self.probes.waits.other_threads_may_call()),
-            )
-        )
+        waits = self.probes.waits if self.probes else None
+        with frames.reading_other_threads():
+            stack = list(frames.outward(frames.main_frame()))
+            blocked = waits.blocked(stack[0]) if waits and stack else None
+            threaded = bool(waits and blocked and waits.other_threads_may_call())
+        gpu_memory = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
+        outbox.send(Beat(frames.site(stack), self._process.memory_info().rss, gpu_memory, blocked, threaded))

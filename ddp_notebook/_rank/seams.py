@@ -1,7 +1,8 @@
 """Wraps a function of torch's inside a rank, and keeps a probe's own failure away from the user's training."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from ddp_notebook._internals import torch_distributed
@@ -10,6 +11,7 @@ from ddp_notebook._rank import outbox
 P = ParamSpec("P")
 R = TypeVar("R")
 _stood_down: set[str] = set()
+_is_profiling = False
 
 
 def wrap(seam: torch_distributed.Seam, around: Callable[..., Any]) -> None:
@@ -33,6 +35,21 @@ def is_up(probe: str) -> bool:
     return probe not in _stood_down and outbox.is_open()
 
 
+def hide_from_profiler(hide: bool) -> None:
+    global _is_profiling
+    _is_profiling = hide
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    """The probes' own tensor operations are no part of the user's profile."""
+    torch_distributed.record_operators(False)
+    try:
+        yield
+    finally:
+        torch_distributed.record_operators(True)
+
+
 def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
     """Probes read the user's objects, which can do anything. An error turns the probe off, and is reported."""
 
@@ -42,7 +59,10 @@ def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
             if not is_up(probe):
                 return None
             try:
-                return function(*args, **kwargs)
+                if not _is_profiling:
+                    return function(*args, **kwargs)
+                with _unrecorded():
+                    return function(*args, **kwargs)
             except Exception as error:
                 stand_down(probe, f"{type(error).__name__}: {str(error)[:200]}")
                 return None

@@ -102,6 +102,9 @@ def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.d
     else:
         value = modules.run_ddp(target, args, kwargs, device=device) if is_module else target(*args, **kwargs)
     trainer = getattr(target, "__self__", None)
+    if isinstance(target, Cell) and value is None:
+        trainers = frameworks.lightning_trainers() + frameworks.hugging_face_trainers()
+        trainer = next((found for found in shipped if isinstance(found, trainers)), None)
     if isinstance(trainer, frameworks.lightning_trainers()):
         return lightning_trainer.outcome(trainer) | {"result": value}
     if isinstance(trainer, frameworks.hugging_face_trainers()):

@@ -66,5 +66,5 @@ class Log:
 @functools.cache
 def _folder() -> str:
     folder, owner = tempfile.mkdtemp(prefix="ddp-notebook-logs-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     return folder

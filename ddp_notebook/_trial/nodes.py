@@ -42,7 +42,11 @@ class Node:
             try:
                 command = [*shlex.split(prefix), "sh"]
                 self._process = subprocess.Popen(
-                    command, stdin=theirs, stdout=theirs, stderr=self._stderr.descriptor, start_new_session=True
+                    command,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
+                    stderr=self._stderr.descriptor,
+                    start_new_session=True,
                 )
                 self.stream.sendall(script.encode())
             except OSError as error:

@@ -7,6 +7,7 @@ import re
 import signal
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ddp_notebook import _diagnose, _events, _json
 from ddp_notebook._diagnose.history import History
@@ -134,7 +135,7 @@ def _with_sources(thread: _events.Thread, history: History, rank: int) -> _event
     return _events.Thread(thread.name, frames, users)
 
 
-def _log(files: tape.Files) -> dict[str, str]:
+def _log(files: tape.Files) -> dict[str, Any]:
     if not files.log.exists():
         return {}
     with files.log.open("rb") as file:

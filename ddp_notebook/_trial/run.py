@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,8 +84,9 @@ class _Running:
     def result(self, outcome: Outcome, lost: list[Finding], call: Call, packed: Packed) -> Trial:
         history, trial = self.loop.history, self.snapshot(outcome)
         findings = [*_diagnose.diagnose(history, outcome, lost)]
-        if any(entry.phase == "load" for record in history.ranks for entry in record.raised):
-            findings = shipping.explain(call) + findings
+        if unloaded := [entry.failure for record in history.ranks for entry in record.raised if entry.phase == "load"]:
+            missing = re.search(r"No module named '([\w.]+)'", unloaded[0].message)
+            findings = shipping.explain(call, missing[1] if missing else "") + findings
         values = [self._value(rank, packed, findings) for rank in range(len(history.ranks))]
         ranks: list[Rank] = [
             dataclasses.replace(rank, log=log.close(), log_file=log.file, value=values[rank.rank % len(values)])

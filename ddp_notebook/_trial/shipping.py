@@ -13,7 +13,7 @@ import torch
 from ddp_notebook import _check
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import Finding
-from ddp_notebook._internals import frameworks
+from ddp_notebook._internals import frameworks, hugging_face_trainer
 from ddp_notebook._payload import outbound
 from ddp_notebook._rank.targets import FILLED_IN, Call, Cell, Script, fill_in
 
@@ -57,33 +57,38 @@ def pack(call: Call, *, distributed: bool) -> outbound.Packed | list[Finding]:
         packed = outbound.pack(call)
     except Exception as error:  # the user's reducers ran
         return explain(call) or [_unexplained(error)]
-    trainers = [found for found in packed.framework_objects if isinstance(found, frameworks.hugging_face_trainers())]
-    owned = {id(trainer.accelerator) for trainer in trainers}  # type: ignore[attr-defined]
     for found in packed.framework_objects if distributed else ():
-        if isinstance(found, frameworks.launchers()) and id(found) not in owned:
+        if isinstance(found, frameworks.launchers()):
             name = type(found).__name__
             message = (
-                f"The target uses a {name} that was built in the notebook.\nIt has settled on one process, so each "
+                f"The {name} that the target uses was built in the notebook.\nIt has settled on one process, so each "
                 "rank would train alone, and say nothing."
-            ).replace("a Acc", "an Acc")
+            )
             fix = f"Build it inside the function:\n    def train():\n        {name.lower()} = {name}()"
             return [Finding("unshippable", "error", message, fix)]
     return packed
 
 
-def explain(call: Call) -> list[Finding]:
-    """The check's findings for each part of the call."""
+def explain(call: Call, missing_module: str = "") -> list[Finding]:
+    """The check's findings for each part of the call. Ranks get our sys.path, so they can import more than it knows."""
     findings: dict[object, Finding] = {}
-    for name, part in _parts(call):
+    for name, part in parts(call):
         for finding in _check.check(part, name=name, transports=["cloudpickle"], timeout=_SECONDS_FOR_CHECK).findings:
-            if finding.severity == "error":
+            is_trainer = isinstance(part, frameworks.hugging_face_trainers())
+            if is_trainer and any(map(hugging_face_trainer.is_left_behind, finding.paths)):
+                continue
+            is_missing = missing_module and missing_module in finding.message
+            if finding.severity == "error" and (finding.kind != "not-importable" or is_missing):
                 findings[finding.paths] = dataclasses.replace(finding, transports=())
     return list(findings.values())
 
 
-def _parts(call: Call) -> Iterator[tuple[str, object]]:
+def parts(call: Call) -> Iterator[tuple[str, object]]:
+    """What is shipped, under the names that the paths of its culprits start with."""
     target = call.target
-    if isinstance(target, Cell):
+    if isinstance(target, torch.nn.Module):
+        yield "model", target
+    elif isinstance(target, Cell):
         yield from target.variables.items()
     elif inspect.ismethod(target):
         is_trainer = isinstance(target.__self__, frameworks.process_bound_types())

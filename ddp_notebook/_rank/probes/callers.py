@@ -37,6 +37,16 @@ def origin(stack: Sequence[FrameType]) -> Origin:
     return found
 
 
+def library(stack: Sequence[FrameType]) -> str:
+    for frame in stack:
+        package = str(frame.f_globals.get("__name__", "")).partition(".")[0]
+        if frames.is_users(frame.f_code.co_filename):
+            break
+        if package != "torch" and not frames.is_plumbing(frame.f_code.co_filename):
+            return f"{package}'s {frame.f_code.co_name}"
+    return ""
+
+
 def is_sharded(stack: Sequence[FrameType]) -> bool:
     return any("/distributed/fsdp/" in frame.f_code.co_filename for frame in stack[:8])
 

@@ -35,7 +35,8 @@ def of_group(group: dist.ProcessGroup) -> tuple[str, tuple[int, ...]]:
     return _events.channel(f"{name}.{_generation}", spans(members)), members
 
 
-def of_pair(channel: str, source: int, destination: int, tag: int) -> str:
+def of_pair(channel: str, ends: tuple[int, int], tag: int) -> str:
+    source, destination = ends
     return _events.channel(
         f"pair {source}>{destination}#{tag} {channel.partition('@')[0]}", spans({source, destination})
     )

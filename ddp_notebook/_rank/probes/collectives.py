@@ -12,7 +12,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddp_notebook import _sources
 from ddp_notebook._events import Called, Failure, Meeting
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._rank import failures, frames, outbox, seams
@@ -73,6 +72,7 @@ class Collectives:
                 primitive=primitive,
                 site=frames.site(stack),
                 origin=origin,
+                library=callers.library(stack) if origin == "user" else "",
                 subject=callers.subject(stack) if crossable else "",
                 branch=callers.branches(stack) if crossable else (),
                 handling=self._handling(),
@@ -96,9 +96,9 @@ class Collectives:
         if not 0 <= peer < len(members):
             return None
         ends = (me, members[peer]) if operator == "send" else (members[peer], me)
-        pair = channels.of_pair(channel, *ends, arguments["tag"])
+        pair = channels.of_pair(channel, ends, arguments["tag"])
         if not channels.is_counted(pair):
-            link = channels.of_pair(channel, *ends, 0)
+            link = channels.of_pair(channel, ends, 0)
             if self._tags[link] == _MAX_TAGS:
                 outbox.note(f"Messages between two ranks are followed for their first {_MAX_TAGS} tags only.")
                 return None
@@ -134,9 +134,4 @@ class Collectives:
 def _callers_stack() -> list[FrameType]:
     """Innermost first, without the probes' own frames."""
     stack = frames.current_stack()
-    return list(itertools.dropwhile(_is_probe, stack)) or stack
-
-
-def _is_probe(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return _sources.is_ours(file) or file.endswith("_dynamo/eval_frame.py")
+    return list(itertools.dropwhile(lambda frame: frames.is_plumbing(frame.f_code.co_filename), stack)) or stack

@@ -40,7 +40,8 @@ def names_in_scope() -> dict[int, str]:
 def _assignment(owner: torch.nn.Module, attribute: str) -> Location | None:
     for kind in type(owner).__mro__:
         code = getattr(vars(kind).get("__init__"), "__code__", None)
-        if code and frames.is_users(code.co_filename):
-            if line := syntax.assignment(code.co_filename, code.co_firstlineno, attribute):
-                return _sources.locate(code.co_filename, line, "__init__")
+        if code is None or not frames.is_users(code.co_filename):
+            continue
+        if line := syntax.assignment(code.co_filename, code.co_firstlineno, attribute):
+            return _sources.locate(code.co_filename, line, "__init__")
     return None

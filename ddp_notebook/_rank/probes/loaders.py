@@ -78,6 +78,11 @@ class _Pass:
         )
 
 
+def _is_number(index: object) -> bool:
+    """A data set may also be indexed by names, slices or arrays."""
+    return hasattr(index, "__index__") and not getattr(index, "ndim", 0)
+
+
 def _serial(dataset: object) -> int:
     """Equal for passes over one data set. An id alone would not do: a new data set can take over a freed one's."""
     key = id(dataset)
@@ -179,9 +184,8 @@ class Loaders:
     @seams.guarded(PROBE)
     def _observe_indices(self, passing: _Pass | None, indices: Any) -> None:
         listed = indices if isinstance(indices, list) else [indices]
-        if passing in self._open and passing and all(hasattr(index, "__index__") for index in listed):
-            if not any(isinstance(index, torch.Tensor) and index.dim() for index in listed):
-                passing.ordered.append([passing.plan.resolve(index) for index in listed])
+        if passing is not None and passing in self._open and all(map(_is_number, listed)):
+            passing.ordered.append([passing.plan.resolve(index) for index in listed])
 
     def _on_next(self, original: Callable[..., Any], iterator: Any) -> Any:
         start, passing = time.perf_counter(), self._by_iterator.get(iterator)

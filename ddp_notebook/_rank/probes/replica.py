@@ -32,7 +32,7 @@ class Replica:
         self._model, self._held, self._gradients = model, held, gradients
         self._forwards = Stream(model, "forward", held, ())
         self._streams: dict[str, Stream] = {}
-        self._reductions = 0
+        self._local_steps = 0
         self._previous, _ = self._forwards.digests.take(whole=False)
         self._is_broken = self._has_optimizer = False
         self.compares = True
@@ -45,10 +45,11 @@ class Replica:
         return stream
 
     def on_forward(self) -> None:
-        """Only the first after each reduction counts: ranks may rightly accumulate different numbers of batches."""
+        """Only the first after a reduction or a step counts: ranks may accumulate different numbers of batches."""
         gradients = self._gradients
-        if gradients.reductions != self._reductions:
-            self._reductions = self._forwards.count = gradients.reductions
+        progress = gradients.reductions + self._local_steps
+        if progress != self._forwards.count:
+            self._forwards.count = progress
             taken = self._report(self._forwards, "forward", None)
             if not self._has_optimizer and taken != self._previous:  # the user updates the weights by hand
                 self._previous = taken
@@ -56,6 +57,7 @@ class Replica:
 
     def on_step(self, stream: Stream, optimizer: torch.optim.Optimizer) -> None:
         self._has_optimizer = True
+        self._local_steps += self._gradients.is_fresh and self._gradients.unreduced == "no_sync"
         stream.count += 1
         self._report(stream, "step", optimizer)
 

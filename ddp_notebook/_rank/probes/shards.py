@@ -25,7 +25,7 @@ class Plan:
 
 def plan(loader: Any) -> Plan:
     batches = loader.batch_sampler
-    sampler = batches.sampler if type(batches) is BatchSampler else batches or loader.sampler
+    sampler: Any = batches.sampler if type(batches) is BatchSampler else batches or loader.sampler
     # A subclass with an order of its own may draw with replacement, and then overlap is no fault.
     order = getattr(type(sampler), "__iter__", None)
     if order is DistributedSampler.__iter__:

@@ -60,10 +60,10 @@ class Waits:
             self._waiting = None
             self._clock.waiting += time.perf_counter() - start
 
-    def blocked(self, top: FrameType | None) -> Meeting | None:
+    def blocked(self, top: FrameType) -> Meeting | None:
         """Called from the side thread, with the main thread's innermost frame."""
-        if top is None or self._waiting:
-            return self._waiting
+        if waiting := self._waiting:
+            return waiting
         if self._finalizing and top.f_code.co_name in torch_distributed.BACKWARD_FUNCTIONS:
             return self._reducing
         native = self._native

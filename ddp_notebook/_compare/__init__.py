@@ -1,0 +1,60 @@
+"""Runs one target on a single device, under DP and under DDP, and sets the outcomes side by side."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ddp_notebook import _check
+from ddp_notebook._compare import numbers, verdicts
+from ddp_notebook._rank.modules.gradients import PLAN, Plan
+from ddp_notebook._rank.targets import Call, Cell, Script
+from ddp_notebook._results.comparison import Comparison
+from ddp_notebook._results.report import Report
+from ddp_notebook._results.trial import Trial
+from ddp_notebook._trial import shipping
+
+RunTrial = Callable[[str, Mapping[str, Any]], Trial]  # takes the strategy, and the target's keyword arguments
+_SECONDS_FOR_CHECK = 60
+
+
+def compare(call: Call, run: RunTrial, say: Callable[[str], None]) -> Comparison:
+    trials: dict[str, Trial] = {}
+    for strategy in verdicts.WHERE:
+        trials[strategy] = run(strategy, call.kwargs)
+        if trials[strategy].outcome == "stopped":
+            break
+    is_module = isinstance(call.target, torch.nn.Module)
+    outcomes = {strategy: verdicts.of_trial(strategy, trials, is_module) for strategy in verdicts.WHERE}
+    if all(trial.outcome != "stopped" for trial in trials.values()):
+        if is_module:
+
+            @functools.cache
+            def calm(strategy: str, nprocs: int) -> Trial:
+                return run(strategy, {**call.kwargs, PLAN: Plan(nprocs)})
+
+            outcomes = {name: numbers.add_to(outcome, trials, calm) for name, outcome in outcomes.items()}
+        spawn = _check_spawn(call, say)
+        outcomes["spawn"] = verdicts.of_spawn(spawn)
+    else:
+        spawn = None
+    title = shipping.title(call.target)
+    rows = tuple(outcome.row for outcome in outcomes.values())
+    return Comparison(title, trials, verdicts.findings(outcomes), verdicts.summary(title, rows), rows, spawn)
+
+
+def _check_spawn(call: Call, say: Callable[[str], None]) -> Report | None:
+    """What `mp.spawn` or Lightning's `ddp_spawn` would have to send. A script builds its own objects."""
+    if isinstance(call.target, Script):
+        return None
+    check = functools.partial(_check.check, transports=["spawn"], timeout=_SECONDS_FOR_CHECK, progress=say)
+    parts = [("variables", call.target.variables)] if isinstance(call.target, Cell) else shipping.parts(call)
+    reports = [check(part, name=name) for name, part in parts if not (type(part) in (tuple, dict) and not part)]
+    if not reports:
+        return None
+    # The report keeps the tree of the first part that has something to show.
+    shown = next((report for report in reports if report.findings), reports[0])
+    others = [finding for report in reports if report is not shown for finding in report.findings]
+    return dataclasses.replace(shown, findings=(*shown.findings, *others))

@@ -1,0 +1,23 @@
+import sys
+
+import cloudpickle
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _ship_test_functions_by_value(request):
+    """A rank cannot import a test module, so its functions travel the way a cell's do."""
+    is_trial_test = request.path.parent.name in ("trial", "diagnose") and request.module.__name__ in sys.modules
+    if is_trial_test:
+        cloudpickle.register_pickle_by_value(request.module)
+    yield
+    if is_trial_test:
+        cloudpickle.unregister_pickle_by_value(request.module)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

@@ -1,0 +1,89 @@
+import json
+import math
+import pickle
+from pathlib import Path
+
+import pytest
+
+import ddp_notebook as dn
+from ddp_notebook._results.trial import Rank, StepTime
+
+RELEASED = Path(__file__).parent / "released"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    finding = dn.Finding("stall", "error", 'a "quote", é and \udcff', "fix", locations=(dn.Location("In[1]", 2, "x"),))
+    rank = Rank(0, "stopped", steps=(StepTime(1, 0.5, math.inf, 0.0),))
+    trial = dn.Trial("train", "ddp", "2 ranks", "timed-out", (rank,), (finding,))
+    return trial, trial.save(tmp_path / "trial.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_opens_with_a_bom_and_crlf(saved, encoding):
+    trial, path = saved
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert dn.load(path) == trial
+
+
+def test_every_truncation_is_called_one(saved):
+    _, path = saved
+    whole = path.read_bytes().rstrip()
+    for length in range(0, len(whole), 7):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="truncated"):
+            dn.load(path)
+
+
+@pytest.mark.parametrize("content", [b'{"cells": []}', b"[1]", b"name,loss\n", b"\x89PNG\x00\x00", b"[" * 100_000])
+def test_a_foreign_file_is_called_one(tmp_path, content):
+    (tmp_path / "other").write_bytes(content)
+    with pytest.raises(ValueError, match="foreign"):
+        dn.load(tmp_path / "other")
+
+
+def test_a_pickle_is_refused_and_not_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    (tmp_path / "report.pkl").write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(ValueError, match="foreign"):
+        dn.load(tmp_path / "report.pkl")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"version": 2}, "newer ddp_notebook"),
+        ({"type": "poem"}, "damaged"),
+        ({"ranks": [{"rank": "0"}]}, "ranks.rank holds str"),
+        ({"outcome": "won"}, "outcome is not one of"),
+    ],
+)
+def test_a_newer_or_damaged_file_says_which(saved, change, words):
+    _, path = saved
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=words):
+        dn.load(path)
+
+
+def test_a_place_that_cannot_be_read_or_written_is_named(saved, tmp_path):
+    with pytest.raises(ValueError, match="Cannot read"):
+        dn.load(tmp_path / "absent.json")
+    with pytest.raises(ValueError, match="Cannot write"):
+        saved[0].save(tmp_path / "absent" / "trial.json")
+
+
+def keeps(old, new):
+    if isinstance(old, dict):
+        return all(key in new and keeps(value, new[key]) for key, value in old.items() if key != "version")
+    return len(old) == len(new) and all(map(keeps, old, new)) if isinstance(old, list) else old == new
+
+
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("*/*.json")), ids=lambda file: f"{file.parent.name}/{file.stem}")
+def test_what_an_earlier_format_saved_opens_whole(file, tmp_path):
+    result = dn.load(file)
+    assert keeps(json.loads(file.read_text()), json.loads(result.save(tmp_path / "again.json").read_text()))
+    assert str(result)

@@ -1,0 +1,58 @@
+"""What the tests of trials share."""
+
+import time
+
+import psutil
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import ddp_notebook as dn
+
+
+def run(target, *args, nprocs=2, timeout=60, **options):
+    return dn.trial(target, args, nprocs=nprocs, device="cpu", timeout=timeout, **options)
+
+
+def values(trial):
+    assert trial.ok, str(trial)
+    return [rank.value for rank in trial.ranks]
+
+
+def assert_healthy(trial):
+    assert trial.ok, str(trial)
+    assert not trial.findings, str(trial)
+    assert not [note for note in trial.notes if "Error" in note], trial.notes
+
+
+def only(trial, kind):
+    """The trial's one finding, which must be of this kind."""
+    assert [finding.kind for finding in trial.findings] == [kind], str(trial)
+    return trial.findings[0]
+
+
+def sources(finding):
+    return [location.source for location in finding.locations]
+
+
+def replica(module=None, **options):
+    """A DDP model whose layer is called `head`, and its optimizer."""
+    if module is None:
+        module = nn.Sequential()
+        module.add_module("head", nn.Linear(4, 1))
+    model = DistributedDataParallel(module, **options)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the awaited moment never came"
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
