@@ -44,7 +44,7 @@ def _limits(facts: Facts) -> Iterator[Hazard]:
 def _gpus(facts: Facts) -> Iterator[Hazard]:
     if facts.cuda_initialised and facts.start_method == "fork":
         yield (
-            'CUDA is initialised in this process, so a forked child that uses it fails with "Cannot re-initialize CUDA".',
+            'CUDA is initialised here, so a forked child that uses it fails with "Cannot re-initialize CUDA".',
             "Restart the kernel before you use a launcher that forks, or use spawn. Trials are not affected.",
         )
     visible = facts.variables.get("CUDA_VISIBLE_DEVICES")

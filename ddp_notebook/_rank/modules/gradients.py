@@ -2,6 +2,9 @@
 
 import contextlib
 import inspect
+import pickle
+import random
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +35,21 @@ def sketch(module: nn.Module) -> dict[str, torch.Tensor]:
     Folding is linear and nearly keeps lengths, so sums and distances of sketches stand for those of gradients.
     """
     return {name: _fold(parameter.grad) for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def tolerance(module: nn.Module) -> float:
+    """The relative distance between two gradients that rounding alone may give. On a GPU, cuDNN rounds to TF32."""
+    weights = list(module.parameters())
+    if any(weight.element_size() < 4 for weight in weights):
+        return 5e-2
+    return 1e-2 if torch.cuda.is_initialized() else 1e-3
+
+
+def random_state() -> object:
+    """Changes when torch, Python or NumPy draws a number from its global generator."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    numpy = sys.modules.get("numpy.random")
+    return [state.tolist() for state in states], random.getstate(), numpy and pickle.dumps(numpy.get_state())
 
 
 def _fold(gradient: torch.Tensor | None) -> torch.Tensor:

@@ -94,10 +94,11 @@ class _Repeated:
 def _placement(lightning: Any, device: torch.device, ddp: bool) -> dict[str, Any]:
     if not ddp:
         return {"accelerator": device.type, "strategy": lightning.strategies.SingleDeviceStrategy(device), "devices": 1}
+    environments = importlib.import_module(f"{lightning.__name__}.plugins.environments")
     local = int(os.environ["LOCAL_WORLD_SIZE"])
     strategy = lightning.strategies.DDPStrategy(
         parallel_devices=[device] * local,
-        cluster_environment=lightning.plugins.environments.TorchElasticEnvironment(),
+        cluster_environment=environments.TorchElasticEnvironment(),
     )
     return {"accelerator": device.type, "strategy": strategy, "num_nodes": torch.distributed.get_world_size() // local}
 

@@ -120,11 +120,17 @@ def _value(module: nn.Module, train: Train, batch: Batch, plan: gradients.Plan |
         done = train(batch, True)
         value: dict[str, Any] = {"state_dict": module.state_dict()}
     else:
+        before = gradients.random_state()
         with gradients.calm(module) as switched_off:
             done = train(batch, False)
-        value = {"switched_off": sorted(switched_off)}
+        value = {"switched_off": sorted(switched_off), "drew_random_numbers": gradients.random_state() != before}
     metrics = {"losses": done.losses} | ({"loss": done.losses[-1]} if done.losses else {}) | done.logged
-    return value | {"metrics": metrics, "gradient_sketches": done.gradients, "rows": batches.count_rows(batch)}
+    return value | {
+        "metrics": metrics,
+        "rows": batches.count_rows(batch),
+        "gradient_sketches": done.gradients,
+        "tolerance": gradients.tolerance(module),
+    }
 
 
 def _without_data_parallel() -> contextlib.AbstractContextManager[Any]:

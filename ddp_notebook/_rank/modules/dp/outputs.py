@@ -73,7 +73,7 @@ class Outputs:
         on_cpu = next((tensor for tensor in tensors if self.gpus.place(tensor) is None), None)
         if on_cpu is not None:
             return report(
-                'is a CPU tensor, and gather takes only GPU tensors: "Gather function not implemented for CPU tensors".',
+                'is a CPU tensor, which gather rejects: "Gather function not implemented for CPU tensors".',
                 "Make it with device=x.device, or keep it on the GPU and call .cpu() after DataParallel has gathered "
                 "it.",
                 made=self.made_at(on_cpu),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -26,6 +27,7 @@ class PretendGpus(Gpus, TorchFunctionMode):
         self.real = torch.device("cuda", real.index or 0) if real.type == "cuda" else torch.device("cpu")
         self.current = 0  # what a bare "cuda" means
         self.in_replica = False
+        self._seeds = random.Random(torch.initial_seed())
         self._tagged_any = real.type == "cuda"
 
     def place(self, tensor: torch.Tensor) -> Place:
@@ -67,7 +69,8 @@ class PretendGpus(Gpus, TorchFunctionMode):
         self.in_replica = True
         try:
             for self.current, replica, args, named in zip(parallel.device_ids, replicas, inputs, kwargs, strict=False):
-                outputs.append(replica(*(args if isinstance(args, (list, tuple)) else (args,)), **named))
+                with self._own_random_numbers() if outputs else contextlib.nullcontext():
+                    outputs.append(replica(*(args if isinstance(args, (list, tuple)) else (args,)), **named))
         finally:
             self.current, self.in_replica = outside, False
         return outputs
@@ -99,6 +102,13 @@ class PretendGpus(Gpus, TorchFunctionMode):
         if self._tagged_any and name not in operations.FACTORIES:
             self._inherit(name, args, kwargs, result)
         return result
+
+    @contextlib.contextmanager
+    def _own_random_numbers(self) -> Iterator[None]:
+        """Each GPU has a generator. With one for all, the replicas would draw the very masks that one device draws."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._seeds.getrandbits(32))
+            yield
 
     def _inherit(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         results = list(tensors_in(result))
