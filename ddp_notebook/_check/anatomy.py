@@ -14,7 +14,7 @@ from ddp_notebook._internals import torch_pickling
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 CONTAINERS = frozenset({tuple, list, dict, set, frozenset})
 _SEQUENCES = (list, tuple, collections.deque)
-_VIEWS = (type({}.keys()), type({}.values()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()))
 _NAMED_MEMBERS = ("__self__", "__func__")
 
 # What a step adds to a path's cost. The cheapest path is the one that a user would write.
@@ -63,7 +63,8 @@ def lookup(kind: type, name: str) -> Any:
 
 
 def namespace(obj: object) -> dict[Any, Any]:
-    if not _has_plain_dict(type(obj)):
+    kind: type = type(obj)
+    if not _has_plain_dict(kind):
         return {}
     found = object.__getattribute__(obj, "__dict__")
     return found if is_a(found, dict) else {}
@@ -101,17 +102,17 @@ def parts(obj: Any, kept: Sequence[int] | None = None) -> list[Part]:
 
 
 def attributes(obj: Any) -> Iterator[Part]:
-    kind = type(obj)
+    kind: type = type(obj)
     if kind in CONTAINERS:
         return
-    if issubclass(kind, type):
+    if is_a(obj, type):
         yield from _class_attributes(obj)
         return
     if kind is types.FunctionType:
         yield from _function_parts(obj)
     elif kind is types.BuiltinMethodType:
         yield attribute("__self__"), obj.__self__
-    elif issubclass(kind, BaseException):
+    elif is_a(obj, BaseException):
         yield attribute("args"), vars(BaseException)["args"].__get__(obj)
     own = namespace(obj)
     registries = torch_pickling.module_registries(obj, own)

@@ -60,8 +60,13 @@ def users_method(kind: type, *names: str) -> types.FunctionType | None:
     return next((method for method in methods if type(method) is types.FunctionType and is_users(method)), None)
 
 
+def has_users_hook(obj: object) -> bool:
+    kind: type = type(obj)
+    return _has_users_hook(kind)
+
+
 @functools.cache
-def has_users_hook(kind: type) -> bool:
+def _has_users_hook(kind: type) -> bool:
     return users_method(kind, *HOOKS) is not None
 
 

@@ -95,7 +95,7 @@ class Graph:
         met, unnamed, keys = self._unwrap(visit, own)
         named = [part for part in natural if id(part[1]) in met]
         absent = [part for part in natural if id(part[1]) not in met]
-        deeper = _search(absent, unnamed) if absent and unnamed else {}
+        deeper = _search(natural if visit.fault else absent, unnamed) if unnamed else {}
         for key, value in unnamed.items():
             if value is type(obj):
                 named.append((anatomy.CLASS if self._is_sent_whole(value) else anatomy.STATE, value))
@@ -150,7 +150,7 @@ def _is_notable(value: Any) -> bool:
 
 def _search(starts: list[Part], wanted: dict[int, Any]) -> dict[int, Step]:
     found: dict[int, Step] = {}
-    level, seen = starts, set()
+    level, seen = starts, set[int]()
     for _ in range(_SEARCH_DEPTH):
         following = []
         for step, value in level:

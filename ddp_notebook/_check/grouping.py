@@ -2,7 +2,7 @@
 
 import collections
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from ddp_notebook._check import anatomy, causes, definitions
 from ddp_notebook._check.blame import Culprit
@@ -12,6 +12,7 @@ _MANY = 20  # culprits in one container, beyond which the container is what to c
 _MOST_PATHS = 100
 _FEW_KEYS = 8
 _HELD = frozenset({"unpicklable", "non-leaf-tensor", "temporary-tensor", "local-definition", "misnamed"})
+_MISSING_THERE = frozenset({"cell-definition", "main-guard", "not-importable"})
 _IN_A_CLASS = frozenset({"failing-hook", "load-failure", "malformed", "changes-itself", "crash", *causes.UNDECIDED})
 
 
@@ -24,7 +25,7 @@ def group(culprits: list[Culprit]) -> list[list[Culprit]]:
         return number
 
     patterns: dict[Place, int] = {}
-    first: dict[Hashable, int] = {}
+    first: dict[tuple[object, ...], int] = {}
     at = {(culprit.target, culprit.kind): culprit for culprit in culprits}
     for number, culprit in enumerate(culprits):
         for key in _likenesses(culprit, patterns, at):
@@ -38,15 +39,15 @@ def group(culprits: list[Culprit]) -> list[list[Culprit]]:
 
 def _likenesses(
     culprit: Culprit, patterns: dict[Place, int], at: dict[tuple[Place, str], Culprit]
-) -> Iterator[Hashable]:
+) -> Iterator[tuple[object, ...]]:
     target, source, kind = culprit.target, culprit.source.obj, culprit.kind
     yield "pattern", kind, _pattern(target, patterns), type(target.obj)
     if kind in causes.BY_NAME or (kind == "refused-global" and culprit.fault.detail):
         yield "definition", kind, source.__code__ if type(source) is types.FunctionType else id(source)
-    if kind in ("cell-definition", "main-guard", "not-importable"):  # a definition moves with those that it uses
-        outermost = [place for place in target.lineage() if (place, kind) in at][-1]
-        yield "module", kind, outermost
-        yield "module", kind, culprit.fault.detail if kind == "not-importable" else outermost
+    if kind in _MISSING_THERE:  # a definition moves to a module along with those that it uses
+        yield "module", kind, [place for place in target.lineage() if (place, kind) in at][-1]
+    if kind == "not-importable":
+        yield "module", kind, culprit.fault.detail.partition(".")[0] or target
     if kind in _IN_A_CLASS and not anatomy.is_a(source, (*anatomy.CONTAINERS, types.MethodType)):
         yield "class", kind, anatomy.lookup(type(source), culprit.fault.function) or type(source)
     if kind == "failing-hook":
@@ -54,8 +55,11 @@ def _likenesses(
     owner = target.parent
     if owner and target.step.attribute and not definitions.is_definition(owner.obj):
         own_class = definitions.is_users(type(owner.obj))
-        if own_class or anatomy.is_from(owner.obj, "torch.nn", "Module"):
-            yield "attribute", kind, type(owner.obj) if own_class else None, target.step.attribute, type(target.obj)
+        is_module = anatomy.is_from(owner.obj, "torch.nn", "Module")
+        if own_class or is_module:
+            yield "attribute", kind, own_class and type(owner.obj), target.step.attribute, type(target.obj)
+        if is_module and anatomy.is_from(target.obj, "torch.nn", "Parameter"):
+            yield "parameters", kind, culprit.fault.error
         # What a class makes for itself, one __getstate__ leaves out.
         if (kind == "unpicklable" and own_class and (owner, "failing-hook") in at) or (
             kind == "unpicklable" and own_class and owner.parent and _makes(owner, target)

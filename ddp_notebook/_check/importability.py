@@ -75,7 +75,7 @@ def _find(module: str, inherits: bool) -> str | Fault | None:
 def _search(name: str, folders: Iterable[str]) -> Found | None:
     # A dotted name would make a namespace package look its parent up in sys.modules.
     spec = importlib.machinery.PathFinder.find_spec(name.rpartition(".")[2], list(folders))
-    return spec and (spec.origin, list(spec.submodule_search_locations or ()))
+    return (spec.origin, list(spec.submodule_search_locations or ())) if spec else None
 
 
 @functools.cache

@@ -31,7 +31,8 @@ class _DoesMore(BaseException):
 
 
 def shortcuts(obj: object) -> Iterator[anatomy.Part]:
-    for name, getter in _getters(type(obj)):
+    kind: type = type(obj)
+    for name, getter in _getters(kind):
         earlier = sys.getprofile()
         if earlier is not None and not callable(earlier):  # a native profiler, which could not be put back
             return

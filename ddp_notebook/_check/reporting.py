@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
-from ddp_notebook._check import isolation, verdict
+from ddp_notebook._check import advice, isolation, verdict
 from ddp_notebook._check.transports import base, checkpoint, cloud, deepcopy, fork, pickling, spawn, yaml_dump
 from ddp_notebook._check.watch import Watch
 from ddp_notebook._findings import Finding
@@ -22,6 +22,10 @@ _KINDS: dict[str, type[base.Transport]] = {
     "checkpoint": checkpoint.Checkpoint,
     "fork": fork.Fork,
 }
+# Transports may fail on one object in different ways. For these kinds, one change mends them all.
+_ONE_REMEDY = frozenset(
+    {"unpicklable", "load-failure", "malformed", "reduce-cycle", "failing-hook", "misnamed", "local-definition"}
+)
 _IN_PROCESS = (
     "Fork is unavailable, so the check ran in this process. It could not test loading, and could not contain a "
     "crash, a hang or a write to a file."
@@ -72,26 +76,28 @@ def _join(verdicts: list[verdict.Verdict]) -> tuple[tuple[Finding, ...], tuple[T
     for each in verdicts:
         numbers = []
         for finding in each.findings:
-            keys = [(finding.kind, finding.severity, path) for path in finding.paths]
+            family = "" if finding.kind in _ONE_REMEDY else finding.kind
+            keys = [(family, finding.severity, path) for path in finding.paths]
             met = (known[key] for key in keys if key in known)
             number = next((n for n in met if each.tree.transport not in joined[n].transports), len(joined))
-            if number == len(joined):
-                joined.append(finding)
-            else:
-                earlier = joined[number]
-                paths = tuple(dict.fromkeys(earlier.paths + finding.paths))
-                joined[number] = dataclasses.replace(
-                    earlier, paths=paths, transports=earlier.transports + finding.transports
-                )
+            joined[number : number + 1] = [_merge(joined[number], finding) if joined[number:] else finding]
             known.update(dict.fromkeys(keys, number))
             numbers.append(number)
         numberings.append(numbers)
     order = sorted(range(len(joined)), key=lambda number: joined[number].severity != "error")
     final = {number: position for position, number in enumerate(order)}
-    trees = [
+    trees = (
         _renumber(each.tree, [final[n] for n in numbers]) for each, numbers in zip(verdicts, numberings, strict=True)
-    ]
+    )
     return tuple(joined[number] for number in order), tuple(trees)
+
+
+def _merge(earlier: Finding, later: Finding) -> Finding:
+    message = earlier.message
+    if earlier.kind != later.kind and (error := advice.error_in(later)) and error not in message:
+        message += f"\nUnder {later.transports[0]} it fails with {error}"
+    paths = tuple(dict.fromkeys(earlier.paths + later.paths))
+    return dataclasses.replace(earlier, message=message, paths=paths, transports=earlier.transports + later.transports)
 
 
 def _renumber(tree: Tree, numbers: list[int]) -> Tree:

@@ -46,8 +46,9 @@ def is_dense(obj: Any) -> bool:
 
 def facts(tensor: Any) -> tuple[tuple[int, ...] | None, str, str, bool]:
     """Shape, dtype, device type, and whether it is the result of a recorded operation. No subclass code runs."""
-    with _torch()._C.DisableTorchFunctionSubclass():
-        shape = None if tensor.is_nested else tuple(tensor.shape)
+    torch = _torch()
+    with torch._C.DisableTorchFunctionSubclass():
+        shape = None if tensor.is_nested else tuple(torch.Tensor.size(tensor))
         return shape, str(tensor.dtype).removeprefix("torch."), tensor.device.type, not tensor.is_leaf
 
 
@@ -104,6 +105,30 @@ def private_copy(obj: Any, limit: int) -> Any:
         view = torch.empty(0, dtype=obj.dtype).set_(fresh, obj.storage_offset(), obj.shape, obj.stride())
         return torch.nn.Parameter(view, obj.requires_grad) if type(obj) is torch.nn.Parameter else view
     return fresh if obj is storage else torch.TypedStorage(wrap_storage=fresh, dtype=obj.dtype, _internal=True)
+
+
+def sample_of(obj: Any) -> Any:
+    """A few bytes on the CPU, of the same class and dtype as a dense tensor or a storage."""
+    torch = _torch()
+    if is_tensor(obj):
+        return torch.empty(1, dtype=obj.dtype, device="cpu")
+    storage = torch.UntypedStorage(16)
+    return storage if untyped(obj) is obj else torch.TypedStorage(wrap_storage=storage, dtype=obj.dtype, _internal=True)
+
+
+def save_and_load(obj: object) -> None:
+    file = io.BytesIO()
+    _torch().save(obj, file)
+    _torch().load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def forget_process_group() -> Any:
+    """Make this process look as if it had joined no group. Keep the result alive: freeing a group waits for threads."""
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    group = getattr(world, "default_pg", None)
+    if world is not None and group is not None:
+        world.default_pg = None
+    return group
 
 
 def cuda_is_initialised() -> bool:

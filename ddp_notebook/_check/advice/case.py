@@ -2,6 +2,7 @@
 
 import functools
 import textwrap
+import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from ddp_notebook._check import anatomy, definitions
 from ddp_notebook._check.blame import Culprit
 from ddp_notebook._check.graph import Place
 from ddp_notebook._findings import Location
+
+_FIXED = (tuple, functools.partial, types.BuiltinMethodType, types.MethodType)  # their parts cannot be assigned
 
 
 class Advice(NamedTuple):
@@ -47,7 +50,8 @@ class Case:
         parent = self.target.parent
         if parent and parent.path == self.paths[0] and type(parent.obj) is list:
             kind = definitions.name_of(self.obj)
-            return f"{parent.path}[:] = [{value.format('x')} if type(x).__name__ == {kind!r} else x for x in {parent.path}]"
+            item = f"{value.format('x')} if type(x).__name__ == {kind!r} else x"
+            return f"{parent.path}[:] = [{item} for x in {parent.path}]"
         places = {culprit.target.path: culprit.target for culprit in self.members[:4]}
         lines = [_assignment(places.get(path), path, value.format(path)) for path in self.paths[:4]]
         return "\n".join([*lines, *(["# and likewise for the others"] if self.paths[4:] else [])])
@@ -66,9 +70,7 @@ def _assignment(place: Place | None, path: str, value: str) -> str:
         return f"del {within}[{key}]" if value == "None" else f"{within}[{value}] = {within}.pop({key})"
     if step.before == "list(" and anatomy.is_a(holder, set):
         return f"{within}.remove({path})" + (f"\n{within}.add({value})" if value != "None" else "")
-    if step.before == "list(" or anatomy.is_a(
-        holder, (tuple, functools.partial, type(path.format), type(place.lineage))
-    ):
+    if step.before == "list(" or anatomy.is_a(holder, _FIXED):
         return f"# build {within} again, with {value} in place of {path}"
     if anatomy.lookup(type(holder), "__dataclass_params__") and holder.__dataclass_params__.frozen:
         return f"object.__setattr__({within}, {step.attribute!r}, {value})"

@@ -46,7 +46,7 @@ def _torch_threads(case: Case) -> Advice:
 
 
 def _shared_handle(case: Case) -> Advice:
-    why = f"All children would share this open {case.fault.detail} and its position, so their reads and writes interleave."
+    why = f"All children would share this open {case.fault.detail} and its position, so their reads and writes mix."
     return Advice(why, "Keep its address, and open it on first use in each rank or worker:" + code(case.assign("None")))
 
 

@@ -1,4 +1,4 @@
-"""Classes whose own serialization code fails, on the way out or on the way back, and shapes that pickle cannot follow."""
+"""Classes whose own serialization code fails, going out or coming back, and shapes that pickle cannot follow."""
 
 import types
 
@@ -6,6 +6,7 @@ from ddp_notebook._check import anatomy, definitions
 from ddp_notebook._check.advice.case import Advice, Case, code, getstate_dropping, listing, titled
 
 _REDUCE = "def __reduce__(self):\n    return type(self), (argument, ...)  # a callable, and a tuple of its arguments"
+_SETSTATE = "def __setstate__(self, state):\n    vars(self).update(state)\n    ...  # then rebuild what was left out"
 
 
 def _failing_hook(case: Case) -> Advice:
@@ -20,20 +21,13 @@ def _failing_hook(case: Case) -> Advice:
             why,
             "Send its state_dict() and build it in the rank, or fold the parametrization in:" + code("\n".join(lines)),
         )
-    if anatomy.is_from(obj, "torch.jit", "ScriptModule"):
-        why = "It is compiled TorchScript, which has a file format of its own."
-        return Advice(
-            why,
-            "Script it inside the rank, or load it there from a file:"
-            + code(f'torch.jit.save({case.path}, "model.pt")  # then torch.jit.load'),
-        )
+    if advice := careless_getattr(case):
+        return advice
     hook = anatomy.lookup(kind, case.fault.function)
     if type(hook) is not types.FunctionType or not definitions.is_users(hook):
         fix = "Build it inside the rank, and send the object without it:" + code(case.assign("None"))
         return Advice(f"Its {case.fault.function or 'serialization code'} raises.", fix)
     places = (definitions.locate(hook),)
-    if hook.__name__ == "__getattr__":
-        return _getattr(hook)
     why, fix = (
         f"Its {titled(hook)} raises.",
         f"Mend {hook.__name__}, or build the object inside the rank and send its settings:",
@@ -45,20 +39,31 @@ def _failing_hook(case: Case) -> Advice:
     return Advice(why, fix + code(case.assign("None")), places)
 
 
-def _getattr(hook: types.FunctionType) -> Advice:
+def careless_getattr(case: Case) -> Advice | None:
+    kind = type(case.source)
+    hook = anatomy.lookup(kind, "__getattr__")
+    # A __getattr__ that is a dict's own method leaves no frame, only the name that it was asked for.
+    is_borrowed = hook is not None and type(hook) is not types.FunctionType and not case.fault.function
+    if not definitions.is_users(kind) or not (case.fault.function == "__getattr__" or is_borrowed):
+        return None
+    where = definitions.locate(hook if type(hook) is types.FunctionType else kind)
     why = (
-        f"Its {titled(hook)} is asked for special methods such as __setstate__, even on a copy that has no attributes "
-        "yet. It must answer with AttributeError."
+        f"Its __getattr__ ({where}) is asked for special methods such as __setstate__, even on a copy that has no "
+        "attributes yet. It must answer with AttributeError."
     )
     lines = 'def __getattr__(self, name):\n    if name.startswith("__"):\n        raise AttributeError(name)\n    ...'
-    return Advice(why, "Let it refuse special names first:" + code(lines), (definitions.locate(hook),))
+    return Advice(why, "Let it refuse special names first:" + code(lines), (where,))
 
 
 def _load_failure(case: Case) -> Advice:
     obj, kind, function = case.source, type(case.source), case.fault.function
     hook = anatomy.lookup(kind, function)
-    if function == "__getattr__" and type(hook) is types.FunctionType:
-        return _getattr(hook)
+    if advice := careless_getattr(case):
+        return advice
+    if "process group has not been initialized" in case.fault.error:
+        why = "It is bound to this process's process group, which the loading side does not have."
+        value = "{}.module" if anatomy.is_from(obj, "torch.nn.parallel", "DistributedDataParallel") else "None"
+        return Advice(why, "Send what it wraps, and wrap that inside the rank:" + code(case.assign(value)))
     if function in ("__hash__", "__eq__"):
         why = (
             "One of its members leads back to it. That member is hashed into it while still being rebuilt, before it "
@@ -88,14 +93,7 @@ def _load_failure(case: Case) -> Advice:
         why = f"It is dumped without error, but its {titled(hook)} raises when the copy is rebuilt."
         fix = "Make it work from the saved state alone; __init__ does not run on a copy:"
         if function == "__setstate__":
-            return Advice(
-                why,
-                fix
-                + code(
-                    "def __setstate__(self, state):\n    vars(self).update(state)\n    ...  # then rebuild what was left out"
-                ),
-                (definitions.locate(hook),),
-            )
+            return Advice(why, fix + code(_SETSTATE), (definitions.locate(hook),))
     why = "It is dumped without error, but cannot be rebuilt from what was saved."
     if where:
         return Advice(why, f"Tell pickle how to rebuild a {titled(kind)}:" + code(_REDUCE), where)
@@ -143,14 +141,14 @@ def _mutation(case: Case) -> Advice:
 
 
 def _changes_itself(case: Case) -> Advice:
-    names = listing(list(case.first.source.visit.changed))
-    why = f"Its {{}} changes the object itself ({names.replace('{', '').replace('}', '')}), so really sending it alters the original."
+    names = listing(list(case.first.source.visit.changed)).replace("{", "{{").replace("}", "}}")
+    why = f"Its {{}} changes the object itself ({names}), so really sending it alters the original."
     return _with_hook(case, why, _mutation(case).fix)
 
 
 def _too_deep(case: Case) -> Advice:
     hook = definitions.users_method(type(case.obj), *definitions.HOOKS)
-    why = f"It starts a chain of {definitions.name_of(type(case.obj))} objects that is deeper than the serializer can recurse."
+    why = f"It starts a chain of {definitions.name_of(case.obj)} objects, deeper than the serializer can recurse."
     if hook:
         why += f" If its {titled(hook)} makes a new one each time, the chain never ends."
     fix = "Store the links as a flat list with indices, or build them in the rank:" + code(case.assign("None"))

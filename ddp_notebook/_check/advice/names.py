@@ -53,10 +53,8 @@ def _hoist(case: Case, outer: str) -> str:
         bases = ", ".join(base.__name__ for base in source.__bases__ if base is not object)
         head = f"class {name}({bases}):" if bases else f"class {name}:"
         if not is_users(source):
-            return (
-                f"{definitions.package_of(source)} makes this class on the fly. Create the object in the rank, and send only its settings:"
-                + code(case.assign("None"))
-            )
+            fix = "makes this class on the fly. Create the object in the rank, and send only its settings:"
+            return f"{definitions.package_of(source)} {fix}" + code(case.assign("None"))
         return f"Move {name} out of {outer}() to the top level of a module:" + code(f"{head}\n    ...")
     if holder and "_hooks" in holder.step.attribute and not is_users(source):
         return "Remove the hook before sending, and register it again in the rank:" + code(f"del {case.path}")
@@ -96,14 +94,9 @@ def _cell(case: Case) -> Advice:
     why += " It will work from a module" + (", or as it is in a trial (%ddp_trial)." if case.by_value else ".")
     imported = ", ".join(dict.fromkeys(names))
     fix = f"Move {listing(names)} to a file, import from there, and build the object again:"
-    return Advice(
-        why,
-        fix
-        + code(
-            f"%%writefile definitions.py\n# paste {imported} here, with imports\n\n# in the next cell\nfrom definitions import {imported}"
-        ),
-        _locations(case),
-    )
+    lines = f"%%writefile definitions.py\n# paste {imported} here, with imports\n\n"
+    lines += f"# in the next cell\nfrom definitions import {imported}"
+    return Advice(why, fix + code(lines), _locations(case))
 
 
 def _main_guard(case: Case) -> Advice:
@@ -141,7 +134,7 @@ def _misnamed(case: Case) -> Advice:
     leads = "leads to another object" if causes.named(source) is not None else "does not exist"
     wraps = "__wrapped__" in anatomy.namespace(source) and not anatomy.is_a(source, type)
     if wraps:
-        why = f"It is a wrapper that borrowed the name of the function inside it. It is sent by that name, and {name} {leads}."
+        why = f"It is a wrapper, sent by the name that it took from the function inside it, and {name} {leads}."
         holder = case.target.parent
         if (
             holder

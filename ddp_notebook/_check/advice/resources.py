@@ -7,6 +7,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from ddp_notebook._check import anatomy, definitions
+from ddp_notebook._check.advice import hooks
 from ddp_notebook._check.advice.case import Advice, Case, code, getstate_dropping, listing, titled
 
 
@@ -30,6 +31,10 @@ _BY_CLASS = {
     ("mmap", "mmap"): _Nature("a memory map", "Keep the path, and map it inside the rank"),
     ("sqlite3", "Connection"): _Nature("a database connection", "Keep the address, and connect inside the rank"),
     ("sqlite3", "Cursor"): _Nature("a database cursor", "Keep the address, and connect inside the rank"),
+    ("logging", "Handler"): _Nature(
+        "a log handler", "Add it to the logger inside the rank; a logger itself travels by name"
+    ),
+    ("argparse", "ArgumentParser"): _Nature("an argument parser", "Send what parse_args() returned"),
     ("h5py", "HLObject"): _Nature("an open HDF5 object", "Keep the path, and open it on first use in the rank"),
     ("cProfile", "Profile"): _Nature("a profiler", "Create it inside the rank, or try %ddp_trial --profile"),
     ("torch.distributed", "ProcessGroup"): _Nature("a process group", "Set it once the copy is in its rank"),
@@ -83,7 +88,13 @@ def _stateless(obj: Any) -> tuple[str, _Nature] | None:
 
 def _unpicklable(case: Case) -> Advice:
     obj = case.obj
-    if special := _multiprocessing(case) or _yaml_name(case) or _made_by_hook(case):
+    if (
+        special := _torchscript(case)
+        or _multiprocessing(case)
+        or _yaml_name(case)
+        or hooks.careless_getattr(case)
+        or _made_by_hook(case)
+    ):
         return special
     if stateless := _stateless(obj):
         why, nature = stateless
@@ -128,6 +139,14 @@ def _describe(case: Case, nature: _Nature) -> str:
 def _between(source: Any, case: Case) -> list[Any]:
     chain = list(source.lineage())
     return chain[: chain.index(case.target)] if case.target in chain else []
+
+
+def _torchscript(case: Case) -> Advice | None:
+    if not anatomy.is_from(case.obj, "torch.jit", "ScriptModule"):
+        return None
+    fix = "Send the plain module and script it inside the rank, or load it there from a file:"
+    lines = f'torch.jit.save({case.path}, "model.pt")  # in the rank: torch.jit.load("model.pt")'
+    return Advice("It is compiled TorchScript, which has a file format of its own.", fix + code(lines))
 
 
 def _multiprocessing(case: Case) -> Advice | None:

@@ -45,7 +45,21 @@ def _shared_memory_limit(case: Case) -> Advice:
     )
 
 
+def _unsupported_dtype(case: Case) -> Advice:
+    why = f"This torch cannot restore raw bytes of its type under {case.transport}: a tiny sample failed as well."
+    if not anatomy.is_from(case.obj, "torch", "Tensor"):
+        return Advice(
+            why, "Send a tensor in place of the storage:" + code(case.assign("torch.tensor({}, dtype=torch.uint8)"))
+        )
+    return Advice(
+        why,
+        "Send its bytes, and view them as the real dtype on the other side:"
+        + code(case.assign("{}.view(torch.uint8)")),
+    )
+
+
 ADVISERS = {
+    "unsupported-dtype": _unsupported_dtype,
     "non-leaf-tensor": _non_leaf,
     "temporary-tensor": _temporary,
     "descriptor-limit": _descriptor_limit,

@@ -1,6 +1,5 @@
 """What all transports share: skipping bulk, noticing mutation, and the order of work."""
 
-import collections
 import random
 import sys
 from collections.abc import Callable
@@ -70,7 +69,7 @@ class Transport:
     def call(self, visit: Visit, action: Callable[[Any], T]) -> T:
         """`action(visit.obj)`, under watch, noting the attributes that the user's hooks change."""
         obj, kind = visit.obj, type(visit.obj)
-        before = dict(anatomy.namespace(obj)) if definitions.has_users_hook(kind) else None
+        before = dict(anatomy.namespace(obj)) if definitions.has_users_hook(obj) else None
         outer = self.watch.enter(None if kind in anatomy.CONTAINERS else kind)
         try:
             return action(obj)
@@ -109,22 +108,6 @@ def stand_in(obj: Any) -> Any:
     if not is_numeric_array(obj) or obj.flags.owndata:
         return obj
     return obj.copy() if obj.nbytes <= _COPY_LIMIT else sys.modules["numpy"].zeros(obj.shape, obj.dtype)
-
-
-def head_of_chain(chain: list[Visit]) -> tuple[int, set[type]]:
-    """Where a chain that is too deep begins to repeat itself, and the types that it repeats."""
-    counts = collections.Counter(type(visit.obj) for visit in chain)
-    repeated = {kind for kind, count in counts.items() if count * 20 >= len(chain)}
-    classes = repeated - anatomy.CONTAINERS
-    links = classes or repeated
-    shapes = [(type(visit.obj), frozenset(anatomy.namespace(visit.obj) or _keys(visit.obj))) for visit in chain]
-    common = collections.Counter(shapes)
-    starts = (n for n, shape in enumerate(shapes) if shape[0] in links and common[shape] * 20 >= len(chain))
-    return next(starts, next((n for n, shape in enumerate(shapes) if shape[0] in links), 0)), classes
-
-
-def _keys(obj: Any) -> list[str]:
-    return [key for key in obj if type(key) is str] if type(obj) is dict and len(obj) < plain.LARGE else []
 
 
 def _random_state() -> Callable[[], None]:

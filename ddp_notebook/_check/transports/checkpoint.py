@@ -57,6 +57,9 @@ class Checkpoint(Pickle):
             return _refusal(error, f"{module}.{name}")
         return None
 
+    def round_trip(self, sample: Any) -> None:
+        torch_pickling.save_and_load(sample)
+
     def takes_class(self, kind: type) -> bool:
         return kind not in self.table and self.visit(kind).fault is None
 

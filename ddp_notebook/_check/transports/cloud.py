@@ -9,8 +9,8 @@ import cloudpickle
 
 from ddp_notebook._check import anatomy, importability
 from ddp_notebook._check.survey import Fault, Survey
-from ddp_notebook._check.transports import loading
 from ddp_notebook._check.transports.pickling import Pickle
+from ddp_notebook._internals import torch_pickling
 
 
 class Cloudpickle(Pickle):
@@ -38,12 +38,10 @@ class Cloudpickle(Pickle):
         # A class from a cell travels by value, so it is tried once on its own.
         return kind not in self.table and passes(kind, self.survey)
 
-    def dump(self, obj: object) -> loading.Payload | None:
-        payload = super().dump(obj)
-        if self.loads:
-            # With this registry, loading would overwrite the classes that were dumped; a new interpreter builds its own.
-            anatomy.namespace(cloudpickle.cloudpickle).get("_DYNAMIC_CLASS_TRACKER_BY_ID", {}).clear()
-        return payload
+    def leave_process_state(self) -> None:
+        self.survey.keep.append(torch_pickling.forget_process_group())
+        # With this registry, loading would overwrite the classes that were dumped instead of building new ones.
+        anatomy.namespace(cloudpickle.cloudpickle).get("_DYNAMIC_CLASS_TRACKER_BY_ID", {}).clear()
 
 
 class _Quick(Cloudpickle):

@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from ddp_notebook._check import anatomy, definitions
-from ddp_notebook._check.survey import Fault, Survey, Visit
+from ddp_notebook._check.survey import Fault, Stage, Survey, Visit
 from ddp_notebook._check.transports import base
 from ddp_notebook._check.transports.recursive import Recursive
 from ddp_notebook._internals import torch_pickling
@@ -81,6 +81,7 @@ class Deepcopy(Recursive):
             return False
         return True
 
-    def blame(self, visit: Visit, error: BaseException) -> None:
-        names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
-        self.survey.blame(visit, error, "load" if {"_reconstruct", "_deepcopy_dict"} & set(names[:5]) else "dump")
+    def stage_of(self, error: BaseException) -> Stage:
+        calls = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+        after = calls[calls.index("deepcopy") + 1 :][:1] if "deepcopy" in calls else []
+        return "load" if after in (["_reconstruct"], ["_deepcopy_dict"]) else "dump"

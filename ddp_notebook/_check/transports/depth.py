@@ -1,11 +1,10 @@
 """Finds what made the pickler run out of stack, by retracing its steps without recursion."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ddp_notebook._check.survey import Visit, fault_from
-from ddp_notebook._check.transports import base
+from ddp_notebook._check.survey import Fault, Visit, describe, fault_from
+from ddp_notebook._check.transports import chains
 
 if TYPE_CHECKING:
     from ddp_notebook._check.transports.pickling import Pickle
@@ -24,18 +23,13 @@ def explain(transport: "Pickle", root: object, error: BaseException) -> None:
     for position, visit in enumerate(chain):
         if (start := seen.setdefault(id(visit), position)) != position:
             looped = next(link for link in chain[start:] if link.reduction)
-            looped.fail(fault_from(error, cause="reduce-cycle"))
+            transport.reject(looped, fault_from(error, cause="reduce-cycle"))
             return
-    start, classes = base.head_of_chain(chain)
-    fault = dataclasses.replace(fault_from(error, cause="too-deep"), location=None, function="")
-    # Other ways into the same web are just as deep, and each would cost a run of its own.
-    transport.doomed.update(dict.fromkeys(kind for kind in classes if kind.__module__ != "types"))
-    outside = {id(visit) for visit in chain[:start]}
-    webbed = [visit for visit in transport.visits.values() if type(visit.obj) in transport.doomed]
-    for visit in (*chain[start:], *webbed):
-        if id(visit) not in outside and visit.fault is None:
-            visit.swapped, visit.parts = True, ()
-    chain[start].fail(fault)
+    head = chain[chains.head(chain)]
+    chains.cut(chain, transport.visits)
+    if head.swapped:  # it was cut before, and its parts go on from there
+        head.parts = ()
+    transport.reject(head, Fault("too-deep", describe(error)))
 
 
 def _deepest(transport: "Pickle", root: object) -> tuple[list[Visit], bool]:

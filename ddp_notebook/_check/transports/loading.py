@@ -48,6 +48,7 @@ def load(transport: "Pickle", payload: Payload) -> bool:
     """True if something failed. It is then swapped out, and what failed after it deserves another run."""
     # As in a spawned child, this stops a Manager's proxies from counting a reference that nobody gives back.
     vars(multiprocessing.current_process())["_inheriting"] = True
+    transport.leave_process_state()
     unpickler = _Tracer(transport, payload)
     transport.survey.keep.append(unpickler)
     with contextlib.suppress(_Cascade):

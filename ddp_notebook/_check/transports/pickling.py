@@ -12,11 +12,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ddp_notebook._check import anatomy, definitions, sandbox
-from ddp_notebook._check.survey import Fault, Survey, Visit, fault_from
+from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
 from ddp_notebook._check.transports import base, depth, loading, reduction
 from ddp_notebook._check.watch import KnownAccident, Unwind
 from ddp_notebook._internals import torch_pickling
 
+_RUNS_PER_CLASS = 3
 _LOAD_HOOKS = ("__setstate__", "__reduce__", "__reduce_ex__", "__getattr__", "__new__", "__hash__")
 _HOLDERS = frozenset({tuple, list, dict, set, collections.OrderedDict})  # a module has a dozen empty ones
 
@@ -29,8 +30,9 @@ class Pickle(base.Transport):
         super().__init__(survey)
         self.table: Mapping[type, Callable[[Any], Any]] = copyreg.dispatch_table
         self.loads = self.watch.isolated
-        self.doomed: dict[type, Fault | None] = {}  # types that are swapped out unasked; None for a chain's links
+        self._doomed: dict[type, Fault] = {}
         self._rejected: collections.Counter[type] = collections.Counter()
+        self._samples: dict[tuple[type, Any], Fault | None] = {}
         self._pickling = False
         self._last: Visit | None = None
         self._last_hooked: Visit | None = None
@@ -48,6 +50,9 @@ class Pickle(base.Transport):
             return reducer(obj)
         return "" if issubclass(kind, type) else obj.__reduce_ex__(self.protocol)
 
+    def leave_process_state(self) -> None:
+        """Drop what the loading side would not have."""
+
     def stub(self, visit: Visit) -> bool:
         """Pass tensor and array bytes without copying them."""
         obj = visit.obj
@@ -62,7 +67,25 @@ class Pickle(base.Transport):
         else:
             return False
         visit.swapped = True
+        if self.loads and not base.is_numeric_array(obj):
+            self._try_sample(visit)
         return True
+
+    def round_trip(self, sample: Any) -> None:
+        pickle.loads(pickle.dumps(sample, self.protocol))
+
+    def _try_sample(self, visit: Visit) -> None:
+        """Whether bytes travel depends on their dtype, so a tiny tensor or storage of each really makes the trip."""
+        key = type(visit.obj), getattr(visit.obj, "dtype", None)
+        if key not in self._samples:
+            try:
+                self.round_trip(torch_pickling.sample_of(visit.obj))
+            except Exception as error:
+                self._samples[key] = Fault("unsupported-dtype", describe(error), "load")
+            else:
+                self._samples[key] = None
+        if fault := self._samples[key]:
+            visit.fail(fault)
 
     def takes_class(self, kind: type) -> bool:
         if kind in self.table:
@@ -86,11 +109,11 @@ class Pickle(base.Transport):
         if self.skip_bulk(visit) or kind in self.containers:
             return
         visit.parts = ()
-        if kind in self.doomed:
-            visit.fault, visit.swapped = self.doomed[kind], True
+        if kind in self._doomed:
+            visit.fault, visit.swapped = self._doomed[kind], True
             return
         try:
-            self.call(visit, lambda _: self.stub(visit) or self._take_apart(visit))
+            self.call(visit, lambda _: None if self.stub(visit) else self._take_apart(visit))
         except reduction.Endless:
             visit.fail(Fault("endless", "its reduce value yields items without end"))
         except BaseException as error:
@@ -102,7 +125,7 @@ class Pickle(base.Transport):
 
     def _take_apart(self, visit: Visit) -> None:
         obj = visit.obj
-        if definitions.has_users_hook(type(obj)):
+        if definitions.has_users_hook(obj):
             self._last_hooked = visit
         value = "" if sandbox.is_redirection(obj) else self.reduce(obj)
         if isinstance(value, str):
@@ -160,11 +183,16 @@ class Pickle(base.Transport):
         visit = hooked if hooked and not hooked.swapped else self._last
         if visit is None or visit.swapped:
             raise error
-        visit.fail(fault_from(error, cause="mutation" if visit is hooked else "malformed"))
         visit.parts = base.beneath(visit.obj)
-        self._rejected[type(visit.obj)] += 1
-        if self._rejected[type(visit.obj)] > 3:  # each one costs a new run
-            self.doomed[type(visit.obj)] = visit.fault
+        self.reject(visit, fault_from(error, cause="mutation" if visit is hooked else "malformed"))
+
+    def reject(self, visit: Visit, fault: Fault) -> None:
+        """For a fault that costs a whole run to find: after a few, the rest of the class shares the verdict."""
+        kind = type(visit.obj)
+        visit.fail(fault)
+        self._rejected[kind] += 1
+        if self._rejected[kind] > _RUNS_PER_CLASS and definitions.is_users(kind):
+            self._doomed[kind] = fault
 
     def _doubt_loading(self) -> None:
         for visit in self.visits.values():

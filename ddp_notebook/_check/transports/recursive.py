@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ddp_notebook._check import anatomy
-from ddp_notebook._check.survey import Fault, Survey, Visit, describe
-from ddp_notebook._check.transports import base
+from ddp_notebook._check.survey import Fault, Stage, Survey, Visit, describe
+from ddp_notebook._check.transports import base, chains
 from ddp_notebook._check.watch import Unwind
 
 _HEADROOM = 20  # frames for our own work at the deepest level
@@ -24,7 +24,6 @@ class Recursive(base.Transport):
         super().__init__(survey)
         self._chain: list[Visit] = []
         self._met: list[list[Any]] = [[]]
-        self._links: set[type] = set()
 
     def process(self, obj: object) -> Any:
         """Hand `obj` to the real thing, which comes back through `meet`."""
@@ -46,15 +45,14 @@ class Recursive(base.Transport):
         visit = self.visits.get(id(obj))
         if visit is None:
             visit = self.visits[id(obj)] = Visit(obj)
-            if type(obj) in self._links:
-                visit.parts, visit.swapped = (), True
-            elif self.skip_bulk(visit) or self.stub(visit):
+            if self.skip_bulk(visit) or self.stub(visit):
                 visit.swapped = True
                 self._process_all(visit.contents())
         if visit.swapped:
             return self.substitute(obj)
         self._chain.append(visit)
-        self._met.append(met := [])
+        met: list[Any] = []
+        self._met.append(met)
         if type(obj) not in anatomy.CONTAINERS:
             visit.parts = met
         sys.setrecursionlimit(sys.getrecursionlimit() + self.added_frames)
@@ -72,31 +70,33 @@ class Recursive(base.Transport):
         finally:
             self._chain.pop()
             self._met.pop()
-            self._lower_limit()
+            self._lower_limit(self.added_frames)
         self._process_all(visit.contents())
         return self.substitute(obj)
 
-    def _lower_limit(self) -> None:
+    def _lower_limit(self, frames: int) -> None:
         try:
-            sys.setrecursionlimit(sys.getrecursionlimit() - self.added_frames)
+            sys.setrecursionlimit(sys.getrecursionlimit() - frames)
         except RecursionError:  # we are deeper than that; `send` restores it
             return
 
     def _blame(self, visit: Visit, error: BaseException, met: list[Any]) -> None:
+        stage = self.stage_of(error)
         if isinstance(error, RecursionError) and _frames_in(error) < sys.getrecursionlimit() // 10:
-            limit = sys.getrecursionlimit()
-            sys.setrecursionlimit(limit + 5 * _HEADROOM)
-            start, classes = base.head_of_chain(self._chain)
-            self._links |= {kind for kind in classes if kind.__module__ != "types"}
-            if self._chain[start] is not visit:
-                visit.parts, visit.swapped = (), True
-                raise _TooDeep(self._chain[start], error)
-        self.blame(visit, error)
-        if visit.parts is not None:
+            sys.setrecursionlimit(sys.getrecursionlimit() + 5 * _HEADROOM)
+            try:
+                head = self._chain[chains.head(self._chain)]
+                chains.cut(self._chain, self.visits)
+            finally:
+                self._lower_limit(5 * _HEADROOM)
+            if head is not visit:
+                raise _TooDeep(head, error)
+        self.survey.blame(visit, error, stage)
+        if visit.parts is not None and stage == "dump":
             visit.parts = [*met, *base.beneath(visit.obj)]
 
-    def blame(self, visit: Visit, error: BaseException) -> None:
-        self.survey.blame(visit, error)
+    def stage_of(self, error: BaseException) -> Stage:
+        return "dump"
 
     def _process_all(self, parts: Any) -> None:
         self._met.append([])

@@ -55,6 +55,9 @@ class Spawn(Pickle):
     def judge_name(self, module: str, name: str) -> Fault | None:
         return None if module == __name__ else importability.missing(module, name, inherits=True)
 
+    def leave_process_state(self) -> None:
+        self.survey.keep.append(torch_pickling.forget_process_group())
+
     def reduce(self, obj: Any) -> Any:
         self._launcher.handed.clear()
         value = super().reduce(obj)
@@ -145,7 +148,7 @@ class Spawn(Pickle):
         references, visits, known = {}, self.visits, self._storages
 
         class Probe(pickle.Pickler):
-            dispatch_table = self.table  # type: ignore[assignment]
+            dispatch_table = self.table
 
             def persistent_id(self, obj: Any) -> int | None:
                 if obj is not owner and id(obj) in visits:
