@@ -13,6 +13,7 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 import ddp_notebook
 from ddp_notebook import _display
 from ddp_notebook._api import flags
+from ddp_notebook._api.reproduce import note_failures
 from ddp_notebook._api.trial import cell_target, warm_up
 from ddp_notebook._errors import WrongCall, suggestion
 from ddp_notebook._magics import line as lines
@@ -42,6 +43,14 @@ def register(shell: Any) -> None:
     for name in PARSERS:
         kind = "line_cell" if name in ("ddp_trial", "ddp_compare") else "line"
         shell.register_magic_function(getattr(magics, name), kind, name)
+    note_failures(shell)
+    warm_up()
+    # Again after each cell, so that the frameworks it imported are loaded before the first trial needs them.
+    if _warm_up_again not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _warm_up_again)
+
+
+def _warm_up_again(result: object) -> None:
     warm_up()
 
 

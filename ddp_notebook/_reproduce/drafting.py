@@ -1,0 +1,154 @@
+"""From a result to the scrubbed code and text of its reproduction."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ddp_notebook import _display, _environment, _json, _sources
+from ddp_notebook._rank.targets import FILLED_IN
+from ddp_notebook._reproduce import endings, scrubbing, slicing, subject, surroundings
+from ddp_notebook._reproduce.documents import Account
+from ddp_notebook._reproduce.endings import Program
+from ddp_notebook._reproduce.history import Statement
+from ddp_notebook._results.comparison import Comparison
+from ddp_notebook._results.report import Report
+from ddp_notebook._results.trial import Trial
+
+_NOT_FOR_PYTHON = re.compile(r"%(ddp_\w+|(re)?load_ext|matplotlib|pinfo2?|config|autoreload|timeit|whos?|writefile)\b")
+_MOST_ESCAPES = 8
+_LOG_CHARACTERS = 4_000
+
+
+@dataclass(frozen=True)
+class Draft:
+    program: Program
+    kept: slicing.Slice
+    around: surroundings.Surroundings
+
+
+class Drafter:
+    def __init__(self, result: Report | Trial | Comparison) -> None:
+        self._origin = result._origin
+        self._subject = subject.find(self._origin, _sources.shell())
+        self._scrubber = scrubber = scrubbing.Scrubber()
+        self._environment = _environment.environment()
+        self._raw = _json.encode(_abridged(result))
+        self._type = type(result)
+        self._failure = _failure_in(result)
+        scrubber.learn(text for statement in self._subject.history for text in (statement.text, *statement.dropped))
+        scrubber.learn(scrubbing.strings_in(self._raw))
+        scrubber.learn_named([*os.environ.items(), *self._subject.namespace.items(), *_shown_values(result)])
+
+    @property
+    def failure(self) -> Report | Trial:
+        """What the reproduction should cause, in the words that its scrubbed code would give."""
+        return _failure_in(self._scrubbed())
+
+    def draft(self, among: Sequence[Statement] | None = None) -> Draft:
+        """`among` narrows the history."""
+        given, origin = self._subject, self._origin
+        kept = slicing.depends_on(given.code, given.history if among is None else among, given.namespace)
+        is_script = origin.form == "script"
+        code = [surroundings.read(origin.target)] if is_script else [given.code, *(s.text for s in kept.statements)]
+        folders = [str(Path(origin.target).parent)] if is_script else []
+        modules = surroundings.of(code, folders).modules
+        program = endings.program(self._failure, origin, given, kept.statements, "".join(modules.values()))
+        arguments = [repr(argument) for argument in origin.args] if is_script else []
+        around = surroundings.of([*code, *arguments, *program.cells], folders)
+        files = {**modules, **program.files}
+        self._scrubber.learn([*files.values(), *program.cells])
+        scrub = self._scrubber.scrub
+        scrubbed = {"cells": tuple(map(scrub, program.cells)), "files": {path: scrub(files[path]) for path in files}}
+        return Draft(dataclasses.replace(program, **scrubbed), kept, around)  # type: ignore[arg-type]
+
+    def account(self, draft: Draft, badges: str, remarks: list[str]) -> Account:
+        result, scrub = self._scrubbed(), self._scrubber.scrub
+        failure = _failure_in(result)
+        findings = _display.text(result)
+        has_tree = isinstance(failure, Report) and any(tree.nodes for tree in failure.trees)
+        picture = (
+            _display.svg(failure, endings.transport_of(failure)) if has_tree and isinstance(failure, Report) else ""
+        )
+        traceback = next((finding.traceback for finding in failure.findings if finding.traceback), "")
+        errors = [error for finding in failure.findings for error in re.findall(r"fails with (.*)", finding.message)]
+        rows = tuple((name, scrub(value)) for name, value in self._environment.rows)
+        remarks = [scrub(remark) for remark in (*draft.program.caveats, *self._gaps(draft), *remarks)]
+        left_out = [scrub(file) for file in draft.around.data_files]
+        return Account(
+            headline=findings.partition("\n")[0],
+            findings=findings,
+            traceback=traceback or "\n".join(dict.fromkeys(errors[:10])),
+            picture=picture,
+            environment=dataclasses.replace(self._environment, rows=rows).markdown(),
+            badges=badges,
+            remarks=remarks,
+            replaced=self._scrubber.replaced(),
+            left_out=left_out,
+        )
+
+    def _scrubbed(self) -> Any:
+        def scrub(data: Any) -> Any:
+            if isinstance(data, dict):
+                return {name: scrub(item) for name, item in data.items()}
+            if isinstance(data, list):
+                return [scrub(item) for item in data]
+            return self._scrubber.scrub(data) if isinstance(data, str) else data
+
+        return _json.decode(self._type, scrub(self._raw))
+
+    def _gaps(self, draft: Draft) -> Iterator[str]:
+        """What the history holds that a reproduction cannot."""
+        if not self._failure.findings:
+            yield "Nothing was found wrong in this run, so the last cell may well pass."
+        kept = draft.kept.statements
+        if missing := sorted(draft.kept.missing - set(FILLED_IN)):
+            yield f"No plain statement of the history defines {', '.join(missing)}. Define that by hand."
+        if inside := [*(escape for statement in kept for escape in statement.dropped), *self._subject.dropped]:
+            yield f"The code depends on shell escapes or magics, which were replaced by None: {'; '.join(inside)}"
+        others = [
+            escape for statement in self._subject.history if statement not in kept for escape in statement.dropped
+        ]
+        names = [*draft.around.data_files, *(path.removesuffix(".py") for path in draft.around.modules)]
+        relevant = [e for e in others if not _NOT_FOR_PYTHON.match(e) and (missing or any(name in e for name in names))]
+        if relevant:
+            yield f"These were left out, and may matter: {'; '.join(relevant[:_MOST_ESCAPES])}"
+        if any("ddp_notebook" in text for text in (*draft.program.cells, *draft.around.modules.values())):
+            yield "Some of the kept code names ddp_notebook itself, and needs it installed."
+
+
+def _failure_in(result: Report | Trial | Comparison) -> Report | Trial:
+    """Of a comparison's failures, the one that asks least of the machine that reproduces it."""
+    if not isinstance(result, Comparison):
+        return result
+    parts = {**result.trials, "spawn": result.spawn}
+    verdicts = {row.name: row.verdict for row in result.rows}
+    order = sorted(("single", "ddp", "spawn", "dp"), key=lambda name: verdicts.get(name) != "failed")
+    return next(part for name in order if (part := parts.get(name)) is not None)
+
+
+def _abridged(result: Any) -> Any:
+    """Without the bulk that no document shows, which would only be slow to search for secrets."""
+    if isinstance(result, Comparison):
+        return dataclasses.replace(result, trials={name: _abridged(trial) for name, trial in result.trials.items()})
+    if not isinstance(result, Trial):
+        return result
+    ranks = [dataclasses.replace(rank, log=_ending(rank.log), log_file="", trace="") for rank in result.ranks]
+    return dataclasses.replace(result, ranks=tuple(ranks))
+
+
+def _ending(log: str) -> str:
+    """Whole lines only, since half a secret would not be recognised."""
+    return log if len(log) <= _LOG_CHARACTERS else log[-_LOG_CHARACTERS:].partition("\n")[2]
+
+
+def _shown_values(result: object) -> Iterator[tuple[str, str]]:
+    """The strings that a tree shows, under the names of their attributes or keys."""
+    report = result.spawn if isinstance(result, Comparison) else result
+    for tree in report.trees if isinstance(report, Report) else ():
+        for node in tree.nodes:
+            if node.type == "str":
+                yield node.label.strip(".[]'\""), node.summary.strip("'\"…").removesuffix("...")

@@ -1,0 +1,196 @@
+"""The plain torch with which a reproduction ends, for each kind of result."""
+
+import ast
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddp_notebook._internals import frameworks, lightning_state
+from ddp_notebook._rank.modules import lightning
+from ddp_notebook._rank.targets import FILLED_IN, fill_in
+from ddp_notebook._reproduce import effects, slicing, snippets, surroundings
+from ddp_notebook._reproduce.history import Statement
+from ddp_notebook._reproduce.subject import Subject
+from ddp_notebook._results.origin import Origin
+from ddp_notebook._results.report import Report
+from ddp_notebook._results.trial import Trial
+
+SCRIPT = "repro_ranks.py"
+_LEAST_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Program:
+    """A reproduction's code: files to write, then cells to run. The last cell fails."""
+
+    cells: tuple[str, ...]
+    files: dict[str, str] = field(default_factory=dict)
+    caveats: tuple[str, ...] = ()
+    gpus: int = 0  # that it needs
+    seconds: int = 0  # that its ranks are given
+
+
+def program(
+    failed: Report | Trial, origin: Origin, subject: Subject, kept: Sequence[Statement], local_code: str
+) -> Program:
+    """`local_code` is the text of the user's modules."""
+    if isinstance(failed, Report):
+        return _for_check(failed, origin, subject, kept)
+    if not failed.ranks:  # it could not be shipped
+        return Program((*_cells(kept), snippets.SEND["cloudpickle"].format(obj=_everything(subject))))
+    if failed.strategy == "dp":
+        return _for_data_parallel(failed, origin, subject, kept)
+    return _for_ranks(failed, origin, subject, kept, local_code)
+
+
+def transport_of(report: Report) -> str:
+    named = (transport for finding in report.findings for transport in finding.transports)
+    return next(named, report.trees[0].transport if report.trees else "spawn")
+
+
+def _for_check(report: Report, origin: Origin, subject: Subject, kept: Sequence[Statement]) -> Program:
+    transport, obj = transport_of(report), _everything(subject)
+    operand = ast.unparse(ast.Attribute(ast.parse(obj, mode="eval").body, "x")).removesuffix(".x")
+    ending = snippets.SEND[transport].format(obj=obj)
+    if transport == "yaml" and lightning_state.has_hparams(origin.target):
+        module = f"{operand}.lightning_module" if lightning_state.is_trainer(origin.target) else operand
+        ending = snippets.SEND[transport].format(obj=f"dict({module}.hparams)")
+    elif transport == "checkpoint" and lightning_state.is_trainer(origin.target):
+        ending = snippets.TRAINER_CHECKPOINT.format(trainer=operand)
+    caveats = ("A fault of fork shows only when the child uses what is named in the findings.",) * (transport == "fork")
+    return Program((*_cells(kept), ending), caveats=caveats)
+
+
+def _for_data_parallel(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[Statement]) -> Program:
+    count = max(len(trial.ranks), 2)
+    files, run = _call(origin, subject)
+    owner = getattr(origin.target, "__self__", None)
+    if isinstance(owner, frameworks.lightning_trainers()) and len(subject.args) > 1:
+        run = snippets.DP_LIGHTNING.format(model=subject.args[0], batch=f"next(iter({subject.args[1]}))")
+    elif lightning.package_of(origin.target):
+        run = snippets.DP_LIGHTNING.format(model=subject.target, batch=_lightning_batch(origin, subject))
+    elif isinstance(origin.target, torch.nn.Module):
+        wrapped = isinstance(origin.target, torch.nn.DataParallel)
+        run = snippets.DP_MODULE.format(model=subject.target + ".module" * wrapped, arguments=_arguments(subject))
+    else:
+        run = "rank, local_rank, world_size = 0, 0, 1\n" * any(name in run for name in FILLED_IN) + run
+    caveat = f"This failure needs {'two' if count == 2 else count} GPUs: with fewer, DataParallel makes no replicas."
+    rehearsed = " It was found in a rehearsal on fewer." * ("rehearsal" in trial.placement)
+    return Program((*_cells(kept), snippets.DP_START.format(count=count) + run), files, (caveat + rehearsed,), count)
+
+
+def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[Statement], local_code: str) -> Program:
+    ranks, on_gpu = len(trial.ranks), trial.device != "cpu"
+    files, run = _call(origin, subject)
+    device = 'torch.device("cuda", local_rank % torch.cuda.device_count())' if on_gpu else 'torch.device("cpu")'
+    placement = {"accelerator": "gpu" if on_gpu else "cpu", "devices": ranks, "strategy": "ddp"}
+    if package := lightning.package_of(origin.target):
+        keywords = ", ".join(f"{name}={value!r}" for name, value in placement.items())
+        batch = _lightning_batch(origin, subject)
+        run = snippets.SHARE + snippets.RANK_LIGHTNING.format(
+            package=package.__name__, placement=keywords, model=subject.target, batch=batch
+        )
+    elif isinstance(origin.target, torch.nn.Module):
+        run = snippets.SHARE + snippets.RANK_MODULE.format(model=subject.target, arguments=_arguments(subject))
+    code = "\n\n".join(_cells([_with_ranks(statement, subject, placement) for statement in kept]))
+    kind = next((finding.kind for finding in trial.findings), "")
+    hangs = trial.outcome in ("deadlocked", "timed-out", "stopped")
+    seconds = max(math.ceil(trial.seconds * 2), _LEAST_SECONDS) if hangs else math.ceil(trial.seconds * 10) + 120
+    watch, verdict = snippets.SILENT.get(kind, ("", "")) if not hangs else ("", "")
+    manages_group = "_process_group" in "".join((code, run, local_code, *files.values()))
+    script = snippets.RANK.format(
+        backend=trial.backend or "gloo",
+        device=device + "\ntorch.cuda.set_device(rank_device)" * on_gpu,
+        own_group=snippets.OWN_GROUP * manages_group,
+        code=code,
+        watch=watch,
+        seconds=seconds,
+        run=run.rstrip(),
+        verdict=verdict,
+    )
+    cpu_only = "" if on_gpu else ', "CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"'
+    launch = snippets.TORCHRUN.format(ranks=ranks, script=SCRIPT, cpu_only=cpu_only)
+    caveats = []
+    if trial.outcome == "finished" and trial.findings and not verdict:
+        caveats.append("Plain torch raises nothing for this fault, so the last cell shows only the ranks' output.")
+    if any(rank.node for rank in trial.ranks):
+        caveats.append("The trial ran on several machines, and this runs all of its ranks on one.")
+    gpus = ranks if trial.backend == "nccl" else int(on_gpu)
+    caveats += [f"It needs {gpus} GPU{'s' * (gpus > 1)}."] * on_gpu
+    return Program((launch,), files | {SCRIPT: script}, tuple(caveats), gpus, seconds)
+
+
+def _call(origin: Origin, subject: Subject) -> tuple[dict[str, str], str]:
+    """The files and the code that run a function, a cell or a script."""
+    if origin.form == "script":
+        name = Path(origin.target).name
+        return {name: surroundings.read(origin.target)}, snippets.SCRIPT.format(argv=[name, *origin.args])
+    if subject.cell:
+        return {}, subject.cell
+    names: Any = {name: name for name in FILLED_IN}
+    args, kwargs = fill_in(origin.target, tuple(subject.args), subject.kwargs, names)
+    callee = ast.unparse(ast.Call(ast.parse(subject.target, mode="eval").body, [], [])).removesuffix("()")
+    return {}, f"{callee}({_joined(args, kwargs)})"
+
+
+def _arguments(subject: Subject) -> str:
+    return _joined(subject.args, subject.kwargs)
+
+
+def _joined(args: Sequence[str], kwargs: Any) -> str:
+    named = (f"{name}={text}" if name.isidentifier() else f"**{{{name!r}: {text}}}" for name, text in kwargs.items())
+    return ", ".join([*args, *named])
+
+
+def _everything(subject: Subject) -> str:
+    if subject.cell:
+        names = sorted(effects.of(ast.parse(subject.cell)).reads & subject.namespace.keys())
+        return f"[{', '.join(names)}]"
+    rest = [*subject.args, *subject.kwargs.values()]
+    return f"({', '.join([subject.target, *rest])})" if rest else subject.target
+
+
+def _lightning_batch(origin: Origin, subject: Subject) -> str:
+    (batch,), _ = lightning.as_one_argument((origin.args, origin.kwargs))
+    if origin.args:
+        return subject.args[0] if batch is origin.args[0] else f"({', '.join(subject.args)})"
+    return subject.kwargs.get("batch") or f"dict({_arguments(subject)})"
+
+
+def _with_ranks(statement: Statement, subject: Subject, placement: dict[str, Any]) -> Statement:
+    """A trial turns a Trainer from the notebook into a DDP one. Under torchrun, its arguments have to say so."""
+    if not isinstance(statement.node, (ast.Assign, ast.Expr)) or "Trainer" not in statement.text:
+        return statement
+    node = ast.parse(statement.text).body[0]
+    for call in (part for part in ast.walk(node) if isinstance(part, ast.Call)):
+        built = slicing.resolve(effects.dotted(call.func), subject.namespace)
+        if isinstance(built, type) and issubclass(built, frameworks.lightning_trainers()):
+            own = [k for k in call.keywords if k.arg == "strategy" and not _forks_or_spawns(k.value)]
+            chosen = [ast.keyword(k, ast.Constant(v)) for k, v in placement.items() if not (own and k == "strategy")]
+            call.keywords = [k for k in call.keywords if k.arg not in placement] + own + chosen
+            return Statement(statement.cell, ast.unparse(node), node, statement.dropped)
+    return statement
+
+
+def _forks_or_spawns(strategy: ast.expr) -> bool:
+    return any(word in ast.unparse(strategy) for word in ("notebook", "fork", "spawn", "auto"))
+
+
+def _cells(kept: Sequence[Statement]) -> list[str]:
+    """The statements, in the cells that they were typed in."""
+    cells: dict[int, str] = {}
+    was_block = False
+    for statement in kept:
+        is_block = isinstance(statement.node, (ast.FunctionDef, ast.ClassDef))
+        gap = "\n\n\n" if is_block or was_block else "\n"
+        cells[statement.cell] = (
+            cells.get(statement.cell, f"# In[{statement.cell}]")
+            + (gap if statement.cell in cells else "\n")
+            + statement.text
+        )
+        was_block = is_block
+    return list(cells.values())

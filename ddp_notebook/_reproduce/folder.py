@@ -1,0 +1,77 @@
+"""Drafts a reproduction, verifies and minimises it when asked, and writes its folder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ddp_notebook._errors import WrongCall
+from ddp_notebook._reproduce import documents, minimising, verifying
+from ddp_notebook._reproduce.drafting import Draft, Drafter
+from ddp_notebook._results.comparison import Comparison
+from ddp_notebook._results.report import Report
+from ddp_notebook._results.trial import Trial
+
+_SECONDS_TO_VERIFY = 600  # beside the time that the ranks are given
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: Path
+    repo: str | None
+    verify: bool
+    minimise: bool
+    budget: float
+
+
+def write(result: Report | Trial | Comparison, request: Request, say: Callable[[str], None]) -> tuple[Path, str]:
+    """The notebook's path, and what to tell the user."""
+    badges = documents.badges(request.repo)
+    say("reading the history")
+    drafter = Drafter(result)
+    draft, remarks = drafter.draft(), list[str]()
+    if request.verify or request.minimise:
+        draft, remarks = _verified(drafter, draft, request, say)
+    account = drafter.account(draft, badges, remarks)
+    binder = documents.binder(draft.around.pins)
+    files = draft.program.files | {
+        documents.NOTEBOOK: documents.notebook(draft.program, draft.around.pins, account),
+        "ISSUE.md": documents.issue(account),
+        "binder/environment.yml": binder,
+    }
+    if documents.is_gist(request.repo):  # a gist has no folders
+        files["environment.yml"] = binder
+    files |= {"picture.svg": account.picture} if account.picture else {}
+    _save(request.folder, files)
+    count = len(draft.kept.statements)
+    lines = [
+        f"Wrote {request.folder}: {', '.join(sorted(files))}",
+        *([f"It keeps {count} statement{'s' * (count != 1)} of this kernel's history."] if count else []),
+        *account.remarks,
+        *documents.lists(account),
+        "Nothing was uploaded. Read the files before you share them: no detector finds every secret.",
+    ]
+    return request.folder / documents.NOTEBOOK, "\n".join(lines)
+
+
+def _verified(drafter: Drafter, draft: Draft, request: Request, say: Callable[[str], None]) -> tuple[Draft, list[str]]:
+    if draft.program.gpus and draft.program.gpus > torch.cuda.device_count():
+        return draft, ["Not verified: this machine has too few GPUs."]
+    seconds = _SECONDS_TO_VERIFY + draft.program.seconds
+    verdict = verifying.verify(draft.program, drafter.failure, seconds, lambda doing: say(f"verifying, {doing}"))
+    if not request.minimise:
+        return draft, [verdict.text]
+    if not verdict.same:
+        return draft, [verdict.text, "Not minimised, since the failure did not appear."]
+    draft, told = minimising.minimise(drafter, draft, request.budget, say)
+    return draft, [verdict.text, told]
+
+
+def _save(folder: Path, files: dict[str, str]) -> None:
+    try:
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise WrongCall(f"Cannot write into {folder}: {error.strerror}. Name a folder that you can write.") from error

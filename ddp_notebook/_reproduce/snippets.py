@@ -1,0 +1,239 @@
+"""The code that reproductions are made of. It uses only torch and the standard library."""
+
+INSTALL = """\
+# Installs the versions that the failure was seen with, where others are here.
+import importlib.metadata
+import subprocess
+import sys
+
+PINS = {pins}
+
+
+def is_installed(pin):
+    name, version = pin.split("==")
+    return any(found.version.split("+")[0] == version for found in importlib.metadata.distributions(name=name))
+
+
+if missing := [pin for pin in PINS if not is_installed(pin)]:
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *missing], check=True)"""
+
+FOLDERS = "import os\n\nfor folder in {folders}:\n    os.makedirs(folder, exist_ok=True)"
+
+SEND = {
+    "spawn": """\
+import operator
+import signal
+
+import torch.multiprocessing
+
+# Spawn can hang when its child fails early, so give it a minute. The child only receives the object.
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.alarm(60)
+try:
+    torch.multiprocessing.spawn(operator.is_, args=({obj},), nprocs=1)
+finally:
+    signal.alarm(0)""",
+    "fork": """\
+import operator
+
+import torch.multiprocessing
+
+torch.multiprocessing.start_processes(operator.is_, args=({obj},), nprocs=1, start_method="fork")""",
+    "pickle": "import pickle\n\npickle.loads(pickle.dumps({obj}))",
+    "cloudpickle": """\
+import subprocess
+import sys
+
+import cloudpickle
+
+payload = cloudpickle.dumps({obj})
+loader = [sys.executable, "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)"]
+child = subprocess.run(loader, input=payload, capture_output=True)
+if child.returncode:
+    raise RuntimeError(child.stderr.decode(errors="replace"))""",
+    "deepcopy": "import copy\n\ncopy.deepcopy({obj})",
+    "yaml": "import yaml\n\nyaml.dump({obj})",
+    "checkpoint": 'import torch\n\ntorch.save({obj}, "checkpoint.pt")\ntorch.load("checkpoint.pt")',
+}
+TRAINER_CHECKPOINT = 'import torch\n\n{trainer}.save_checkpoint("checkpoint.pt")\ntorch.load("checkpoint.pt")'
+
+DP_START = """\
+import torch
+
+assert torch.cuda.device_count() >= {count}, "This failure needs {count} GPUs."
+"""
+DP_MODULE = "torch.nn.DataParallel(({model}).cuda())({arguments})"
+DP_LIGHTNING = """\
+
+
+class Step(torch.nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, batch):
+        step = self.module.training_step
+        return step(batch, 0) if step.__code__.co_argcount > 2 else step(batch)
+
+
+torch.nn.DataParallel(Step(({model}).cuda()))({batch})"""
+
+SCRIPT = 'import runpy\nimport sys\n\nsys.argv = {argv!r}\nrunpy.run_path(sys.argv[0], run_name="__main__")'
+
+RANK = """\
+# Each rank runs this file.
+import faulthandler
+import os
+import random
+
+import torch
+import torch.distributed
+
+faulthandler.enable()
+torch.distributed.init_process_group(
+    "{backend}", os.environ.get("INIT_METHOD"), rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])
+)
+{own_group}
+# The notebook built these objects once, so every rank builds the same ones.
+random.seed(0)
+torch.manual_seed(0)
+
+{code}
+
+# From here on, the ranks draw random numbers of their own.
+random.seed()
+torch.seed()
+rank, local_rank, world_size = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+rank_device = {device}
+{watch}
+faulthandler.dump_traceback_later({seconds}, exit=True)  # a rank that hangs prints its stack, and exits
+{run}
+{verdict}"""
+
+OWN_GROUP = """\
+# The code below starts or ends the group itself, perhaps on a port or a backend that this machine lacks.
+torch.distributed.init_process_group = torch.distributed.destroy_process_group = lambda *args, **kwargs: None
+"""
+
+SHARE = '''\
+
+
+def share(value):
+    """This rank's rows."""
+    if isinstance(value, torch.Tensor):
+        return (value.tensor_split(world_size)[rank] if value.dim() else value).to(rank_device)
+    if isinstance(value, (list, tuple)):
+        return [share(item) for item in value]
+    return {key: share(item) for key, item in value.items()} if hasattr(value, "items") else value
+
+
+'''
+RANK_MODULE = """\
+def means(output):
+    if isinstance(output, torch.Tensor):
+        return [output.mean()] if output.is_floating_point() else []
+    if isinstance(output, dict):
+        return means(output["loss"] if output.get("loss") is not None else list(output.values()))
+    return [mean for item in output for mean in means(item)] if isinstance(output, (list, tuple)) else []
+
+
+def train_on(*args, **kwargs):
+    parallel = torch.nn.parallel.DistributedDataParallel(({model}).to(rank_device))
+    optimizer = torch.optim.SGD(parallel.parameters(), lr=0.01)
+    for step in range(3):
+        optimizer.zero_grad()
+        torch.stack(means(parallel(*share(args), **share(kwargs)))).mean().backward()
+        optimizer.step()
+
+
+train_on({arguments})"""
+RANK_LIGHTNING = """\
+from {package} import Trainer
+
+trainer = Trainer({placement}, max_steps=3, limit_val_batches=0, use_distributed_sampler=False)
+trainer.fit({model}, torch.utils.data.DataLoader([share({batch})] * 4, batch_size=None))"""
+
+_WATCH_BATCHES = """\
+
+# Plain torch says nothing about this fault, so note each pass over a loader.
+passes, iterate = [], torch.utils.data.DataLoader.__iter__
+
+
+def noting(loader):
+    passes.append(batches := [])
+    for batch in iterate(loader):
+        parts = batch.values() if hasattr(batch, "values") and not torch.is_tensor(batch) else batch
+        first = batch if torch.is_tensor(batch) else next(iter(parts))
+        batches.append([repr(row.tolist() if torch.is_tensor(row) else row) for row in first])
+        yield batch
+
+
+torch.utils.data.DataLoader.__iter__ = noting
+"""
+_GATHER = "on_ranks = [None] * world_size\ntorch.distributed.all_gather_object(on_ranks, {})\n"
+
+# For each fault that raises nothing: code to run before the target, and a check to run after it.
+SILENT = {
+    "replica-divergence": (
+        """\
+
+# Plain torch says nothing about this fault, so note the weights after each step.
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+sums = []
+register_optimizer_step_post_hook(
+    lambda optimizer, *_: sums.append([p.sum().item() for group in optimizer.param_groups for p in group["params"]])
+)
+""",
+        _GATHER.format("sums")
+        + 'assert all(other == sums for other in on_ranks), "replica-divergence: the ranks\' weights differ"\n',
+    ),
+    "non-finite": (
+        """\
+
+# Plain torch says nothing about this fault, so look at the weights after each step.
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+finite = []
+register_optimizer_step_post_hook(
+    lambda optimizer, *_: finite.extend(p.isfinite().all() for group in optimizer.param_groups for p in group["params"])
+)
+""",
+        'assert all(finite), "non-finite: a weight is NaN or infinite"\n',
+    ),
+    "duplicate-data": (
+        _WATCH_BATCHES,
+        _GATHER.format("{row for batch in max(passes, key=len) for row in batch}")
+        + "repeated = sum(map(len, on_ranks)) - len(set().union(*on_ranks))\n"
+        + 'assert repeated < world_size, f"duplicate-data: {repeated} samples were seen by several ranks"\n',
+    ),
+    "stale-shuffle": (
+        _WATCH_BATCHES,
+        'assert passes.count(max(passes, key=len)) == 1, "stale-shuffle: two epochs had the same order"\n',
+    ),
+}
+
+TORCHRUN = """\
+import os
+import re
+import subprocess
+import sys
+import tempfile
+
+# This is `torchrun --nproc-per-node {ranks} {script}`. The ranks meet through files, so no port is open to the network.
+with tempfile.TemporaryDirectory() as meeting:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    variables = {{"INIT_METHOD": f"file://{{meeting}}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}}
+    variables |= {{"GLOO_SOCKET_IFNAME": loopback{cpu_only}}}
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={{meeting}}/agent", "--rdzv-conf=store_type=file"]
+    command += ["--monitor-interval=1", "{script}"]
+    job = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+log = job.stdout.decode(errors="replace")
+print(log)
+if "Timeout (" in log:
+    raise TimeoutError("The ranks hung until the time limit. Their stacks are above.")
+if job.returncode:
+    errors = re.findall(r"^\\[rank\\d+\\]: [\\w.]+(?:: .*)?$|^Fatal Python error.*", log, re.MULTILINE)
+    raise RuntimeError("\\n".join([f"torchrun exited with {{job.returncode}}.", *errors]))"""
