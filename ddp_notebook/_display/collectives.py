@@ -7,7 +7,7 @@ from ddp_notebook._results.trial import Collective, Rank, Trial
 
 _MOST_COLUMNS = 4
 _MOST_GROUPS = 6
-_ROWS = 6
+_ROWS = 5
 
 
 def section(trial: Trial) -> Section | None:
@@ -28,7 +28,7 @@ def _side_by_side(trial: Trial, group: str, members: list[Rank]) -> list[Block]:
     calls = {rank.rank: {each.number: each for each in rank.collectives if each.group == group} for rank in members}
     numbers = sorted({number for made in calls.values() for number in made})
     partings = [number for made in calls.values() for number, each in made.items() if each.parted]
-    end = numbers.index(min(partings)) + 3 if partings else len(numbers)
+    end = numbers.index(min(partings)) + 2 if partings else len(numbers)
     numbers = numbers[:end][-_ROWS:]
 
     sides = list(alike(members, lambda rank: tuple(calls[rank.rank].get(number) for number in numbers)).values())
@@ -51,5 +51,7 @@ def _cell(calls: dict[int, Collective], number: int) -> Text:
     if number not in calls:
         return Text("not reached" if number > max(calls, default=-1) else "…", "quiet")
     call = calls[number]
-    where = f"{trials.place(call.location)}  {clip(call.location.source, 40)}" if call.location else ""
+    where = trials.place(call.location) if call.location else ""
+    if call.parted and call.location:
+        where += f"  {clip(call.location.source, 36)}"
     return Text(clip(f"{call.operation} {call.tensors}", 60), detail=where, code=True)

@@ -49,14 +49,14 @@ class Folding:
         path = [index, *self.ancestors(index)]
         self.shown.update(path if len(path) <= 3 * _PATH_ENDS else path[:_PATH_ENDS] + path[-_PATH_ENDS:])
 
-    def unfold(self, index: int) -> None:
+    def unfold(self, index: int, most: int = _PAGE) -> None:
         """Show more children: those in trouble first, then the heaviest, then the public ones that hold something."""
 
         def interest(child: int) -> tuple[bool, int, bool, bool]:
             node = self.nodes[child]
             return node.status == "fine", -node.tensor_bytes, node.label.startswith("._"), not self.children[child]
 
-        self.shown.update(sorted(self.hidden(index), key=interest)[:_PAGE])
+        self.shown.update(sorted(self.hidden(index), key=interest)[:most])
 
     def fold(self, index: int) -> None:
         self.shown = {each for each in self.shown if index not in self.ancestors(each)}
@@ -83,7 +83,7 @@ class Folding:
             if sum(self.nodes[each].finding == self.nodes[index].finding for each in self.shown) < _FAULTY_SIBLINGS:
                 self.reveal(index)
         if len(self.shown) == 1 and not faulty:
-            self.unfold(0)
+            self.unfold(0, _PAGE // 2)
         # A stub that stands for a single child saves no room.
         for index, below in self.hanging().items():
             if below and len(self.hidden(index)) == 1 and not any(skipped for _, skipped in below):

@@ -14,7 +14,7 @@ from ddp_notebook._display.wording import alike, clip, count, size
 from ddp_notebook._errors import WrongCall, require_choice
 from ddp_notebook._results.report import Report, Status, Tree
 
-_INK, _FAINT_INK, _EDGE = "#1f2328", "#57606a", "#8c959f"
+_INK, _FAINT_INK, _EDGE, _LINK = "#1f2328", "#57606a", "#8c959f", "#1a9ca6"
 # The kernel lays the picture out and the browser draws it, with other fonts. Monospaced ones agree on their widths.
 _CHARACTER_WIDTH = 0.605  # of the font's size
 _MEASURED_FONT = "Courier"
@@ -185,15 +185,16 @@ def _add_box(dot: graphviz.Digraph, box: _Box, width: float) -> None:
 
 
 def _add_links(dot: graphviz.Digraph, folding: Folding) -> None:
+    """A link is a child that is drawn elsewhere, so a folded node shows none."""
     links = {
         (index, target): label
-        for index in sorted(folding.shown)
+        for index, below in sorted(folding.hanging().items())
         for label, target in folding.nodes[index].links
-        if target in folding.shown and target != index
+        if target in folding.shown and target != index and (below or not folding.children[index])
     }
+    style = {"style": "dashed", "color": _LINK, "arrowhead": "vee", "arrowsize": "0.6", "class": "link"}
     for (index, target), label in list(links.items())[:_MOST_LINKS]:
         tooltip = _text(clip(f"{folding.nodes[index].path}{label} is {folding.nodes[target].path}", 200))
-        style = {"style": "dashed", "arrowhead": "vee", "arrowsize": "0.6", "penwidth": "0.7", "class": "link"}
         dot.edge(f"n{index}", f"n{target}", constraint="false", tooltip=tooltip, **style)
 
 

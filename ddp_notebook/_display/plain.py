@@ -63,6 +63,8 @@ def _table(table: Table) -> str:
     lines: list[Sequence[str]] = [table.head] if any(table.head) else []
     for row in table.rows:
         cells = [cell if isinstance(cell, Text) else Text(cell) for cell in row]
-        lines.append([printable(f"{cell.text}  {cell.detail}".strip()) for cell in cells])
+        lines.append([printable(cell.text) for cell in cells])
+        if any(cell.detail for cell in cells):
+            lines.append([printable(cell.detail) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

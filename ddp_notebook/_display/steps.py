@@ -43,7 +43,7 @@ def section(trial: Trial) -> Section | None:
     blocks: list[Block] = [Text(remark), Image(_plot(trial, shown), description)]
     if len(shown) < len(paces):
         blocks.append(Text(f"The busiest, the median and the idlest of {count(len(paces), 'rank')}.", "quiet"))
-    return Section("Step time", blocks)
+    return Section("Step time", blocks, open=bool(remark))
 
 
 def _parts(step: StepTime) -> tuple[float, ...]:
@@ -60,11 +60,11 @@ def _split(pace: _Pace) -> str:
 
 def _straggler(trial: Trial, paces: list[_Pace]) -> str:
     slowest, *others = paces
-    if not others or len(slowest.rank.steps) < 3:
+    if not others or len(slowest.rank.steps) < 5:
         return ""
     data, compute, waiting = (median(pace.parts[part] for pace in others) for part in range(3))
     lag = slowest.work - data - compute
-    if min(lag, waiting) <= max(0.001, _ALIKE * sum(slowest.parts)):
+    if min(lag, waiting) <= max(0.01, _ALIKE * sum(slowest.parts)):
         return ""
     cause = "loading data" if slowest.parts[0] - data > slowest.parts[1] - compute else "computing"
     who = trials.name(trial, [slowest.rank]).capitalize()

@@ -56,6 +56,8 @@ class WidgetView:
                 self._screens[rank] = Screen(height, self._clock)
             self._screens[rank].write("".join(piece.text for piece in pieces))
             self._log_changed = True
+        if any(rank.state == "debugging" for rank in snapshot.ranks):
+            self._log_due = self._summary_due = 0.0  # No update comes while pdb waits at its prompt.
         with self._widget.hold_sync():
             if self._log_changed and time.monotonic() >= self._log_due:
                 self._draw_log()

@@ -57,8 +57,12 @@ def place(location: Location) -> str:
 
 
 def headline(trial: Trial) -> Headline:
-    where = "one device" if trial.strategy == "single" else count(len(trial.ranks), noun(trial))
-    text = f"{clip(trial.target, 80)} on {where} {_OUTCOMES[trial.outcome]} {duration(trial.seconds)}"
+    text = clip(trial.target, 80)
+    if trial.ranks:
+        where = "one device" if trial.strategy == "single" else count(len(trial.ranks), noun(trial))
+        text += f" on {where} {_OUTCOMES[trial.outcome]} {duration(trial.seconds)}"
+    else:
+        text += " is starting" if trial.outcome == "running" else " did not start"
     if trial.outcome == "running":
         return Headline(text, "busy")
     if trial.findings:

@@ -8,6 +8,7 @@ import pytest
 from display_samples import LOCK, report, tree
 
 from ddp_notebook import _display
+from ddp_notebook._display import picture
 from ddp_notebook._display.folding import Folding
 from ddp_notebook._display.picture import LOOKS
 from ddp_notebook._errors import WrongCall
@@ -99,3 +100,20 @@ def test_names_that_break_graphviz_are_drawn(label):
 def test_an_unchecked_transport_is_refused():
     with pytest.raises(WrongCall, match="Choose from: spawn"):
         report().graph("yaml")
+
+
+def test_random_trees_with_links_draw_every_shown_node_once():
+    rng = random.Random(0)
+    for _ in range(60):
+        size = rng.randint(2, 60)
+        rows = [(None, "obj", "holds-culprit")]
+        for index in range(1, size):
+            links = tuple((".link", rng.randrange(size)) for _ in range(rng.choice([0, 0, 1, 3])))
+            parent = rng.choice([index - 1] * 3 + [rng.randrange(index)])
+            rows.append((parent, f".n{index}", rng.choice(list(LOOKS)), {"links": links, "finding": index % 5}))
+        folding = Folding(tree(*rows))
+        for _ in range(4):
+            rng.choice([folding.unfold, folding.unfold, folding.fold])(rng.choice(sorted(folding.shown)))
+        drawing = ElementTree.fromstring(picture.lay_out(picture.graph(folding)))
+        ids = [group.get("id") for group in drawing.findall(".//{*}g") if "node" in group.get("class", "")]
+        assert sorted(int(each[1:]) for each in ids if each.startswith("n")) == sorted(folding.shown)

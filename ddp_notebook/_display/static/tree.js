@@ -127,7 +127,7 @@ function render({ model, el }) {
   const legend = element(
     "div", { class: "dn-bar dn-legend" },
     ...model.get("legend").map(([name, meaning]) => element("span", { class: name }, meaning)),
-    element("span", {}, "⇢ shared object · sizes are tensor bytes"),
+    element("span", {}, "⇢ shared · sizes: tensors"),
   );
 
   const shape = (id) => canvas.querySelector(`[data-id="${id}"]`);

@@ -3,6 +3,7 @@
 const ALL = "All ranks";
 const STACKS = "Stacks";
 const MOST_RANK_TABS = 8;
+const HUES = [210, 285, 165, 35, 315, 95, 250, 190]; // no red, which would read as an error
 
 function render({ model, el }) {
   let chosen = null; // the title of the tab that the user picked
@@ -22,8 +23,8 @@ function render({ model, el }) {
     stop.textContent = "Stopping…";
   });
   stop.className = "dn-stop";
-  const tools = element("div", { class: "dn-tools" }, filter, stacks, stop);
-  const bar = element("div", { class: "dn-bar" }, tabs, picker, tools);
+  const tools = element("div", { class: "dn-tools" }, picker, filter, stacks, stop);
+  const bar = element("div", { class: "dn-bar" }, tabs, tools);
   const log = element("div", { class: "dn-log", role: "log", "aria-live": "off", tabindex: 0 });
   const panel = element("div", { role: "tabpanel" });
 
@@ -37,6 +38,7 @@ function render({ model, el }) {
     const parts = model.get("summary");
     while (summary.children.length > parts.length) summary.lastChild.remove();
     parts.forEach((html, index) => setHTML(summary.children[index] ?? summary.appendChild(element("div")), html));
+    summary.classList.toggle("dn-steady", model.get("running"));
     stop.hidden = stacks.hidden = !model.get("running");
     stop.disabled = stacks.disabled = !model.get("listening");
     if (stop.disabled) stop.title = stacks.title = "This kernel cannot hear buttons while it runs. Interrupt it instead.";
@@ -77,7 +79,7 @@ function render({ model, el }) {
     const widest = Math.max(0, ...[...names.values()].map((name) => name.length));
     const tag = (rank) => {
       const name = (names.get(rank) ?? `${rank}`).padEnd(widest + 2);
-      return only === undefined ? `<span class="dn-tag" style="--dn-turn:${(210 + rank * 137) % 360}">${name}</span>` : "";
+      return only === undefined ? `<span class="dn-tag" style="--dn-turn:${HUES[rank % HUES.length]}">${name}</span>` : "";
     };
     // A line is escaped HTML, so the words are escaped in the same way before they are looked for.
     const words = element("span", {}, filter.value.toLowerCase()).innerHTML;
