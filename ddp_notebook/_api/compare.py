@@ -42,7 +42,8 @@ def compare(
 
         def run(strategy: str, named: Mapping[str, Any]) -> Trial:
             chosen = dataclasses.replace(options, strategy=strategy)
-            return run_trial(target, args, named, chosen, _Progress(say, strategy))
+            trial = run_trial(target, args, named, chosen, _Progress(say, strategy))
+            return dataclasses.replace(trial, _origin=dataclasses.replace(trial._origin, kwargs=call.kwargs))
 
         comparison = _compare.compare(call, run, say)
     return dataclasses.replace(comparison, _origin=comparison.trials["single"]._origin)

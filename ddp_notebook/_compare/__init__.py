@@ -21,19 +21,19 @@ _SECONDS_FOR_CHECK = 60
 
 
 def compare(call: Call, run: RunTrial, say: Callable[[str], None]) -> Comparison:
+    is_module = isinstance(call.target, torch.nn.Module)
     trials: dict[str, Trial] = {}
     for strategy in verdicts.WHERE:
-        trials[strategy] = run(strategy, call.kwargs)
+        trials[strategy] = run(strategy, {**call.kwargs, PLAN: Plan()} if is_module else call.kwargs)
         if trials[strategy].outcome == "stopped":
             break
-    is_module = isinstance(call.target, torch.nn.Module)
     outcomes = {strategy: verdicts.of_trial(strategy, trials, is_module) for strategy in verdicts.WHERE}
     if all(trial.outcome != "stopped" for trial in trials.values()):
         if is_module:
 
             @functools.cache
             def calm(strategy: str, nprocs: int) -> Trial:
-                return run(strategy, {**call.kwargs, PLAN: Plan(nprocs)})
+                return run(strategy, {**call.kwargs, PLAN: Plan(calm=True, nprocs=nprocs)})
 
             outcomes = {name: numbers.add_to(outcome, trials, calm) for name, outcome in outcomes.items()}
         spawn = _check_spawn(call, say)

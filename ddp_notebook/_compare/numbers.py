@@ -55,7 +55,7 @@ class Step:
         if not values or not all(isinstance(value, dict) and value["metrics"]["losses"] for value in values):
             return None
         loss = sum(value["metrics"]["losses"][0] for value in values) / len(values)
-        parts = {**values[0]["gradient_sketches"], _LOSS: torch.tensor([loss], dtype=torch.float64)}
+        parts = {**values[0]["sketches"], _LOSS: torch.tensor([loss], dtype=torch.float64)}
         return cls(parts, values[0]["tolerance"])
 
     @property

@@ -66,7 +66,8 @@ def _deserted(history: History, waited_at: set[Meeting]) -> Parting | None:
 
 
 def explain(history: History, found: Parting) -> Finding:
-    rows = {rank: _row(history, rank, call, found) for rank, call in found.calls.items()}
+    disputed = _disputed_terms(found)
+    rows = {rank: _row(history, rank, found, disputed) for rank in found.calls}
     if found.how == "left":
         odd = list(found.left)
         some = next(iter(found.calls.values()))
@@ -85,7 +86,7 @@ def explain(history: History, found: Parting) -> Finding:
         "collective-mismatch",
         "error",
         f"{headline}\n\n{wording.table(rows)}{_last_agreed(history, found)}",
-        _fix(found),
+        _fix(found, disputed),
         ranks=tuple(odd),
         locations=wording.locations(stacks),
     )
@@ -124,16 +125,24 @@ def _position(meeting: Meeting) -> str:
     return f"collective {number} of the {'default group' if name == 'default' else f'group of {name}'}"
 
 
-def _row(history: History, rank: int, call: Called, found: Parting) -> tuple[str, ...]:
+def _disputed_terms(found: Parting) -> set[str] | None:
+    """None unless the ranks made one kind of collective, and so can only differ in its terms."""
+    if found.how != "clash" or len({ledger.terms(call)[0] for call in found.calls.values()}) > 1:
+        return None
+    parts = [set(call.terms.split(", ")) for call in found.calls.values()]
+    return set.union(*parts) - set.intersection(*parts)
+
+
+def _row(history: History, rank: int, found: Parting, disputed: set[str] | None) -> tuple[str, ...]:
+    call = found.calls[rank]
     details = [call.operation, call.tensors]
     if call.channel.startswith("pair "):
         source, destination = ledger.ends(call.channel)
         details.append(f"to rank {destination}" if rank == source else f"from rank {source}")
     elif found.how == "ring" and not call.channel.startswith(("default", "any ")):
         details.append(f"of ranks {call.channel.rpartition('@')[2]}")
-    elif found.how == "clash" and len({ledger.terms(each)[0] for each in found.calls.values()}) == 1:
-        shared = set.intersection(*(set(each.terms.split(", ")) for each in list(found.calls.values())[:64]))
-        details += [term for term in call.terms.split(", ") if term not in shared and _is_option(term)]
+    elif disputed is not None:
+        details += [term for term in call.terms.split(", ") if term in disputed and _is_option(term)]
         details += [f"sends {list(call.sends)}, expects {list(call.receives)}"] if call.sends else []
     made_by = f"in {call.library}" if call.library else ""
     remark = _ORIGINS.get(call.origin) or (f"for {call.subject!r}" if call.subject else made_by)
@@ -160,7 +169,7 @@ def _frames(history: History, rank: int, found: Parting) -> tuple[Location, ...]
     return record.at(call.site) if call else ()
 
 
-def _fix(found: Parting) -> str:
+def _fix(found: Parting, disputed: set[str] | None) -> str:
     calls = list(found.calls.values())
     primitives, origins = {call.primitive for call in calls}, {call.origin for call in calls}
     if "new_group" in primitives:
@@ -172,8 +181,8 @@ def _fix(found: Parting) -> str:
             "A blocking send or recv returns only when its peer makes the other half. Start one without waiting:\n"
             "    sending = dist.isend(outgoing, right)\n    dist.recv(incoming, left)\n    sending.wait()"
         )
-    if found.how == "clash" and len({ledger.terms(call)[0] for call in calls}) == 1 and len(origins) == 1:
-        return _fix_for_terms(calls)
+    if disputed is not None and len(origins) == 1:
+        return _fix_for_terms(calls[0], disputed)
     if "buffers" in origins and "gradients" not in origins:
         return (
             "Every rank must run forward through the DDP wrapper equally often. To evaluate on one rank alone, "
@@ -197,16 +206,14 @@ def _fix(found: Parting) -> str:
     )
 
 
-def _fix_for_terms(calls: list[Called]) -> str:
-    parts = [set(call.terms.split(", ")) for call in calls]
-    differing = set.union(*parts) - set.intersection(*parts)
-    if any(map(_is_option, differing)):
+def _fix_for_terms(call: Called, disputed: set[str]) -> str:
+    if any(map(_is_option, disputed)):
         return "Pass the same src, dst and op on every rank."
-    if any(not term.endswith("elements") for term in differing):
+    if any(not term.endswith("elements") for term in disputed):
         return "Give the tensor the same dtype on every rank, as in torch.tensor(values, dtype=torch.float32)."
-    if calls[0].sends:
+    if call.sends:
         return "What a rank sends to a peer must be what that peer expects. Exchange the sizes first."
-    if calls[0].origin != "user":
+    if call.origin != "user":
         return "Ranks are running different DDP models here. Run the same models in the same order on every rank."
     return (
         "Give the tensor the same shape on every rank: agree on the largest size and pad to it, or send Python "

@@ -3,6 +3,7 @@
 import atexit
 import multiprocessing
 import threading
+import weakref
 
 
 def wind_down_pools() -> None:
@@ -14,6 +15,12 @@ def wind_down_pools() -> None:
 def run_exit_handlers() -> None:
     """Errors in handlers go to `sys.unraisablehook`."""
     atexit._run_exitfuncs()
+
+
+def disown_finalizers() -> None:
+    """Keeps existing finalizers from running at exit. torch's take 0.1 s, in every process forked from here."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
 
 
 def keep_multiprocessing_files_in(folder: str) -> None:

@@ -16,6 +16,7 @@ import uuid
 import warnings
 from typing import NoReturn
 
+from ddp_notebook._internals import interpreter
 from ddp_notebook._rank import machine
 from ddp_notebook._rank.supervisor import Supervisor
 
@@ -70,6 +71,8 @@ def _reap() -> bool:
 
 def _preload(names: list[str]) -> None:
     missing = [name for name in names if name not in sys.modules and name not in _unimportable]
+    if not missing:
+        return
     gc.disable()
     for name in missing:
         try:
@@ -77,6 +80,7 @@ def _preload(names: list[str]) -> None:
         except Exception as error:  # a rank that needs it meets the same error, and reports it
             print(f"{name} was not preloaded: {error!r}", file=sys.stderr)
             _unimportable.add(name)
+    interpreter.disown_finalizers()
     gc.freeze()  # so that a rank's collector does not copy the pages that it shares with us
     gc.enable()
 

@@ -21,12 +21,14 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", 
 
 @dataclass(frozen=True)
 class Plan:
-    """Measure the gradients with dropout and BatchNorm switched off, and do not train.
+    """Asks for the first step's gradients in a module's value.
 
-    A single process also measures each share that `nprocs` ranks or replicas would get.
+    `calm` measures them with dropout and BatchNorm switched off, and does not train. A single process
+    then also measures each share that `nprocs` ranks or replicas would get.
     """
 
-    nprocs: int
+    calm: bool = False
+    nprocs: int = 1
 
 
 def sketch(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -69,7 +69,7 @@ def _run_single(module: nn.Module, batch: Batch, plan: gradients.Plan | None, de
         return steps.train(module.to(device), module, batches.to_device(batch, device), update=update)
 
     value = _value(module, train, batch, plan)
-    if plan and (rows := value["rows"]):
+    if plan and plan.calm and (rows := value["rows"]):
 
         @functools.cache
         def measure(*shares: int) -> list[dict[str, Any]]:
@@ -116,7 +116,7 @@ def _unpack(
 
 
 def _value(module: nn.Module, train: Train, batch: Batch, plan: gradients.Plan | None) -> dict[str, Any]:
-    if plan is None:
+    if plan is None or not plan.calm:
         done = train(batch, True)
         value: dict[str, Any] = {"state_dict": module.state_dict()}
     else:
@@ -125,12 +125,8 @@ def _value(module: nn.Module, train: Train, batch: Batch, plan: gradients.Plan |
             done = train(batch, False)
         value = {"switched_off": sorted(switched_off), "drew_random_numbers": gradients.random_state() != before}
     metrics = {"losses": done.losses} | ({"loss": done.losses[-1]} if done.losses else {}) | done.logged
-    return value | {
-        "metrics": metrics,
-        "rows": batches.count_rows(batch),
-        "gradient_sketches": done.gradients,
-        "tolerance": gradients.tolerance(module),
-    }
+    value |= {"metrics": metrics, "rows": batches.count_rows(batch)}
+    return value | ({"sketches": done.gradients, "tolerance": gradients.tolerance(module)} if plan else {})
 
 
 def _without_data_parallel() -> contextlib.AbstractContextManager[Any]:

@@ -65,7 +65,7 @@ class PretendGpus(Gpus, TorchFunctionMode):
 
     def apply(self, parallel: Any, replicas: Sequence[Callable[..., Any]], inputs: Any, kwargs: Any) -> list[Any]:
         """One replica after another, so that every run finds the same."""
-        outputs, outside = [], self.current
+        outputs, outside = list[Any](), self.current
         self.in_replica = True
         try:
             for self.current, replica, args, named in zip(parallel.device_ids, replicas, inputs, kwargs, strict=False):

@@ -1,0 +1,41 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+USE = """
+import pathlib, sys, threading, ddp_notebook as dn
+assert pathlib.Path(dn.__file__).is_relative_to(sys.argv[1])
+assert dn.check({"guard": threading.Lock()}, transport="pickle").findings[0].paths == ("obj['guard']",)
+assert dn.trial(lambda: __import__("ddp_notebook").__file__, nprocs=1).ranks[0].value == dn.__file__
+"""
+
+
+def files_of(package):
+    return {file.relative_to(package) for file in package.rglob("*.*") if "__pycache__" not in file.parts}
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_wheel_built_from_a_git_url_works_outside_the_checkout(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(ROOT / "ddp_notebook", source / "ddp_notebook")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    git = ["git", "-C", source, "-c", "user.name=tests", "-c", "user.email=tests@localhost"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "A copy to install from"]):
+        subprocess.run([*git, *command], check=True)
+    pip = [sys.executable, "-m", "pip", "-q"]
+    wheel = [*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, f"git+{source.as_uri()}"]
+    subprocess.run(wheel, check=True)
+    subprocess.run([*pip, "install", "--no-deps", "--target", target, *tmp_path.glob("*.whl")], check=True)
+
+    installed = files_of(target / "ddp_notebook")
+    assert installed == files_of(source / "ddp_notebook")
+    assert {".js", ".css"} <= {file.suffix for file in installed}
+    subprocess.run(
+        [sys.executable, "-c", USE, target], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}, check=True
+    )
