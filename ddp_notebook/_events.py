@@ -130,6 +130,9 @@ class Profiled(Event):
 # What the probes see.
 
 
+CROSSABLE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter")
+
+
 @dataclass(frozen=True)
 class Called(Event):
     """Sent before a rank enters a collective, since a mismatch can abort it there."""
@@ -146,7 +149,7 @@ class Called(Event):
     receives: tuple[int, ...] = ()
     origin: Origin = "user"
     library: str = ""  # the package and function that made the call, when the user's code did not
-    subject: str = ""  # the key that picked the tensor, in a loop over names
+    subject: str = ""  # the key that picked the tensor, in a loop over names; or one of several DDP models
     branch: tuple[str, ...] = ()  # the arms of `if` statements that the call sits in, as `file:line:arm`
     handling: Failure | None = None  # the exception that is passing through a `finally` or `except`
 
@@ -185,6 +188,7 @@ class Unused(Event):
 class ReadyTwice(Event):
     names: tuple[str, ...]
     site: int
+    taken_for_unused: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,12 @@ def shell() -> Any:
     return ipython.get_ipython() if hasattr(ipython, "get_ipython") and ipython else None
 
 
+def cell_number() -> int | None:
+    """That of the running cell. IPython's own `execution_count` is one ahead in some versions."""
+    running = shell()
+    return len(running.history_manager.input_hist_raw) - 1 if running else None
+
+
 def cell_name(filename: str) -> str | None:
     """`In[7]` for the file name under which a cell was compiled; None for any other file."""
     if filename in _adopted:

@@ -41,7 +41,7 @@ def check(
     if before is not None:
         since = "the earlier report" if isinstance(against, Report) else str(against)
         report = dataclasses.replace(report, changes=changes.between(before, report, since))
-    return dataclasses.replace(report, _origin=Origin(obj, cell=getattr(_sources.shell(), "execution_count", None)))
+    return dataclasses.replace(report, _origin=Origin(obj, cell=_sources.cell_number()))
 
 
 def _transports(transport: object) -> list[str]:

@@ -92,8 +92,7 @@ def _run(
     from ddp_notebook._trial import run, shipping
 
     call = shipping.make_call(target, args, kwargs)
-    running = _sources.shell()
-    cell = len(running.history_manager.input_hist_raw) - 1 if running else None
+    cell = _sources.cell_number()
     if isinstance(target, (str, os.PathLike)):
         origin = Origin(Path(call.target.path), call.args, form="script", cell=cell)
     else:

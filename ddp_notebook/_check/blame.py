@@ -6,16 +6,21 @@ import itertools
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from ddp_notebook._check import anatomy, causes, definitions
 from ddp_notebook._check.anatomy import Step
+from ddp_notebook._check.definitions import is_users_object
 from ddp_notebook._check.graph import Graph, Place
 from ddp_notebook._check.survey import Fault
 from ddp_notebook._internals import lightning_state, torch_pickling
 
 _PASSAGES = (tuple, list, dict, set, frozenset, collections.deque, types.MethodType, types.BuiltinMethodType)
-_WORK = (("torch.nn", "Module"), ("torch.optim", "Optimizer"), ("torch.utils.data", "Dataset"))
+_WORK = (
+    ("torch.nn", "Module"),
+    ("torch.optim", "Optimizer"),
+    ("torch.utils.data", "Dataset"),
+    ("torch.utils.data", "DataLoader"),
+)
 _KEEP_THEIR_KIND = frozenset({"held-lock", "started-threads", "shared-handle", "bad-descriptor", "refused-global"})
 _INNER_WORKINGS = (_KEEP_THEIR_KIND | causes.BY_NAME | {"unpicklable", "load-failure"}) - {
     "refused-global",
@@ -89,7 +94,11 @@ def _edge_to(place: Place) -> Edge | None:
 
 def _library_owners(site: Culprit, edge: Edge | None, holders: set[Place]) -> Iterator[Edge]:
     """The objects above a fault whose library put it there, from the nearest up."""
-    if site.kind not in _INNER_WORKINGS or torch_pickling.is_tensor(site.target.obj) or _is_users(site.source.obj):
+    if (
+        site.kind not in _INNER_WORKINGS
+        or torch_pickling.is_tensor(site.target.obj)
+        or is_users_object(site.source.obj)
+    ):
         return
     while edge:
         owner, step = edge
@@ -102,10 +111,6 @@ def _library_owners(site: Culprit, edge: Edge | None, holders: set[Place]) -> It
 
 def _is_passage(obj: object) -> bool:
     return anatomy.is_a(obj, _PASSAGES) and definitions.is_standard(type(obj))
-
-
-def _is_users(obj: Any) -> bool:
-    return definitions.is_users(obj if definitions.is_definition(obj) else type(obj))
 
 
 def _maker(kind: type, name: str) -> type | None:
@@ -203,5 +208,5 @@ def _mends(outer: Culprit, inner: Culprit) -> bool:
     if outer.kind == "unpicklable":
         return same or outer.target is outer.source
     if outer.kind == "failing-hook" and not definitions.has_users_hook(outer.target.obj):
-        return same or (inner.kind in causes.BY_NAME and not _is_users(inner.source.obj))
+        return same or (inner.kind in causes.BY_NAME and not is_users_object(inner.source.obj))
     return same and (inner.is_handle or outer.kind in ("failing-hook", "malformed", inner.kind))

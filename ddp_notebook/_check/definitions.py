@@ -41,6 +41,12 @@ def is_users(definition: Any) -> bool:
     return _is_users_class(definition)
 
 
+def is_users_object(obj: Any) -> bool:
+    """Whether the user wrote `obj`, the function that it wraps, or its class."""
+    obj = obj if is_definition(obj) else anatomy.namespace(obj).get("__wrapped__", obj)
+    return is_users(obj if is_definition(obj) else type(obj))
+
+
 @functools.cache
 def _is_users_class(kind: type) -> bool:
     package = package_of(kind)
@@ -72,6 +78,8 @@ def _has_users_hook(kind: type) -> bool:
 
 def _methods(kind: type) -> Iterator[types.FunctionType]:
     for value in list(vars(kind).values()):
+        if type(value) is functools.partialmethod:
+            value = value.func
         for function in (value.fget, value.fset) if type(value) is property else (value,):
             while type(function) is types.FunctionType:
                 yield function

@@ -90,7 +90,11 @@ class Graph:
     def _name_parts(self, place: Place) -> list[Part]:
         """Match what the transport took from an object with the attributes and items that hold it."""
         obj, visit = place.obj, place.visit
-        natural = [part for part in anatomy.parts(obj, visit.kept) if type(part[1]) not in anatomy.ATOMS]
+        natural = [
+            (step, value)
+            for step, value in anatomy.parts(obj, visit.kept)
+            if type(value) not in anatomy.ATOMS and step.attribute != "__objclass__"  # an enum member's own class
+        ]
         own = {id(value) for _, value in natural}
         met, unnamed, keys = self._unwrap(visit, own)
         named = [part for part in natural if id(part[1]) in met]

@@ -1,6 +1,7 @@
 """Joins culprits that are one thing to change, and lists their paths."""
 
 import collections
+import itertools
 import types
 from collections.abc import Iterator
 
@@ -54,6 +55,14 @@ def _likenesses(
         yield "owner", target
     owner = target.parent
     if owner and target.step.attribute and not definitions.is_definition(owner.obj):
+        if kind == "local-definition" and anatomy.is_a(owner.obj, collections.defaultdict):
+            nested = itertools.takewhile(lambda place: anatomy.is_a(place.obj, dict), owner.lineage())
+            yield "factory", [place for place in nested if anatomy.is_a(place.obj, collections.defaultdict)][-1]
+        is_leftover = kind == "non-leaf-tensor" or (
+            kind == "local-definition" and not definitions.is_users_object(source)
+        )
+        if is_leftover and not definitions.is_standard(type(owner.obj)):
+            yield "leftovers", kind, owner
         own_class = definitions.is_users(type(owner.obj))
         is_module = anatomy.is_from(owner.obj, "torch.nn", "Module")
         if own_class or is_module:

@@ -38,8 +38,9 @@ def diagnose(history: History, outcome: Outcome, lost: Sequence[Finding] = ()) -
         ending = stall.find(history, outcome)
     ending = exceptions.with_aftermath(history, ending)
     broken = non_finite.find(history)
-    silent = [*crossed.find(history), *([] if unreduced else divergence.find(history)), *data.find(history)]
-    findings = (*broken, *ending, *history.found(), *silent, *exceptions.in_cleanup(history))
+    drifts = [] if unreduced or crossed.mixed_gradients(history) else divergence.find(history)
+    silent = [*crossed.find(history), *drifts, *data.find(history)]
+    findings = (*broken, *ending, *history.found(), *silent, *exceptions.in_cleanup(history, ending))
     return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
 
 

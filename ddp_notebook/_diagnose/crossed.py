@@ -5,6 +5,20 @@ from ddp_notebook._diagnose.history import History
 from ddp_notebook._findings import Finding, Location
 
 _SHOWN = 2
+_FOR_CALLS = (
+    "Make the calls in one order on every rank. The order of a set, or of a dict that was filled as data came, can "
+    "differ between processes:\n    for name in sorted(metrics):\n        dist.all_reduce(metrics[name])\n"
+    "With Lightning, call self.log in the same order on every rank."
+)
+_FOR_MODELS = (
+    "Run the models' backward passes in one order on every rank, or give each model a group of its own:\n"
+    "    DistributedDataParallel(model, process_group=dist.new_group())"
+)
+
+
+def mixed_gradients(history: History) -> bool:
+    crossing = history.ledger.crossing
+    return crossing is not None and any(call.origin == "gradients" for call in crossing.meetings[0].values())
 
 
 def find(history: History) -> list[Finding]:
@@ -34,9 +48,7 @@ def find(history: History) -> list[Finding]:
             f"The ranks made the same {operation} calls in a different order, so unrelated values were combined.\n"
             "Collectives are paired by their order alone, and these had equal shapes, so nothing failed.\n\n"
             + "\n".join(tables),
-            "Make the calls in one order on every rank. The order of a set, or of a dict that was filled as data "
-            "came, can differ between processes:\n    for name in sorted(metrics):\n"
-            "        dist.all_reduce(metrics[name])\nWith Lightning, call self.log in the same order on every rank.",
+            _FOR_MODELS if mixed_gradients(history) else _FOR_CALLS,
             ranks=tuple(wording.odd_ranks({rank: history.ledger.purpose(rank, call) for rank, call in first.items()})),
             locations=wording.locations(stacks),
         )

@@ -9,6 +9,8 @@ from ddp_notebook._events import Epoch, Meeting, members
 from ddp_notebook._findings import Finding, Location, name_ranks
 
 Epochs = Mapping[int, Epoch]  # by rank
+Pair = tuple[tuple[int, int], tuple[int, int]]  # two samples, each as its rank and its position there
+_CHANCE = 1e-5
 _NO_COINCIDENCE = 12  # indices; two honest shuffles of so many agree once in 479 million times
 _SAMPLER = (
     "    sampler = DistributedSampler(dataset)\n    loader = DataLoader(dataset, batch_size, sampler=sampler)\n"
@@ -65,11 +67,17 @@ def _overlap(history: History, epochs: Epochs) -> Finding | None:
         for position, index in enumerate(epoch.indices):
             if (owner := owners.setdefault(index, (rank, position)))[0] != rank:
                 shared.append((owner, (rank, position)))
+    are_alike = _samplers_agree(epochs)
     if len(shared) <= max(padding, 0) or not _is_same_data(epochs, shared):
+        shared = _equal_samples(epochs, max(padding, 0)) if are_alike and some.shuffled else []
+    if not shared:
         return None
     ranks = sorted({rank for pair in shared for rank, _ in pair})
     count = f"{len(shared)} of the first {sum(len(epoch.indices) for epoch in epochs.values())} samples are repeats"
-    if some.settings:
+    if are_alike:
+        why = f"{count}. The ranks' DistributedSamplers agree, but their data sets are in different orders."
+        fix = "Build the same data set on every rank: sort lists of files, and seed random_split and any shuffle alike."
+    elif some.settings:
         names = [name for name in ("seed", "epoch") if len({dict(e.settings).get(name) for e in epochs.values()}) > 1]
         rows = {rank: (_settings(epoch, *names or ("rank", "num_replicas")),) for rank, epoch in epochs.items()}
         why = f"{count}, and as many are never seen. The ranks' DistributedSamplers disagree:\n\n{wording.table(rows)}"
@@ -80,7 +88,25 @@ def _overlap(history: History, epochs: Epochs) -> Finding | None:
     return _finding(history, "duplicate-data", ranks, epochs[ranks[0]], "train on shards that overlap", why, fix)
 
 
-def _is_same_data(epochs: Epochs, shared: list[tuple[tuple[int, int], tuple[int, int]]]) -> bool:
+def _samplers_agree(epochs: Epochs) -> bool:
+    shared = {_settings(epoch, "seed", "epoch", "num_replicas") for epoch in epochs.values()}
+    return len(shared) == 1 and len({_settings(epoch, "rank") for epoch in epochs.values()}) == len(epochs) > 1
+
+
+def _equal_samples(epochs: Epochs, padding: int) -> list[Pair]:
+    """Samples that two ranks both have, if chance is ruled out: a shuffle would put some true twins on one rank."""
+    owners: dict[tuple[float, ...], tuple[int, int]] = {}
+    shared = []
+    for rank, epoch in epochs.items():
+        samples = list(zip(*epoch.rows, strict=True))
+        if len(set(samples)) < len(samples):
+            return []
+        shared += [(owners[sample], (rank, position)) for position, sample in enumerate(samples) if sample in owners]
+        owners |= {sample: (rank, position) for position, sample in enumerate(samples)}
+    return shared if (1 - 1 / len(epochs)) ** max(len(shared) - padding, 0) < _CHANCE else []
+
+
+def _is_same_data(epochs: Epochs, shared: list[Pair]) -> bool:
     """Whether some part of the samples, such as the label, agrees at every shared index without being constant."""
     for column in range(min(len(epoch.rows) for epoch in epochs.values())):
         pairs = [tuple(epochs[rank].rows[column][position] for rank, position in pair) for pair in shared]

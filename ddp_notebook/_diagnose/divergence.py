@@ -34,7 +34,7 @@ def _cause(drift: Drift, backward: str) -> tuple[str, str]:
     if set(drift.names) <= set(drift.tracked.outside):
         return (
             "DDP does not hold these parameters, so it neither broadcasts them nor averages their gradients. They "
-            "were added or unfrozen after the model was wrapped, or live outside it.",
+            "were added, replaced or unfrozen after the model was wrapped, or live outside it.",
             "Make them trainable parts of the module before DistributedDataParallel(module), or wrap their module in "
             "a DDP of its own. If each rank is meant to have its own, nothing is wrong.",
         )

@@ -72,12 +72,14 @@ def with_aftermath(history: History, findings: list[Finding]) -> list[Finding]:
     return [dataclasses.replace(findings[0], aftermath="\n".join(lines[:_MAX_FINDINGS])), *findings[1:]]
 
 
-def in_cleanup(history: History) -> list[Finding]:
+def in_cleanup(history: History, told: list[Finding]) -> list[Finding]:
     """Errors in `finally` blocks and exit handlers: beside the real failure, never in its place."""
     alike: dict[tuple[object, ...], tuple[Failure, list[int]]] = {}
     for rank, record in enumerate(history.ranks):
         for failure in (entry.failure for entry in record.raised if entry.phase == "cleanup"):
-            alike.setdefault((failure.type, failure.frames), (failure, []))[1].append(rank)
+            # An exception that was stuck behind a collective comes out once more when its rank is stopped.
+            if not any(rank in each.ranks and _is_about(each, failure) for each in told):
+                alike.setdefault((failure.type, failure.frames), (failure, []))[1].append(rank)
     return [
         dataclasses.replace(
             _finding(failure, ranks, "While cleaning up, "),
@@ -86,6 +88,10 @@ def in_cleanup(history: History) -> list[Finding]:
         )
         for failure, ranks in list(alike.values())[:_MAX_FINDINGS]
     ]
+
+
+def _is_about(finding: Finding, failure: Failure) -> bool:
+    return f"raised {failure.type}" in finding.message and finding.locations[:1] == failure.frames[-1:]
 
 
 def _finding(failure: Failure, ranks: list[int], opening: str = "") -> Finding:

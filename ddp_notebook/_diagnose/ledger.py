@@ -11,7 +11,6 @@ from ddp_notebook._findings import Location
 Calls = Mapping[int, Called]  # by rank
 _MAX_OPEN = 20_000
 _CROSSING_WINDOW = 32
-_SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Ledger:
         self.clash: Meeting | None = None  # the first at which ranks disagree; it stays open
         self.crossing: Crossing | None = None
         self.listens_to_anyone: set[int] = set()
+        self._groups: dict[str, tuple[int, Called]] = {}
         self._unlike: dict[str, collections.deque[Calls]] = {}
 
     def enter(self, rank: int, call: Called) -> None:
@@ -44,6 +44,8 @@ class Ledger:
             first = next(iter(calls.values()))
             if terms(call) != terms(first) or _transposed(call, first) or (is_complete and miscounted(calls)):
                 self.clash = meeting
+            elif call.primitive == "new_group":
+                self._compare_groups(rank, call, calls)
         if meeting == self.clash:
             return
         if is_complete:
@@ -52,6 +54,16 @@ class Ledger:
                 self._look_for_crossing(calls)
         elif len(self.open) > _MAX_OPEN:
             del self.open[next(old for old in self.open if old != self.clash)]
+
+    def _compare_groups(self, rank: int, call: Called, calls: dict[int, Called]) -> None:
+        """torch numbers groups as they are made. Two of one number share their keys in the store, and hang or mix."""
+        if len(_events.members(call.channel)) > 1:
+            other_rank, other = self._groups.setdefault(call.channel.partition("@")[0], (rank, call))
+            if other.channel != call.channel:
+                calls.update(self.open.get((other.channel, other.number), {other_rank: other}))
+                self.clash = call.channel, call.number
+            elif len(self._groups) > _MAX_OPEN:
+                del self._groups[next(iter(self._groups))]
 
     def is_matchable(self, channel: str) -> bool:
         """A receive from any source can take any send, so sends to that rank cannot be paired."""
@@ -65,11 +77,14 @@ class Ledger:
 
     def purpose(self, rank: int, call: Called) -> tuple[str, ...]:
         """What a call is for, by the text of the lines that led to it. Equal text on other lines is the same."""
+        if call.origin == "gradients":
+            return (call.subject,)
         return call.subject, *(frame.source for frame in self._frames(rank, call.site))
 
     def _look_for_crossing(self, calls: Calls) -> None:
         some = next(iter(calls.values()))
-        if some.primitive not in _SYMMETRIC or any(call.origin != "user" for call in calls.values()):
+        origins = {call.origin for call in calls.values()}
+        if some.primitive not in _events.CROSSABLE or origins not in ({"user"}, {"gradients"}):
             return
         if len({self.purpose(rank, call) for rank, call in calls.items()}) == 1:
             return
@@ -88,8 +103,11 @@ class Ledger:
                 return
 
     def _is_by_design(self, meetings: tuple[Calls, ...]) -> bool:
-        """Ranks that take turns in the two arms of one `if` play roles, and are not out of order."""
+        """Ranks that take turns in the two arms of one `if` play roles. So do ranks that are the root in turn."""
         calls = list(meetings[0].values())
+        settings = {call.terms for each in meetings for call in each.values()}
+        if len(settings) > 1 and any("root" in each for each in settings):
+            return True
         if len({call.subject for call in calls}) > 1:
             return False
         visited = [{arm for each in meetings for arm in each[rank].branch} for rank in meetings[0]]

@@ -139,7 +139,7 @@ def _row(history: History, rank: int, found: Parting, disputed: set[str] | None)
     if call.channel.startswith("pair "):
         source, destination = ledger.ends(call.channel)
         details.append(f"to rank {destination}" if rank == source else f"from rank {source}")
-    elif found.how == "ring" and not call.channel.startswith(("default", "any ")):
+    elif call.primitive == "new_group" or (found.how == "ring" and not call.channel.startswith(("default", "any "))):
         details.append(f"of ranks {call.channel.rpartition('@')[2]}")
     elif disputed is not None:
         details += [term for term in call.terms.split(", ") if term in disputed and _is_option(term)]

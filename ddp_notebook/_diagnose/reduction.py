@@ -9,6 +9,20 @@ from ddp_notebook._findings import Finding, name_ranks
 
 _TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
 _UNFINISHED = re.compile(r"Expected to have finished reduction|has parameters that were not used in producing")
+_TWO_GRADIENTS = (
+    "got two gradients for one forward pass",
+    "DDP reduces each parameter once. A second gradient comes from a layer that runs under several reentrant "
+    "checkpoints, from a second backward call, or from using the parameter outside forward.",
+    "Use checkpoint(..., use_reentrant=False), and add the losses up for a single backward call. If the graph is the "
+    "same in every step, DistributedDataParallel(model, static_graph=True) also works.",
+)
+_TAKEN_FOR_UNUSED = (
+    "was marked ready as unused, and then got a gradient",
+    "With find_unused_parameters=True, DDP counts only what leads to forward's outputs. It misses a parameter that "
+    "the loss uses outside forward, or that sits in a reentrant checkpoint.",
+    "Use the parameter inside forward and return the result, use checkpoint(..., use_reentrant=False), or turn "
+    "find_unused_parameters off.",
+)
 
 
 def is_reducers_error(failure: Failure) -> bool:
@@ -30,20 +44,10 @@ def _ready_twice(history: History) -> list[Finding]:
         return []
     stacks = [history.ranks[rank].at(event.site) for rank, event in twice.items()]
     names = list(dict.fromkeys(name for event in twice.values() for name in event.names))
-    return [
-        Finding(
-            "marked-ready-twice",
-            "error",
-            f"{wording.listing(names)} got two gradients for one forward pass on {name_ranks(twice)}"
-            f"{wording.at(stacks[0])}.{wording.quote(stacks[0])}\n"
-            "DDP reduces each parameter once. A second gradient comes from a layer that runs under several "
-            "reentrant checkpoints, from a second backward call, or from using the parameter outside forward.",
-            "Use checkpoint(..., use_reentrant=False), and add the losses up for a single backward call. If the "
-            "graph is the same in every step, DistributedDataParallel(model, static_graph=True) also works.",
-            ranks=tuple(twice),
-            locations=wording.locations(stacks),
-        )
-    ]
+    what, why, fix = _TAKEN_FOR_UNUSED if all(event.taken_for_unused for event in twice.values()) else _TWO_GRADIENTS
+    where = f"on {name_ranks(twice)}{wording.at(stacks[0])}.{wording.quote(stacks[0])}"
+    message = f"{wording.listing(names)} {what} {where}\n{why}"
+    return [Finding("marked-ready-twice", "error", message, fix, (), tuple(twice), wording.locations(stacks))]
 
 
 def _unused(history: History) -> list[Finding]:

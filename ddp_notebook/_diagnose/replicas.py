@@ -55,12 +55,15 @@ class Replicas:
             # After training, one rank may rightly load or convert its weights; so the end only clears.
             if names and some.moment != "end" and (model not in self._resynced or drift.has_different_settings):
                 self.drifts[model] = drift
-        elif self._has_healed(earlier, set(tracked.names) - set(names), some):
+        elif self._has_healed(earlier, tracked, names, some):
             # The user brings the replicas together themselves, as local SGD does.
             del self.drifts[model]
             self._resynced.add(model)
 
     @staticmethod
-    def _has_healed(drift: Drift, equal: set[str], now: Weights) -> bool:
+    def _has_healed(drift: Drift, tracked: Tracked, differing: tuple[str, ...], now: Weights) -> bool:
+        # A layer that was replaced after wrapping has the names of the one that DDP still holds.
+        namesakes = set(drift.tracked.outside) - set(tracked.outside)
+        equal = set(tracked.names) - set(differing) - namesakes
         sees_as_much = now.whole or not drift.some.whole
         return sees_as_much and equal.issuperset(drift.names) and not drift.has_different_settings

@@ -2,8 +2,11 @@
 
 import atexit
 import multiprocessing
+import os
 import threading
 import weakref
+
+_LONGEST_FOLDER = 85  # bytes; past that, a socket's path in it is too long, and a worker's batches never arrive
 
 
 def wind_down_pools() -> None:
@@ -25,4 +28,5 @@ def disown_finalizers() -> None:
 
 def keep_multiprocessing_files_in(folder: str) -> None:
     """A killed DataLoader worker would otherwise leave its `pymp-*` folder behind."""
-    multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+    if len(os.fsencode(folder)) <= _LONGEST_FOLDER:
+        multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]

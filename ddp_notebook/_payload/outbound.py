@@ -12,6 +12,7 @@ import cloudpickle
 
 from ddp_notebook import _sources
 from ddp_notebook._internals import frameworks, hugging_face_trainer
+from ddp_notebook._payload import code
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
@@ -36,14 +37,15 @@ def pack(content: object) -> Packed:
     pickler.dump(content)
     # The pickler's memo outlives a dump, so this second pickle only refers to objects in the first.
     definitions, found = tuple(pickler.definitions), tuple(pickler.framework_objects)
-    pickler.dump((definitions, found, pickler.global_names()))
+    pickler.dump((definitions, found, pickler.global_names(), code.submodules_named(pickler.packages, pickler.codes)))
     return Packed(file.getvalue(), pickler.cells, _classes(definitions), found)
 
 
 def unpack(data: bytes) -> Unpacked:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     content = unpickler.load()
-    definitions, found, names = unpickler.load()
+    definitions, found, names, submodules = unpickler.load()
+    code.import_submodules(submodules)
     # torch.save and object collectives use plain pickle, which looks for a cell's class in `__main__`.
     vars(sys.modules["__main__"]).update({name: definitions[index] for name, index in names.items()})
     return Unpacked(content, _classes(definitions), found)
@@ -59,6 +61,8 @@ class _Pickler(TensorPickler):
         self.cells: dict[str, tuple[str, str]] = {}
         self.definitions: list[type | types.FunctionType] = []
         self.framework_objects: list[object] = []
+        self.packages: list[str] = []
+        self.codes: list[types.CodeType] = []
         self._framework_types = frameworks.process_bound_types()
         self._stand_ins: dict[int, object] = {}
         self._filenames: dict[str, str] = {}
@@ -74,6 +78,7 @@ class _Pickler(TensorPickler):
         if id(obj) in self._stand_ins:
             return same, (self._stand_ins[id(obj)],)
         if isinstance(obj, types.CodeType):
+            self.codes.append(obj)
             # cloudpickle 3.1.3 replaces every file name by "<dynamic-code>".
             return _rebuild_code, (*cloudpickle.Pickler.dispatch_table[kind](obj), self._ship(obj.co_filename))
         if issubclass(kind, (type, types.FunctionType)):
@@ -83,7 +88,12 @@ class _Pickler(TensorPickler):
             self.framework_objects.append(obj)
             if issubclass(kind, frameworks.hugging_face_trainers()):
                 self._stand_ins |= hugging_face_trainer.stand_ins(obj)
-        return super().reducer_override(obj)
+        elif type(obj) is types.ModuleType and "__path__" in vars(obj):
+            self.packages.append(obj.__name__)
+        reduced = super().reducer_override(obj)
+        if type(obj) is types.FunctionType:
+            code.add_globals_of_class_bodies(obj, reduced)
+        return reduced
 
     def _ship(self, filename: str) -> str:
         """In a rank a cell's file is called `In[7]`, so that warnings, tracebacks and pdb all say so."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import signal
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -50,6 +52,12 @@ def _unrecorded() -> Iterator[None]:
         torch_distributed.record_operators(True)
 
 
+def _is_from_a_signal_handler(error: Exception) -> bool:
+    """Such an error only happened to strike during a probe, and is meant for the user's code."""
+    handlers = {id(getattr(signal.getsignal(number), "__code__", None)) for number in signal.valid_signals()}
+    return any(id(frame.f_code) in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
     """Probes read the user's objects, which can do anything. An error turns the probe off, and is reported."""
 
@@ -64,6 +72,8 @@ def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
                 with _unrecorded():
                     return function(*args, **kwargs)
             except Exception as error:
+                if _is_from_a_signal_handler(error):
+                    raise
                 stand_down(probe, f"{type(error).__name__}: {str(error)[:200]}")
                 return None
 

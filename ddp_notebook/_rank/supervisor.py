@@ -48,7 +48,7 @@ class Supervisor:
         self._children: dict[int, _Child] = {}
         self.launch = wire.loads(Launch, wire.read(link).body)
         self._payload = [wire.read(link).body]
-        self._scratch = tempfile.mkdtemp(prefix="ddp-notebook-")
+        self._scratch = tempfile.mkdtemp(prefix="ddp-")  # short, since sockets are made in it
 
     def run(self, ranks: Mapping[int, Mapping[str, str]], after_fork: Callable[[], object] = lambda: None) -> NoReturn:
         """`ranks` gives each rank's own environment variables. `after_fork` may start threads."""

@@ -136,8 +136,11 @@ class _Reader(ast.NodeVisitor):
 
     def visit_For(self, node: ast.For) -> None:
         self._assign(node.target, node.iter)
+        outside = set(self._hidden)
+        self._hidden.update(part.id for part in ast.walk(node.target) if isinstance(part, ast.Name))
         for statement in (*node.body, *node.orelse):
             self.visit(statement)
+        self._hidden = outside
 
     def visit_Expr(self, node: ast.Expr) -> None:
         self._discarded = node.value

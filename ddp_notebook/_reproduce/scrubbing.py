@@ -13,6 +13,7 @@ _SECRET_NAME = re.compile(
 )
 _MAYBE_SECRET_NAME = re.compile(r"(?i)(?:token|key)s?\W*$")  # `eos_token` and `sort_key` are no secrets
 _NAMED_VALUE = re.compile(r"""([\w-]+)["']?\]?(?:\s*:\s*str)?\s*[=:]\s*(?:[rbf]?(["'])(.+?)\2|([\w.+/~-]{8,}))""")
+_VARIABLE = re.compile(r"[A-Za-z]+\d?(?:[_.][A-Za-z]+\d?)+_?\d*")
 # What machine learning uses and detect-secrets 1.5 does not know.
 _MORE_TOKENS = {
     "Hugging Face token": r"\b(hf_[A-Za-z0-9]{20,})",
@@ -78,7 +79,7 @@ class Scrubber:
         for detector in self._detectors:
             self._add(_detected(detector, line), detector.secret_type)
         for name, _, quoted, bare in _NAMED_VALUE.findall(line):
-            if quoted or _looks_random(bare):
+            if quoted or (_looks_random(bare) and not _VARIABLE.fullmatch(bare)):
                 self.learn_named([(name, quoted or bare)])
 
 

@@ -73,6 +73,7 @@ class _Flow:
         self._current: dict[str, list[_Value]] = {}
         self._uses: dict[Statement, set[_Value]] = {}
         self._missing: dict[Statement, set[str]] = {}
+        self._handed_over: dict[Statement, list[Body]] = {}  # callbacks, which read their globals later
         self._settings: list[Statement] = []
         self._variables: dict[Statement, list[str]] = {}  # statements that set environment variables, with their names
         read = {statement: self._effects(statement) for statement in history}
@@ -101,7 +102,8 @@ class _Flow:
         return Slice(ordered, frozenset(name for name in missing - defined if name in self._namespace))
 
     def _required_by(self, statement: Statement) -> Iterator[Statement]:
-        for value in self._uses[statement]:
+        later = self._values(name for body in self._handed_over.get(statement, ()) for name in body.free())
+        for value in self._uses[statement] | later:
             yield value.made_by
             yield from value.changed_by
             if isinstance(value.made_by.node, (ast.ClassDef, ast.FunctionDef)):
@@ -123,6 +125,9 @@ class _Flow:
             for name in of.binds:
                 self._current.pop(name, None)
             return  # a check or a trial changes nothing, and a reproduction cannot make one
+        passed = self._values(name for call in of.calls if call.discarded for name in call.arguments)
+        if any(call.discarded for call in of.calls):
+            self._handed_over[statement] = [*of.bodies, *(body for value in passed for body in value.bodies)]
         made = {name: _Value(name, statement) for name in of.binds | of.may_bind}
         copies = any(call.path[-1] == "deepcopy" for call in of.calls)
         for name, value in made.items():
@@ -166,9 +171,10 @@ class _Flow:
         """Mark what `of` may change, apart from its `own` variables. Returns the globals that its calls may rebind."""
 
         def mark(names: Iterable[str], through_holders: bool) -> None:
-            wholes = _wholes(names, of.parts, of.reads - own)
-            for value in self._values(wholes):
-                _mark(value, statement, through_holders)
+            named = set(names)
+            for value in self._values(_wholes(named, of.parts, of.reads - own)):
+                if value.name in named or not isinstance(value.live, types.ModuleType):  # not just made by it
+                    _mark(value, statement, through_holders)
 
         rebound: set[str] = set()
         for name, depth in of.stores:

@@ -13,8 +13,7 @@ MAGIC = "%%ddp_trial"
 
 def cell_target(source: str, namespace: dict[str, Any]) -> Cell:
     """`source` is the cell without its first line. Its value is that of its last expression."""
-    running = _sources.shell()
-    name = f"In[{len(running.history_manager.input_hist_raw) - 1}]" if running else "In[0]"
+    name = f"In[{_sources.cell_number() or 0}]"
     filename = f"<ddp_trial {name} {abs(hash(source)):x}>"
     _sources.adopt_cells({filename: (name, f"{MAGIC}\n{source}")})
     try:

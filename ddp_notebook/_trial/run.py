@@ -86,7 +86,8 @@ class _Running:
         findings = [*_diagnose.diagnose(history, outcome, lost)]
         if unloaded := [entry.failure for record in history.ranks for entry in record.raised if entry.phase == "load"]:
             missing = re.search(r"No module named '([\w.]+)'", unloaded[0].message)
-            findings = shipping.explain(call, missing[1] if missing else "") + findings
+            if causes := shipping.explain(call, missing[1] if missing else ""):
+                findings = causes + [finding for finding in findings if finding.kind != "exception"]
         values = [self._value(rank, packed, findings) for rank in range(len(history.ranks))]
         ranks: list[Rank] = [
             dataclasses.replace(rank, log=log.close(), log_file=log.file, value=values[rank.rank % len(values)])

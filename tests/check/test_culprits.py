@@ -109,6 +109,12 @@ def test_closures_globals_and_class_attributes_are_followed_where_code_travels_b
     ]
 
 
+def test_nested_default_factories_are_one_thing_to_change():
+    counts = collections.defaultdict(lambda: collections.defaultdict(lambda: 0))
+    counts["a"]["b"] += 1
+    assert first_paths(check(counts)) == ["obj.default_factory"]
+
+
 def test_fifty_thousand_culprits_in_one_list_are_a_few_lines():
     report = check(c.Box(watched=[threading.Lock() for _ in range(50_000)]))
     assert first_paths(report) == ["obj.watched"]

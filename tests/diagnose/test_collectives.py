@@ -110,6 +110,41 @@ def test_the_same_calls_swapped_in_two_branches_are_crossed():
     assert only(run(train), "crossed-collectives").ranks == (0, 1)
 
 
+def test_weights_broadcast_in_a_different_order_are_crossed():
+    def train(rank):
+        weights = {name: torch.ones(2) for name in sorted(["a", "b"], reverse=rank == 1)}
+        for name in weights:
+            dist.broadcast(weights[name], 0)
+
+    assert "'a'" in only(run(train), "crossed-collectives").message
+
+
+def test_two_models_whose_backward_passes_are_swapped_are_crossed():
+    def train(rank):
+        pairs = [replica(), replica()]
+        for loss in [model(torch.randn(8, 4)).sum() for model, _ in pairs][:: 1 - 2 * rank]:
+            loss.backward()
+        for _, optimizer in pairs:
+            optimizer.step()
+
+    assert "DDP model 2" in only(run(train), "crossed-collectives").message
+
+
+def test_ranks_that_each_make_only_their_own_group_are_a_mismatch():
+    trial = run(lambda rank: dist.new_group([[0, 1], [2, 3]][rank // 2]) and None, nprocs=4)
+    assert "of ranks 2-3" in only(trial, "collective-mismatch").message
+
+
+def swapping_through_broadcasts(rank):
+    mine, theirs = torch.ones(1), torch.ones(1)
+    steps = [
+        lambda: dist.broadcast(mine, rank),
+        lambda: dist.broadcast(theirs, 1 - rank),
+    ]
+    for step in steps[:: 1 - 2 * rank]:
+        step()
+
+
 def taking_turns(rank):
     for step in range(4):
         if step % 2 == rank:
@@ -158,6 +193,7 @@ def a_collective_in_a_handler(rank):
     "program",
     [
         taking_turns,
+        swapping_through_broadcasts,
         async_calls_in_opposite_orders,
         a_late_thread_that_frees_the_others,
         receiving_from_anyone,

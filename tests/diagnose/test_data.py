@@ -4,12 +4,16 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 from trials import assert_healthy, only, replica, run
 
 
-def data(seed=0):
-    return torch.randn(48, 4, generator=torch.Generator().manual_seed(seed))
+def data(seed=0, rows=48):
+    return torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed))
 
 
 def seeded(seed):
     return torch.Generator().manual_seed(seed)
+
+
+def sharded(dataset):
+    return DataLoader(dataset, 4, sampler=DistributedSampler(dataset))
 
 
 class Stream(IterableDataset):
@@ -47,6 +51,8 @@ def set_epoch(loader, epoch):
         (lambda rank: DataLoader(data(), 4, sampler=DistributedSampler(data(), 2, 0)), "rank=0"),
         (lambda rank: DataLoader(data(), 4, sampler=DistributedSampler(data(), seed=rank * 9)), "seed=9"),
         (lambda rank: DataLoader(random_split(data(), [24, 24], seeded(rank))[rank], 4), "shards that overlap"),
+        (lambda rank: sharded(random_split(data(), [40, 8], seeded(rank))[0]), "in different orders"),
+        (lambda rank: sharded(data(rows=200)[torch.randperm(200, generator=seeded(rank))]), "in different orders"),
     ],
 )
 def test_ranks_that_train_on_the_same_data_are_told_why(make_loader, words):
@@ -66,6 +72,9 @@ def test_ranks_that_train_on_the_same_data_are_told_why(make_loader, words):
         lambda rank: DataLoader(torch.ones(48, 4), 4, sampler=DistributedSampler(data())),
         lambda rank: DataLoader(Subset(data(), torch.randint(48, (24,), generator=seeded(rank))), 4),
         lambda rank: DataLoader(Stream(rank, 2), 4),
+        lambda rank: sharded(data(rows=100).repeat(2, 1)),
+        lambda rank: sharded(Subset(data(), [*range(48), *range(24)])),
+        lambda rank: sharded(random_split(data(), [40, 8], seeded(0))[0]),
     ],
 )
 def test_ranks_that_rightly_differ_or_overlap_get_no_finding(make_loader):

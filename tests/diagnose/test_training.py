@@ -1,5 +1,6 @@
 import contextlib
 import json
+import signal
 
 import pytest
 import torch
@@ -41,6 +42,40 @@ def test_a_layer_frozen_after_wrapping_is_explained():
         steps(model, optimizer)
 
     assert "frozen after" in only(run(train), "unused-parameter").fix
+
+
+def test_a_parameter_that_only_the_loss_uses_is_marked_ready_twice_when_ddp_looks_for_unused_ones():
+    def train():
+        module = nn.Linear(4, 1)
+        module.scale = nn.Parameter(torch.ones(1))
+        model, _ = replica(module, find_unused_parameters=True)
+        (model(torch.randn(8, 4)) * module.scale).sum().backward()
+
+    assert only(run(train), "marked-ready-twice").message.startswith("scale was marked ready as unused")
+
+
+def test_a_layer_that_was_replaced_after_wrapping_drifts():
+    def train():
+        model, _ = replica(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), find_unused_parameters=True)
+        model.module[1] = nn.Linear(4, 1)
+        steps(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+    assert "DDP does not hold" in only(run(train), "replica-divergence").message
+
+
+def test_an_error_from_a_signal_handler_is_not_swallowed_by_the_probe_that_it_interrupts():
+    class Ringing(dict):
+        def values(self):
+            signal.raise_signal(signal.SIGALRM)
+
+    def ring(*_):
+        raise TimeoutError("the user's alarm")
+
+    def train():
+        signal.signal(signal.SIGALRM, ring)
+        list(torch.utils.data.DataLoader([0], collate_fn=lambda _: Ringing()))
+
+    assert "the user's alarm" in only(run(train), "exception").message
 
 
 def test_a_second_backward_pass_is_marked_ready_twice():

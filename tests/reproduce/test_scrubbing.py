@@ -20,7 +20,7 @@ def scrubbed(*texts):
 
 @pytest.fixture(autouse=True)
 def _no_network(monkeypatch):
-    monkeypatch.setattr(socket, "socket", lambda *args, **kwargs: pytest.fail("A detector opened a socket."))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: pytest.fail("A detector looked up a host."))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import sys
 import textwrap
 
 import psutil
-import pytest
+import torch
+from torch.utils.data import DataLoader
 from trials import is_gone, run, values
 
 # In a process of its own, with its own temporary folder, so that other tests' doings are not counted.
@@ -31,12 +32,19 @@ REPEATED = """
 """
 
 
-@pytest.mark.timeout(900)
-def test_many_trials_leave_no_more_behind_than_one(tmp_path):
+def test_many_trials_leave_no_more_behind_than_one(tmp_path_factory):
     count = os.environ.get("DDP_NOTEBOOK_REPEATS", "20")
     command = [sys.executable, "-c", textwrap.dedent(REPEATED), count]
-    done = subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}, capture_output=True, text=True)
+    private = {"TMPDIR": str(tmp_path_factory.mktemp("t"))}
+    done = subprocess.run(command, env=os.environ | private, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_workers_send_their_batches_from_as_long_a_temporary_folder_as_without_a_trial(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("t")
+    (folder := folder / ("x" * (74 - len(str(folder))))).mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    assert values(run(lambda: len(list(DataLoader(torch.ones(4), num_workers=1))), timeout=20)) == [4, 4]
 
 
 def test_a_child_in_a_session_of_its_own_ends_with_the_trial():

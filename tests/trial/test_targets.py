@@ -161,7 +161,21 @@ def test_what_cannot_be_loaded_in_a_rank_is_named_by_its_path():
         def __init__(self, step, loss):
             super().__init__(f"{loss} at {step}")
 
-    assert run(lambda last: None, kwargs={"last": Diverged(1, 2)}).findings[0].paths == ("kwargs['last']",)
+    trial = run(lambda last: None, kwargs={"last": Diverged(1, 2)})
+    assert [finding.paths for finding in trial.findings] == [("kwargs['last']",)]
+
+
+def test_globals_that_only_a_class_body_reads_and_submodules_that_only_inner_code_names_are_shipped():
+    namespace = {"__name__": "__main__", "WIDTH": 3}
+    exec(
+        "import xml.dom.minidom\n"
+        "def train():\n"
+        "    class Settings:\n"
+        "        width = WIDTH\n"
+        "    return Settings.width, (lambda: xml.dom.minidom.__name__)()",
+        namespace,
+    )
+    assert values(run(namespace["train"], nprocs=1)) == [(3, "xml.dom.minidom")]
 
 
 def test_what_cannot_come_back_is_named_by_its_path():

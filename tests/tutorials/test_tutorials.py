@@ -90,4 +90,4 @@ def test_with_no_address_the_first_cell_asks_for_a_wheel_and_installs_that(tmp_p
         assert "Upload a wheel" in kernel.run(setup, may_raise=True).error
         (tmp_path / "ddp_notebook-1.0-py3-none-any.whl").touch()
         kernel.run(setup)
-        assert kernel.value("installs") == ['-q "ddp_notebook-1.0-py3-none-any.whl"']
+        assert kernel.value("installs") == ['install -q "ddp_notebook-1.0-py3-none-any.whl"']

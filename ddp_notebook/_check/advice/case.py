@@ -87,13 +87,8 @@ def code(text: str) -> str:
 def titled(definition: Any, *, superseded: bool = False) -> str:
     """A function's or class's name, with where it was defined if that is the user's code."""
     name = definitions.name_of(definition)
-    place = definitions.locate(definition, superseded=superseded) if is_users(definition) else None
+    place = definitions.locate(definition, superseded=superseded) if definitions.is_users_object(definition) else None
     return f"{name} ({place})" if place else name
-
-
-def is_users(obj: Any) -> bool:
-    obj = anatomy.namespace(obj).get("__wrapped__", obj) if not definitions.is_definition(obj) else obj
-    return definitions.is_users(obj if definitions.is_definition(obj) else type(obj))
 
 
 def listing(words: list[str], most: int = 5) -> str:

@@ -6,7 +6,7 @@ import types
 from typing import Any
 
 from ddp_notebook._check import anatomy, causes, definitions
-from ddp_notebook._check.advice.case import Advice, Case, code, is_users, listing, titled
+from ddp_notebook._check.advice.case import Advice, Case, code, listing, titled
 from ddp_notebook._findings import Location
 
 _MOST = 10
@@ -52,11 +52,11 @@ def _hoist(case: Case, outer: str) -> str:
     if anatomy.is_a(source, type):
         bases = ", ".join(base.__name__ for base in source.__bases__ if base is not object)
         head = f"class {name}({bases}):" if bases else f"class {name}:"
-        if not is_users(source):
+        if not definitions.is_users_object(source):
             fix = "makes this class on the fly. Create the object in the rank, and send only its settings:"
             return f"{definitions.package_of(source)} {fix}" + code(case.assign("None"))
         return f"Move {name} out of {outer}() to the top level of a module:" + code(f"{head}\n    ...")
-    if holder and "_hooks" in holder.step.attribute and not is_users(source):
+    if holder and "_hooks" in holder.step.attribute and not definitions.is_users_object(source):
         return "Remove the hook before sending, and register it again in the rank:" + code(f"del {case.path}")
     if type(source) is not types.FunctionType:
         return "Apply the decorator to a top-level function, or build this in the rank:" + code(case.assign("None"))
@@ -65,7 +65,7 @@ def _hoist(case: Case, outer: str) -> str:
         return f"{outer} replaced {decorated} with its inner function. Let that take over the name:" + code(
             f"@functools.wraps({next(iter(n for n, v in captured.items() if callable(v)))})\ndef {name}(...):"
         )
-    if not is_users(source):
+    if not definitions.is_users_object(source):
         package = str(source.__globals__.get("__name__")).partition(".")[0]
         return f"{package} made it at run time. Repeat that step in the rank, and send the object without it:" + code(
             case.assign("None")

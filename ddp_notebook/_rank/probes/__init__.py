@@ -14,7 +14,7 @@ class Probes:
         self.waits = Waits(clock)
         self._loaders = loaders.Loaders(clock)
         self._models = models.Models(self._loaders)
-        self._collectives = collectives.Collectives(self.waits, self._models.settle)
+        self._collectives = collectives.Collectives(self.waits, self._models)
         self._optimizers = optimizers.Optimizers(self._models, clock)
         installers: dict[str, Callable[[], None]] = {
             collectives.PROBE: self._collectives.install,

@@ -12,20 +12,21 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddp_notebook._events import Called, Failure, Meeting
+from ddp_notebook._events import CROSSABLE, Called, Failure, Meeting
+from ddp_notebook._findings import spans
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._rank import failures, frames, outbox, seams
 from ddp_notebook._rank.probes import callers, channels, signatures
+from ddp_notebook._rank.probes.models import Models
 from ddp_notebook._rank.probes.waits import Waits
 
 PROBE = "collective"
 _MAX_TAGS = 1024  # for each pair of ranks; some programs tag every message with its step
-_SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 class Collectives:
-    def __init__(self, waits: Waits, before_users_call: Callable[[], object]) -> None:
-        self._waits, self._before_users_call = waits, before_users_call
+    def __init__(self, waits: Waits, models: Models) -> None:
+        self._waits, self._models = waits, models
         self._order = threading.RLock()
         self._tags: collections.Counter[str] = collections.Counter()
         self._exchanged = False
@@ -58,13 +59,14 @@ class Collectives:
         primitive, stack = signatures.OPERATORS[operator][0], _callers_stack()
         origin = callers.origin(stack)
         if origin == "user" and not torch_distributed.in_backward():
-            self._before_users_call()
+            self._models.settle()
         if callers.is_sharded(stack):
             outbox.note("FSDP shards the parameters, so the probes of replicas, gradients and data stood down for it.")
         self._exchanged |= "barrier" not in primitive
         signature = signatures.signature(operator, arguments, channel[1])
         meeting = channels.next_meeting(channel[0])
-        crossable = origin == "user" and primitive in _SYMMETRIC
+        crossable = origin == "user" and primitive in CROSSABLE
+        subject = callers.subject(stack) if crossable else self._models.reducing() if origin == "gradients" else ""
         outbox.send(
             Called(
                 *meeting,
@@ -73,7 +75,7 @@ class Collectives:
                 site=frames.site(stack),
                 origin=origin,
                 library=callers.library(stack) if origin == "user" else "",
-                subject=callers.subject(stack) if crossable else "",
+                subject=subject,
                 branch=callers.branches(stack) if crossable else (),
                 handling=self._handling(),
                 **vars(signature),
@@ -127,7 +129,9 @@ class Collectives:
         if dist.get_rank() not in members:
             return None
         meeting = channels.next_meeting(channels.of_new_group(arguments["group_name"], members))
-        outbox.send(Called(*meeting, "new_group", "new_group", frames.site(), handling=self._handling()))
+        outbox.send(
+            Called(*meeting, "new_group", "new_group", frames.site(), terms=spans(members), handling=self._handling())
+        )
         return meeting
 
 

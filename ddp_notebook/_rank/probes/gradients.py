@@ -1,6 +1,7 @@
 """Follows one DDP model's backward passes: which parameters got a gradient, how often, and whether it was finite."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from ddp_notebook._rank.probes import definitions, digests
 
 PROBE = "gradient"
 _MAX_SUMS = 50_000  # micro-batches add to them until a step
+_ticks = itertools.count(1)
 
 
 class Gradients:
@@ -29,6 +31,7 @@ class Gradients:
         self.unreduced: Literal["", "no_sync", "bypassed"] = ""
         self.backward_site = 0
         self.is_fresh = False  # there was a backward pass since the last step
+        self.latest = (0, "")  # when the last gradient came, among those of all models, and whose it was
         self._expecting: Literal["", "all", "any", "local"] = ""
         self._in_pass = self._reported_unused = self._reported_twice = False
         self._ready: set[str] = set()
@@ -71,6 +74,11 @@ class Gradients:
             places = definitions.of_parameters(self._module, names)
             outbox.send(Unused(self._model, self.step, names, self.backward_site, places, frozen))
 
+    def blame_latest(self) -> None:
+        """For a failed backward pass. DDP also counts a parameter as ready when it takes it for unused."""
+        if self._in_pass and self._expecting == "any" and not self._reported_twice:
+            outbox.post(ReadyTwice((self.latest[1],), self.backward_site, taken_for_unused=True))
+
     def non_finite(self, *, applied: bool) -> NonFinite | None:
         """This rank's own gradients since the last step that were not finite before they were reduced."""
         names = tuple(dict.fromkeys(name for name, total in self._sums if not total.isfinite()))
@@ -98,6 +106,7 @@ class Gradients:
             self._reported_twice = True
             outbox.send(ReadyTwice((name,), frames.site()))
         self._ready.add(name)
+        self.latest = next(_ticks), name
         if self._reported_unused and len(self._ready) == len(self._parameters):
             self._reported_unused = False  # a second backward pass reached the rest
             outbox.post(Unused(self._model, self.step, (), 0))

@@ -48,6 +48,13 @@ class Models:
     def living(self) -> list[Model]:
         return list(self._by_wrapper.values())
 
+    def reducing(self) -> str:
+        """Among several models, the one whose gradients DDP is about to average."""
+        return f"DDP model {self._latest().key[1]}" if len(self._by_wrapper) > 1 else ""
+
+    def _latest(self) -> Model:
+        return max(self.living(), key=lambda model: model.gradients.latest)
+
     @seams.guarded(PROBE)
     def settle(self) -> None:
         for model in self.living():
@@ -55,6 +62,8 @@ class Models:
 
     @seams.guarded(PROBE)
     def finish(self, *, failed: bool) -> None:
+        if failed and self._by_wrapper:
+            self._latest().gradients.blame_latest()
         for wrapper, model in list(self._by_wrapper.items()):
             if not failed:
                 model.gradients.settle()

@@ -39,7 +39,8 @@ class Replica:
 
     def stream(self, kind: str, parameters: Mapping[str, torch.Tensor]) -> Stream:
         """An optimizer that is built again goes on with the numbers of the one before."""
-        stream = Stream(self._model, kind, parameters, tuple(name for name in parameters if name not in self._held))
+        held = {id(parameter) for parameter in self._held.values()}
+        stream = Stream(self._model, kind, parameters, tuple(n for n, p in parameters.items() if id(p) not in held))
         stream.count = self._streams[stream.key].count if stream.key in self._streams else 0
         self._streams[stream.key] = stream
         return stream
