@@ -4,8 +4,10 @@ import argparse
 import collections
 import itertools
 import types
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from ddp_notebook._check import anatomy, causes, definitions
 from ddp_notebook._check.anatomy import Step
@@ -43,7 +45,8 @@ class Culprit:
 
 
 def culprits(graph: Graph) -> list[Culprit]:
-    sites = [site for place in graph.order if place.visit.fault or place.visit.changed for site in _sites(place)]
+    faulty = [place for place in graph.order if place.visit.fault or place.visit.changed]
+    sites = [entry for place in faulty for entry in _sites(place) if not _is_proxy_of_known(entry[0].target.obj, graph)]
     if not sites:
         return []
     holders = _holders_of_work(graph)
@@ -86,6 +89,18 @@ def _sites(place: Place) -> Iterator[tuple[Culprit, Edge | None]]:
             if step.hidden or parent.anchor is not parent:
                 target = place if place.anchor is place and not anatomy.is_a(place.obj, type) else parent.anchor
                 yield Culprit(target, place, visit.fault, kind), _edge_to(target)
+
+
+def _is_proxy_of_known(obj: Any, graph: Graph) -> bool:
+    """A weak proxy is sent as its referent, so it fails and is mended along with that."""
+    if type(obj) not in weakref.ProxyTypes:
+        return False
+    try:
+        referent = obj.__sizeof__.__self__
+    except (AttributeError, ReferenceError):
+        return False
+    known = graph.survey.visits.get(id(referent))
+    return id(referent) in graph.places and known is not None and bool(known.fault or known.reduction)
 
 
 def _edge_to(place: Place) -> Edge | None:

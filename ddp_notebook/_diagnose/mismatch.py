@@ -9,6 +9,7 @@ from ddp_notebook._diagnose.history import History
 from ddp_notebook._events import Called, Meeting
 from ddp_notebook._findings import Finding, Location, name_ranks
 
+_AGREE = "    dist.all_reduce(stop, op=dist.ReduceOp.MAX)"
 _ORIGINS = {
     "gradients": "DDP averages gradients in backward",
     "buffers": "DDP syncs buffers in forward",
@@ -181,8 +182,15 @@ def _fix(found: Parting, disputed: set[str] | None) -> str:
             "A blocking send or recv returns only when its peer makes the other half. Start one without waiting:\n"
             "    sending = dist.isend(outgoing, right)\n    dist.recv(incoming, left)\n    sending.wait()"
         )
-    if disputed is not None and len(origins) == 1:
+    libraries = {call.library for call in calls}
+    if disputed is not None and len(origins) == len(libraries) == 1:
         return _fix_for_terms(calls[0], disputed)
+    if any(libraries):
+        return (
+            "A framework's methods make collectives of their own, as evaluate, save_checkpoint and log(sync_dist=True) "
+            "do. Call them on every rank, outside any branch on the rank; the framework lets only one rank write. Give "
+            "every rank the same number of batches, and let callbacks decide together when to stop:\n" + _AGREE
+        )
     if "buffers" in origins and "gradients" not in origins:
         return (
             "Every rank must run forward through the DDP wrapper equally often. To evaluate on one rank alone, "
@@ -192,13 +200,8 @@ def _fix(found: Parting, disputed: set[str] | None) -> str:
         return (
             "Every rank must take the same number of steps, with the same collectives between them. Keep collectives "
             "out of one-rank branches, and decide together when to stop or skip:\n"
-            "    dist.all_reduce(stop, op=dist.ReduceOp.MAX)\n"
+            f"{_AGREE}\n"
             "For uneven data, use a DistributedSampler, or train inside `with model.join():`."
-        )
-    if any(call.library for call in calls):
-        return (
-            "A framework's methods make collectives of their own, as save_checkpoint and log(sync_dist=True) do. Call "
-            "them on every rank, outside any branch on the rank; the framework itself lets only one rank write."
         )
     return (
         "Every rank of a group must make the same collectives in the same order. Move the call out of the branch "

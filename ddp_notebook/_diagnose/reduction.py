@@ -60,12 +60,14 @@ def _unused(history: History) -> list[Finding]:
     names = list(dict.fromkeys(name for event in by_rank.values() for name in event.names))
     rows = {r: (wording.listing(by_rank[r].names) if r in by_rank else "none seen",) for r in members(first.model[0])}
     differs = len(set(rows.values())) > 1
+    made = f"\nThe layer is made{wording.at(first.definitions)}.{wording.quote(first.definitions)}"
+    made = made if first.definitions else ""
     return [
         Finding(
             "unused-parameter",
             "error",
             f"{wording.listing(names)} got no gradient in step {first.step} on {name_ranks(by_rank)}"
-            f"{wording.at(stacks[0])}.\n"
+            f"{wording.at(stacks[0])}.{made}\n"
             "DDP waits for every parameter, so this step's gradients are not averaged, and the next forward pass "
             "fails or hangs." + (f" Unused parameters by rank:\n\n{wording.table(rows)}" if differs else ""),
             _fix(first, differs),

@@ -35,7 +35,7 @@ def rebuild_arguments(arguments: Any, device: torch.device) -> None:
         vars(arguments).pop(cached, None)
     arguments.use_cpu = device.type == "cpu"
     if torch.distributed.is_initialized():
-        arguments.ddp_backend = torch.distributed.get_backend()
+        arguments.ddp_backend = "nccl" if "nccl" in torch.distributed.get_backend() else "gloo"
     arguments.device  # noqa: B018 (reading it sets everything up again)
 
 

@@ -33,7 +33,7 @@ def below(pid: int) -> list[psutil.Process]:
 
 def end_all() -> None:
     start = time.monotonic()
-    while _has_children() and (elapsed := time.monotonic() - start) < _SECONDS_TO_DIE:
+    while reap() and (elapsed := time.monotonic() - start) < _SECONDS_TO_DIE:
         for process in below(os.getpid()):
             with contextlib.suppress(psutil.Error):
                 if elapsed > _SECONDS_FOR_JANITORS or not _is_janitor(process):
@@ -41,7 +41,8 @@ def end_all() -> None:
         time.sleep(0.005)
 
 
-def _has_children() -> bool:
+def reap() -> bool:
+    """Collects the children that have ended, and returns whether any still runs."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -16,6 +16,11 @@ from ddp_notebook._internals import torch_distributed
 from ddp_notebook._rank import outbox, seams
 
 
+def backends(backend: str) -> str:
+    """NCCL takes only CUDA tensors, and code that was written for the CPU must not fail for having GPUs."""
+    return "cpu:gloo,cuda:nccl" if backend == "nccl" else backend
+
+
 class DefaultGroup:
     def __init__(self, backend: str) -> None:
         self._backend = backend
@@ -74,7 +79,7 @@ class DefaultGroup:
         with self._noting_sockets():
             client = dist.TCPStore(self._address, self._port, is_master=False, timeout=dist.default_pg_timeout)
         store = dist.PrefixStore(f"ddp_notebook/{next(self._generations)}", client)
-        self._initialise(self._backend, store=store, rank=self._rank, world_size=self._size, **options)  # type: ignore[arg-type]
+        self._initialise(backends(self._backend), store=store, rank=self._rank, world_size=self._size, **options)  # type: ignore[arg-type]
 
     def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._noting_sockets():

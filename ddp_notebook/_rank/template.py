@@ -17,7 +17,7 @@ import warnings
 from typing import NoReturn
 
 from ddp_notebook._internals import interpreter
-from ddp_notebook._rank import machine
+from ddp_notebook._rank import descendants, machine
 from ddp_notebook._rank.supervisor import Supervisor
 
 # DDP's constructor and every optimizer import torch._dynamo, which takes as long as torch itself.
@@ -31,7 +31,7 @@ def main(control: socket.socket, kernel: int) -> NoReturn:
     poller = select.poll()
     poller.register(control, select.POLLIN)
     while os.getppid() == kernel:
-        _reap()
+        descendants.reap()
         if not poller.poll(250):
             continue
         mark, links, _, _ = socket.recv_fds(control, 1, 1)
@@ -44,7 +44,7 @@ def main(control: socket.socket, kernel: int) -> NoReturn:
                 control.close()
                 _supervise(link)
             os.close(link)
-    while _reap() and os.getppid() == kernel:  # we were replaced while another thread's trial still runs
+    while descendants.reap() and os.getppid() == kernel:  # we were replaced while another thread's trial still runs
         time.sleep(0.1)
     os._exit(0)
 
@@ -57,16 +57,6 @@ def _read_line(control: socket.socket) -> bytes:
             os._exit(0)
         line += control.recv(waiting.find(b"\n") + 1 or len(waiting))
     return line
-
-
-def _reap() -> bool:
-    """Returns whether any supervisor still runs."""
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True
 
 
 def _preload(names: list[str]) -> None:

@@ -4,6 +4,8 @@ import dataclasses
 import os
 import reprlib
 
+import torch
+
 from ddp_notebook._events import Found
 from ddp_notebook._rank import outbox, reporting
 
@@ -18,6 +20,8 @@ class _Brief(reprlib.Repr):
         return repr(x) if type(x) in (bool, float, type(None)) else f"<{type(x).__name__}>"
 
     def repr_Tensor(self, x: object, level: int) -> str:
+        if type(x) is torch.Tensor and not x.dim() and x.is_floating_point() and not x.is_meta:
+            return f"tensor({x.item():.4g})"
         return f"<Tensor {list(getattr(x, 'shape', ()))}>"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ddp_notebook._internals import frameworks, lightning_state
+from ddp_notebook._rank import group
 from ddp_notebook._rank.modules import lightning
 from ddp_notebook._rank.targets import FILLED_IN, fill_in
 from ddp_notebook._reproduce import effects, slicing, snippets, surroundings
@@ -103,7 +104,7 @@ def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[St
     watch, verdict = snippets.SILENT.get(kind, ("", "")) if not hangs else ("", "")
     manages_group = "_process_group" in "".join((code, run, local_code, *files.values()))
     script = snippets.RANK.format(
-        backend=trial.backend or "gloo",
+        backend=group.backends(trial.backend or "gloo"),
         device=device + "\ntorch.cuda.set_device(rank_device)" * on_gpu,
         own_group=snippets.OWN_GROUP * manages_group,
         code=code,

@@ -29,6 +29,11 @@ def test_each_culprit_is_one_finding_at_its_public_path(trainer, tmp_path):
     assert first_paths(report) == ["trainer.callbacks[0].writer", "trainer.lightning_module.layer.guard"]
 
 
+def test_the_profilers_weak_proxy_is_not_blamed_for_the_models_class(trainer):
+    trainer.lightning_module.__class__ = type("Local", (BoringModel,), {})
+    assert [finding.paths for finding in check(trainer).findings] == [("obj.lightning_module",)]
+
+
 def test_yaml_checks_the_hyperparameters_alone(trainer):
     trainer.lightning_module.guard = threading.Lock()
     trainer.lightning_module.hparams["data"] = {"guard": threading.Lock()}

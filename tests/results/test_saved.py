@@ -87,3 +87,10 @@ def test_what_an_earlier_format_saved_opens_whole(file, tmp_path):
     result = dn.load(file)
     assert keeps(json.loads(file.read_text()), json.loads(result.save(tmp_path / "again.json").read_text()))
     assert str(result)
+
+
+@pytest.mark.parametrize("folder", sorted(RELEASED.glob("*/recording")), ids=lambda folder: folder.parent.name)
+def test_what_an_earlier_format_recorded_is_still_diagnosed(folder):
+    trial = dn.load(folder)
+    assert [finding.kind for finding in trial.findings] == ["replica-divergence", "duplicate-data"]
+    assert [rank.log for rank in trial.ranks] == ["trained\n", "trained\n"]

@@ -25,7 +25,7 @@ def test_ranks_use_the_gpus_after_this_process_has_and_return_cpu_tensors():
     trial = dn.trial(train, args=(module,), nprocs=2, timeout=120)
     assert_healthy(trial)
     (first, backend, _), (second, _, device) = values(trial)
-    assert (backend, device) == (("nccl", 1) if torch.cuda.device_count() > 1 else ("gloo", 0))
+    assert (backend, device) == (("cpu:gloo,cuda:nccl", 1) if torch.cuda.device_count() > 1 else ("gloo", 0))
     assert first.device.type == "cpu"
     assert torch.equal(first, second)
     assert torch.equal(module.weight, before)
@@ -44,6 +44,14 @@ def test_a_mismatch_under_nccl_is_proven():
         return tensor.sum().item()
 
     assert dn.trial(part, nprocs=2, timeout=120).outcome == "deadlocked"
+
+
+def test_tensors_that_stay_on_the_cpu_are_reduced_too():
+    def total():
+        dist.all_reduce(tensor := torch.ones(()))
+        return tensor.item()
+
+    assert values(dn.trial(total, nprocs=2, timeout=120)) == [2, 2]
 
 
 def test_device_cpu_keeps_ranks_off_the_gpus():

@@ -1,5 +1,7 @@
 """Reads from a stack who is making a collective, and on what."""
 
+import re
+import sys
 from collections.abc import Sequence
 from types import FrameType
 
@@ -8,6 +10,7 @@ from ddp_notebook._internals import lightning_trainer, torch_distributed
 from ddp_notebook._rank import frames, syntax
 
 _MAX_SUBJECT = 80
+_HELPER = re.compile(r"util|strateg|:(<|wrap|inner$|_inner$|_?call|__call__)")
 
 
 def public_name(stack: Sequence[FrameType]) -> str:
@@ -38,13 +41,21 @@ def origin(stack: Sequence[FrameType]) -> Origin:
 
 
 def library(stack: Sequence[FrameType]) -> str:
+    """Where a framework's own code makes the call. Its helpers are skipped, since every collective ends in those."""
+    called = []
     for frame in stack:
-        package = str(frame.f_globals.get("__name__", "")).partition(".")[0]
-        if frames.is_users(frame.f_code.co_filename):
+        module, file = str(frame.f_globals.get("__name__", "")), frame.f_code.co_filename
+        if frames.is_users(file):
             break
-        if package != "torch" and not frames.is_plumbing(frame.f_code.co_filename):
-            return f"{package}'s {frame.f_code.co_name}"
-    return ""
+        package = module.partition(".")[0]
+        if package != "torch" and package not in sys.stdlib_module_names and not frames.is_plumbing(file):
+            called.append((module, frame.f_code.co_name))
+    if not called:
+        return ""
+    package = called[-1][0].partition(".")[0]
+    own = [(module, name) for module, name in called if module.startswith(package)]
+    telling = [name for module, name in own if not _HELPER.search(f"{module}:{name}")] or [own[-1][1]]
+    return f"{package}: {' > '.join(reversed(telling[:2]))}"
 
 
 def is_sharded(stack: Sequence[FrameType]) -> bool:

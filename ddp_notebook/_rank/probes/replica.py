@@ -112,4 +112,5 @@ def _settings(optimizer: torch.optim.Optimizer) -> tuple[tuple[str, str], ...]:
 
 
 def _text(value: object) -> str:
-    return str(value.tolist() if isinstance(value, torch.Tensor) else value)
+    value = value.tolist() if isinstance(value, torch.Tensor) else value
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
