@@ -60,7 +60,8 @@ def headline(trial: Trial) -> Headline:
     text = clip(trial.target, 80)
     if trial.ranks:
         where = "one device" if trial.strategy == "single" else count(len(trial.ranks), noun(trial))
-        text += f" on {where} {_OUTCOMES[trial.outcome]} {duration(trial.seconds)}"
+        verb, preposition = _OUTCOMES[trial.outcome].rsplit(" ", 1)
+        text += f" on {where} {verb}" + f" {preposition} {duration(trial.seconds)}" * bool(trial.seconds)
     else:
         text += " is starting" if trial.outcome == "running" else " did not start"
     if trial.outcome == "running":

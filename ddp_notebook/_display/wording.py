@@ -1,5 +1,6 @@
 """Quantities and users' text in the few words that a display has room for."""
 
+import math
 import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
@@ -41,7 +42,7 @@ def size(amount: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 59.95:
+    if seconds < 59.95 or not math.isfinite(seconds):
         return f"{seconds:.1f} s" if seconds >= 0.095 or not seconds else f"{seconds * 1000:.2g} ms"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"

@@ -76,8 +76,6 @@ def _preload(names: list[str]) -> None:
 
 
 def _supervise(link: int) -> NoReturn:
-    import torch.distributed as dist
-
     try:
         supervisor = Supervisor(link)
         size = supervisor.launch.nprocs if supervisor.launch.strategy == "ddp" else 1
@@ -87,14 +85,22 @@ def _supervise(link: int) -> NoReturn:
         shared = _torchrun_variables(size, port)
         ranks = {rank: shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) for rank in range(size)}
         os.register_at_fork(after_in_child=listener.close)
-        supervisor.run(
-            ranks,
-            lambda: dist.TCPStore(
-                "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-            ),
-        )
+        supervisor.run(ranks, lambda: _serve_store(listener))
     except EOFError:  # the trial was stopped before it began
         os._exit(0)
+
+
+def _serve_store(listener: socket.socket) -> object:
+    import torch
+
+    return torch.distributed.TCPStore(
+        "127.0.0.1",
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.13",  # in torch 2.6, only the older server takes a socket of ours
+    )
 
 
 def _torchrun_variables(size: int, port: int) -> dict[str, str]:

@@ -34,7 +34,11 @@ def test_the_odd_rank_and_both_sides_are_named_and_marked():
         (lambda rank: dist.all_reduce(torch.ones(3 + rank)), ["float32[3]", "float32[4]"]),
         (lambda rank: dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank else None)), ["int32", "float32"]),
         (lambda rank: dist.all_reduce(torch.ones((2, 3) if rank else (3, 2))), ["[2, 3]", "[3, 2]"]),
-        (lambda rank: dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM), ["MAX", "SUM"]),
+        pytest.param(
+            lambda rank: dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM),
+            ["MAX", "SUM"],
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch may hide the reduction"),
+        ),
         (lambda rank: dist.broadcast(torch.ones(1), src=rank), ["root 0", "root 1"]),
         (lambda rank: dist.recv(torch.ones(2), 0) if rank else dist.send(torch.ones(5), 1), ["send", "recv", "[5]"]),
         (lambda rank: dist.all_to_all_single(torch.ones(3), torch.ones(3), [1, 2], [1, 2]), ["sends [1, 2]"]),

@@ -300,6 +300,8 @@ def joined(rank):
 
 @pytest.mark.parametrize(("program", "word"), [(zero, "ZeRO"), (fsdp, "FSDP"), (joined, "Join")])
 def test_a_probe_that_does_not_apply_stands_down_and_says_so(program, word):
+    if program is fsdp and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch has no FSDP on the CPU")
     trial = run(program)
     assert_healthy(trial)
     assert any(word in note and "stood down" in note for note in trial.notes), trial.notes
@@ -311,7 +313,7 @@ def test_watching_changes_no_bit_and_adds_no_collective():
         model, optimizer = replica(nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.Linear(64, 1)))
         for batch in torch.utils.data.DataLoader(torch.randn(64, 4), 8, shuffle=True):
             optimizer.zero_grad()
-            model(batch).square().mean().backward()
+            model(batch).tanh().square().mean().backward()
             optimizer.step()
         collectives = dist.group.WORLD._get_sequence_number_for_group()
         return [tensor.tolist() for tensor in model.state_dict().values()], torch.rand(1).item(), collectives

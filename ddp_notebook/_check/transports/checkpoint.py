@@ -118,7 +118,7 @@ class Checkpoint(Pickle):
                 ):
                     return None
                 swapped[id(obj)] = obj
-                return id(obj)
+                return "storage", id(obj)  # the one form that torch 2.6 takes
 
             def reducer_override(self, obj: Any) -> Any:
                 return value if obj is visit.obj else NotImplemented
@@ -129,7 +129,8 @@ class Checkpoint(Pickle):
 
     def _refused(self, payload: bytes, swapped: dict[int, Any]) -> Fault | None:
         try:
-            self.survey.keep.append(torch_pickling.load_weights_only(payload, lambda key: base.stand_in(swapped[key])))
+            loaded = torch_pickling.load_weights_only(payload, lambda key: base.stand_in(swapped[key[1]]))
+            self.survey.keep.append(loaded)
         except pickle.UnpicklingError as error:
             return _refusal(error, "")
         except Exception as error:
