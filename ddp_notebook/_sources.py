@@ -1,6 +1,5 @@
 """Turns a code object's file name into what the user calls it, and tells their code from libraries'."""
 
-import functools
 import linecache
 import os
 import re
@@ -13,6 +12,11 @@ from typing import Any
 from ddp_notebook._findings import Location
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__)) + os.sep
+# Read now: sysconfig imports a module on first use, and a rank asks `is_users` about every import.
+_LIBRARIES = [
+    os.path.join(folder, "")
+    for folder in (*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages())
+]
 _NUMBERED_CELL = re.compile(r"<ipython-input-(\d+)-\w+>")
 _KERNEL_CELL = re.compile(r".*[/\\]ipykernel_\d+[/\\]\d+\.py")
 _adopted: dict[str, str] = {}
@@ -68,13 +72,6 @@ def is_users(filename: str) -> bool:
     """Whether the user can edit this file: a cell, or a module outside Python's and pip's folders."""
     if filename in _adopted or _NUMBERED_CELL.fullmatch(filename):
         return True
-    if filename.startswith(("<", _PACKAGE, *_library_folders())):
+    if filename.startswith(("<", _PACKAGE, *_LIBRARIES)):
         return filename == "<stdin>"
     return "site-packages" not in filename and "dist-packages" not in filename
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    folders = {paths["stdlib"], paths["platstdlib"], paths["purelib"], paths["platlib"], site.getusersitepackages()}
-    return tuple(os.path.join(folder, "") for folder in folders)

@@ -103,7 +103,7 @@ def parts(obj: Any, kept: Sequence[int] | None = None) -> list[Part]:
 
 def attributes(obj: Any) -> Iterator[Part]:
     kind: type = type(obj)
-    if kind in CONTAINERS:
+    if kind in CONTAINERS or kind is types.FrameType:  # on Python 3.10, a frame's fields lead to all of its globals
         return
     if is_a(obj, type):
         yield from _class_attributes(obj)

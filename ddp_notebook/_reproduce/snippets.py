@@ -224,7 +224,7 @@ import tempfile
 with tempfile.TemporaryDirectory() as meeting:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {{"INIT_METHOD": f"file://{{meeting}}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}}
-    variables |= {{"GLOO_SOCKET_IFNAME": loopback{cpu_only}}}
+    variables |= {{"GLOO_SOCKET_IFNAME": loopback, "PYTHON_COLORS": "0"{cpu_only}}}
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={{meeting}}/agent", "--rdzv-conf=store_type=file"]
     command += ["--monitor-interval=1", "{script}"]
