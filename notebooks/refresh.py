@@ -38,9 +38,9 @@ def setup_cell(notebook, address=ADDRESS):
     source = "# Installs what is missing, as on Colab.\n" + "import glob\n" * (not address)
     source += 'import importlib.util\n\nif not importlib.util.find_spec("ddp_notebook"):\n'
     source += f'    %pip install -q "git+{address}"\n' if address else _FROM_WHEEL
-    for package in ("lightning", "tokenizers"):
+    for package, wanted in {"lightning": "lightning", "tokenizers": '"tokenizers<1"'}.items():
         if re.search(rf"^(import|from) {package}\b", code, re.MULTILINE):
-            source += f'if not importlib.util.find_spec("{package}"):\n    %pip install -q {package}\n'
+            source += f'if not importlib.util.find_spec("{package}"):\n    %pip install -q {wanted}\n'
     return source + "importlib.invalidate_caches()\n\n%load_ext ddp_notebook"
 
 

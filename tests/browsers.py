@@ -124,7 +124,7 @@ def jupyterlab(folder):
     }
     env = os.environ | {name: str(private / leaf) for name, leaf in folders.items()} | {"JUPYTER_TOKEN": token}
     options = ["--no-browser", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
-    options += ["--LabApp.extension_manager=readonly"]
+    options += ["--LabApp.extension_manager=readonly", "--LanguageServerManager.autodetect=False"]
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         options.append("--allow-root")
     with open(private / "log", "w") as log:

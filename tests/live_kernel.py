@@ -8,6 +8,7 @@
 """
 
 import ast
+import contextlib
 import os
 import queue
 import re
@@ -81,8 +82,8 @@ class Cell:
         return self
 
     def _answer(self):
-        if self._client.stdin_channel.msg_ready():
-            self.prompts.append(self._client.get_stdin_msg()["content"]["prompt"])
+        with contextlib.suppress(queue.Empty):
+            self.prompts.append(self._client.get_stdin_msg(timeout=0)["content"]["prompt"])
             answer = next(self._answers, None)
             assert answer is not None, f"No answer is left for {self.prompts[-1]!r}:\n{self.text}"
             self._client.input(answer)

@@ -24,7 +24,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+|<[A-Z]+_?\d*>")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _SIGNS = {
-    "unused-parameter": "Expected to have finished reduction",
+    "unused-parameter": "Expected to have finished reduction|has parameters that were not used",
     "marked-ready-twice": "Expected to mark a variable ready only once",
     "model-mismatch": "DDP expects same model|appears not to match|EnforceNotMet",
     "killed": r"Signal \d+|Fatal Python error|exitcode\s*: -?[1-9]",
