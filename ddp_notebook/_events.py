@@ -254,10 +254,15 @@ class Stepped(Event):
 
 
 _BY_NAME = {kind.__name__: kind for kind in Event.__subclasses__()}
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=vars, allow_nan=False, check_circular=False)
 
 
 def to_line(event: Event) -> bytes:
-    return json.dumps([type(event).__name__, _json.encode(event)], separators=(",", ":")).encode() + b"\n"
+    try:
+        line = _ENCODER.encode([type(event).__name__, event])
+    except ValueError:  # a NaN or an infinity, which needs the slower way
+        line = _ENCODER.encode([type(event).__name__, _json.encode(event)])
+    return line.encode() + b"\n"
 
 
 def from_line(line: bytes) -> Event:

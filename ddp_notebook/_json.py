@@ -59,8 +59,7 @@ def _reader(hint: Any) -> Reader:
         (present,) = (_reader(argument) for argument in arguments if argument is not type(None))
         return lambda data: None if data is None else present(data)
     if origin is tuple and arguments[-1] is ...:
-        item = _reader(arguments[0])
-        return lambda data: tuple(map(item, _expect(list, data)))
+        return functools.partial(_read_items, arguments[0], _reader(arguments[0]))
     if origin is tuple:
         return functools.partial(_read_row, [_reader(argument) for argument in arguments])
     if origin in (dict, Mapping):
@@ -94,6 +93,11 @@ def _read_choice(choices: tuple[Any, ...], data: Any) -> Any:
     if data not in choices:
         raise Malformed(f"is not one of {', '.join(map(str, choices))}")
     return data
+
+
+def _read_items(kind: Any, read: Reader, data: Any) -> tuple[Any, ...]:
+    is_ready = kind in (int, float, str) and set(map(type, _expect(list, data))) <= {kind}
+    return tuple(data if is_ready else map(read, _expect(list, data)))
 
 
 def _read_row(readers: list[Reader], data: Any) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """The private names behind the probes: c10d's operators, DDP's forward, autograd's callbacks, loaders' iterators."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -68,7 +69,12 @@ def unbox_group(boxed: Any) -> dist.ProcessGroup:
 
 def reduction_name(boxed: Any) -> str:
     """SUM, MAX and so on; empty on a torch whose boxed ReduceOp has no methods."""
-    return dist.ReduceOp.RedOpType(boxed.op()).name if boxed._has_method("op") else ""
+    return _reduction_name(boxed.op()) if boxed._has_method("op") else ""
+
+
+@functools.cache
+def _reduction_name(number: int) -> str:
+    return dist.ReduceOp.RedOpType(number).name
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -62,7 +62,9 @@ def main_frame() -> FrameType | None:
 
 def current_stack() -> list[FrameType]:
     """Innermost first. On a GPU, backward runs in a thread of its own, on behalf of the main one."""
-    stack = list(outward(sys._getframe(1)))
+    stack = [frame := sys._getframe(1)]
+    while frame.f_back:  # several times in each step, so without a generator
+        stack.append(frame := frame.f_back)
     if stack[-1].f_code.co_name != "_bootstrap" and threading.get_ident() != threading.main_thread().ident:
         with reading_other_threads():
             stack += outward(main_frame())

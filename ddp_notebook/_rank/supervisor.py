@@ -24,9 +24,10 @@ from ddp_notebook._events import Event, Exited, Stacks
 from ddp_notebook._rank import descendants, dumps, wire
 from ddp_notebook._rank.wire import Command, Frame, Kind, Launch
 
-_RELAY_INTERVAL = 0.02  # events wait this long, so that a busy rank does not wake us for each one
+# Events wait, since each relay takes a core from the ranks. The wait is short only when their pipe fills fast.
+_RELAY_INTERVAL, _SHORT_RELAY_INTERVAL = 0.1, 0.02
 _SECONDS_TO_ANSWER = 0.3
-_FULL_READ = 32_768
+_LARGE_READ, _FULL_READ = 6_000, 32_768
 
 
 @dataclass
@@ -113,14 +114,15 @@ class Supervisor:
         for child in self._children.values():
             for kind in (Kind.LOG, Kind.VALUE):
                 selector.register(child.pipes[kind], selectors.EVENT_READ, (child, kind))
-        busy = True
+        interval = 0.0
         while running := [child for child in self._children.values() if child.running]:
-            for key, _ in selector.select(0 if busy else _RELAY_INTERVAL):
+            for key, _ in selector.select(interval):
                 if key.data is None:
                     os.read(wake_up, 4096)
                 elif self._forward(*key.data) == 0:
                     selector.unregister(key.fd)
-            busy = max(self._forward(child, Kind.EVENTS) or 0 for child in running) >= _FULL_READ
+            most = max(self._forward(child, Kind.EVENTS) or 0 for child in running)
+            interval = 0 if most >= _FULL_READ else _SHORT_RELAY_INTERVAL if most >= _LARGE_READ else _RELAY_INTERVAL
             for child in running:
                 self._reap(child)
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import re
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from ddp_notebook._trial import launch, nodes, shipping, snapshot
 from ddp_notebook._trial.interrupts import Interrupts
 from ddp_notebook._trial.loop import Loop
 from ddp_notebook._trial.options import Options
+
+_SECONDS_FRESH = 0.25
 
 
 def run(call: Call, options: Options, view: View | None) -> Trial:
@@ -43,7 +46,7 @@ def run(call: Call, options: Options, view: View | None) -> Trial:
                 blank, outcome=outcome, findings=tuple(launched), placement="no rank was started"
             )
         running = _Running(blank, launched, interrupts)
-        outcome = running.loop.run(options.timeout, lambda output: _show(view, running.snapshot(), output))
+        outcome = running.loop.run(options.timeout, lambda output: _show(view, running.recent(), output))
         lost = running.lost()
     return running.result(outcome, lost, call, packed)
 
@@ -61,7 +64,15 @@ class _Running:
         backend = placed.backend if blank.strategy == "ddp" else ""
         self._blank = dataclasses.replace(blank, placement=placed.reason, device=placed.device, backend=backend)
         self._shown = placed.nprocs * len(self._links)
+        self._recent, self._stale_at = self._blank, 0.0
         self.loop = Loop(self._links, sum(len(link.ranks) for link in self._links), self._shown, interrupts)
+
+    def recent(self) -> Trial:
+        """Making a snapshot takes a core from the ranks, so one serves for a moment."""
+        is_debugging = any(record.debugging for record in self.loop.history.ranks)
+        if is_debugging or time.monotonic() >= self._stale_at:
+            self._recent, self._stale_at = self.snapshot(), time.monotonic() + _SECONDS_FRESH
+        return self._recent
 
     def snapshot(self, outcome: Outcome = "running") -> Trial:
         loop = self.loop

@@ -3,12 +3,13 @@
 import ctypes
 import dataclasses
 import itertools
+import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-_SAMPLE = 256
+_SAMPLE = 64  # each is a cache miss
 _ALWAYS_WHOLE = 1 << 18  # elements; reading this many costs less than picking samples from them
 _BATCH_SAMPLE = 4099  # a prime, so that a stride seldom falls on one column
 _MAX_LEAVES, _MAX_DEPTH = 64, 6
@@ -36,7 +37,7 @@ class Parameters:
             running = _bits(joined).cumsum(0, dtype=torch.int64)[ends].tolist()
             for position, before, total in zip(positions, [0, *running], running, strict=False):
                 digests[position] = total - before
-            if not joined.isfinite().all():
+            if not math.isfinite(joined.sum().item()):  # one operation, where `isfinite` takes five
                 broken += [at for at, view in zip(positions, views, strict=True) if not view.isfinite().all()]
         if whole and not self.is_small:
             digests = [_sum_of_bits(parameter) for parameter in self._parameters]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -91,8 +92,8 @@ class Gradients:
 
     def all_finite(self) -> bool:
         totals = [total for _, total in self._sums]
-        if len({total.device for total in totals}) != 1:
-            return all(total.isfinite() for total in totals)
+        if all(total.is_cpu for total in totals) or len({total.device for total in totals}) > 1:
+            return all(math.isfinite(total.item()) for total in totals)
         return bool(torch.stack(totals).isfinite().all())
 
     def _on_gradient(self, name: str, gradients: tuple[torch.Tensor | None, ...]) -> None:
@@ -113,7 +114,8 @@ class Gradients:
         if gradient is not None and len(self._sums) < _MAX_SUMS and not gradient.is_complex():
             values = torch_distributed.sparse_values(gradient) if gradient.is_sparse else gradient
             # A sum is left on the device, so that a GPU is not made to wait for each parameter.
-            self._sums.append((name, values.detach().sum(dtype=torch.float32 if values.element_size() < 4 else None)))
+            values = values.detach() if values.requires_grad else values
+            self._sums.append((name, values.sum(dtype=torch.float32) if values.element_size() < 4 else values.sum()))
 
     def _begin_pass(self) -> None:
         self._in_pass = self.is_fresh = True

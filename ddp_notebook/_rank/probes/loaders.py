@@ -184,8 +184,10 @@ class Loaders:
     @seams.guarded(PROBE)
     def _observe_indices(self, passing: _Pass | None, indices: Any) -> None:
         listed = indices if isinstance(indices, list) else [indices]
-        if passing is not None and passing in self._open and all(map(_is_number, listed)):
-            passing.ordered.append([passing.plan.resolve(index) for index in listed])
+        if passing is None or passing not in self._open or len(passing.indices) >= _MAX_INDICES:
+            return
+        if set(map(type, listed)) == {int} or all(map(_is_number, listed)):
+            passing.ordered.append(list(map(passing.plan.resolve, listed)))
 
     def _on_next(self, original: Callable[..., Any], iterator: Any) -> Any:
         start, passing = time.perf_counter(), self._by_iterator.get(iterator)
