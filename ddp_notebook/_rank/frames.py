@@ -26,6 +26,7 @@ _numbers = itertools.count(1)
 _reading = threading.RLock()
 
 
+@functools.cache
 def is_plumbing(filename: str) -> bool:
     """Our own frames, and those of the wrapper that keeps torch.compile out of them."""
     return _sources.is_ours(filename) or filename.endswith("_dynamo/eval_frame.py")

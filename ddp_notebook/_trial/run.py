@@ -89,8 +89,9 @@ class _Running:
         )
 
     def lost(self) -> list[Finding]:
-        records = self.loop.history.ranks
-        return [nodes.lost(link, had_started=any(records[r].device for r in link.ranks)) for link in self.loop.lost]
+        # torchrun starts no rank until all nodes have met, so any node's word will do.
+        had_started = any(record.device for record in self.loop.history.ranks)
+        return [nodes.lost(link, had_started=had_started) for link in self.loop.lost]
 
     def result(self, outcome: Outcome, lost: list[Finding], call: Call, packed: Packed) -> Trial:
         history, trial = self.loop.history, self.snapshot(outcome)

@@ -54,6 +54,19 @@ def test_a_parameter_that_only_the_loss_uses_is_marked_ready_twice_when_ddp_look
     assert only(run(train), "marked-ready-twice").message.startswith("scale was marked ready as unused")
 
 
+def test_a_change_late_in_training_is_found_at_its_step():
+    def train(rank):
+        model, optimizer = replica()
+        for step in range(1, 30):
+            if (rank, step) == (1, 23):
+                model.module.head.bias.data += 1
+            steps(model, optimizer, 1)
+
+    message = only(run(train), "replica-divergence").message
+    assert "step 23" in message
+    assert "outside the optimizer" in message
+
+
 def test_a_layer_that_was_replaced_after_wrapping_drifts():
     def train():
         model, _ = replica(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), find_unused_parameters=True)

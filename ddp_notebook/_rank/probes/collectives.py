@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ddp_notebook._events import CROSSABLE, Called, Failure, Meeting
@@ -21,6 +22,8 @@ from ddp_notebook._rank.probes.models import Models
 from ddp_notebook._rank.probes.waits import Waits
 
 PROBE = "collective"
+_Channel = tuple[str, tuple[int, ...]]  # its name and its members
+_MAX_BUCKETS = 4096
 _MAX_TAGS = 1024  # for each pair of ranks; some programs tag every message with its step
 
 
@@ -29,6 +32,7 @@ class Collectives:
         self._waits, self._models = waits, models
         self._order = threading.RLock()
         self._tags: collections.Counter[str] = collections.Counter()
+        self._buckets: dict[object, signatures.Signature] = {}
         self._exchanged = False
         self._handled: tuple[int, Failure] | None = None
 
@@ -51,13 +55,16 @@ class Collectives:
 
     @seams.guarded(PROBE)
     def _announce(self, operator: str, arguments: dict[str, Any]) -> Meeting | None:
-        if any(map(torch_distributed.is_traced, signatures.compared_tensors(operator, arguments))):
+        tensors = signatures.compared_tensors(operator, arguments)
+        if any(map(torch_distributed.is_traced, tensors)):
             return None
         channel = self._channel(operator, arguments)
         if channel is None:
             return None
         primitive, stack = signatures.OPERATORS[operator][0], _callers_stack()
         origin = callers.origin(stack)
+        if origin == "gradients" and operator == "allreduce_" and len(tensors) == 1:
+            return self._announce_bucket(arguments, tensors[0], channel, stack)
         if origin == "user" and not torch_distributed.in_backward():
             self._models.settle()
         if callers.is_sharded(stack):
@@ -66,7 +73,6 @@ class Collectives:
         signature = signatures.signature(operator, arguments, channel[1])
         meeting = channels.next_meeting(channel[0])
         crossable = origin == "user" and primitive in CROSSABLE
-        subject = callers.subject(stack) if crossable else self._models.reducing() if origin == "gradients" else ""
         outbox.send(
             Called(
                 *meeting,
@@ -75,7 +81,7 @@ class Collectives:
                 site=frames.site(stack),
                 origin=origin,
                 library=callers.library(stack) if origin == "user" else "",
-                subject=subject,
+                subject=callers.subject(stack) if crossable else "",
                 branch=callers.branches(stack) if crossable else (),
                 handling=self._handling(),
                 **vars(signature),
@@ -84,7 +90,23 @@ class Collectives:
         self._waits.entered(meeting, stack[0])
         return meeting
 
-    def _channel(self, operator: str, arguments: dict[str, Any]) -> tuple[str, tuple[int, ...]] | None:
+    def _announce_bucket(
+        self, arguments: dict[str, Any], bucket: torch.Tensor, channel: _Channel, stack: list[FrameType]
+    ) -> Meeting:
+        """DDP makes the same all-reduces in every step, so each is described once."""
+        key = bucket.shape, bucket.dtype
+        if key not in self._buckets:
+            self._buckets[key] = signatures.signature("allreduce_", arguments, channel[1])
+            if len(self._buckets) > _MAX_BUCKETS:
+                del self._buckets[next(iter(self._buckets))]
+        self._exchanged = True
+        meeting = channels.next_meeting(channel[0])
+        details = {"subject": self._models.reducing(), "handling": self._handling(), **vars(self._buckets[key])}
+        outbox.send(Called(*meeting, "all_reduce", "all_reduce", frames.site(stack), origin="gradients", **details))
+        self._waits.entered(meeting, stack[0])
+        return meeting
+
+    def _channel(self, operator: str, arguments: dict[str, Any]) -> _Channel | None:
         """None for what cannot be followed."""
         try:
             channel, members = channels.of_group(torch_distributed.unbox_group(arguments["process_group"]))

@@ -111,11 +111,11 @@ class Gradients:
         if self._reported_unused and len(self._ready) == len(self._parameters):
             self._reported_unused = False  # a second backward pass reached the rest
             outbox.post(Unused(self._model, self.step, (), 0))
-        if gradient is not None and len(self._sums) < _MAX_SUMS and not gradient.is_complex():
+        if gradient is not None and len(self._sums) < _MAX_SUMS and not (dtype := gradient.dtype).is_complex:
             values = torch_distributed.sparse_values(gradient) if gradient.is_sparse else gradient
-            # A sum is left on the device, so that a GPU is not made to wait for each parameter.
             values = values.detach() if values.requires_grad else values
-            self._sums.append((name, values.sum(dtype=torch.float32) if values.element_size() < 4 else values.sum()))
+            # A sum is left on the device, so that a GPU is not made to wait for each parameter.
+            self._sums.append((name, values.sum(dtype=torch.float32) if dtype.itemsize < 4 else values.sum()))
 
     def _begin_pass(self) -> None:
         self._in_pass = self.is_fresh = True

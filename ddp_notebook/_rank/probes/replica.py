@@ -13,6 +13,7 @@ from ddp_notebook._rank.probes.gradients import Gradients
 
 _SETTINGS = ("lr", "momentum", "weight_decay", "betas", "eps")
 _MAX_GROUPS = 16
+_CLOSELY_WATCHED = 16  # steps
 
 
 class Stream:
@@ -51,6 +52,10 @@ class Replica:
         progress = gradients.reductions + self._local_steps
         if progress != self._forwards.count:
             self._forwards.count = progress
+            # Later on, the next step's digests show the same drift, and only name its moment less closely.
+            is_routine = self._has_optimizer and not gradients.unreduced and progress > _CLOSELY_WATCHED
+            if is_routine and progress.bit_count() > 1:
+                return
             taken = self._report(self._forwards, "forward", None)
             if not self._has_optimizer and taken != self._previous:  # the user updates the weights by hand
                 self._previous = taken
