@@ -88,7 +88,7 @@ def test_an_interrupt_ends_ranks_that_ignore_signals_and_returns_the_trial(kerne
     family = [process for process in psutil.Process(kernel.pid).children(recursive=True) if process.pid not in template]
     kernel.interrupt()
     assert cell.wait().error is None
-    assert all(map(is_gone, family))
+    wait_for(lambda: all(map(is_gone, family)), seconds=5)  # the supervisor says goodbye before it exits
     assert kernel.value("trial.outcome, trial.ok, trial.findings") == ("stopped", False, ())
     assert kernel.value("'ready 1' in trial.ranks[1].log")
     assert kernel.value("trial.ranks[1].stacks[0].frames[-1].source") == "time.sleep(1000)"
