@@ -96,8 +96,9 @@ def _read_choice(choices: tuple[Any, ...], data: Any) -> Any:
 
 
 def _read_items(kind: Any, read: Reader, data: Any) -> tuple[Any, ...]:
-    is_ready = kind in (int, float, str) and set(map(type, _expect(list, data))) <= {kind}
-    return tuple(data if is_ready else map(read, _expect(list, data)))
+    items = _expect(list, data)
+    is_ready = kind in (int, float, str) and set(map(type, items)) <= {kind}
+    return tuple(items if is_ready else map(read, items))
 
 
 def _read_row(readers: list[Reader], data: Any) -> tuple[Any, ...]:

@@ -31,21 +31,21 @@ def plan(loader: Any) -> Plan:
     if order is DistributedSampler.__iter__:
         settings = tuple((name, int(getattr(sampler, name))) for name in ("seed", "epoch", "rank", "num_replicas"))
         share = (sampler.num_samples, len(sampler.dataset)) if sampler.num_replicas > 1 else None
-        return Plan(sampler, sampler.shuffle, settings, share, _resolver(loader.dataset))
+        return Plan(sampler, sampler.shuffle, settings, share, _as_part(loader.dataset)[1])
     shuffled = order in (RandomSampler.__iter__, SubsetRandomSampler.__iter__)
     dataset = loader.dataset
     if order is SubsetRandomSampler.__iter__ or type(sampler) in (list, range):
         return Plan(sampler, shuffled, (), _share(getattr(sampler, "indices", sampler), dataset), int)
     walks_all = order is SequentialSampler.__iter__ or (order is RandomSampler.__iter__ and not sampler.replacement)
     if type(dataset) is Subset and walks_all:
-        return Plan(sampler, shuffled, (), _share(dataset.indices, dataset.dataset), _resolver(dataset))
+        return Plan(sampler, shuffled, (), *_as_part(dataset))
     return Plan(sampler, shuffled, (), None, int)
 
 
-def _resolver(dataset: Any) -> Callable[[int], int]:
-    """A Subset that oversamples holds repeats by design, so its own positions stand for its samples."""
-    is_part = type(dataset) is Subset and _share(dataset.indices, dataset.dataset)
-    return (lambda index: int(dataset.indices[index])) if is_part else int
+def _as_part(dataset: Any) -> tuple[tuple[int, int] | None, Callable[[int], int]]:
+    """A Subset's `share` and `resolve`. One that oversamples repeats by design, so its own positions are kept."""
+    share = _share(dataset.indices, dataset.dataset) if type(dataset) is Subset else None
+    return share, (lambda index: int(dataset.indices[index])) if share else int
 
 
 def _share(indices: Any, whole: Any) -> tuple[int, int] | None:
