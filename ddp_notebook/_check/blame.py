@@ -99,8 +99,8 @@ def _is_proxy_of_known(obj: Any, graph: Graph) -> bool:
         referent = obj.__sizeof__.__self__
     except (AttributeError, ReferenceError):
         return False
-    known = graph.survey.visits.get(id(referent))
-    return id(referent) in graph.places and known is not None and bool(known.fault or known.reduction)
+    known = graph.places.get(id(referent))
+    return known is not None and bool(known.visit.fault or known.visit.reduction)
 
 
 def _edge_to(place: Place) -> Edge | None:

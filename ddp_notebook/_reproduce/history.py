@@ -12,7 +12,7 @@ from typing import Any
 from ddp_notebook import _sources
 
 _WRAPPING_MAGICS = ("time", "capture", "prun")  # they run their Python in the notebook's namespace
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _failed_at: dict[int, int] = {}  # by cell, the line of the statement that raised
 
 
@@ -113,5 +113,5 @@ def _failed_line(shell: Any, cell: int) -> int:
     recorded = getattr(shell.history_manager, "exceptions", {}).get(cell)
     if recorded is None:
         return sys.maxsize
-    lines = re.findall(rf"In\[{cell}\], line (\d+)\n", _COLOUR.sub("", "\n".join(recorded.get("traceback", ()))))
+    lines = re.findall(rf"In\[{cell}\], line (\d+)\n", COLOUR.sub("", "\n".join(recorded.get("traceback", ()))))
     return int(lines[0]) if lines else 0

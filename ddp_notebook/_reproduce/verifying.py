@@ -17,10 +17,10 @@ import psutil
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._reproduce import documents
 from ddp_notebook._reproduce.endings import Program
+from ddp_notebook._reproduce.history import COLOUR
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+|<[A-Z]+_?\d*>")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _SIGNS = {
@@ -117,7 +117,7 @@ def _run(cells: Sequence[str], deadline: float, say: Callable[[str], None]) -> R
                     break
         native.seek(0)
         text = "".join(output) + native.read().decode(errors="replace")
-        return Run(error, number == len(cells), _COLOUR.sub("", text))
+        return Run(error, number == len(cells), COLOUR.sub("", text))
 
 
 def _execute(
