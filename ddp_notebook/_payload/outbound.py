@@ -1,10 +1,11 @@
 """The trip from the kernel to the ranks."""
 
+import contextlib
 import io
 import pickle
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,21 @@ class Unpacked:
     framework_objects: tuple[object, ...]  # Trainers and the like, wherever they sat in `content`
 
 
+@contextlib.contextmanager
+def _main_by_value() -> Iterator[None]:
+    """A spawned process calls its script `__mp_main__`, which cloudpickle takes for a module that can be imported."""
+    main = sys.modules["__main__"]
+    if main.__name__ != "__mp_main__" or main.__name__ in cloudpickle.list_registry_pickle_by_value():
+        yield
+        return
+    cloudpickle.register_pickle_by_value(main)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(main)
+
+
+@_main_by_value()
 def pack(content: object) -> Packed:
     file = io.BytesIO()
     pickler = _Pickler(file)
@@ -82,7 +98,7 @@ class _Pickler(TensorPickler):
             # cloudpickle 3.1.3 replaces every file name by "<dynamic-code>".
             return _rebuild_code, (*cloudpickle.Pickler.dispatch_table[kind](obj), self._ship(obj.co_filename))
         if issubclass(kind, (type, types.FunctionType)):
-            if getattr(obj, "__module__", None) == "__main__":
+            if getattr(obj, "__module__", None) in ("__main__", "__mp_main__"):
                 self.definitions.append(obj)  # type: ignore[arg-type]
         elif issubclass(kind, self._framework_types):
             self.framework_objects.append(obj)

@@ -24,7 +24,7 @@ def prepare(launch: Launch, scratch: str) -> torch.device:
     """Returns this rank's device."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     sys.argv = [""]
-    sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     multiprocessing.set_start_method(None, force=True)
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork")  # only forked DataLoader workers know a cell's classes

@@ -1,5 +1,6 @@
 import importlib
 import os
+import subprocess
 import sys
 import threading
 import types
@@ -256,3 +257,32 @@ def test_a_wrong_call_names_its_cause(call, words):
 def test_a_missing_gpu_is_refused():
     with pytest.raises(ValueError, match="needs a GPU"):
         dn.trial(lambda: None, device="cuda")
+
+
+SWEEP = """
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+
+import ddp_notebook as dn
+
+class Score(int):
+    pass
+
+def train(rank):
+    return pickle.loads(pickle.dumps(Score(rank)))
+
+def attempt():
+    trial = dn.trial(train, device="cpu")
+    return [(type(rank.value) is Score, rank.value) for rank in trial.ranks] if trial.ok else str(trial)
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        print(pool.submit(attempt).result())
+"""
+
+
+def test_a_spawned_worker_can_run_a_trial_of_its_scripts_function(tmp_path):
+    (tmp_path / "sweep.py").write_text(SWEEP)
+    done = subprocess.run([sys.executable, "sweep.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.endswith("[(True, 0), (True, 1)]\n"), done.stdout + done.stderr
