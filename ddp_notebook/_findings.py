@@ -1,10 +1,12 @@
 """What every result is made of: findings, and the places in the user's code that they point at."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["error", "warning"]
+FAILS_WITH = " fails with "  # in a message, what follows it on the line is a transport's own error
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Finding:
     transports: tuple[str, ...] = ()
     traceback: str = ""
     aftermath: str = ""
+
+
+def errors_in(findings: Iterable[Finding]) -> list[str]:
+    return [error for finding in findings for error in re.findall(f"{FAILS_WITH}(.*)", finding.message)]
 
 
 def spans(numbers: Iterable[int]) -> str:

@@ -6,10 +6,10 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
-from ddp_notebook._check import advice, isolation, verdict
+from ddp_notebook._check import isolation, verdict
 from ddp_notebook._check.transports import base, checkpoint, cloud, deepcopy, fork, pickling, spawn, yaml_dump
 from ddp_notebook._check.watch import Watch
-from ddp_notebook._findings import Finding
+from ddp_notebook._findings import FAILS_WITH, Finding, errors_in
 from ddp_notebook._results.report import Report, Tree
 from ddp_notebook._results.versions import versions
 
@@ -94,8 +94,8 @@ def _join(verdicts: list[verdict.Verdict]) -> tuple[tuple[Finding, ...], tuple[T
 
 def _merge(earlier: Finding, later: Finding) -> Finding:
     message = earlier.message
-    if earlier.kind != later.kind and (error := advice.error_in(later)) and error not in message:
-        message += f"\nUnder {later.transports[0]} it fails with {error}"
+    if earlier.kind != later.kind and (errors := errors_in([later])) and errors[-1] not in message:
+        message += f"\nUnder {later.transports[0]} it{FAILS_WITH}{errors[-1]}"
     paths = tuple(dict.fromkeys(earlier.paths + later.paths))
     return dataclasses.replace(earlier, message=message, paths=paths, transports=earlier.transports + later.transports)
 

@@ -7,8 +7,8 @@ from ddp_notebook._diagnose.history import History
 from ddp_notebook._events import Failure, Unused, members
 from ddp_notebook._findings import Finding, name_ranks
 
-_TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
-_UNFINISHED = re.compile(r"Expected to have finished reduction|has parameters that were not used in producing")
+TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
+UNFINISHED = re.compile(r"Expected to have finished reduction|has parameters that were not used in producing")
 _TWO_GRADIENTS = (
     "got two gradients for one forward pass",
     "DDP reduces each parameter once. A second gradient comes from a layer that runs under several reentrant "
@@ -26,7 +26,7 @@ _TAKEN_FOR_UNUSED = (
 
 
 def is_reducers_error(failure: Failure) -> bool:
-    return bool(_TWICE.search(failure.message) or _UNFINISHED.search(failure.message))
+    return bool(TWICE.search(failure.message) or UNFINISHED.search(failure.message))
 
 
 def find(history: History) -> list[Finding]:
@@ -38,7 +38,7 @@ def _ready_twice(history: History) -> list[Finding]:
     twice = {
         rank: record.ready_twice
         for rank, record in enumerate(history.ranks)
-        if record.ready_twice and record.failure and _TWICE.search(record.failure.message)
+        if record.ready_twice and record.failure and TWICE.search(record.failure.message)
     }
     if not twice:
         return []

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_notebook import _display, _environment, _json, _sources
+from ddp_notebook._findings import errors_in
 from ddp_notebook._rank.targets import FILLED_IN
 from ddp_notebook._reproduce import endings, scrubbing, slicing, subject, surroundings
 from ddp_notebook._reproduce.documents import Account
@@ -74,14 +75,13 @@ class Drafter:
             _display.svg(failure, endings.transport_of(failure)) if has_tree and isinstance(failure, Report) else ""
         )
         traceback = next((finding.traceback for finding in failure.findings if finding.traceback), "")
-        errors = [error for finding in failure.findings for error in re.findall(r"fails with (.*)", finding.message)]
         rows = tuple((name, scrub(value)) for name, value in self._environment.rows)
         remarks = [scrub(remark) for remark in (*draft.program.caveats, *self._gaps(draft), *remarks)]
         left_out = [scrub(file) for file in draft.around.data_files]
         return Account(
             headline=findings.partition("\n")[0],
             findings=findings,
-            traceback=traceback or "\n".join(dict.fromkeys(errors[:10])),
+            traceback=traceback or "\n".join(dict.fromkeys(errors_in(failure.findings)[:10])),
             picture=picture,
             environment=dataclasses.replace(self._environment, rows=rows).markdown(),
             badges=badges,

@@ -14,7 +14,9 @@ from typing import IO, Any
 
 import psutil
 
+from ddp_notebook._diagnose import reduction
 from ddp_notebook._errors import WrongCall
+from ddp_notebook._findings import errors_in
 from ddp_notebook._reproduce import documents
 from ddp_notebook._reproduce.endings import Program
 from ddp_notebook._reproduce.history import COLOUR
@@ -24,8 +26,8 @@ from ddp_notebook._results.trial import Trial
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+|<[A-Z]+_?\d*>")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _SIGNS = {
-    "unused-parameter": "Expected to have finished reduction|has parameters that were not used",
-    "marked-ready-twice": "Expected to mark a variable ready only once",
+    "unused-parameter": reduction.UNFINISHED.pattern,
+    "marked-ready-twice": reduction.TWICE.pattern,
     "model-mismatch": "DDP expects same model|appears not to match|EnforceNotMet",
     "killed": r"Signal \d+|Fatal Python error|exitcode\s*: -?[1-9]",
     "collective-mismatch": "Timeout \\(|closed by peer|reset by peer|EnforceNotMet",
@@ -68,7 +70,7 @@ def _is_same(run: Run, failed: Report | Trial, program: Program) -> bool:
     finding = failed.findings[0]
     if isinstance(failed, Report) or not failed.ranks:
         # The real transport stops at the first culprit that it meets, which may be any of them.
-        errors = [error for each in failed.findings for error in re.findall(r"fails with (.*)", each.message)]
+        errors = errors_in(failed.findings)
         if isinstance(failed, Report):
             errors += [node.error for tree in failed.trees for node in tree.nodes if node.error]
         return any(_gist(error) in _plain(seen) for error in errors) or bool(_quoted(finding.message, seen))

@@ -6,11 +6,9 @@ The verdict never depends on this package. Only here do particular types matter,
 from ddp_notebook._check import causes, definitions
 from ddp_notebook._check.advice import checkpoints, forking, hooks, names, resources, tensors, unfinished
 from ddp_notebook._check.advice.case import Case, listing
-from ddp_notebook._findings import Finding
+from ddp_notebook._findings import FAILS_WITH, Finding
 
-__all__ = ["Case", "error_in", "finding"]
-
-_FAILS = " fails with "
+__all__ = ["Case", "finding"]
 
 _ADVISERS = {
     kind: adviser
@@ -24,7 +22,7 @@ def finding(case: Case) -> Finding:
     advice = _ADVISERS[kind](case)
     lines = [_heading(case), advice.why]
     if case.fault.error and kind not in causes.UNDECIDED and kind != "crash":
-        lines.append(f"{'Loading' if case.fault.stage == 'load' else 'It'}{_FAILS}{case.fault.error}")
+        lines.append(f"{'Loading' if case.fault.stage == 'load' else 'It'}{FAILS_WITH}{case.fault.error}")
     if others := case.paths[1:]:
         lines.append(f"Also at {listing(others, 3)}.")
     return Finding(
@@ -35,10 +33,6 @@ def finding(case: Case) -> Finding:
         paths=tuple(case.paths),
         locations=tuple(dict.fromkeys(place for place in (*advice.locations, case.fault.location) if place)),
     )
-
-
-def error_in(finding: Finding) -> str:
-    return finding.message.rpartition(_FAILS)[2].partition("\n")[0] if _FAILS in finding.message else ""
 
 
 def _heading(case: Case) -> str:
