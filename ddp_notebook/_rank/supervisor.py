@@ -24,10 +24,11 @@ from ddp_notebook._events import Event, Exited, Stacks
 from ddp_notebook._rank import descendants, dumps, wire
 from ddp_notebook._rank.wire import Command, Frame, Kind, Launch
 
-# Events wait, since each relay takes a core from the ranks. The wait is short only when their pipe fills fast.
-_RELAY_INTERVAL, _SHORT_RELAY_INTERVAL = 0.1, 0.02
+# Events wait, since each relay takes a core from the ranks. They wait less when a pipe fills fast, or an answer is due.
+_RELAY_INTERVAL, _SHORT_RELAY_INTERVAL = 0.25, 0.02
+_BYTES_IN_A_RELAY = 16_384  # a quarter of a pipe
+_SECONDS_OF_HASTE = 1.0  # after the start and after each command
 _SECONDS_TO_ANSWER = 0.3
-_LARGE_READ, _FULL_READ = 6_000, 32_768
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Supervisor:
         self._link, self._parent = link, os.getppid()
         self._sending, self._ending = threading.Lock(), threading.Lock()
         self._children: dict[int, _Child] = {}
+        self._asked = time.monotonic()
         self.launch = wire.loads(Launch, wire.read(link).body)
         self._payload = [wire.read(link).body]
         self._scratch = tempfile.mkdtemp(prefix="ddp-")  # short, since sockets are made in it
@@ -62,8 +64,10 @@ class Supervisor:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit())
             signal.signal(signal.SIGHUP, lambda *_: sys.exit())
             self._kept = after_fork()
+            wake_up, self._wake_relay = os.pipe()
+            os.set_blocking(self._wake_relay, False)
             threading.Thread(target=self._listen, daemon=True).start()
-            self._relay()
+            self._relay(wake_up)
         except OSError as error:
             print(f"The ranks could not be started or heard: {error}", file=sys.stderr)
         finally:
@@ -104,17 +108,15 @@ class Supervisor:
             os.set_blocking(descriptor, False)
         return _Child(rank, pid, commands[1], {Kind.LOG: log[0], Kind.VALUE: value[0], Kind.EVENTS: events[0]})
 
-    def _relay(self) -> None:
+    def _relay(self, wake_up: int) -> None:
         selector = selectors.DefaultSelector()
-        wake_up, wake_us = os.pipe()
-        os.set_blocking(wake_us, False)
-        signal.set_wakeup_fd(wake_us, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wake_relay, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         selector.register(wake_up, selectors.EVENT_READ)
         for child in self._children.values():
             for kind in (Kind.LOG, Kind.VALUE):
                 selector.register(child.pipes[kind], selectors.EVENT_READ, (child, kind))
-        interval = 0.0
+        interval, relayed = 0.0, time.monotonic()
         while running := [child for child in self._children.values() if child.running]:
             for key, _ in selector.select(interval):
                 if key.data is None:
@@ -122,7 +124,10 @@ class Supervisor:
                 elif self._forward(*key.data) == 0:
                     selector.unregister(key.fd)
             most = max(self._forward(child, Kind.EVENTS) or 0 for child in running)
-            interval = 0 if most >= _FULL_READ else _SHORT_RELAY_INTERVAL if most >= _LARGE_READ else _RELAY_INTERVAL
+            before, relayed = relayed, time.monotonic()
+            interval = _SHORT_RELAY_INTERVAL if relayed < self._asked + _SECONDS_OF_HASTE else _RELAY_INTERVAL
+            if most:
+                interval = min(interval, (relayed - before) * _BYTES_IN_A_RELAY / most)
             for child in running:
                 self._reap(child)
 
@@ -176,12 +181,15 @@ class Supervisor:
     def _obey(self, frame: Frame) -> None:
         command = wire.loads(Command, frame.body)
         chosen = [child for rank, child in self._children.items() if child.running and frame.rank in (-1, rank)]
+        self._asked = time.monotonic()
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wake_relay, b"\0")
         for child in chosen:
             with contextlib.suppress(OSError):
                 if command.verb == "kill":
                     os.kill(child.pid, signal.SIGKILL)
                 else:
-                    wire.write_all(child.commands, wire.head(frame) + frame.body)
+                    wire.write(child.commands, frame)
         if command.verb == "stacks":
             threading.Thread(target=self._dump_stacks, args=(chosen,), daemon=True).start()
 

@@ -94,8 +94,9 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def write(descriptor: int, frame: Frame) -> None:
-    write_all(descriptor, head(frame))
-    write_all(descriptor, frame.body)
+    """A small frame goes in one piece, so that its reader wakes once. A large one is not copied."""
+    for piece in [head(frame) + frame.body] if len(frame.body) <= CHUNK else [head(frame), frame.body]:
+        write_all(descriptor, piece)
 
 
 def read(descriptor: int) -> Frame:
