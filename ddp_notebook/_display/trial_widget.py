@@ -22,7 +22,7 @@ _LINES_PER_RANK = 1000
 _LINES = 4000  # of all ranks together
 _CHARACTERS = 200_000
 _CHARACTERS_A_SECOND = 800_000
-_SUMMARY_PERIOD = 0.25  # seconds
+_PANELS_PERIOD = 2.0  # seconds, while the ranks just get on with their work; drawing takes a core from them
 _coloured = functools.lru_cache(_LINES)(colours.to_html)
 
 
@@ -43,7 +43,8 @@ class WidgetView:
         self._clock = itertools.count()
         self._requests: collections.deque[Request] = collections.deque()
         self._log_changed = False
-        self._log_due = self._summary_due = 0.0
+        self._log_due = self._summary_due = self._panels_due = 0.0
+        self._drawn: Trial | None = None
         self._widget = TrialWidget("trial.js", summary=_parts([Headline(f"Starting {self._title}", "busy")]))
         self._tap = Tap(notebook.kernel(), self._widget.model_id, self._hear)
         self._widget.listening = self._tap.works
@@ -61,7 +62,7 @@ class WidgetView:
         with self._widget.hold_sync():
             if self._log_changed and time.monotonic() >= self._log_due:
                 self._draw_log()
-            if time.monotonic() >= self._summary_due:
+            if snapshot is not self._drawn and time.monotonic() >= self._summary_due:
                 self._draw_summary(snapshot)
 
     def requests(self) -> Sequence[Request]:
@@ -91,10 +92,13 @@ class WidgetView:
     def _draw_summary(self, trial: Trial) -> None:
         start = time.monotonic()
         self._widget.summary = _parts(trials.summary(trial))
-        self._widget.panels = [[each.title, markup.render(each.blocks), each.open] for each in outlines.panels(trial)]
-        self._widget.ranks = [[rank.rank, trials.name(trial, [rank]), printable(rank.node)] for rank in trial.ranks]
+        if self._drawn is None or start >= self._panels_due or _standing(trial) != _standing(self._drawn):
+            panels = outlines.panels(trial)
+            self._widget.panels = [[each.title, markup.render(each.blocks), each.open] for each in panels]
+            self._widget.ranks = [[rank.rank, trials.name(trial, [rank]), printable(rank.node)] for rank in trial.ranks]
+            self._panels_due = start + _PANELS_PERIOD
         # With very many ranks drawing is slow, and must leave the trial most of the time.
-        self._summary_due = start + max(_SUMMARY_PERIOD, 5 * (time.monotonic() - start))
+        self._drawn, self._summary_due = trial, start + 5 * (time.monotonic() - start)
 
     def _draw_log(self) -> None:
         lines, unseen, sent = [], [], 0
@@ -110,6 +114,11 @@ class WidgetView:
         self._widget.lines = [[rank, html] for _, rank, html in sorted(lines)]
         self._widget.unseen = unseen
         self._log_changed, self._log_due = False, time.monotonic() + sent / _CHARACTERS_A_SECOND
+
+
+def _standing(trial: Trial) -> object:
+    """When this changes, the panels are drawn at once."""
+    return trial.outcome, [(rank.state, rank.stacks, bool(rank.steps), bool(rank.collectives)) for rank in trial.ranks]
 
 
 def _parts(blocks: Sequence[Block]) -> list[str]:

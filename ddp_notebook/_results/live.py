@@ -23,7 +23,8 @@ class View(Protocol):
     def update(self, snapshot: Trial, output: Sequence[Output]) -> None:
         """Called about ten times a second, with the output since the last call, in order of arrival.
 
-        A snapshot's ranks have no `log`. `output` is not thinned: a view bounds what it draws.
+        One snapshot serves for several calls, and its ranks have no `log`. `output` is not thinned: a view bounds
+        what it draws.
         """
 
     def requests(self) -> Sequence[Request]:

@@ -124,6 +124,18 @@ def test_stacks_and_stop_work_while_the_cell_runs_and_queued_cells_still_follow(
     assert kernel.value("outcome") == "stopped"
 
 
+def test_the_panels_follow_a_running_trial(kernel):
+    def drawn(cell):
+        return {html for title, html, _ in widget(cell)[1].get("panels", ()) if title == "Collectives"}
+
+    cell = kernel.start("%%ddp_trial\nwhile True:\n    torch.distributed.barrier()\n    time.sleep(0.05)")
+    first = drawn(cell.wait(drawn))
+    assert "barrier" in drawn(cell.wait(lambda cell: drawn(cell) != first)).pop()
+    assert widget(cell)[1]["running"]
+    kernel.send_to_widget(widget(cell)[0], {"do": "stop"})
+    assert "was stopped" in cell.wait().text
+
+
 def test_a_flood_of_output_reaches_the_browser_bounded(kernel):
     kernel.run(
         "def flood(rank):\n"
