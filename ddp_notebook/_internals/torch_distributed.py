@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
@@ -19,7 +21,6 @@ BEFORE_FORWARD: Seam = (DistributedDataParallel, "_pre_forward")
 NEXT_BATCH: Seam = (dataloader._BaseDataLoaderIter, "__next__")
 NEXT_INDICES: Seam = (dataloader._BaseDataLoaderIter, "_next_index")
 
-BACKWARD_FUNCTIONS = frozenset({"_engine_run_backward", "backward"})
 # DDP's functions that make collectives of their own, and what each is for.
 DDP_FUNCTIONS: dict[str, Literal["setup", "buffers", "buckets"]] = {
     "__init__": "setup",
@@ -53,7 +54,7 @@ def intercept(name: str, observer: Callable[[dict[str, Any], Callable[[], Any]],
         return observer(dict(zip(names, args, strict=False)), lambda: operator.redispatch(keys & below, *args))
 
     library = torch.library.Library("c10d", "IMPL")
-    library.impl(name, untraced(kernel), "BackendSelect", with_keyset=True)
+    library.impl(name, untraced_callback(kernel), "BackendSelect", with_keyset=True)
     _libraries.append(library)
     return True
 
@@ -61,6 +62,17 @@ def intercept(name: str, observer: Callable[[dict[str, Any], Callable[[], Any]],
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps torch.compile from compiling a probe along with the user's code."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+
+def untraced_callback(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`untraced` for a plain function that C++ calls many times a step: its code is marked, so calls cost no more."""
+    marks: Any = eval_frame
+    if not hasattr(marks, "set_code_exec_strategy"):  # torch 2.6
+        return untraced(function)
+    skip = marks._FrameAction.SKIP
+    marks.set_code_exec_strategy(function.__code__, marks._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # for compiled autograd, which would inline it
+    return function
 
 
 def unbox_group(boxed: Any) -> dist.ProcessGroup:
@@ -92,8 +104,19 @@ def record_operators(enabled: bool) -> None:
     torch.autograd._enable_record_function(enabled)
 
 
+def runs_the_engine(frame: FrameType) -> bool:
+    """Whether this frame hands over to autograd's engine. It is then the innermost one when DDP's reducer calls."""
+    is_named_so = frame.f_code.co_name in ("_engine_run_backward", "backward")
+    return is_named_so and str(frame.f_globals.get("__name__")).startswith("torch.autograd")
+
+
+def backward_pass() -> int:
+    """The number of the backward pass that this thread is in, or -1."""
+    return int(torch._C._current_graph_task_id())
+
+
 def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return backward_pass() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -269,6 +269,23 @@ def compiled(rank):
     steps(torch.compile(model, backend="aot_eager"), optimizer)
 
 
+def a_group_method_in_a_custom_backward(rank):
+    class Shared(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, inputs):
+            return inputs.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            gradient = gradient.clone()
+            dist.group.WORLD.allreduce([gradient]).wait()
+            return gradient
+
+    module = Branching()
+    module.head.register_forward_hook(lambda layer, inputs, output: Shared.apply(output))
+    steps(*replica(module))
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -282,10 +299,43 @@ def compiled(rank):
         a_closure_optimizer,
         compressed_gradients,
         compiled,
+        a_group_method_in_a_custom_backward,
     ],
 )
 def test_unusual_but_sound_training_gets_no_finding(program):
     assert_healthy(run(program))
+
+
+def test_a_compiled_step_is_watched_without_compiling_the_probes():
+    def train(rank):
+        model, optimizer = replica()
+        graphs = []
+
+        @torch.compile(backend=lambda graph, inputs: graphs.append(graph.code) or graph)
+        def learn(inputs):
+            model(inputs).square().mean().backward()
+
+        for step in range(3):
+            optimizer.zero_grad()
+            learn(torch.full((8, 4), float("nan") if (rank, step) == (1, 2) else 1.0))
+            optimizer.step()
+        return graphs
+
+    trial = run(train)
+    assert only(trial, "non-finite").ranks == (1,)
+    assert trial.ranks[0].value
+    assert not [code for code in trial.ranks[0].value if "sum" in code]  # which only the probes call
+
+
+def test_each_backward_pass_is_placed_at_its_own_line():
+    def train():
+        model, _ = replica()
+        for _ in range(2):
+            model(torch.ones(4)).sum().backward()
+            model(torch.ones(4)).mean().backward()
+
+    reductions = [each for each in run(train).ranks[0].collectives if each.operation == "all_reduce"]
+    assert ["mean" in each.location.source for each in reductions] == [False, True, False, True]
 
 
 def zero(rank):

@@ -1,5 +1,7 @@
 """Reads from a stack who is making a collective, and on what."""
 
+import functools
+import itertools
 import re
 import sys
 from collections.abc import Sequence
@@ -11,6 +13,31 @@ from ddp_notebook._rank import frames, syntax
 
 _MAX_SUBJECT = 80
 _HELPER = re.compile(r"util|strateg|:(<|wrap|inner$|_inner$|_?call|__call__)")
+
+
+def current() -> list[FrameType]:
+    """Innermost first, without the probes' own frames."""
+    stack = frames.current_stack()
+    return list(itertools.dropwhile(lambda frame: frames.is_plumbing(frame.f_code.co_filename), stack)) or stack
+
+
+def innermost() -> FrameType:
+    """`current()[0]`, mostly without reading the whole stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frames.is_plumbing(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame or current()[0]
+
+
+def backward_site() -> int:
+    """For calls from autograd's engine. They all have the same stack, so it is read once in a pass."""
+    number = torch_distributed.backward_pass()
+    return _site_of_pass(number) if number >= 0 else frames.site()
+
+
+@functools.lru_cache(maxsize=1)
+def _site_of_pass(_: int) -> int:
+    return frames.site()
 
 
 def public_name(stack: Sequence[FrameType]) -> str:
@@ -26,7 +53,7 @@ def public_name(stack: Sequence[FrameType]) -> str:
 
 
 def origin(stack: Sequence[FrameType]) -> Origin:
-    if stack[0].f_code.co_name in torch_distributed.BACKWARD_FUNCTIONS:
+    if torch_distributed.runs_the_engine(stack[0]):
         return "gradients"
     found: Origin = "user"
     for frame in stack:

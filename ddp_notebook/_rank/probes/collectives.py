@@ -3,11 +3,9 @@
 import collections
 import functools
 import inspect
-import itertools
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -61,50 +59,53 @@ class Collectives:
         channel = self._channel(operator, arguments)
         if channel is None:
             return None
-        primitive, stack = signatures.OPERATORS[operator][0], _callers_stack()
+        caller = callers.innermost()
+        if operator == "allreduce_" and len(tensors) == 1 and torch_distributed.runs_the_engine(caller):
+            details = self._describe_bucket(arguments, tensors[0], channel[1])
+        else:
+            details = self._describe(operator, arguments, channel[1])
+        self._exchanged |= "barrier" not in operator
+        meeting = channels.next_meeting(channel[0])
+        outbox.send(Called(*meeting, handling=self._handling(), **details))
+        self._waits.entered(meeting, caller)
+        return meeting
+
+    def _describe(self, operator: str, arguments: dict[str, Any], members: tuple[int, ...]) -> dict[str, Any]:
+        primitive, stack = signatures.OPERATORS[operator][0], callers.current()
         origin = callers.origin(stack)
-        if origin == "gradients" and operator == "allreduce_" and len(tensors) == 1:
-            return self._announce_bucket(arguments, tensors[0], channel, stack)
         if origin == "user" and not torch_distributed.in_backward():
             self._models.settle()
         if callers.is_sharded(stack):
             outbox.note("FSDP shards the parameters, so the probes of replicas, gradients and data stood down for it.")
-        self._exchanged |= "barrier" not in primitive
-        signature = signatures.signature(operator, arguments, channel[1])
-        meeting = channels.next_meeting(channel[0])
         crossable = origin == "user" and primitive in CROSSABLE
-        outbox.send(
-            Called(
-                *meeting,
-                operation=callers.public_name(stack) or primitive,
-                primitive=primitive,
-                site=frames.site(stack),
-                origin=origin,
-                library=callers.library(stack) if origin == "user" else "",
-                subject=callers.subject(stack) if crossable else "",
-                branch=callers.branches(stack) if crossable else (),
-                handling=self._handling(),
-                **vars(signature),
-            )
-        )
-        self._waits.entered(meeting, stack[0])
-        return meeting
+        return {
+            "operation": callers.public_name(stack) or primitive,
+            "primitive": primitive,
+            "site": frames.site(stack),
+            "origin": origin,
+            "library": callers.library(stack) if origin == "user" else "",
+            "subject": callers.subject(stack) if crossable else "",
+            "branch": callers.branches(stack) if crossable else (),
+            **vars(signatures.signature(operator, arguments, members)),
+        }
 
-    def _announce_bucket(
-        self, arguments: dict[str, Any], bucket: torch.Tensor, channel: _Channel, stack: list[FrameType]
-    ) -> Meeting:
-        """DDP makes the same all-reduces in every step, so each is described once."""
+    def _describe_bucket(
+        self, arguments: dict[str, Any], bucket: torch.Tensor, members: tuple[int, ...]
+    ) -> dict[str, Any]:
+        """DDP makes the same all-reduces in every step, so each one's signature is worked out once."""
         key = bucket.shape, bucket.dtype
         if key not in self._buckets:
-            self._buckets[key] = signatures.signature("allreduce_", arguments, channel[1])
+            self._buckets[key] = signatures.signature("allreduce_", arguments, members)
             if len(self._buckets) > _MAX_BUCKETS:
                 del self._buckets[next(iter(self._buckets))]
-        self._exchanged = True
-        meeting = channels.next_meeting(channel[0])
-        details = {"subject": self._models.reducing(), "handling": self._handling(), **vars(self._buckets[key])}
-        outbox.send(Called(*meeting, "all_reduce", "all_reduce", frames.site(stack), origin="gradients", **details))
-        self._waits.entered(meeting, stack[0])
-        return meeting
+        return {
+            "operation": "all_reduce",
+            "primitive": "all_reduce",
+            "site": callers.backward_site(),
+            "origin": "gradients",
+            "subject": self._models.reducing(),
+            **vars(self._buckets[key]),
+        }
 
     def _channel(self, operator: str, arguments: dict[str, Any]) -> _Channel | None:
         """None for what cannot be followed."""
@@ -155,9 +156,3 @@ class Collectives:
             Called(*meeting, "new_group", "new_group", frames.site(), terms=spans(members), handling=self._handling())
         )
         return meeting
-
-
-def _callers_stack() -> list[FrameType]:
-    """Innermost first, without the probes' own frames."""
-    stack = frames.current_stack()
-    return list(itertools.dropwhile(lambda frame: frames.is_plumbing(frame.f_code.co_filename), stack)) or stack

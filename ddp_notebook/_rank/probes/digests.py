@@ -34,7 +34,7 @@ class Parameters:
         digests, broken = [0] * len(self._parameters), []
         for positions, views, ends in self._plan():
             joined = torch.cat(views)
-            running = _bits(joined).cumsum(0, dtype=torch.int64)[ends].tolist()
+            running = _bits(joined).cumsum(0, dtype=torch.int64).take(ends).tolist()
             for position, before, total in zip(positions, [0, *running], running, strict=False):
                 digests[position] = total - before
             if not math.isfinite(joined.sum().item()):  # one operation, where `isfinite` takes five
@@ -55,8 +55,9 @@ class Parameters:
                     kinds.setdefault((view.dtype, view.device), {})[position] = view
             self._addresses, self._groups = addresses, []
             for views in kinds.values():
+                device = next(iter(views.values())).device
                 ends = [end - 1 for end in itertools.accumulate(map(len, views.values()))]
-                self._groups.append((list(views), list(views.values()), torch.tensor(ends, device="cpu")))
+                self._groups.append((list(views), list(views.values()), torch.tensor(ends, device=device)))
         return self._groups
 
 

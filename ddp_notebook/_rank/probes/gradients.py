@@ -1,6 +1,5 @@
 """Follows one DDP model's backward passes: which parameters got a gradient, how often, and whether it was finite."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -11,7 +10,7 @@ import torch
 from ddp_notebook._events import Meeting, NonFinite, ReadyTwice, Unused
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._rank import frames, outbox, seams
-from ddp_notebook._rank.probes import definitions, digests
+from ddp_notebook._rank.probes import callers, definitions, digests
 
 PROBE = "gradient"
 _MAX_SUMS = 50_000  # micro-batches add to them until a step
@@ -40,8 +39,7 @@ class Gradients:
         self._inputs: object = None
         self._nodes = [torch_distributed.gradient_node(parameter) for parameter in parameters.values()]
         self._handles = [
-            node.register_prehook(torch_distributed.untraced(functools.partial(self._on_gradient, name)))
-            for name, node in zip(parameters, self._nodes, strict=True)
+            node.register_prehook(self._hook(name)) for name, node in zip(parameters, self._nodes, strict=True)
         ]
 
     def close(self) -> None:
@@ -92,12 +90,15 @@ class Gradients:
 
     def all_finite(self) -> bool:
         totals = [total for _, total in self._sums]
-        if all(total.is_cpu for total in totals) or len({total.device for total in totals}) > 1:
+        if len({total.device for total in totals}) != 1:
             return all(math.isfinite(total.item()) for total in totals)
         return bool(torch.stack(totals).isfinite().all())
 
-    def _on_gradient(self, name: str, gradients: tuple[torch.Tensor | None, ...]) -> None:
-        self._observe(name, gradients[0])
+    def _hook(self, name: str) -> Callable[..., Any]:
+        def on_gradient(gradients: tuple[torch.Tensor | None, ...]) -> None:
+            self._observe(name, gradients[0])
+
+        return torch_distributed.untraced_callback(on_gradient)
 
     @seams.guarded(PROBE)
     def _observe(self, name: str, gradient: torch.Tensor | None) -> None:
@@ -114,12 +115,14 @@ class Gradients:
         if gradient is not None and len(self._sums) < _MAX_SUMS and not (dtype := gradient.dtype).is_complex:
             values = torch_distributed.sparse_values(gradient) if gradient.is_sparse else gradient
             values = values.detach() if values.requires_grad else values
-            # A sum is left on the device, so that a GPU is not made to wait for each parameter.
-            self._sums.append((name, values.sum(dtype=torch.float32) if dtype.itemsize < 4 else values.sum()))
+            total = values.sum(dtype=torch.float32) if dtype.itemsize < 4 else values.sum()
+            # A GPU's sums are read later, so that it is not made to wait for each parameter.
+            if not total.is_cpu or not math.isfinite(total.item()):
+                self._sums.append((name, total))
 
     def _begin_pass(self) -> None:
         self._in_pass = self.is_fresh = True
-        self.backward_site = frames.site()
+        self.backward_site = callers.backward_site()
         self.unreduced = "no_sync" if self._expecting == "local" else "" if self._expecting else "bypassed"
         self.reductions += not self.unreduced
         self._on_backward()

@@ -41,7 +41,7 @@ class Waits:
         thread = threading.get_ident()
         self._callers.add(thread)
         self._latest[thread] = meeting
-        if torch_distributed.in_backward() and caller.f_code.co_name in torch_distributed.BACKWARD_FUNCTIONS:
+        if torch_distributed.in_backward() and torch_distributed.runs_the_engine(caller):
             # DDP queues its wait after its last bucket's all-reduce, so this callback runs just before it.
             self._reducing, self._finalizing = meeting, False
             torch_distributed.after_backward(self._before_finalize)
@@ -64,7 +64,7 @@ class Waits:
         """Called from the side thread, with the main thread's innermost frame."""
         if waiting := self._waiting:
             return waiting
-        if self._finalizing and top.f_code.co_name in torch_distributed.BACKWARD_FUNCTIONS:
+        if self._finalizing and torch_distributed.runs_the_engine(top):
             return self._reducing
         native = self._native
         return native[0] if native and native[1:] == (id(top), top.f_lasti) else None
