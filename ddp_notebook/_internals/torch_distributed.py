@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
@@ -66,13 +65,37 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def untraced_callback(function: Callable[..., Any]) -> Callable[..., Any]:
     """`untraced` for a plain function that C++ calls many times a step: its code is marked, so calls cost no more."""
-    marks: Any = eval_frame
-    if not hasattr(marks, "set_code_exec_strategy"):  # torch 2.6
+    try:
+        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+    except ImportError:  # torch 2.6
         return untraced(function)
-    skip = marks._FrameAction.SKIP
-    marks.set_code_exec_strategy(function.__code__, marks._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True  # for compiled autograd, which would inline it
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
     return function
+
+
+def untraced_hook(function: Callable[..., None], on_left_out: Callable[[], None]) -> Callable[..., None]:
+    """`untraced` breaks the caller's graph, which fails under `fullgraph=True`. There the hook is left out instead."""
+    disabled = untraced(function)
+    try:
+        from torch._dynamo.eval_frame import skip_code
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+    except ImportError:
+        return disabled
+
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def is_left_out() -> bool:
+        tracer = InstructionTranslator.current_tx()
+        forbids_breaks = bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+        if forbids_breaks:
+            on_left_out()
+        return forbids_breaks
+
+    def hook(*args: Any) -> None:
+        if not (torch.compiler.is_dynamo_compiling() and is_left_out()):
+            disabled(*args)
+
+    skip_code(hook.__code__)  # so that it is only ever traced as a part of its caller
+    return hook
 
 
 def unbox_group(boxed: Any) -> dist.ProcessGroup:
@@ -140,12 +163,12 @@ def is_joining(ddp: Any) -> bool:
 
 def reduces_on_its_own_terms(ddp: Any) -> bool:
     """Whether DDP does not wait for exactly one gradient for each parameter."""
-    return bool(
-        ddp.find_unused_parameters
-        or ddp.static_graph
-        or getattr(ddp, "_use_python_reducer", False)
-        or getattr(ddp, "_delay_all_reduce_params", None)
-    )
+    return bool(ddp.find_unused_parameters or ddp.static_graph or getattr(ddp, "_delay_all_reduce_params", None))
+
+
+def reduces_in_python(ddp: Any) -> bool:
+    """As it does for compiled autograd, which traces DDP's forward and every gradient hook."""
+    return bool(getattr(ddp, "_use_python_reducer", False))
 
 
 def comm_hook_names(ddp: Any) -> Iterator[str]:

@@ -8,7 +8,6 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp_notebook._events import Profiled
-from ddp_notebook._internals import torch_distributed
 from ddp_notebook._rank import outbox, seams
 
 STEPS = 20  # the profiler keeps every event in memory
@@ -22,7 +21,7 @@ class Profiler:
         self._running: torch.profiler.profile | None = torch.profiler.profile()
         self._running.start()
         seams.hide_from_profiler(True)
-        register_optimizer_step_post_hook(torch_distributed.untraced(self._on_step))
+        register_optimizer_step_post_hook(seams.step_hook("profile", self._on_step))
 
     @seams.guarded("profile")
     def finish(self) -> None:

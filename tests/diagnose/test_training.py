@@ -361,7 +361,38 @@ def joined(rank):
             steps(model, optimizer, 2 + rank)
 
 
-@pytest.mark.parametrize(("program", "word"), [(zero, "ZeRO"), (fsdp, "FSDP"), (joined, "Join")])
+def python_reducer(rank):
+    torch._dynamo.config.optimize_ddp = "python_reducer"
+    model, optimizer = replica()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        steps(torch.compile(model, backend="eager", fullgraph=True), optimizer)
+
+
+class Signs(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= group["lr"] * parameter.grad.sign()
+
+
+def compiled_optimizer(rank, fullgraph=True, lr=0.1):
+    model, _ = replica()
+    optimizer = Signs(model.parameters(), {"lr": lr})
+    optimizer.step = torch.compile(optimizer.step, backend="eager", fullgraph=fullgraph)
+    steps(model, optimizer)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_drift_is_found_under_a_compiled_optimizer(fullgraph):
+    finding = only(run(lambda rank: compiled_optimizer(rank, fullgraph, 0.1 + rank)), "replica-divergence")
+    assert ("lr" in finding.message) != fullgraph
+
+
+@pytest.mark.parametrize(
+    ("program", "word"),
+    [(zero, "ZeRO"), (fsdp, "FSDP"), (joined, "Join"), (python_reducer, "reducer"), (compiled_optimizer, "fullgraph")],
+)
 def test_a_probe_that_does_not_apply_stands_down_and_says_so(program, word):
     if program is fsdp and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch has no FSDP on the CPU")

@@ -40,9 +40,9 @@ class Models:
     def __init__(self, loaders: Loaders) -> None:
         self._loaders = loaders
         self._by_wrapper: dict[int, Model] = {}
+        self._sees_forward = False
 
     def install(self) -> None:
-        seams.wrap(torch_distributed.BEFORE_FORWARD, self._on_forward)
         seams.wrap((DistributedDataParallel, "__init__"), self._on_init)
 
     def living(self) -> list[Model]:
@@ -104,6 +104,12 @@ class Models:
         if not all(map(digests.is_plain, ddp.module.parameters())):
             outbox.note("The probes of replicas and gradients stood down for a model with sharded or sparse weights.")
             return
+        if torch_distributed.reduces_in_python(ddp):
+            outbox.note("The probes of replicas, gradients and data stood down under torch.compile's Python reducer.")
+            return
+        if not self._sees_forward:  # no sooner, since it would break the one graph that the Python reducer allows
+            self._sees_forward = True
+            seams.wrap(torch_distributed.BEFORE_FORWARD, self._on_forward)
         self._by_wrapper[id(ddp)] = Model(key, ddp.module, self._loaders)
         weakref.finalize(ddp, self._release, id(ddp)).atexit = False
 

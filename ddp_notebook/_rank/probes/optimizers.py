@@ -37,8 +37,8 @@ class Optimizers:
         self.stepped = False
 
     def install(self) -> None:
-        register_optimizer_step_pre_hook(torch_distributed.untraced(self._before))
-        register_optimizer_step_post_hook(torch_distributed.untraced(self._after))
+        register_optimizer_step_pre_hook(seams.step_hook(PROBE, self._before))
+        register_optimizer_step_post_hook(seams.step_hook(PROBE, self._after))
 
     @seams.guarded(PROBE)
     def _before(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
