@@ -1,10 +1,14 @@
-"""What CPython does on its way out, for ranks, which leave by `os._exit`."""
+"""What CPython does behind the scenes: on its way out, which ranks skip by `os._exit`, and with a frame's variables."""
 
 import atexit
+import inspect
 import multiprocessing
 import os
+import sys
 import threading
 import weakref
+from types import FrameType
+from typing import Any
 
 _LONGEST_FOLDER = 85  # bytes; past that, a socket's path in it is too long, and a worker's batches never arrive
 
@@ -30,3 +34,14 @@ def keep_multiprocessing_files_in(folder: str) -> None:
     """A killed DataLoader worker would otherwise leave its `pymp-*` folder behind."""
     if len(os.fsencode(folder)) <= _LONGEST_FOLDER:
         multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of `f_locals`. Before Python 3.13, reading it leaves a snapshot that defeats a later `del`."""
+    snapshot, code = frame.f_locals, frame.f_code
+    found = dict(snapshot)
+    # Three references are the frame's, ours and the call's. A fourth is the user's `locals()`, or a debugger's.
+    if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) == 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return found

@@ -122,6 +122,10 @@ def abort_groups() -> None:
     distributed_c10d._abort_process_group()
 
 
+def is_profiling() -> bool:
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+
+
 def record_operators(enabled: bool) -> None:
     """Whether the profiler sees this thread's operators."""
     torch.autograd._enable_record_function(enabled)

@@ -20,7 +20,6 @@ class Profiler:
         self._order = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
         self._running: torch.profiler.profile | None = torch.profiler.profile()
         self._running.start()
-        seams.hide_from_profiler(True)
         register_optimizer_step_post_hook(seams.step_hook("profile", self._on_step))
 
     @seams.guarded("profile")
@@ -29,7 +28,6 @@ class Profiler:
         if profile is None:
             return
         profile.stop()
-        seams.hide_from_profiler(False)
         file = Path(self._scratch, f"{os.getpid()}.json")
         profile.export_chrome_trace(str(file))
         events = json.loads(file.read_text(errors="replace"), strict=False)["traceEvents"]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import signal
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -13,7 +14,7 @@ from ddp_notebook._rank import outbox
 P = ParamSpec("P")
 R = TypeVar("R")
 _stood_down: set[str] = set()
-_is_profiling = False
+_unrecorded_threads: set[int] = set()
 
 
 def wrap(seam: torch_distributed.Seam, around: Callable[..., Any]) -> None:
@@ -43,19 +44,20 @@ def is_up(probe: str) -> bool:
     return probe not in _stood_down and outbox.is_open()
 
 
-def hide_from_profiler(hide: bool) -> None:
-    global _is_profiling
-    _is_profiling = hide
-
-
 @contextlib.contextmanager
 def _unrecorded() -> Iterator[None]:
     """The probes' own tensor operations are no part of the user's profile."""
+    thread = threading.get_ident()
+    if thread in _unrecorded_threads:  # one probe has called another
+        yield
+        return
+    _unrecorded_threads.add(thread)
     torch_distributed.record_operators(False)
     try:
         yield
     finally:
         torch_distributed.record_operators(True)
+        _unrecorded_threads.discard(thread)
 
 
 def _is_from_a_signal_handler(error: Exception) -> bool:
@@ -73,7 +75,7 @@ def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
             if not is_up(probe):
                 return None
             try:
-                if not _is_profiling:
+                if not torch_distributed.is_profiling():
                     return function(*args, **kwargs)
                 with _unrecorded():
                     return function(*args, **kwargs)

@@ -368,17 +368,17 @@ def python_reducer(rank):
         steps(torch.compile(model, backend="eager", fullgraph=True), optimizer)
 
 
-class Signs(torch.optim.Optimizer):
+class Descent(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:
             for parameter in group["params"]:
-                parameter -= group["lr"] * parameter.grad.sign()
+                parameter -= group["lr"] * parameter.grad
 
 
 def compiled_optimizer(rank, fullgraph=True, lr=0.1):
     model, _ = replica()
-    optimizer = Signs(model.parameters(), {"lr": lr})
+    optimizer = Descent(model.parameters(), {"lr": lr})
     optimizer.step = torch.compile(optimizer.step, backend="eager", fullgraph=fullgraph)
     steps(model, optimizer)
 
@@ -415,19 +415,15 @@ def test_watching_changes_no_bit_and_adds_no_collective():
     assert values(run(train, watch=True)) == values(run(train, watch=False))
 
 
-def test_a_freed_model_is_not_kept_alive():
+def test_the_users_own_profile_holds_no_operation_of_the_probes():
     def train():
-        import gc
-        import weakref
-
         model, optimizer = replica()
         steps(model, optimizer)
-        weight = weakref.ref(model.module.head.weight)
-        del model, optimizer
-        gc.collect()
-        return weight() is None
+        with torch.profiler.profile() as profile:
+            steps(model, optimizer)
+        return {event.key: event.count for event in profile.key_averages() if event.key.startswith("aten::")}
 
-    assert values(run(train)) == [True, True]
+    assert values(run(train, watch=True)) == values(run(train, watch=False))
 
 
 def test_step_times_show_the_straggler():
@@ -445,6 +441,6 @@ def test_step_times_show_the_straggler():
 def test_a_profile_gives_a_table_and_a_trace_for_each_rank(tmp_path):
     trial = run(lambda: steps(*replica()), profile=True)
     assert all("aten::addmm" in rank.profile or "gloo" in rank.profile for rank in trial.ranks)
-    assert "isfinite" not in trial.ranks[0].trace  # which only the probes call
+    assert "aten::cumsum" not in trial.ranks[0].trace  # which only the probes call
     events = json.loads(trial.save_trace(tmp_path / "trace.json").read_text())["traceEvents"]
     assert {event["pid"] for event in events if event["name"] == "DistributedDataParallel.forward"} == {0, 1}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from ddp_notebook._events import Origin
-from ddp_notebook._internals import lightning_trainer, torch_distributed
+from ddp_notebook._internals import interpreter, lightning_trainer, torch_distributed
 from ddp_notebook._rank import frames, syntax
 
 _MAX_SUBJECT = 80
@@ -16,9 +16,11 @@ _HELPER = re.compile(r"util|strateg|:(<|wrap|inner$|_inner$|_?call|__call__)")
 
 
 def current() -> list[FrameType]:
-    """Innermost first, without the probes' own frames."""
-    stack = frames.current_stack()
-    return list(itertools.dropwhile(lambda frame: frames.is_plumbing(frame.f_code.co_filename), stack)) or stack
+    """Innermost first, without the probes' own frames.
+
+    A frame that holds a list with itself in it is a cycle, and keeps its callers' tensors alive until a collection.
+    """
+    return list(itertools.dropwhile(lambda frame: frames.is_plumbing(frame.f_code.co_filename), frames.current_stack()))
 
 
 def innermost() -> FrameType:
@@ -94,10 +96,10 @@ def subject(stack: Sequence[FrameType]) -> str:
     for frame in stack:
         file = frame.f_code.co_filename
         if file.endswith(lightning_trainer.METRIC_FILE):
-            if name := lightning_trainer.metric_name(frame.f_locals):
+            if name := lightning_trainer.metric_name(interpreter.variables(frame)):
                 return name[:_MAX_SUBJECT]
         elif frames.is_users(file) and (key := syntax.loop_key(file, frame.f_lineno)):
-            value = frame.f_locals.get(key)
+            value = interpreter.variables(frame).get(key)
             return value[:_MAX_SUBJECT] if type(value) is str else ""
     return ""
 

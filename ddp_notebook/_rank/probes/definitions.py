@@ -6,6 +6,7 @@ import torch
 
 from ddp_notebook import _sources
 from ddp_notebook._findings import Location
+from ddp_notebook._internals import interpreter
 from ddp_notebook._rank import frames, syntax
 
 _MAX_LOCATIONS = 3
@@ -30,7 +31,7 @@ def names_in_scope() -> dict[int, str]:
     names: dict[int, str] = {}
     for frame in frames.current_stack():
         if frames.is_users(frame.f_code.co_filename):
-            for variable, value in list(frame.f_locals.items()):
+            for variable, value in interpreter.variables(frame).items():
                 if issubclass(type(value), torch.nn.Module):
                     for name, parameter in value.named_parameters(prefix=variable):
                         names.setdefault(id(parameter), name)

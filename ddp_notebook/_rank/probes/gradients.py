@@ -45,6 +45,7 @@ class Gradients:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
+        self._nodes, self._inputs = [], None  # torch will not swap a parameter whose node is alive
 
     def on_forward(self, ddp: Any, inputs: object) -> None:
         if not self.unreduced:

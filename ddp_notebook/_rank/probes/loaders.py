@@ -30,7 +30,7 @@ _numbers = itertools.count()
 class _Pass:
     def __init__(self, loader: Any, made_at: weakref.WeakKeyDictionary[Any, int]) -> None:
         self.plan, self.site = shards.plan(loader), frames.site()
-        makers = [made_at.get(part, 0) for part in (self.plan.sampler, loader) if isinstance(part, _MADE)]
+        makers = [made_at.get(part, 0) for part in (shards.sampler_of(loader), loader) if isinstance(part, _MADE)]
         self.sites, self.dataset = (*makers, self.site), _serial(loader.dataset)
         self.ordered: collections.deque[list[int]] = collections.deque(maxlen=_MAX_INDICES)
         self.indices: list[int] = []
@@ -66,7 +66,7 @@ class _Pass:
             self.model,
             self.site,
             self.sites,
-            type(self.plan.sampler).__name__,
+            self.plan.sampler,
             self.dataset,
             tuple(self.indices),
             tuple(self.batches),

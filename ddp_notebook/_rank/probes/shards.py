@@ -16,36 +16,46 @@ from torch.utils.data import (
 
 @dataclass(frozen=True)
 class Plan:
-    sampler: Any
+    """It outlives the loader, so it holds no data set."""
+
+    sampler: str
     shuffled: bool
     settings: tuple[tuple[str, int], ...]
     share: tuple[int, int] | None  # None unless the loader walks a shard without repeats
     resolve: Callable[[int], int]  # from the sampler's index to one in the whole data set
 
 
-def plan(loader: Any) -> Plan:
+def sampler_of(loader: Any) -> Any:
     batches = loader.batch_sampler
-    sampler: Any = batches.sampler if type(batches) is BatchSampler else batches or loader.sampler
+    return batches.sampler if type(batches) is BatchSampler else batches or loader.sampler
+
+
+def plan(loader: Any) -> Plan:
+    sampler = sampler_of(loader)
+    name = type(sampler).__name__
     # A subclass with an order of its own may draw with replacement, and then overlap is no fault.
     order = getattr(type(sampler), "__iter__", None)
     if order is DistributedSampler.__iter__:
-        settings = tuple((name, int(getattr(sampler, name))) for name in ("seed", "epoch", "rank", "num_replicas"))
+        settings = tuple((key, int(getattr(sampler, key))) for key in ("seed", "epoch", "rank", "num_replicas"))
         share = (sampler.num_samples, len(sampler.dataset)) if sampler.num_replicas > 1 else None
-        return Plan(sampler, sampler.shuffle, settings, share, _as_part(loader.dataset)[1])
+        return Plan(name, sampler.shuffle, settings, share, _as_part(loader.dataset)[1])
     shuffled = order in (RandomSampler.__iter__, SubsetRandomSampler.__iter__)
     dataset = loader.dataset
     if order is SubsetRandomSampler.__iter__ or type(sampler) in (list, range):
-        return Plan(sampler, shuffled, (), _share(getattr(sampler, "indices", sampler), dataset), int)
+        return Plan(name, shuffled, (), _share(getattr(sampler, "indices", sampler), dataset), int)
     walks_all = order is SequentialSampler.__iter__ or (order is RandomSampler.__iter__ and not sampler.replacement)
     if type(dataset) is Subset and walks_all:
-        return Plan(sampler, shuffled, (), *_as_part(dataset))
-    return Plan(sampler, shuffled, (), None, int)
+        return Plan(name, shuffled, (), *_as_part(dataset))
+    return Plan(name, shuffled, (), None, int)
 
 
 def _as_part(dataset: Any) -> tuple[tuple[int, int] | None, Callable[[int], int]]:
     """A Subset's `share` and `resolve`. One that oversamples repeats by design, so its own positions are kept."""
     share = _share(dataset.indices, dataset.dataset) if type(dataset) is Subset else None
-    return share, (lambda index: int(dataset.indices[index])) if share else int
+    if not share:
+        return None, int
+    indices = dataset.indices
+    return share, lambda index: int(indices[index])
 
 
 def _share(indices: Any, whole: Any) -> tuple[int, int] | None:
