@@ -81,6 +81,12 @@ class Cell:
                 self._answer()
         return self
 
+    def catch_up(self):
+        """Take in the messages that have arrived, without waiting for more."""
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._take(self._client.get_iopub_msg(timeout=0))
+
     def _answer(self):
         with contextlib.suppress(queue.Empty):
             self.prompts.append(self._client.get_stdin_msg(timeout=0)["content"]["prompt"])

@@ -1,26 +1,37 @@
-"""Time of a watched training step over that of an unwatched one, on two ranks.
+"""Time of a watched training step over that of an unwatched one, in a real kernel that draws the widget.
 
 python tests/benchmarks/watching.py
+
+A shared machine's speed drifts by more than the probes cost. So the trials run together and take turns: all but one are
+frozen, each with its kernel, and each is timed by a clock that runs only in its own turns. There are two unwatched
+trials: their mean is the baseline, and their ratio shows the noise that is left.
 """
 
 import contextlib
-import io
 import itertools
 import statistics
+import sys
+import tempfile
 import time
+from pathlib import Path
+from typing import NamedTuple
 
-import torch
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from live_kernel import Kernel
+
+ROUNDS = 12
+TURN = 0.25  # seconds
+PROGRAM = '''
+import time, torch, ddp_notebook as dn
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-import ddp_notebook as dn
-
-ROUNDS = 16
 WARM_UP = 18  # DDP settles its buckets, and the data probe reads the first 16 batches of a pass
 
-
 def train(width, layers, rows, steps):
-    """Returns the median time of a step, after `WARM_UP` steps."""
+    """Returns when the warm-up ended, and then when each step did."""
     module = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(width, width), nn.ReLU())))
     model = nn.parallel.DistributedDataParallel(module)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
@@ -30,33 +41,97 @@ def train(width, layers, rows, steps):
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
-        ends.append(time.perf_counter())
-    return statistics.median(end - start for start, end in itertools.pairwise(ends[WARM_UP - 1 :]))
+        ends.append(time.monotonic())
+    return ends[WARM_UP - 1 :]
+
+dn.trial(train, (4, 1, 1, 1), device="cpu")
+'''
 
 
-def seconds(shape, watch):
-    with contextlib.redirect_stdout(io.StringIO()):
-        trial = dn.trial(train, shape, nprocs=2, device="cpu", watch=watch)
-    assert trial.ok, trial
-    return trial.ranks[0].value
+class Shape(NamedTuple):
+    ranks: int
+    width: int
+    layers: int
+    rows: int
+    steps: int
 
 
-def shape_of_100_ms():
-    rows = 256
-    for _ in range(3):
-        rows = max(round(rows * 0.1 / seconds((512, 6, rows, 10), watch=False)), 1)
-    return 512, 6, rows, 30
+class Contender:
+    def __init__(self, kernel):
+        self._kernel, self._frozen = kernel, []
+        kernel.run(PROGRAM)
+
+    def start(self, shape, watch):
+        call = f"dn.trial(train, {shape[1:]}, nprocs={shape.ranks}, device='cpu', watch={watch})"
+        self.cell = self._kernel.start(f"trial = {call}")
+        self._turns = []
+
+    def freeze(self):
+        root = psutil.Process(self._kernel.pid)
+        self._frozen = [root, *root.children(recursive=True)]
+        self._to_each(psutil.Process.suspend)
+
+    def thaw(self):
+        self._to_each(psutil.Process.resume)
+
+    def _to_each(self, action):
+        for process in self._frozen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(process)
+
+    def take_turn(self):
+        start = time.monotonic()
+        self.thaw()
+        time.sleep(TURN)
+        self.freeze()
+        self._turns.append((start, time.monotonic()))
+        self.cell.catch_up()
+
+    def mean_step(self):
+        assert self._kernel.value("trial.ok"), self.cell.text
+        first, *rest = self._kernel.value("trial.ranks[0].value")
+        return sum(max(min(end, rest[-1]) - max(start, first), 0) for start, end in self._turns) / len(rest)
 
 
-def pair(shape, number):
-    """Each kind goes first in turn, so that a drift in the machine's speed favours neither."""
-    times = {watch: seconds(shape, watch) for watch in ((False, True) if number % 2 else (True, False))}
-    return times[False], times[True]
+def in_turns(contenders, shape, watched):
+    try:
+        for contender, watch in zip(contenders, watched, strict=True):
+            contender.freeze()
+            contender.start(shape, watch)
+        while running := [contender for contender in contenders if not contender.cell.done]:
+            for contender in running:
+                contender.take_turn()
+    finally:
+        for contender in contenders:
+            contender.thaw()
+    return [contender.mean_step() for contender in contenders]
+
+
+def sized(contender, shape, seconds):
+    """With as many rows in a batch as make an unwatched step take that long."""
+    for _ in range(4):
+        (step,) = in_turns([contender], shape, [False])
+        shape = shape._replace(rows=max(round(shape.rows * seconds / step), 1))
+    return shape
+
+
+def spread(ratios):
+    low, middle, high = statistics.quantiles(ratios)
+    return f"{middle:.3f} (quartiles {low:.3f} and {high:.3f})"
+
+
+def report(contenders, shape):
+    orders = itertools.islice(itertools.cycle(itertools.permutations(contenders)), ROUNDS)
+    rounds = [in_turns(order, shape, [False, True, False]) for order in orders]
+    print(f"{shape}: an unwatched step takes {1000 * statistics.median(plain for plain, _, _ in rounds):.1f} ms")
+    print("  watched:", spread([2 * watched / (plain + again) for plain, watched, again in rounds]))
+    print("  noise:  ", spread([again / plain for plain, _, again in rounds]))
 
 
 if __name__ == "__main__":
-    for shape in (shape_of_100_ms(), (16, 1, 4, 200)):
-        pairs = [pair(shape, number) for number in range(ROUNDS)]
-        low, middle, high = statistics.quantiles([watched / plain for plain, watched in pairs])
-        step = 1000 * statistics.median(plain for plain, _ in pairs)
-        print(f"a step of {step:5.1f} ms takes {middle:.3f} times as long when watched ({low:.2f} to {high:.2f})")
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as kernels:
+        contenders = [Contender(kernels.enter_context(Kernel(folder))) for _ in range(3)]
+        report(contenders, sized(contenders[0], Shape(2, 512, 6, 256, 60), 0.1))
+        report(contenders, Shape(2, 16, 1, 4, 600))
+        # On a slow machine, two ranks need over 2 ms for gloo's all-reduce alone.
+        report(contenders, sized(contenders[0], Shape(1, 16, 1, 64, 600), 0.002))
