@@ -33,6 +33,8 @@ WARM_UP = 18  # DDP settles its buckets, and the data probe reads the first 16 b
 def train(width, layers, rows, steps):
     """Returns when the warm-up ended, and then when each step did."""
     module = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(width, width), nn.ReLU())))
+    for layer in module[::2]:
+        nn.init.eye_(layer.weight)  # or a deep model's gradients shrink to subnormal numbers, which are slow
     model = nn.parallel.DistributedDataParallel(module)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     data = torch.randn(2 * rows * (steps + WARM_UP), width)
@@ -49,7 +51,6 @@ dn.trial(train, (4, 1, 1, 1), device="cpu")
 
 
 class Shape(NamedTuple):
-    ranks: int
     width: int
     layers: int
     rows: int
@@ -62,8 +63,7 @@ class Contender:
         kernel.run(PROGRAM)
 
     def start(self, shape, watch):
-        call = f"dn.trial(train, {shape[1:]}, nprocs={shape.ranks}, device='cpu', watch={watch})"
-        self.cell = self._kernel.start(f"trial = {call}")
+        self.cell = self._kernel.start(f"trial = dn.trial(train, {tuple(shape)}, device='cpu', watch={watch})")
         self._turns = []
 
     def freeze(self):
@@ -131,7 +131,6 @@ def report(contenders, shape):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as kernels:
         contenders = [Contender(kernels.enter_context(Kernel(folder))) for _ in range(3)]
-        report(contenders, sized(contenders[0], Shape(2, 512, 6, 256, 60), 0.1))
-        report(contenders, Shape(2, 16, 1, 4, 600))
-        # On a slow machine, two ranks need over 2 ms for gloo's all-reduce alone.
-        report(contenders, sized(contenders[0], Shape(1, 16, 1, 64, 600), 0.002))
+        report(contenders, sized(contenders[0], Shape(512, 6, 256, 60), 0.1))
+        report(contenders, sized(contenders[0], Shape(128, 100, 256, 60), 0.1))  # as many tensors as BERT-base has
+        report(contenders, Shape(16, 1, 4, 600))  # about 2 ms, most of it gloo's all-reduce
