@@ -30,6 +30,7 @@ def spawned(rank, folder):
     group = dist.group.WORLD  # noqa: F841 (torch 2.13 can deadlock if the group is freed before DDP is)
     step()
     dist.destroy_process_group()
+    os._exit(0)  # as a trial's ranks do; gloo's threads can abort an interpreter that is shutting down
 
 
 def with_spawn():
