@@ -44,8 +44,11 @@ def table(by_rank: Mapping[int, tuple[str, ...]]) -> str:
 
 
 def line_cells(frames: Sequence[Location]) -> tuple[str, str]:
-    """Where the innermost of `frames` is, and what it says."""
-    return (str(frames[0]), frames[0].source) if frames else ("", "")
+    """Where the innermost of `frames` is, and what it says. A long path loses its start, never the file or line."""
+    if not frames:
+        return "", ""
+    place = str(frames[0])
+    return place if len(place) <= _MAX_CELL else "..." + place[3 - _MAX_CELL :], frames[0].source
 
 
 def at(frames: Sequence[Location]) -> str:
