@@ -8,6 +8,10 @@ from ddp_notebook._findings import Finding, Location, name_ranks
 
 _MAX_FINDINGS = 5
 _NATIVE = "Native code crashed. Check the extension or library that this line calls, and the end of the rank's log."
+_AT_EXIT = (
+    "Native code crashed while the process ended, often in a thread that was still running. Join your threads, and "
+    "call dist.destroy_process_group() last. If the results are already saved, os._exit(0) skips the shutdown."
+)
 _FIXES = {
     "SIGKILL": "Most often the system ran out of memory: every rank holds its own copy of the model and the data. "
     "Use fewer ranks or workers, or load less at once. `dmesg` shows whether the out-of-memory killer struck.",
@@ -32,6 +36,8 @@ def find(history: History, explained: frozenset[int]) -> list[Finding]:
 def _last_frames(record: RankHistory) -> tuple[Location, ...]:
     if record.exited and record.exited.last:
         return record.exited.last.users[::-1]
+    if record.returned:
+        return ()
     spoke_last = record.recent and not record.steady_beats
     return record.at(record.recent[-1].site if spoke_last else record.beat.site)
 
@@ -43,6 +49,8 @@ def _finding(history: History, code: int | None, frames: tuple[Location, ...], r
         how = wording.subject(ranks, "was", "were") + f" killed by {name}"
     else:
         how = f"{name_ranks(ranks)} " + (f"exited with code {code}" if code else "ended without a word, as by SIGKILL")
+    if record.returned:
+        how += " after your code had finished" + "," * bool(frames)
     last = record.exited.last if record.exited else None
     if last and frames:
         message = f"{how}{wording.at(frames)}.{wording.quote(frames)}"
@@ -58,7 +66,7 @@ def _finding(history: History, code: int | None, frames: tuple[Location, ...], r
         "killed",
         "error",
         wording.sentence(message),
-        fix,
+        _AT_EXIT if record.returned and fix == _NATIVE else fix,
         ranks=tuple(sorted(ranks)),
         locations=wording.locations([frames]),
         traceback=stack,

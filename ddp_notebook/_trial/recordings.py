@@ -46,7 +46,7 @@ def read(folder: Path) -> Trial:
     return Trial(
         first.script,
         "ddp",
-        f"a recording of {first.world_size} ranks",
+        f"a recording of {first.world_size} rank{'s' * (first.world_size > 1)}",
         "stopped" if outcome == "timed-out" else outcome,
         tuple(ranks),
         (*findings, *([_missing(missing, folder)] if missing else [])),
@@ -89,13 +89,16 @@ def _events_of(files: tape.Files) -> Iterator[Event]:
 
 def _settle(history: History, recorded: list[tape.Files]) -> Outcome:
     """Works out how each rank ended, since one that was killed could not say."""
-    silent, ended_from_outside = [], False
+    silent, crashes_at_exit, ended_from_outside = [], {}, False
     for files in recorded:
         record = history.ranks[files.rank]
         text = files.stack.read_text(errors="replace") if files.stack.exists() else ""
         threads = [_with_sources(thread, history, files.rank) for thread in dumps.parse(text)]
-        if record.exited is None and (fatal := _FATAL_LINE.search(text)):
-            history.add(files.rank, Exited(-_FATAL.get(fatal[1], signal.SIGFPE), threads[0] if threads else None))
+        crash = _crash(text, threads)
+        if crash and record.has_left:
+            crashes_at_exit[files.rank] = crash
+        elif crash and record.exited is None:
+            history.add(files.rank, crash)
         elif record.exited is None and threads:  # SIGTERM: from the launcher, after a peer failed, or from the user
             history.add(files.rank, Stacks(tuple(threads)))
             ended_from_outside = True
@@ -108,6 +111,10 @@ def _settle(history: History, recorded: list[tape.Files]) -> Outcome:
     if _diagnose.is_deadlocked(history):
         outcome: Outcome = "deadlocked"
     elif has_cause:
+        outcome = "failed"
+    elif crashes_at_exit and not cut_off:  # where a peer needed such a rank, its leaving is the fault
+        for rank, crash in crashes_at_exit.items():
+            history.add(rank, crash)
         outcome = "failed"
     elif silent and (cut_off or ended_from_outside):
         for rank in silent:
@@ -122,6 +129,11 @@ def _settle(history: History, recorded: list[tape.Files]) -> Outcome:
         outcome = "failed" if cut_off else "finished"
     history.freeze()
     return outcome
+
+
+def _crash(dump: str, threads: list[_events.Thread]) -> Exited | None:
+    fatal = _FATAL_LINE.search(dump)
+    return Exited(-_FATAL.get(fatal[1], signal.SIGFPE), threads[0] if threads else None) if fatal else None
 
 
 def _is_disconnection(entry: Raised) -> bool:

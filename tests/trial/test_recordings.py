@@ -25,6 +25,12 @@ if rank == 1 and fault == "sleep":
     time.sleep(1000)
 if rank == 1 and fault == "die":
     os.kill(os.getpid(), 9)
+if rank == 1 and fault.endswith("crash"):
+    import atexit, resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    atexit.register(lambda: os.abort())
+if rank == 1 and fault == "leave and crash":
+    sys.exit()
 dist.all_reduce(torch.ones(1))
 dist.destroy_process_group()
 """
@@ -68,6 +74,24 @@ def test_a_hung_job_is_diagnosed_after_it_was_killed(tmp_path):
     (tmp_path / "train.py").unlink()
     finding = only(dn.load(tmp_path / "ddp_notebook_records"), "stall")
     assert (finding.ranks, sources(finding)) == ((1,), ["time.sleep(1000)"])
+
+
+def test_a_crash_while_python_shuts_down_is_found(tmp_path):
+    assert [rank.wait() for rank in start(tmp_path, "crash", {"WORLD_SIZE": "2"})] == [0, -signal.SIGABRT]
+    trial = dn.load(tmp_path / "ddp_notebook_records")
+    finding = only(trial, "killed")
+    assert (finding.ranks, finding.locations[0].function) == ((1,), "<lambda>")
+    assert "SIGABRT after your code had finished" in finding.message
+    assert [(rank.state, rank.exit_code) for rank in trial.ranks] == [("finished", 0), ("killed", -signal.SIGABRT)]
+
+
+def test_leaving_early_is_the_fault_of_a_rank_that_then_crashes(tmp_path):
+    folder = tmp_path / ("deep" * 20)
+    folder.mkdir()
+    assert 0 not in [rank.wait() for rank in start(folder, "leave and crash", {"WORLD_SIZE": "2"})]
+    finding = only(dn.load(folder / "ddp_notebook_records"), "collective-mismatch")
+    assert "Rank 1 finished, while rank 0 still waits in all_reduce" in finding.message
+    assert "deep/train.py, line 17   dist.all_reduce" in finding.message
 
 
 def test_under_torchrun_the_rank_that_died_is_told_from_those_that_torchrun_ended(tmp_path):
