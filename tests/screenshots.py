@@ -54,7 +54,7 @@ def main(lab):
     widget.get_by_text("they part here").wait_for()
     save(notebook, "deadlock.png", widget)
     widget = notebook.start(2).locator(".dn-live")
-    widget.get_by_role("log").get_by_text("epoch 2:  3").first.wait_for()
+    widget.get_by_role("log").get_by_text("epoch 2:").first.wait_for()
     save(notebook, "trial.png", widget)
     widget.get_by_role("button", name="Stop").click()
     notebook.finish()
