@@ -19,4 +19,11 @@ def check(
     """The transports share `timeout`. `name` is the expression that every path starts from."""
     from ddp_notebook._check import reporting
 
-    return reporting.report(obj, name, transports, timeout, progress or (lambda text: None))
+    return reporting.report(obj, name, transports, timeout, progress or (lambda text: None), for_trial=False)
+
+
+def check_shipment(obj: object, *, name: str, timeout: float) -> "Report":
+    """Under cloudpickle as a trial extends it."""
+    from ddp_notebook._check import reporting
+
+    return reporting.report(obj, name, ["cloudpickle"], timeout, lambda text: None, for_trial=True)

@@ -32,20 +32,25 @@ _IN_PROCESS = (
 )
 
 
-def report(obj: object, name: str, transports: Sequence[str], timeout: float, say: Callable[[str], None]) -> Report:
+def report(
+    obj: object, name: str, transports: Sequence[str], timeout: float, say: Callable[[str], None], for_trial: bool
+) -> Report:
+    kinds = _KINDS | {"cloudpickle": cloud.ForTrial} if for_trial else _KINDS
     deadline = time.monotonic() + timeout
     verdicts = []
     for done, transport in enumerate(transports):
         seconds = (deadline - time.monotonic()) / (len(transports) - done)
-        verdicts.append(_run(obj, _as_operand(name), transport, seconds, say))
+        verdicts.append(_run(obj, _as_operand(name), transport, kinds[transport], seconds, say))
     findings, trees = _join(verdicts)
     notes = dict.fromkeys(note for each in verdicts for note in each.notes)
     return Report(name, findings, trees, tuple(notes), versions())
 
 
-def _run(obj: object, name: str, transport: str, seconds: float, say: Callable[[str], None]) -> verdict.Verdict:
+def _run(
+    obj: object, name: str, transport: str, kind: type[base.Transport], seconds: float, say: Callable[[str], None]
+) -> verdict.Verdict:
     say(transport)
-    kind, start = _KINDS[transport], time.monotonic()
+    start = time.monotonic()
     work = functools.partial(verdict.reach, obj, name, transport, kind, kind.prepare(obj))
     seconds = max(seconds - (time.monotonic() - start), seconds / 2)
     try:

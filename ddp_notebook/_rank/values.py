@@ -36,7 +36,7 @@ def explain(value: object, error: Exception) -> None:
     """Names what in `value` cannot be sent back, by its path."""
     from ddp_notebook import _check
 
-    report = _check.check(value, name="value", transports=["cloudpickle"], timeout=_SECONDS_FOR_CHECK)
+    report = _check.check_shipment(value, name="value", timeout=_SECONDS_FOR_CHECK)
     culprits = [finding for finding in report.findings if finding.severity == "error"]
     for finding in culprits:
         message = f"The return value cannot be sent back to the notebook: {finding.message}"

@@ -73,7 +73,7 @@ def explain(call: Call, missing_module: str = "") -> list[Finding]:
     """The check's findings for each part of the call. Ranks get our sys.path, so they can import more than it knows."""
     findings: dict[object, Finding] = {}
     for name, part in parts(call):
-        for finding in _check.check(part, name=name, transports=["cloudpickle"], timeout=_SECONDS_FOR_CHECK).findings:
+        for finding in _check.check_shipment(part, name=name, timeout=_SECONDS_FOR_CHECK).findings:
             is_trainer = isinstance(part, frameworks.hugging_face_trainers())
             if is_trainer and any(map(hugging_face_trainer.is_left_behind, finding.paths)):
                 continue

@@ -53,6 +53,31 @@ def test_code_that_sets_up_and_destroys_its_own_group_runs_unchanged(watch):
     assert first == second
 
 
+def test_a_function_may_use_torchs_unusual_modules_there_and_back():
+    import torch._dynamo
+
+    def train():
+        torch.backends.cudnn.benchmark = True
+        torch._dynamo.config.verbose = True
+        total = torch.ops.aten.add(torch.ones(1), 1).item()
+        return torch.backends.cudnn.benchmark, torch._dynamo.config.verbose, total, torch.backends.cudnn
+
+    assert values(run(train)) == [(True, True, 2, torch.backends.cudnn)] * 2
+    assert not torch.backends.cudnn.benchmark
+
+
+def test_an_unusual_module_is_not_blamed_beside_a_real_culprit():
+    class Job:
+        def __init__(self):
+            self.lock = threading.Lock()
+
+        def run(self):
+            torch.backends.cudnn.benchmark = True
+
+    assert only(run(lambda job: job.run(), Job()), "unpicklable").paths == ("args[0].lock",)
+    assert only(run(lambda: Job()), "unpicklable").paths == ("value.lock",)
+
+
 def test_a_group_of_the_wrong_size_is_explained():
     def train(rank):
         dist.init_process_group("gloo", rank=rank, world_size=8)

@@ -11,6 +11,7 @@ from ddp_notebook._check import anatomy, importability
 from ddp_notebook._check.survey import Fault, Survey
 from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._internals import torch_pickling
+from ddp_notebook._payload import modules
 
 
 class Cloudpickle(Pickle):
@@ -42,6 +43,13 @@ class Cloudpickle(Pickle):
         self.survey.keep.append(torch_pickling.forget_process_group())
         # With this registry, loading would overwrite the classes that were dumped instead of building new ones.
         anatomy.namespace(cloudpickle.cloudpickle).get("_DYNAMIC_CLASS_TRACKER_BY_ID", {}).clear()
+
+
+class ForTrial(Cloudpickle):
+    """With what a trial's own pickler can send besides."""
+
+    def reduce(self, obj: Any) -> Any:
+        return modules.reduce_unusual(obj) or super().reduce(obj)
 
 
 class _Quick(Cloudpickle):
