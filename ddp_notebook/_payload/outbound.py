@@ -13,7 +13,7 @@ import cloudpickle
 
 from ddp_notebook import _sources
 from ddp_notebook._internals import frameworks, hugging_face_trainer
-from ddp_notebook._payload import code, modules
+from ddp_notebook._payload import code, extras
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
@@ -106,7 +106,7 @@ class _Pickler(TensorPickler):
                 self._stand_ins |= hugging_face_trainer.stand_ins(obj)
         elif type(obj) is types.ModuleType and "__path__" in vars(obj):
             self.packages.append(obj.__name__)
-        reduced = modules.reduce_unusual(obj) or super().reducer_override(obj)
+        reduced = extras.reduce(obj) or super().reducer_override(obj)
         if type(obj) is types.FunctionType:
             code.add_globals_of_class_bodies(obj, reduced)
         return reduced

@@ -1,3 +1,4 @@
+import functools
 import importlib
 import os
 import subprocess
@@ -56,14 +57,35 @@ def test_code_that_sets_up_and_destroys_its_own_group_runs_unchanged(watch):
 def test_a_function_may_use_torchs_unusual_modules_there_and_back():
     import torch._dynamo
 
+    aten = torch.ops.aten
+
     def train():
         torch.backends.cudnn.benchmark = True
         torch._dynamo.config.verbose = True
-        total = torch.ops.aten.add(torch.ones(1), 1).item()
+        total = aten.add(torch.ones(1), 1).item()
         return torch.backends.cudnn.benchmark, torch._dynamo.config.verbose, total, torch.backends.cudnn
 
     assert values(run(train)) == [(True, True, 2, torch.backends.cudnn)] * 2
     assert not torch.backends.cudnn.benchmark
+
+
+def test_cached_functions_and_methods_arrive_with_empty_caches():
+    @functools.lru_cache(maxsize=7)
+    def factorial(n):
+        return n * factorial(n - 1) if n else 1
+
+    class Data:
+        @functools.cache  # noqa: B019
+        def load(self, n):
+            return factorial(n)
+
+    def train(data):
+        return data.load(3), data.load(3), factorial.__name__, tuple(factorial.cache_info()), factorial
+
+    factorial(5)
+    *seen, returned = values(run(train, Data()))[1]
+    assert seen == [6, 6, "factorial", (0, 4, 7, 4)]
+    assert (returned(4), factorial.cache_info().currsize) == (24, 6)
 
 
 def test_an_unusual_module_is_not_blamed_beside_a_real_culprit():

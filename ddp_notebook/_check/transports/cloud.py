@@ -11,7 +11,7 @@ from ddp_notebook._check import anatomy, importability
 from ddp_notebook._check.survey import Fault, Survey
 from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._internals import torch_pickling
-from ddp_notebook._payload import modules
+from ddp_notebook._payload import extras
 
 
 class Cloudpickle(Pickle):
@@ -49,7 +49,7 @@ class ForTrial(Cloudpickle):
     """With what a trial's own pickler can send besides."""
 
     def reduce(self, obj: Any) -> Any:
-        return modules.reduce_unusual(obj) or super().reduce(obj)
+        return extras.reduce(obj) or super().reduce(obj)
 
 
 class _Quick(Cloudpickle):
