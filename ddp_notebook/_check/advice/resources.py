@@ -229,7 +229,7 @@ def _using_function(case: Case) -> Advice | None:
     why = f"{user} {role} {name}, which is sent along with its code."
     function = definitions.name_of(holder.obj).strip("<>").replace("lambda", "function")
     fix = f"Create {name} inside the function that runs in the rank, and pass it on from there:"
-    return Advice(why, fix + code(f"def {function}(...):\n    {name} = {definitions.name_of(case.obj)}(...)"), place)
+    return Advice(why, fix + code(f"def {function}(...):\n    {name} = ...  # move the line that makes it here"), place)
 
 
 def _bad_descriptor(case: Case) -> Advice:
