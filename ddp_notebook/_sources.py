@@ -11,6 +11,7 @@ from typing import Any
 
 from ddp_notebook._findings import Location
 
+MAIN_MODULES = ("__main__", "__mp_main__")  # a spawned process knows its script by the second name
 _PACKAGE = os.path.dirname(os.path.abspath(__file__)) + os.sep
 # Read now: sysconfig imports a module on first use, and a rank asks `is_users` about every import.
 _LIBRARIES = [

@@ -29,7 +29,7 @@ Found = tuple[str | None, list[str]]  # a module's file, and the folders of its 
 def missing(module: str, name: str, *, inherits: bool) -> Fault | None:
     """Why `module.name` would not load elsewhere. A spawned process `inherits` sys.path and the main script."""
     top = name.partition(".")[0]
-    if module in ("__main__", "__mp_main__"):
+    if module in _sources.MAIN_MODULES:
         script = _main_script() if inherits else None
         if script and _may_bind(script, top):
             return None

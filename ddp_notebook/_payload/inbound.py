@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._payload import extras
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
@@ -33,7 +32,7 @@ class _Pickler(TensorPickler):
         if type(obj) is torch.nn.parallel.DistributedDataParallel:
             # The wrapper cannot exist without its process group, so the module comes back bare.
             return same, (obj.module,)
-        return extras.reduce(obj) or super().reducer_override(obj)
+        return super().reducer_override(obj)
 
 
 class _Unpickler(pickle.Unpickler):

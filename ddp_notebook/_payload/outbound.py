@@ -13,7 +13,7 @@ import cloudpickle
 
 from ddp_notebook import _sources
 from ddp_notebook._internals import frameworks, hugging_face_trainer
-from ddp_notebook._payload import code, extras
+from ddp_notebook._payload import code
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
@@ -98,7 +98,7 @@ class _Pickler(TensorPickler):
             # cloudpickle 3.1.3 replaces every file name by "<dynamic-code>".
             return _rebuild_code, (*cloudpickle.Pickler.dispatch_table[kind](obj), self._ship(obj.co_filename))
         if issubclass(kind, (type, types.FunctionType)):
-            if getattr(obj, "__module__", None) in ("__main__", "__mp_main__"):
+            if getattr(obj, "__module__", None) in _sources.MAIN_MODULES:
                 self.definitions.append(obj)  # type: ignore[arg-type]
         elif issubclass(kind, self._framework_types):
             self.framework_objects.append(obj)
@@ -106,7 +106,7 @@ class _Pickler(TensorPickler):
                 self._stand_ins |= hugging_face_trainer.stand_ins(obj)
         elif type(obj) is types.ModuleType and "__path__" in vars(obj):
             self.packages.append(obj.__name__)
-        reduced = extras.reduce(obj) or super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
         if type(obj) is types.FunctionType:
             code.add_globals_of_class_bodies(obj, reduced)
         return reduced

@@ -8,6 +8,7 @@ import cloudpickle
 import torch
 
 from ddp_notebook._internals import torch_storage
+from ddp_notebook._payload import extras
 
 _accelerator = torch.device("cpu")
 
@@ -24,7 +25,7 @@ def same(replacement: object) -> object:
 
 
 class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Plain pickle writes a storage again for each tensor that views it, which unties them."""
+    """The base for both directions. Plain pickle writes a storage again for each view of it, which unties them."""
 
     def __init__(self, file: Any) -> None:
         super().__init__(file, protocol=5)
@@ -36,7 +37,7 @@ class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if storage.device.type != "meta":
                 held = self._storages.setdefault(torch_storage.identity(storage), _Bytes(storage))
                 return torch_storage.typed, (held, obj.dtype)
-        return super().reducer_override(obj)
+        return extras.reduce(obj) or super().reducer_override(obj)
 
 
 class _Bytes:

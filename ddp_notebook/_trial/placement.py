@@ -28,16 +28,16 @@ def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
         device, why = "cpu", "as asked" if options.device == "cpu" else "since there is no GPU"
         where = f"on the CPU, {why}"
     else:
-        device, where = "cuda", f"on {_count(min(gpus, nprocs), 'GPU')}"
+        device, where = "cuda", f"on {count(min(gpus, nprocs), 'GPU')}"
     if options.strategy == "single":
         return Placement(1, device, "gloo", f"one process {where}")
-    replicas = _count(nprocs, "replica")
+    replicas = count(nprocs, "replica")
     if options.strategy == "dp":
         if device == "cuda" and gpus >= nprocs:
             return Placement(nprocs, device, "gloo", f"nn.DataParallel with {replicas} {where}")
         where = where if device == "cpu" else "on one GPU, since there are too few for the real thing"
         return Placement(nprocs, device, "gloo", f"a rehearsal of nn.DataParallel with {replicas} {where}")
-    ranks = _count(nprocs, "rank") + (f" on each of {_count(len(options.nodes), 'node')}," if options.nodes else "")
+    ranks = count(nprocs, "rank") + (f" on each of {count(len(options.nodes), 'node')}," if options.nodes else "")
     if device == "cpu":
         return Placement(nprocs, device, "gloo", f"{ranks} with gloo {where}")
     if gpus >= nprocs and nccl:
@@ -51,11 +51,11 @@ def require_memory(processes: int, payload_bytes: int, available: int) -> None:
     if processes * each + payload_bytes > available:
         fit = max((available - payload_bytes) // each, 0)
         raise WrongCall(
-            f"{_count(processes, 'rank')} would need at least {processes * each / _GIB:.1f} GiB of memory, and "
+            f"{count(processes, 'rank')} would need at least {processes * each / _GIB:.1f} GiB of memory, and "
             f"{available / _GIB:.1f} GiB is free. "
             + (f"Use nprocs={fit} or fewer." if fit else "Free some memory, or build large objects inside the ranks.")
         )
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"

@@ -16,7 +16,7 @@ from ddp_notebook._events import Event, Exited, Raised, Stacks
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._rank import dumps, tape
 from ddp_notebook._results.trial import Outcome, Trial
-from ddp_notebook._trial import logs, snapshot
+from ddp_notebook._trial import logs, placement, snapshot
 
 _FATAL = {"Segmentation": signal.SIGSEGV, "Aborted": signal.SIGABRT, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL}
 _FATAL_LINE = re.compile(r"Fatal Python error: (\w+)")
@@ -46,7 +46,7 @@ def read(folder: Path) -> Trial:
     return Trial(
         first.script,
         "ddp",
-        f"a recording of {first.world_size} rank{'s' * (first.world_size > 1)}",
+        f"a recording of {placement.count(first.world_size, 'rank')}",
         "stopped" if outcome == "timed-out" else outcome,
         tuple(ranks),
         (*findings, *([_missing(missing, folder)] if missing else [])),
