@@ -12,7 +12,8 @@ def _main() -> None:
         description="Run an unmodified script as one rank of a job, and record it for ddp_notebook.load(FOLDER).",
     )
     parser.add_argument("--folder", type=Path, help="where to record (default: ddp_notebook_records/JOB)")
-    parser.add_argument("script", type=Path)
+    parser.add_argument("-m", "--module", action="store_true", help="the script is a module, as for python -m")
+    parser.add_argument("script")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
     options = parser.parse_args()
 
@@ -20,7 +21,7 @@ def _main() -> None:
 
     folder = options.folder or recorder.default_folder()
     try:
-        script = targets.Script.read(options.script)
+        script = targets.Script.find(options.script) if options.module else targets.Script.read(Path(options.script))
         folder.mkdir(parents=True, exist_ok=True)
     except WrongCall as error:
         parser.error(str(error))

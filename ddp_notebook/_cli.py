@@ -76,7 +76,9 @@ def _check(words: list[str]) -> bool:
 
 def _run(words: list[str]) -> bool:
     about = "Run an unmodified script on several ranks, and watch it. All that follows its name is its own."
-    parser = flags.for_trial(flags.Parser("ddp-notebook run", "ddp-notebook run [flags] SCRIPT ...", description=about))
+    parser = flags.for_trial(
+        flags.Parser("ddp-notebook run", "ddp-notebook run [flags] SCRIPT|-m MODULE ...", description=about)
+    )
     parser.add_argument("--json", metavar="FILE", help="save the trial, for ddp_notebook.load")
     taken = flags.split_leading(parser, words)
     options = parser.read(words[:taken])
@@ -85,7 +87,7 @@ def _run(words: list[str]) -> bool:
     json = options.pop("json", None)
     if json and not Path(json).absolute().parent.is_dir():
         raise WrongCall(f"Cannot write {json}: its folder is not there. Create it, or name another file.")
-    trial = ddp_notebook.trial(Path(words[taken]), tuple(words[taken + 1 :]), **options)
+    trial = ddp_notebook.trial(words[taken], tuple(words[taken + 1 :]), **options)
     if json:
         trial.save(json)
     return trial.ok

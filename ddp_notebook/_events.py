@@ -66,17 +66,20 @@ class Beat(Event):
     gpu_memory: int = 0
     blocked: Meeting | None = None  # what the main thread cannot get past until its peers join in
     threaded: bool = False  # another thread might yet make a collective
+    batches: int = 0  # that DataLoaders have given so far
 
 
 @dataclass(frozen=True)
 class Stacks(Event):
     threads: tuple[Thread, ...]
     of_workers: bool = False
+    is_dumped: bool = False  # the rank did not answer, so they were read from outside
 
 
 @dataclass(frozen=True)
 class Note(Event):
     text: str
+    unwatched: bool = False  # it says what no probe covers
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,45 @@ class Interrupted(Event):
 
 
 @dataclass(frozen=True)
+class Counted(Event):
+    """The rank has finished this many steps of its first optimizer."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
+class Sufficed(Event):
+    """The rank has taken the steps that it was asked to. What it does from here on is our doing, and no evidence."""
+
+
+@dataclass(frozen=True)
+class Idle(Event):
+    """A reason why no step was taken, in case none is."""
+
+    cause: Literal["trainer", "exit", "loader"]
+    why: str
+    fix: str
+    frames: tuple[Location, ...] = ()
+
+
+@dataclass(frozen=True)
+class WantsRanks(Event):
+    """The script starts its own processes, and not as many as the trial has."""
+
+    count: int
+    frames: tuple[Location, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sealed(Event):
+    """Ends both of a recorded rank's files of events, with the sizes that they had before it."""
+
+    rare: int
+    segment: int
+    frequent: int
+
+
+@dataclass(frozen=True)
 class Exited(Event):
     code: int | None  # None when a recording cannot tell
     last: Thread | None = None  # where it was, if it could still say
@@ -130,6 +172,7 @@ class Profiled(Event):
 # What the probes see.
 
 
+RETURN = "return"  # the primitive for the end of a function that a script spawned
 CROSSABLE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter")
 
 
@@ -152,6 +195,16 @@ class Called(Event):
     subject: str = ""  # the key that picked the tensor, in a loop over names; or one of several DDP models
     branch: tuple[str, ...] = ()  # the arms of `if` statements that the call sits in, as `file:line:arm`
     handling: Failure | None = None  # the exception that is passing through a `finally` or `except`
+    statements: int = 0  # a digest of the statements that led to the call, however they are laid out
+    round: int = 0  # for a call in a loop over names; it changes with each backward pass or optimizer step
+    is_bounded: bool = False  # it gives up soon by itself, and the code may expect that
+
+
+@dataclass(frozen=True)
+class GaveUp(Event):
+    """A wait with a timeout of its own has raised."""
+
+    meeting: Meeting
 
 
 @dataclass(frozen=True)
@@ -244,6 +297,14 @@ class Epoch(Event):
     settings: tuple[tuple[str, int], ...] = ()  # a DistributedSampler's seed, epoch, rank and num_replicas
     share: tuple[int, int] | None = None  # the size of this rank's shard, and of the whole that it was cut from
     rows: tuple[tuple[float, ...], ...] = ()  # for each tensor in a shard's batches, a sum for each index
+    seed: int | None = None  # torch's, unless the order is fixed or comes from a generator of the loader's own
+
+
+@dataclass(frozen=True)
+class Alone(Event):
+    """At its end, the rank has stepped an optimizer at `site` and has exchanged no tensor."""
+
+    site: int
 
 
 @dataclass(frozen=True)

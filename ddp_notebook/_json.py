@@ -56,8 +56,9 @@ def _reader(hint: Any) -> Reader:
     if origin is Literal:
         return functools.partial(_read_choice, arguments)
     if origin in (types.UnionType, typing.Union):
-        (present,) = (_reader(argument) for argument in arguments if argument is not type(None))
-        return lambda data: None if data is None else present(data)
+        present = [argument for argument in arguments if argument is not type(None)]
+        read = _reader(present[0])
+        return lambda data: data if data is None or type(data) in present[1:] else read(data)
     if origin is tuple and arguments[-1] is ...:
         return functools.partial(_read_items, arguments[0], _reader(arguments[0]))
     if origin is tuple:

@@ -65,6 +65,16 @@ def locate(filename: str, line: int, function: str = "") -> Location:
     return Location(cell_name(filename) or filename, line, linecache.getline(filename, line).strip(), function)
 
 
+def locate_as_typed(filename: str, line: int, function: str = "") -> Location:
+    """A cell's magic is compiled as a call, which is not what the user wrote."""
+    found, running = locate(filename, line, function), shell()
+    number = re.fullmatch(r"In\[(\d+)\]", found.file)
+    if not (running and number and found.source.count("get_ipython().run_")):
+        return found
+    typed = running.history_manager.input_hist_raw[int(number[1])].lstrip("\n").splitlines()
+    return Location(found.file, line, "".join(typed[line - 1 : line]).strip() or found.source, function)
+
+
 def is_ours(filename: str) -> bool:
     return filename.startswith(_PACKAGE)
 

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import cloudpickle
@@ -13,6 +14,11 @@ def _ship_test_functions_by_value(request):
     yield
     if is_trial_test:
         cloudpickle.unregister_pickle_by_value(request.module)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _keep_trials_files_out_of_the_home_folder(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 def pytest_runtest_setup(item):

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 from ddp_notebook._errors import WrongCall, suggestion
 
+MODULE = ("-m", "--module")
+
 
 class Parser(argparse.ArgumentParser):
     """Its mistakes are `WrongCall`s of one line."""
@@ -49,6 +51,12 @@ class Parser(argparse.ArgumentParser):
         raise WrongCall(f"{self._name}: {message}. See {helper}")
 
 
+class _Accepted(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if values not in ([], "1"):
+            parser.error(f"for {option_string} {values}, give --nodes with a command prefix for each machine")
+
+
 def for_check(parser: Parser) -> Parser:
     parser.add_argument(
         "-t",
@@ -72,10 +80,29 @@ def check_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_compare(parser: Parser) -> Parser:
-    parser.add_argument("-n", "--nprocs", type=int, metavar="N", help="ranks on each node (one a GPU, and at least 2)")
+    parser.add_argument("--steps", type=int, metavar="N", help="end after N optimizer steps, and put files back")
+    parser.add_argument(
+        *("-n", "--nprocs", "--nproc-per-node", "--nproc_per_node"),
+        type=_ranks,
+        metavar="N",
+        help="ranks on each node (one a GPU, and at least 2)",
+    )
+    parser.add_argument("--seed", type=_seed, help="a number for all ranks, or an earlier trial's seed")
+    parser.add_argument("--files", metavar="NAME", help="auto (the default), keep or undo")
     parser.add_argument("--device", metavar="NAME", help="auto (the default), cpu or cuda")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop, and report every rank's stack")
     return parser
+
+
+def _ranks(word: str) -> int | None:
+    """torchrun's words for one rank a device are the default here."""
+    if word not in ("auto", "gpu") and not word.lstrip("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"{word!r} is not a number of ranks")
+    return int(word) if word not in ("auto", "gpu") else None
+
+
+def _seed(word: str) -> int | str:
+    return int(word) if word.isdecimal() else word
 
 
 def for_trial(parser: Parser) -> Parser:
@@ -88,6 +115,9 @@ def for_trial(parser: Parser) -> Parser:
     add("--master-addr", "--master_addr", metavar="HOST", help="where the other nodes reach the first")
     add("--master-port", "--master_port", type=int, metavar="PORT", help="and on which port")
     add("--python", metavar="PATH", help="the interpreter on the nodes")
+    # So that a command line for torchrun on one machine can be pasted.
+    add("--standalone", action=_Accepted, nargs=0, help=argparse.SUPPRESS)
+    add("--nnodes", action=_Accepted, help=argparse.SUPPRESS)
     return parser
 
 
@@ -102,9 +132,9 @@ def for_reproduce(parser: Parser) -> Parser:
 
 
 def split_leading(parser: Parser, words: Sequence[str]) -> int:
-    """How many of `words` are flags and their values, before the first that is neither."""
-    index = 0
-    while index < len(words) and words[index].startswith("-"):
+    """How many of `words` are flags and their values, before the first that is neither. `-m` begins a target."""
+    index, module_flags = 0, MODULE if "--steps" in parser.flags else ()
+    while index < len(words) and words[index].startswith("-") and words[index] not in module_flags:
         word, action = words[index], parser.flag(words[index])
         joined = "=" in word or (not word.startswith("--") and len(word) > 2)
         index += 1 if joined or action.nargs == 0 else 2

@@ -40,7 +40,7 @@ def reproduce(
     """
     if not isinstance(result, (Report, Trial, Comparison)):
         raise WrongCall(f"Cannot reproduce a {type(result).__name__}. Give the result of check, trial or compare.")
-    if result._origin is None:
+    if result._origin is None or not result._origin.is_from_here:
         raise WrongCall(
             "Cannot reproduce a result that was loaded from a file: it does not hold the code that made it. "
             "Run the check or trial again in this kernel."

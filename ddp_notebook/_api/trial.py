@@ -3,12 +3,10 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ddp_notebook import _display, _sources
+from ddp_notebook import _display
 from ddp_notebook._results.live import View
-from ddp_notebook._results.origin import Origin
 from ddp_notebook._results.trial import Trial
 from ddp_notebook._trial import Options, template
 
@@ -34,6 +32,9 @@ def trial(
     master_addr: str | None = None,
     master_port: int | None = None,
     python: str | None = None,
+    steps: int | None = None,
+    seed: int | str | None = None,
+    files: str = "auto",
 ) -> Trial:
     """Run `target` on several ranks, show their logs live, and say which rank and line is at fault.
 
@@ -42,7 +43,8 @@ def trial(
 
     Args:
         target: A function, whose `rank`, `local_rank` and `world_size` parameters are filled in; a
-            Trainer's method, such as `trainer.fit`; a module, with its batch in `args`; or a script's path.
+            Trainer's method, such as `trainer.fit`; a module, with its batch in `args`; a script's path; or
+            "-m package.module".
         args: Its other arguments, or a script's command line.
         kwargs: Its other arguments by name.
         strategy: "ddp", "dp" or "single".
@@ -57,8 +59,28 @@ def trial(
         master_port: The port of torchrun's store there. The default is a free one.
         python: The interpreter on the nodes. The default is the first of this one's path, `python3`
             and `python` that has the package.
+        steps: End the target well after this many optimizer steps, and put back the files that it wrote.
+        seed: A number that seeds torch, NumPy and `random` alike on every rank, or an earlier trial's `seed`. By
+            default, what you have seeded starts from your state, and the rest differs between ranks.
+        files: "keep" leaves what the ranks write, and "undo" takes it back. "auto" keeps it, except under `steps`,
+            and when a Trainer from the notebook changed or removed earlier files.
     """
-    options = Options(strategy, nprocs, device, timeout, watch, profile, pdb, nodes, master_addr, master_port, python)
+    options = Options(
+        strategy,
+        nprocs,
+        device,
+        timeout,
+        watch,
+        profile,
+        pdb,
+        nodes,
+        master_addr,
+        master_port,
+        python,
+        steps,
+        seed,
+        files,
+    )
     return _run(target, args, kwargs, options, _display.live_view)
 
 
@@ -92,11 +114,7 @@ def _run(
     from ddp_notebook._trial import run, shipping
 
     call = shipping.make_call(target, args, kwargs)
-    cell = _sources.cell_number()
-    if isinstance(target, (str, os.PathLike)):
-        origin = Origin(Path(call.target.path), call.args, form="script", cell=cell)
-    else:
-        origin = Origin(target, call.args, call.kwargs, cell=cell)
+    origin = shipping.origin_of(call)
     view, result = open_view(shipping.title(call.target)), None
     try:
         result = dataclasses.replace(run.run(call, options, view), _origin=origin)

@@ -18,7 +18,7 @@ import psutil
 
 from ddp_notebook._check import sandbox
 from ddp_notebook._check.watch import Accident, Watch
-from ddp_notebook._internals import torch_pickling
+from ddp_notebook._internals import lightning_loggers, torch_pickling
 
 T = TypeVar("T")
 
@@ -102,7 +102,8 @@ def _serve(work: Callable[[Watch], Any], watch: Watch, scratch: str, seconds: fl
         _detach(seconds)
         sandbox.enter(scratch)
         torch_pickling.use_one_thread()
-        pipe.send(_Answer(work(watch)))
+        with lightning_loggers.without_runs():
+            pipe.send(_Answer(work(watch)))
     except BaseException:
         pipe.send(_Answer(error=traceback.format_exc(limit=-8)))
     finally:

@@ -10,22 +10,20 @@ import contextlib
 import errno
 import io
 import os
-import shutil
-import stat
-import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
+from ddp_notebook._files import descriptors
+
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_COPY_LIMIT = 1 << 24
 _STAND_INS: dict[int, tuple[Any, Any]] = {}
 
 
 def enter(scratch: str) -> None:
     """Call in the child only: nothing here is undone."""
-    _silence()
-    _detach_descriptors(scratch)
+    descriptors.silence()
+    descriptors.detach(scratch)
     tempfile.tempdir = scratch
     _Overlay(scratch).install()
 
@@ -33,47 +31,6 @@ def enter(scratch: str) -> None:
 def is_redirection(obj: object) -> bool:
     """Whether `obj` is a function of ours that stands in for a built-in one, or that built-in one."""
     return any(obj is function for pair in _STAND_INS.values() for function in pair)
-
-
-def open_descriptors() -> list[int]:
-    for folder in ("/proc/self/fd", "/dev/fd"):
-        with contextlib.suppress(OSError):
-            return [int(name) for name in os.listdir(folder)]
-    return []
-
-
-def _silence() -> None:
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in (0, 1, 2):
-        os.dup2(null, descriptor)
-    os.close(null)
-    for stream in (sys.stdout, sys.stderr):
-        # A kernel's streams write to a socket. They stay in place, since transports know them by identity.
-        if type(stream) is not io.TextIOWrapper:
-            with contextlib.suppress(AttributeError, TypeError):
-                vars(stream).update(write=len, flush=tuple)
-
-
-def _detach_descriptors(scratch: str) -> None:
-    """Give each open file an offset of its own, and send what is written to it elsewhere."""
-    import fcntl
-
-    for descriptor in open_descriptors():
-        with contextlib.suppress(OSError):
-            status, link = os.fstat(descriptor), f"/proc/self/fd/{descriptor}"
-            if not stat.S_ISREG(status.st_mode) or os.readlink(link).startswith("/dev/shm/"):
-                continue
-            mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
-            if mode & os.O_ACCMODE == os.O_RDONLY or (mode & os.O_RDWR and status.st_size > _COPY_LIMIT):
-                private = os.open(link, mode)
-            else:
-                private, path = tempfile.mkstemp(dir=scratch)
-                if mode & os.O_RDWR:
-                    shutil.copyfile(link, path)
-                os.ftruncate(private, status.st_size)
-            os.lseek(private, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            os.dup2(private, descriptor, inheritable=False)
-            os.close(private)
 
 
 class _Overlay:
@@ -147,7 +104,7 @@ class _Overlay:
             return twin + ".folder"  # not remembered, so that the real folder's contents stay visible
         if os.path.isfile(full):
             with self._open(full, "rb") as source, self._open(twin, "wb") as copy:
-                copy.write(source.read(_COPY_LIMIT))
+                copy.write(source.read(descriptors.COPY_LIMIT))
                 copy.truncate(self._stat(full).st_size)
         self._twins[full] = twin
         return twin

@@ -16,7 +16,8 @@ from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 from ddp_notebook._trial import shipping
 
-RunTrial = Callable[[str, Mapping[str, Any]], Trial]  # takes the strategy, and the target's keyword arguments
+# Takes the strategy, the target's keyword arguments, and whether the run only measures an earlier one again.
+RunTrial = Callable[[str, Mapping[str, Any], bool], Trial]
 _SECONDS_FOR_CHECK = 60
 
 
@@ -24,7 +25,7 @@ def compare(call: Call, run: RunTrial, say: Callable[[str], None]) -> Comparison
     is_module = isinstance(call.target, torch.nn.Module)
     trials: dict[str, Trial] = {}
     for strategy in verdicts.WHERE:
-        trials[strategy] = run(strategy, {**call.kwargs, PLAN: Plan()} if is_module else call.kwargs)
+        trials[strategy] = run(strategy, {**call.kwargs, PLAN: Plan()} if is_module else call.kwargs, False)
         if trials[strategy].outcome == "stopped":
             break
     outcomes = {strategy: verdicts.of_trial(strategy, trials, is_module) for strategy in verdicts.WHERE}
@@ -33,7 +34,7 @@ def compare(call: Call, run: RunTrial, say: Callable[[str], None]) -> Comparison
 
             @functools.cache
             def calm(strategy: str, nprocs: int) -> Trial:
-                return run(strategy, {**call.kwargs, PLAN: Plan(calm=True, nprocs=nprocs)})
+                return run(strategy, {**call.kwargs, PLAN: Plan(calm=True, nprocs=nprocs)}, True)
 
             outcomes = {name: numbers.add_to(outcome, trials, calm) for name, outcome in outcomes.items()}
         spawn = _check_spawn(call, say)
@@ -41,8 +42,15 @@ def compare(call: Call, run: RunTrial, say: Callable[[str], None]) -> Comparison
     else:
         spawn = None
     title = shipping.title(call.target)
-    rows = tuple(outcome.row for outcome in outcomes.values())
-    return Comparison(title, trials, verdicts.findings(outcomes), verdicts.summary(title, rows), rows, spawn)
+    applied = [name for name in trials if outcomes[name].row.verdict != "skipped"]
+    rows = tuple(
+        dataclasses.replace(outcome.row, steps=trials[name].steps if name in applied else None)
+        for name, outcome in outcomes.items()
+    )
+    steps = min((trials[name].steps for name in applied), default=0)
+    return Comparison(
+        title, trials, verdicts.findings(outcomes), verdicts.summary(title, rows), rows, spawn, steps=steps
+    )
 
 
 def _check_spawn(call: Call, say: Callable[[str], None]) -> Report | None:

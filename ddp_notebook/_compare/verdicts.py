@@ -65,7 +65,9 @@ def findings(outcomes: Mapping[str, Outcome]) -> tuple[Finding, ...]:
 def summary(title: str, rows: Sequence[Row]) -> str:
     verbs = {"works": ("passed", "differs"), "fails": ("failed",), "is undecided": ("undecided",)}
     groups = {verb: [row.name for row in rows if row.verdict in verdicts] for verb, verdicts in verbs.items()}
-    return f"{title} " + "; it ".join(f"{verb} {_places(names)}" for verb, names in groups.items() if names)
+    told = f"{title} " + "; it ".join(f"{verb} {_places(names)}" for verb, names in groups.items() if names)
+    steps = {row.steps for row in rows} - {None}
+    return f"{told} ({next(iter(steps))} step{'s' * (steps != {1})})" if len(steps) == 1 else told
 
 
 def _does_not_apply(trial: Trial, trials: Mapping[str, Trial], is_module: bool) -> str:
@@ -77,10 +79,20 @@ def _does_not_apply(trial: Trial, trials: Mapping[str, Trial], is_module: bool) 
     if is_module or ddp is None:
         return ""
     if trial is ddp:
-        return "it does not use DDP or any collective" if trial.outcome == "finished" and not uses_ranks else ""
+        is_idle = any(finding.kind == "nothing-ran" for finding in trial.findings)
+        return (
+            "it does not use DDP or any collective"
+            if trial.outcome == "finished" and not uses_ranks and not is_idle
+            else ""
+        )
     faults = [finding for finding in trial.findings if finding.severity == "error"]
     shared = {finding.locations[:1] for finding in faults} & {finding.locations[:1] for finding in ddp.findings}
-    if uses_ranks and faults and not shared and all(finding.kind in ("exception", "stall") for finding in faults):
+    if (
+        uses_ranks
+        and faults
+        and not shared
+        and all(finding.kind in ("exception", "stall", "rank-count") for finding in faults)
+    ):
         return f"it is written for several ranks, and with one: {_headline(faults[0])}"
     return ""
 

@@ -11,7 +11,10 @@ from ddp_notebook._diagnose import (
     mismatch,
     model_mismatch,
     non_finite,
+    nothing_ran,
+    rank_count,
     reduction,
+    separate_copies,
     stall,
 )
 from ddp_notebook._diagnose.history import History
@@ -24,6 +27,8 @@ def diagnose(history: History, outcome: Outcome, lost: Sequence[Finding] = ()) -
 
     `lost` names the machines that vanished, of which the ranks' events can only show the effects.
     """
+    if miscounted := rank_count.find(history):
+        return tuple(miscounted)
     different_models = model_mismatch.find(history)
     unreduced = different_models or reduction.find(history)
     parting = mismatch.parting(history, final=outcome != "running")
@@ -37,11 +42,26 @@ def diagnose(history: History, outcome: Outcome, lost: Sequence[Finding] = ()) -
     if not ending and outcome in ("timed-out", "stopped"):
         ending = stall.find(history, outcome)
     ending = exceptions.with_aftermath(history, ending)
+    if not ending and outcome == "finished" and not any(finding.severity == "error" for finding in history.found()):
+        ending = nothing_ran.find(history) or separate_copies.find(history)
     broken = non_finite.find(history)
     drifts = [] if unreduced or crossed.mixed_gradients(history) else divergence.find(history)
     silent = [*crossed.find(history), *drifts, *data.find(history)]
     findings = (*broken, *ending, *history.found(), *silent, *exceptions.in_cleanup(history, ending))
     return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
+
+
+def excuse_the_outlasted(history: History) -> None:
+    """A rank that needs a peer which was ended after its `steps` has had its last step too, and is at no fault."""
+    ended = {rank for rank, record in enumerate(history.ranks) if record.has_sufficed}
+    failed = {rank: record.failure for rank, record in enumerate(history.ranks) if record.failure}
+    if not ended or history.ledger.clash or any(record.has_died for record in history.ranks):
+        return
+    if all(failure.disconnected for failure in failed.values()):
+        awaited = stall.awaited(history)
+        for rank in (*failed, *(rank for rank, absent in awaited.items() if not ended.isdisjoint(absent))):
+            history.ranks[rank].has_sufficed, history.ranks[rank].is_outlasted = True, True
+            history.ranks[rank].raised.clear()
 
 
 def is_deadlocked(history: History) -> bool:

@@ -45,7 +45,20 @@ def _same_batches(history: History, epochs: Epochs) -> Finding | None:
     else:
         why = "Its IterableDataset yields the same stream on every rank, and a DistributedSampler cannot split one."
         fix = "Skip the other ranks' samples in __iter__:\n    itertools.islice(samples, rank, None, world_size)"
+    why += _inherited_seed(history, epoch)
     return _finding(history, "duplicate-data", ranks, epoch, "train on the same batches", why, fix)
+
+
+def _inherited_seed(history: History, epoch: Epoch) -> str:
+    asked = history.asked
+    if epoch.seed is None or epoch.seed != asked.torch_seed:
+        return ""
+    if not asked.is_callers_seed:
+        return f"\nUnder seed={epoch.seed}, all ranks draw the same random numbers."
+    return (
+        f"\nAll ranks draw the same random numbers, since torch was seeded with {epoch.seed} before the trial, as it "
+        "would be at the top of a script. Merely building a Hugging Face Trainer sets that seed."
+    )
 
 
 def _is_telling(epoch: Epoch) -> bool:

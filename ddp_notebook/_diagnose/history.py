@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ddp_notebook import _events as events
 from ddp_notebook._diagnose.ledger import Ledger
+from ddp_notebook._diagnose.pace import Pace
 from ddp_notebook._diagnose.replicas import Replicas
 from ddp_notebook._diagnose.timings import Timings
 from ddp_notebook._events import Meeting
@@ -14,6 +15,17 @@ from ddp_notebook._findings import Finding, Location
 
 _RECENT_CALLS = 12
 _MAX_KEPT = 64  # of each sort of thing that a program could make without end
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the caller of a trial gave, as far as a diagnosis depends on it."""
+
+    steps: int | None = None
+    is_script: bool = False
+    torch_seed: int | None = None  # that every rank started from
+    is_callers_seed: bool = False  # and not one given as `seed=`
+    frames: tuple[Location, ...] = ()  # of the call
 
 
 @dataclass
@@ -39,6 +51,20 @@ class RankHistory:
     found: list[Finding] = field(default_factory=list)
     profile: events.Profiled | None = None
     timings: Timings = field(default_factory=Timings)
+    pace: Pace = field(default_factory=Pace)
+    counted: int = 0
+    has_sufficed: bool = False  # it was ended after its `steps`, or needed a rank that was
+    is_outlasted: bool = False  # the latter
+    idle: list[events.Idle] = field(default_factory=list)
+    alone: events.Alone | None = None
+    gave_up: collections.deque[Meeting] = field(default_factory=lambda: collections.deque(maxlen=_MAX_KEPT))
+    is_silent: bool = False  # it did not answer when it was asked for its stacks
+    is_cut_short: bool = False  # its recording lacks its end
+
+    @property
+    def steps(self) -> int:
+        """Recordings of version 1 only timed their steps."""
+        return self.counted or self.timings.steps
 
     @property
     def failure(self) -> events.Failure | None:
@@ -47,13 +73,15 @@ class RankHistory:
 
     @property
     def has_left(self) -> bool:
-        """It ended well, and will join no more collectives."""
-        return self.exited is not None and self.exited.code == 0 and not self.interrupted
+        """It ended well by itself, and will join no more collectives."""
+        is_unproven = self.interrupted or self.has_sufficed or self.is_cut_short
+        return self.exited is not None and self.exited.code == 0 and not is_unproven
 
     @property
     def has_died(self) -> bool:
         """It ended badly with no exception to show, and not because it was told to."""
-        return self.exited is not None and self.exited.code != 0 and not self.interrupted and self.failure is None
+        is_ours = self.interrupted or self.has_sufficed
+        return self.exited is not None and self.exited.code != 0 and not is_ours and self.failure is None
 
     def at(self, site: int) -> tuple[Location, ...]:
         """The user's frames at `site`, innermost first."""
@@ -61,12 +89,15 @@ class RankHistory:
 
 
 class History:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, asked: Asked | None = None) -> None:
+        self.asked = asked or Asked()
         self.ranks = [RankHistory() for _ in range(size)]
         self.ledger = Ledger(self._frames)
         self.replicas = Replicas()
         self.wrapped: dict[Meeting, dict[int, events.Wrapped]] = {}
         self.notes: dict[str, None] = {}
+        self.unwatched: dict[str, None] = {}
+        self.wanted: events.WantsRanks | None = None
         self.is_frozen = False
         self._failures = 0
 
@@ -74,36 +105,48 @@ class History:
         """Call it before stopping the ranks. What they do from then on is our doing, and no evidence."""
         self.is_frozen = True
         for record in self.ranks:
-            record.interrupted |= record.exited is None and record.failure is None
+            record.interrupted |= record.exited is None and record.failure is None and not record.has_sufficed
 
     def add(self, rank: int, event: events.Event) -> None:
         record = self.ranks[rank]
         match event:
             case events.Called() | events.Beat() | events.Stacks() | events.Unused() if self.is_frozen:
                 pass
+            case events.Called() | events.Raised() | events.Weights() | events.Unused() if record.has_sufficed:
+                pass
             case events.Called():
                 record.calls, record.steady_beats = record.calls + 1, 0
                 record.recent.append(event)
+                record.pace.mark()
                 self.ledger.enter(rank, event)
+            case events.Counted():
+                record.counted = event.steps
+                record.pace.mark(ends_a_step=True)
             case events.Weights() | events.Tracked():
                 self.replicas.add(rank, event)
             case events.Stepped():
                 record.timings.add(event)
             case events.Beat():
                 record.steady_beats = record.steady_beats + 1 if event.blocked == record.beat.blocked else 1
-                record.beat = event
+                record.pace.beat()
+                if event.batches != record.beat.batches:
+                    record.pace.mark()
+                record.beat = dataclasses.replace(event, blocked=None) if record.has_sufficed else event
             case events.Site():
                 record.sites[event.id] = event.frames
             case events.Stacks(of_workers=True):
                 record.workers = event.threads
             case events.Stacks():
-                record.threads = event.threads
+                record.threads, record.is_silent = event.threads, event.is_dumped
             case events.Unused():
                 record.unused[event.model] = event
             case events.Wrapped():
                 self._add_model(rank, event)
             case events.Note():
                 self.notes[event.text] = None
+                self.unwatched.update({event.text: None} if event.unwatched else {})
+            case events.WantsRanks():
+                self.wanted = event
             case _:
                 self._add_rare(record, event)
 
@@ -134,6 +177,14 @@ class History:
                 record.found.append(event.finding)
             case events.Profiled():
                 record.profile = event
+            case events.Sufficed():
+                record.has_sufficed = True
+            case events.Idle() if len(record.idle) < _MAX_KEPT:
+                record.idle.append(event)
+            case events.Alone():
+                record.alone = event
+            case events.GaveUp():
+                record.gave_up.append(event.meeting)
 
     def _note_failure(self, record: RankHistory, has_failed: bool) -> None:
         if has_failed and not record.failed_as:

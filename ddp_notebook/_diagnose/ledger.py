@@ -79,6 +79,8 @@ class Ledger:
         """What a call is for, by the text of the lines that led to it. Equal text on other lines is the same."""
         if call.origin == "gradients":
             return (call.subject,)
+        if call.statements:
+            return call.subject, str(call.statements)
         return call.subject, *(frame.source for frame in self._frames(rank, call.site))
 
     def _look_for_crossing(self, calls: Calls) -> None:
@@ -109,7 +111,8 @@ class Ledger:
         if len(settings) > 1 and any("root" in each for each in settings):
             return True
         if len({call.subject for call in calls}) > 1:
-            return False
+            # With training between them, the names are tasks and not metrics.
+            return any(len({each[rank].round for each in meetings} - {0}) > 1 for rank in meetings[0])
         visited = [{arm for each in meetings for arm in each[rank].branch} for rank in meetings[0]]
         return any(len({arm.rpartition(":")[0] for arm in arms}) < len(arms) for arms in visited)
 

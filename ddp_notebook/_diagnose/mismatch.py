@@ -6,7 +6,7 @@ from typing import Literal
 
 from ddp_notebook._diagnose import ledger, waiting, wording
 from ddp_notebook._diagnose.history import History
-from ddp_notebook._events import Called, Meeting
+from ddp_notebook._events import RETURN, Called, Meeting
 from ddp_notebook._findings import Finding, Location, name_ranks
 
 _AGREE = "    dist.all_reduce(stop, op=dist.ReduceOp.MAX)"
@@ -45,6 +45,9 @@ def parting(history: History, *, final: bool) -> Parting | None:
     if deserted := _deserted(history, set(stuck.values())):
         return deserted
     calls = {rank: call for rank, meeting in stuck.items() if (call := waiting.call_at(history, rank, meeting))}
+    if returned := tuple(rank for rank, call in calls.items() if call.primitive == RETURN):
+        waiters = {rank: call for rank, call in calls.items() if rank not in returned}
+        return Parting("left", stuck[min(waiters)], waiters, returned) if waiters else None
     return Parting("ring", stuck[min(calls)], calls) if calls else None
 
 
@@ -59,11 +62,17 @@ def _deserted(history: History, waited_at: set[Meeting]) -> Parting | None:
         # A message or a group that nobody waits for does no harm.
         if not history.ledger.is_matchable(meeting[0]) or (meeting[0].startswith(("pair ", "new_")) and not is_felt):
             continue
+        if not is_felt and all(_may_give_up(history, rank, call) for rank, call in calls.items()):
+            continue
         absent = history.ledger.absent(meeting)
         left = [rank for rank in absent if records[rank].has_left]
         if left:
             return Parting("left", meeting, calls, tuple(left))
     return None
+
+
+def _may_give_up(history: History, rank: int, call: Called) -> bool:
+    return call.is_bounded or (call.channel, call.number) in history.ranks[rank].gave_up
 
 
 def explain(history: History, found: Parting) -> Finding:

@@ -32,13 +32,15 @@ def _is_idle_on_gpu(record: RankHistory, beats: int) -> bool:
 
 def find(history: History, outcome: Outcome) -> list[Finding]:
     running = [rank for rank, record in enumerate(history.ranks) if record.interrupted or record.exited is None]
+    running = [rank for rank in running if not history.ranks[rank].has_sufficed]
     waits = awaited(history)
     waiters = set(waits) or {rank for rank in running if _looks_blocked(history.ranks[rank])}
     needed = {rank for ranks in {id(each): each for each in waits.values()}.values() for rank in ranks}
     culprits = [rank for rank in running if rank not in waiters and (rank in needed or not waits)]
     if not culprits or not waiters or (not waits and outcome == "stopped"):
         waiters, culprits = set(), running
-    causes = {rank: _cause(history.ranks[rank]) for rank in culprits}
+    waited = max((history.ranks[rank].steady_beats for rank in waiters), default=0)
+    causes = {rank: _cause(history.ranks[rank]) for rank in culprits if not is_advancing(history.ranks[rank], waited)}
     if not waiters and any(fix != _SLOW for _, fix, _ in causes.values()):
         causes = {rank: cause for rank, cause in causes.items() if cause[1] != _SLOW}
     elif not waiters and outcome == "stopped":
@@ -68,6 +70,11 @@ def find(history: History, outcome: Outcome) -> list[Finding]:
             traceback=dead_thread.traceback if dead_thread else "",
         )
     ]
+
+
+def is_advancing(record: RankHistory, waited: int = 0) -> bool:
+    """A rank that holds the GIL sends no beats, so its pace stands still. Its peers have `waited` for more."""
+    return record.pace.is_advancing and not record.is_silent and record.steady_beats >= waited // 2
 
 
 def position(record: RankHistory) -> tuple[Location, ...]:

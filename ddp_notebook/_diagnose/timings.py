@@ -9,16 +9,16 @@ _MAX_POINTS = 200
 class Timings:
     def __init__(self) -> None:
         self.points: list[StepTime] = []
-        self._steps, self._stride = 0, 1
+        self.steps, self._stride = 0, 1
         self._pending = (0.0, 0.0, 0.0)
 
     def add(self, step: Stepped) -> None:
-        self._steps += 1
+        self.steps += 1
         data, compute, waiting = self._pending
         self._pending = data + step.data, compute + step.compute, waiting + step.waiting
-        if self._steps % self._stride:
+        if self.steps % self._stride:
             return
-        self.points.append(StepTime(self._steps, *(total / self._stride for total in self._pending)))
+        self.points.append(StepTime(self.steps, *(total / self._stride for total in self._pending)))
         self._pending = (0.0, 0.0, 0.0)
         if len(self.points) == _MAX_POINTS:
             self._stride *= 2

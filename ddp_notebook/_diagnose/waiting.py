@@ -14,6 +14,7 @@ def blocked(history: History, beats: int = STEADY_BEATS) -> dict[int, Meeting]:
         rank: record.beat.blocked
         for rank, record in enumerate(history.ranks)
         if record.beat.blocked
+        and not record.is_cut_short
         and record.steady_beats >= beats
         and (record.interrupted or (record.exited is None and record.failure is None))
     }

@@ -1,6 +1,6 @@
 """A comparison as blocks: one table of what passed and what failed, then why."""
 
-from ddp_notebook._display import trials
+from ddp_notebook._display import files, trials
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text, Tone
 from ddp_notebook._display.wording import clip
 from ddp_notebook._results.comparison import Comparison, Verdict
@@ -19,11 +19,13 @@ def outline(comparison: Comparison) -> list[Block]:
     columns = {
         "run": [Text(row.name) for row in rows],
         "result": [Text(row.verdict, _TONES[row.verdict]) for row in rows],
+        "steps": [Text("" if row.steps is None else f"{row.steps:,}") for row in rows],
         "loss": [Text("" if row.loss is None else f"{row.loss:.6g}") for row in rows],
         "gradients": [Text(row.gradients) for row in rows],
         "why": [Text(clip(row.reason, 160)) for row in rows],
     }
     tone: Tone = "bad" if not comparison.ok else "warn" if comparison.findings else "good"
+    ddp = comparison.trials.get("ddp")
     runs = [
         Section(
             f"The {name} trial", [Text(trial.placement, "quiet"), *trials.details(trial), *trials.log_endings(trial)]
@@ -34,5 +36,7 @@ def outline(comparison: Comparison) -> list[Block]:
         Headline(comparison.summary or comparison.target, tone),
         Table.of_columns(columns),
         Findings(comparison.findings),
+        *(Text(f"Not watched under DDP: {gap}", "warn") for gap in (ddp.unwatched if ddp else ())),
+        *(files.blocks(ddp.files) if ddp else ()),
         *runs,
     ]

@@ -1,6 +1,5 @@
 """The tree that the user can unfold and search. The browser asks, and the kernel lays it out again."""
 
-import dataclasses
 from typing import Any
 
 import traitlets
@@ -27,8 +26,7 @@ class TreeWidget(Widget):
     drawing: Any = traitlets.Dict().tag(sync=True)
 
     def __init__(self, report: Report) -> None:
-        # Without its origin, the report does not keep the user's object alive.
-        self._report = dataclasses.replace(report, _origin=None)
+        self._report = report
         self._foldings: dict[str, Folding] = {}
         self._transport = picture.choose_tree(report, None).transport
         self._answers = 0

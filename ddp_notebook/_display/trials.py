@@ -1,11 +1,10 @@
 """A trial as blocks: its verdict, its findings, and a row for each group of like ranks."""
 
-import os
 import re
 import signal
 from collections.abc import Callable, Iterable, Sequence
 
-from ddp_notebook._display import screen
+from ddp_notebook._display import files, screen
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text, Tone, Verbatim
 from ddp_notebook._display.wording import alike, clip, count, duration, size
 from ddp_notebook._findings import Location, spans
@@ -52,7 +51,7 @@ def _numbers(numbers: set[int]) -> str:
 
 def place(location: Location) -> str:
     """A location without the folders that lead to a library or to the notebook's own."""
-    file = _LIBRARY_FOLDER.sub("", location.file).removeprefix(os.path.join(os.path.abspath(""), ""))
+    file = files.short(_LIBRARY_FOLDER.sub("", location.file))
     return f"{clip(file, 100)}, line {location.line}"
 
 
@@ -62,6 +61,7 @@ def headline(trial: Trial) -> Headline:
         where = "one device" if trial.strategy == "single" else count(len(trial.ranks), noun(trial))
         verb, preposition = _OUTCOMES[trial.outcome].rsplit(" ", 1)
         text += f" on {where} {verb}" + f" {preposition} {duration(trial.seconds)}" * bool(trial.seconds)
+        text += _steps(trial)
     else:
         text += " is starting" if trial.outcome == "running" else " did not start"
     if trial.outcome == "running":
@@ -69,18 +69,43 @@ def headline(trial: Trial) -> Headline:
     if trial.findings:
         text += f": {count(len(trial.findings), 'finding')}"
     elif trial.ok:
-        text += ": nothing found wrong"
+        text += f": {_all_clear(trial)}"
     if trial.ok:
-        return Headline(text, "warn" if trial.findings else "good")
+        return Headline(text, "warn" if trial.findings or trial.unwatched else "good")
     return Headline(text, "warn" if trial.outcome == "stopped" else "bad")
 
 
+def _steps(trial: Trial) -> str:
+    most = max(rank.steps_taken for rank in trial.ranks)
+    if not trial._is_counted or (trial.outcome == "running" and not most):
+        return ""
+    is_uneven = most != trial.steps and trial.outcome == "finished"
+    return f" ({trial.steps:,} to {count(most, 'step')})" if is_uneven else f" ({count(trial.steps, 'step')})"
+
+
+def _all_clear(trial: Trial) -> str:
+    if trial._is_counted and not any(rank.steps_taken for rank in trial.ranks):
+        return "nothing failed, and nothing was trained"
+    return "no finding, but not all was watched" if trial.unwatched else "nothing found wrong"
+
+
 def summary(trial: Trial) -> list[Block]:
-    return [headline(trial), Text(trial.placement, "quiet"), Findings(trial.findings), *details(trial)]
+    return [headline(trial), Text(setting(trial), "quiet"), Findings(trial.findings), *details(trial)]
+
+
+def setting(trial: Trial) -> str:
+    """The seed is shown where there is something to repeat."""
+    is_worth_repeating = trial.findings and trial.ranks and trial.seed is not None
+    return f"{trial.placement}; --seed {trial.seed} repeats this start" if is_worth_repeating else trial.placement
 
 
 def details(trial: Trial) -> list[Block]:
-    return [*_rank_table(trial), *(Text(note, "quiet") for note in trial.notes)]
+    return [
+        *_rank_table(trial),
+        *(Text(f"Not watched: {gap}", "warn") for gap in trial.unwatched),
+        *(Text(note, "quiet") for note in trial.notes if note not in trial.unwatched),
+        *files.blocks(trial.files),
+    ]
 
 
 def log_endings(trial: Trial) -> list[Block]:

@@ -20,6 +20,10 @@ def hugging_face_trainers() -> tuple[type, ...]:
     return _loaded(_HUGGING_FACE_TRAINERS)
 
 
+def trainers() -> tuple[type, ...]:
+    return _loaded(_LIGHTNING_TRAINERS + _HUGGING_FACE_TRAINERS)
+
+
 def hugging_face_arguments() -> tuple[type, ...]:
     return _loaded(_HUGGING_FACE_ARGUMENTS)
 

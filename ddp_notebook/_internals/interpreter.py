@@ -1,6 +1,7 @@
 """What CPython does behind the scenes: on its way out, which ranks skip by `os._exit`, and with a frame's variables."""
 
 import atexit
+import ctypes
 import inspect
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 _LONGEST_FOLDER = 85  # bytes; past that, a socket's path in it is too long, and a worker's batches never arrive
+_finalizing = threading.Lock()
 
 
 def wind_down_pools() -> None:
@@ -34,6 +36,21 @@ def keep_multiprocessing_files_in(folder: str) -> None:
     """A killed DataLoader worker would otherwise leave its `pymp-*` folder behind."""
     if len(os.fsencode(folder)) <= _LONGEST_FOLDER:
         multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+
+
+def skip_finalizer(obj: object) -> None:
+    """CPython finalizes an object once at most (PEP 442), so that one time is used up here, on nothing."""
+    kind = type(obj)
+    with _finalizing:
+        own = vars(kind).get("__del__")
+        type.__setattr__(kind, "__del__", lambda _: None)
+        try:
+            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(obj))
+        finally:
+            if own is None:
+                type.__delattr__(kind, "__del__")
+            else:
+                type.__setattr__(kind, "__del__", own)
 
 
 def variables(frame: FrameType) -> dict[str, Any]:

@@ -15,17 +15,21 @@ class Unavailable(Exception):
     """The message says why there is nothing to check, and what to do."""
 
 
-def _is(obj: object, name: str) -> bool:
-    kinds = (getattr(sys.modules.get(package), name, None) for package in _PACKAGES)
-    return any(isinstance(kind, type) and issubclass(type(obj), kind) for kind in kinds)
+def _types(*names: str) -> tuple[type, ...]:
+    kinds = (getattr(sys.modules.get(package), name, None) for package in _PACKAGES for name in names)
+    return tuple(kind for kind in kinds if isinstance(kind, type))
+
+
+def types_with_hparams() -> tuple[type, ...]:
+    return _types("Trainer", "LightningModule", "LightningDataModule")
 
 
 def is_trainer(obj: object) -> bool:
-    return _is(obj, "Trainer")
+    return issubclass(type(obj), _types("Trainer"))
 
 
 def has_hparams(obj: object) -> bool:
-    return is_trainer(obj) or _is(obj, "LightningModule") or _is(obj, "LightningDataModule")
+    return issubclass(type(obj), types_with_hparams())
 
 
 def _modules(obj: Any) -> list[Piece]:

@@ -1,7 +1,7 @@
 """The private names behind the probes: c10d's operators, DDP's forward, autograd's callbacks, loaders' iterators."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, Literal
 
@@ -135,6 +135,14 @@ def runs_the_engine(frame: FrameType) -> bool:
     """Whether this frame hands over to autograd's engine. It is then the innermost one when DDP's reducer calls."""
     is_named_so = frame.f_code.co_name in ("_engine_run_backward", "backward")
     return is_named_so and str(frame.f_globals.get("__name__")).startswith("torch.autograd")
+
+
+def steps_under_way(stack: Iterable[FrameType]) -> int:
+    """How many optimizers' `step`s are running, one inside the other."""
+    return sum(
+        frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        for frame in stack
+    )
 
 
 def backward_pass() -> int:

@@ -20,7 +20,6 @@ from ddp_notebook._magics import line as lines
 from ddp_notebook._results.base import Result
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.environment import Environment
-from ddp_notebook._results.origin import Origin
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
@@ -84,16 +83,18 @@ class Magics:
                 options["against"] = earlier
             obj = scope.evaluate(lines.expression(source))
             report = ddp_notebook.check(obj, name=lines.as_name(source), **flags.check_options(options))
-            return self._keep(report, Origin(obj, source=source))
+            return self._keep(report, lines.Typed(obj, source=source))
 
     @_magic
     def ddp_trial(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Trial:
         """Run your code on several ranks, with live logs, and say why it crashed, hung or trained wrong.
 
+            %ddp_trial --steps 5 trainer.fit(model)   a smoke test, which leaves your files as they were
             %ddp_trial train                          a function; rank and world_size are filled in
             %ddp_trial trainer.fit(model, loader)     a call, which is made in the ranks
             %ddp_trial model(batch) --strategy dp     a module with its batch
             %ddp_trial -n 4 train.py --lr 0.1         a script; what follows its name is its own
+            %ddp_trial -m package.train               a module, as for python -m
 
             %%ddp_trial -n 2
             print(dist.get_rank())                    a cell, with the variables that it uses
@@ -158,18 +159,18 @@ class Magics:
         except WrongCall as mistake:
             raise UsageError(str(mistake)) from None
 
-    def _call(self, magic: str, line: str, cell: str | None, scope: lines.Scope) -> tuple[dict[str, Any], Origin]:
+    def _call(self, magic: str, line: str, cell: str | None, scope: lines.Scope) -> tuple[dict[str, Any], lines.Typed]:
         options, source = lines.parse(PARSERS[magic], line, scope, scripts=True)
         if cell is not None and source:
             raise WrongCall(f"%%{magic} runs its cell, so {source!r} has no place. To run that, use %{magic} {source}")
         if cell is not None:
-            return options, Origin(cell_target(cell, scope.names), source=cell, form="cell")
+            return options, lines.Typed(cell_target(cell, scope.names), source=cell, form="cell")
         if not source:
             raise WrongCall(f"Name what to run, as in: %{magic} train, or %{magic} trainer.fit(model, loader)")
         return options, lines.target(source, scope)
 
-    def _keep(self, result: R, typed: Origin) -> R:
-        origin = dataclasses.replace(result._origin or typed, source=typed.source, form=typed.form)
+    def _keep(self, result: R, typed: lines.Typed) -> R:
+        origin = dataclasses.replace(result._origin, source=typed.source, form=typed.form)
         self._last = result = dataclasses.replace(result, _origin=origin)
         # Shown here too, for a magic that is assigned or is not the last line of its cell.
         _display.show(result)

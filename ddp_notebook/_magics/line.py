@@ -5,20 +5,31 @@ import builtins
 import os
 import re
 import shlex
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from IPython.utils.text import DollarFormatter
 
 from ddp_notebook._api import flags
 from ddp_notebook._errors import WrongCall, suggestion
-from ddp_notebook._results.origin import Origin
+from ddp_notebook._results.origin import Form
 
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _QUOTED = re.compile(r"""(["']).*?\1""")
 _FLAG_OR_COMMENT = re.compile(r"\s+(?=--?[A-Za-z]|#)")
 _FILLED_IN = ("rank", "local_rank", "world_size")
+_TOO_DEEP = "The expression is nested too deeply. Assign its parts to variables first."
+
+
+@dataclass(frozen=True)
+class Typed:
+    """What a line asks to be run."""
+
+    target: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    source: str = ""
+    form: Form = "expression"
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,10 @@ class Scope:
             raise WrongCall(f"Cannot read {text.strip()!r}: {str(error).lower()}.") from error
 
     def evaluate(self, expression: ast.expr) -> Any:
-        code = compile(ast.fix_missing_locations(ast.Expression(expression)), "<magic>", "eval")
+        try:
+            code = compile(ast.fix_missing_locations(ast.Expression(expression)), "<magic>", "eval")
+        except RecursionError:
+            raise WrongCall(_TOO_DEEP) from None
         try:
             return eval(code, self.names)
         except (NameError, AttributeError) as error:
@@ -84,6 +98,8 @@ def parse(parser: flags.Parser, line: str, scope: Scope, scripts: bool = False) 
 def is_script(target: str, scope: Scope) -> bool:
     first = _WORD.match(target)
     path = _unquoted(first[0]) if first else ""
+    if path in flags.MODULE:
+        return True
     return path.endswith(".py") and (os.path.isfile(path) or path.partition(".")[0] not in scope.names)
 
 
@@ -92,6 +108,8 @@ def expression(source: str) -> ast.expr:
         return ast.parse(source, mode="eval").body
     except SyntaxError as error:
         raise WrongCall(f"{source!r} is not a Python expression: {error.msg}.") from None
+    except (RecursionError, MemoryError):  # the parser's word for the same
+        raise WrongCall(_TOO_DEEP) from None
 
 
 def as_name(source: str) -> str:
@@ -100,19 +118,19 @@ def as_name(source: str) -> str:
     return source if isinstance(followed, ast.Attribute) else f"({source})"
 
 
-def target(source: str, scope: Scope) -> Origin:
+def target(source: str, scope: Scope) -> Typed:
     """What to run: a script with its arguments, a call that is left for the ranks to make, or a callable."""
     if is_script(source, scope):
         path, *argv = scope.words(source)
-        return Origin(Path(path).expanduser(), tuple(argv), source=source, form="script")
+        return Typed(path, tuple(argv), source=source, form="script")
     node = expression(source)
     if not isinstance(node, ast.Call):
-        return Origin(scope.evaluate(node), source=source)
+        return Typed(scope.evaluate(node), source=source)
     callee = scope.evaluate(node.func)
     args, kwargs = scope.evaluate(
         ast.Call(expression("lambda *args, **kwargs: (args, kwargs)"), node.args, node.keywords)
     )
-    return Origin(callee, args, kwargs, source=source, form="call")
+    return Typed(callee, args, kwargs, source=source, form="call")
 
 
 def _unquoted(word: str) -> str:

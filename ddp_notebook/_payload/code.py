@@ -9,6 +9,8 @@ import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from ddp_notebook import _sources
+
 
 def add_globals_of_class_bodies(function: types.FunctionType, reduced: Any) -> None:
     """A class statement inside a function reads globals by an instruction that cloudpickle does not look for."""
@@ -23,6 +25,13 @@ def add_globals_of_class_bodies(function: types.FunctionType, reduced: Any) -> N
                         bound.add(name)
                     elif step.opname == "LOAD_NAME" and name not in bound and name in function.__globals__:
                         sent.setdefault(name, function.__globals__[name])
+
+
+def leave_out_globals(function: types.FunctionType, reduced: Any, names: Collection[str]) -> None:
+    match reduced:
+        case (_, _, (_, {"__globals__": dict(sent)}), *_) if function.__module__ in _sources.MAIN_MODULES:
+            for name in names:
+                sent.pop(name, None)
 
 
 def submodules_named(packages: Collection[str], codes: Iterable[types.CodeType]) -> list[str]:

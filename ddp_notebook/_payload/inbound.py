@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ddp_notebook._payload import copies
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
@@ -17,8 +18,10 @@ def pack(value: object, classes: Sequence[type]) -> bytes:
     return file.getvalue()
 
 
-def unpack(data: bytes, classes: Sequence[type]) -> Any:
-    return _Unpickler(io.BytesIO(data), classes).load()
+def unpack(data: bytes, classes: Sequence[type | None]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data), classes)
+    with copies.without_finalizers(unpickler):
+        return unpickler.load()
 
 
 class _Pickler(TensorPickler):
@@ -36,7 +39,7 @@ class _Pickler(TensorPickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, classes: Sequence[type]) -> None:
+    def __init__(self, file: io.BytesIO, classes: Sequence[type | None]) -> None:
         super().__init__(file)
         self._classes = classes
 

@@ -1,28 +1,43 @@
 """The trip from the kernel to the ranks."""
 
 import contextlib
+import functools
 import io
+import mmap
 import pickle
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
+import torch
 
 from ddp_notebook import _sources
-from ddp_notebook._internals import frameworks, hugging_face_trainer
-from ddp_notebook._payload import code
+from ddp_notebook._internals import frameworks, hugging_face_trainer, lightning_loggers, torch_storage, wandb_runs
+from ddp_notebook._payload import apart, code, copies, hooks, parcel, tensors
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
 @dataclass(frozen=True)
-class Packed:
-    data: bytes
+class Contents:
+    """What the pickler met."""
+
     cells: Mapping[str, tuple[str, str]]  # for `_sources.adopt_cells`
-    classes: tuple[type, ...]  # those defined in `__main__`, in the order of `Unpacked.classes`
-    framework_objects: tuple[object, ...]
+    launchers: tuple[str, ...]  # by their class's name
+    has_trainer: bool
+    copied_bytes: int  # that each rank needs of its own, beside what they share
+    class_ids: tuple[int, ...]
+    on_gpus: tuple[tuple[int, int], ...]  # storages that a child could not read: each one's identity and place
+
+
+@dataclass(frozen=True)
+class Packed:
+    file: BinaryIO
+    contents: Contents
+    classes: tuple[type | None, ...]  # those sent by value, in the order of `Unpacked.classes`
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,10 @@ class Unpacked:
     content: Any
     classes: tuple[type, ...]
     framework_objects: tuple[object, ...]  # Trainers and the like, wherever they sat in `content`
+
+
+class _RunsAHook(BaseException):
+    """No `except Exception` in a reducer may swallow it."""
 
 
 @contextlib.contextmanager
@@ -47,47 +66,132 @@ def _main_by_value() -> Iterator[None]:
 
 
 @_main_by_value()
-def pack(content: object) -> Packed:
-    file = io.BytesIO()
-    pickler = _Pickler(file)
-    pickler.dump(content)
-    # The pickler's memo outlives a dump, so this second pickle only refers to objects in the first.
-    definitions, found = tuple(pickler.definitions), tuple(pickler.framework_objects)
-    pickler.dump((definitions, found, pickler.global_names(), code.submodules_named(pickler.packages, pickler.codes)))
-    return Packed(file.getvalue(), pickler.cells, _classes(definitions), found)
+def pack(content: object, file: BinaryIO, left_out: Collection[str], before_hooks: Callable[[], None]) -> Packed:
+    """`left_out` are globals that the notebook's functions go without. `before_hooks` runs in a child that packs.
+
+    Raises `apart.Failed`, or the error itself, for what cannot be pickled.
+    """
+    with contextlib.suppress(_RunsAHook):
+        pickler = _Pickler(file, left_out, may_run_hooks=False)
+        return Packed(file, pickler.write(content), _classes(pickler.definitions))
+
+    def in_child() -> Contents:
+        before_hooks()
+        with lightning_loggers.without_runs():
+            _kept_by_child.append(pickler := _Pickler(file, left_out, may_run_hooks=True, may_read_gpus=False))
+            return pickler.write(content)
+
+    on_gpus = torch_storage.on_gpus()
+    try:
+        contents = apart.run(in_child, file.fileno())
+        if all(identity in on_gpus for identity, _ in contents.on_gpus):
+            for identity, start in contents.on_gpus:
+                parcel.write_at(file, start, tensors.content_of(on_gpus[identity]))
+            return Packed(file, contents, _classes_with(contents.class_ids))
+        why = "it holds CUDA memory that no tensor leads to"
+    except apart.Impossible as impossible:
+        why = str(impossible)
+    except apart.Failed:
+        if not on_gpus:
+            raise
+        why = "one of its hooks may need CUDA, which a fork cannot use"
+    pickler = _Pickler(file, left_out, may_run_hooks=True)
+    note = (
+        f"The target's pickling hooks ran in the notebook itself, since {why}. Attributes that they set were put back."
+    )
+    try:
+        with lightning_loggers.without_runs():
+            return Packed(file, pickler.write(content), _classes(pickler.definitions), note)
+    finally:
+        for attributes, before in reversed(pickler.attributes):
+            attributes.update(before)
+            for name in attributes.keys() - before.keys():
+                del attributes[name]
 
 
-def unpack(data: bytes) -> Unpacked:
-    unpickler = pickle.Unpickler(io.BytesIO(data))
-    content = unpickler.load()
-    definitions, found, names, submodules = unpickler.load()
+def unpack(descriptor: int) -> Unpacked:
+    data, buffers = parcel.read(descriptor)
+    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
+    with copies.without_finalizers(unpickler):
+        content = unpickler.load()
+        definitions, found, names, submodules = unpickler.load()
     code.import_submodules(submodules)
     # torch.save and object collectives use plain pickle, which looks for a cell's class in `__main__`.
     vars(sys.modules["__main__"]).update({name: definitions[index] for name, index in names.items()})
     return Unpacked(content, _classes(definitions), found)
 
 
-def _classes(definitions: tuple[object, ...]) -> tuple[type, ...]:
+def _classes(definitions: Collection[object]) -> tuple[type, ...]:
     return tuple(definition for definition in definitions if isinstance(definition, type))
 
 
+def _classes_with(ids: tuple[int, ...]) -> tuple[type | None, ...]:
+    """A fork has its parent's addresses. None stands for a class that only the child made."""
+    known: dict[int, type] = {}
+    waiting: list[type] = [object] if ids else []
+    while waiting:
+        if id(kind := waiting.pop()) not in known:
+            known[id(kind)] = kind
+            waiting += type.__subclasses__(kind)
+    return tuple(map(known.get, ids))
+
+
+_kept_by_child: list[object] = []  # so that nothing that a hook lets go of is finalized there
+
+
 class _Pickler(TensorPickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+    def __init__(
+        self, file: BinaryIO, left_out: Collection[str], *, may_run_hooks: bool, may_read_gpus: bool = True
+    ) -> None:
+        self._stream, self._parcel = io.BytesIO(), parcel.Writer(file)
+        self._unread: dict[int, int] = {}  # the identity of a storage, by the id of the buffer that stands for it
+        self._on_gpus: list[tuple[int, int]] = []
+        # Not a method, since a cycle would keep the user's objects alive until a collection.
+        super().__init__(self._stream, functools.partial(_take, self._parcel, self._unread, self._on_gpus))
         self.cells: dict[str, tuple[str, str]] = {}
         self.definitions: list[type | types.FunctionType] = []
         self.framework_objects: list[object] = []
         self.packages: list[str] = []
         self.codes: list[types.CodeType] = []
+        self.attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # of objects with hooks, and as they were
+        self._left_out, self._may_run_hooks, self._may_read_gpus = left_out, may_run_hooks, may_read_gpus
+        self._has_hook: dict[int, bool] = {}
         self._framework_types = frameworks.process_bound_types()
         self._stand_ins: dict[int, object] = {}
         self._filenames: dict[str, str] = {}
+
+    def write(self, content: object) -> Contents:
+        self.dump(content)
+        # The pickler's memo outlives a dump, so this second pickle only refers to objects in the first.
+        definitions, found = tuple(self.definitions), tuple(self.framework_objects)
+        self.dump((definitions, found, self.global_names(), code.submodules_named(self.packages, self.codes)))
+        self._parcel.finish(self._stream.getbuffer())
+        return Contents(
+            self.cells,
+            tuple(type(each).__name__ for each in found if isinstance(each, frameworks.launchers())),
+            any(isinstance(each, frameworks.trainers()) for each in found),
+            self._stream.tell(),
+            tuple(map(id, _classes(definitions))),
+            tuple(self._on_gpus),
+        )
+
+    def buffer_of(self, storage: torch.UntypedStorage) -> pickle.PickleBuffer:
+        if self._may_read_gpus or storage.device.type == "cpu":
+            return super().buffer_of(storage)
+        buffer = pickle.PickleBuffer(mmap.mmap(-1, storage.nbytes()) if storage.nbytes() else bytearray())
+        if storage.nbytes():
+            self._unread[id(buffer)] = torch_storage.identity(storage)
+        return buffer
 
     def global_names(self) -> dict[str, int]:
         """Where a rerun cell left two classes of one name, the name goes to the current one."""
         current = vars(sys.modules["__main__"])
         ordered = sorted(enumerate(self.definitions), key=lambda pair: current.get(pair[1].__qualname__) is pair[1])
-        return {found.__qualname__: index for index, found in ordered if found.__qualname__.isidentifier()}
+        return {
+            found.__qualname__: index
+            for index, found in ordered
+            if found.__module__ in _sources.MAIN_MODULES and found.__qualname__.isidentifier()
+        }
 
     def reducer_override(self, obj: object) -> Any:
         kind = type(obj)
@@ -97,19 +201,32 @@ class _Pickler(TensorPickler):
             self.codes.append(obj)
             # cloudpickle 3.1.3 replaces every file name by "<dynamic-code>".
             return _rebuild_code, (*cloudpickle.Pickler.dispatch_table[kind](obj), self._ship(obj.co_filename))
-        if issubclass(kind, (type, types.FunctionType)):
-            if getattr(obj, "__module__", None) in _sources.MAIN_MODULES:
-                self.definitions.append(obj)  # type: ignore[arg-type]
-        elif issubclass(kind, self._framework_types):
+        if issubclass(kind, self._framework_types):
             self.framework_objects.append(obj)
             if issubclass(kind, frameworks.hugging_face_trainers()):
                 self._stand_ins |= hugging_face_trainer.stand_ins(obj)
         elif type(obj) is types.ModuleType and "__path__" in vars(obj):
             self.packages.append(obj.__name__)
-        reduced = super().reducer_override(obj)
-        if type(obj) is types.FunctionType:
-            code.add_globals_of_class_bodies(obj, reduced)
+        reduced = wandb_runs.reduce(obj) or super().reducer_override(obj)
+        if issubclass(kind, (type, types.FunctionType)):
+            if reduced is not NotImplemented and (len(reduced) > 2 or kind is types.FunctionType):
+                self.definitions.append(obj)  # type: ignore[arg-type]
+            if type(obj) is types.FunctionType:
+                code.add_globals_of_class_bodies(obj, reduced)
+                code.leave_out_globals(obj, reduced, self._left_out)
+        elif reduced is NotImplemented:
+            self._before_its_hook(obj)
         return reduced
+
+    def _before_its_hook(self, obj: object) -> None:
+        kind = type(obj)
+        if id(kind) not in self._has_hook:
+            self._has_hook[id(kind)] = hooks.has_own(kind) or lightning_loggers.has_a_run(kind)
+        if self._has_hook[id(kind)]:
+            if not self._may_run_hooks:
+                raise _RunsAHook
+            with contextlib.suppress(AttributeError):
+                self.attributes.append((attributes := object.__getattribute__(obj, "__dict__"), dict(attributes)))
 
     def _ship(self, filename: str) -> str:
         """In a rank a cell's file is called `In[7]`, so that warnings, tracebacks and pdb all say so."""
@@ -119,6 +236,15 @@ class _Pickler(TensorPickler):
                 shipped = name if self.cells.get(name, (name, text)) == (name, text) else filename
                 self._filenames[filename], self.cells[shipped] = shipped, (name, text)
         return self._filenames[filename]
+
+
+def _take(
+    writer: parcel.Writer, unread: dict[int, int], on_gpus: list[tuple[int, int]], buffer: pickle.PickleBuffer
+) -> bool:
+    if id(buffer) not in unread:
+        return writer.take(buffer)
+    on_gpus.append((unread.pop(id(buffer)), writer.reserve(buffer.raw().nbytes)))
+    return False
 
 
 def _rebuild_code(build: Any, arguments: tuple[Any, ...], filename: str) -> Any:

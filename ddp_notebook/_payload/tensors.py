@@ -2,6 +2,7 @@
 
 import ctypes
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -27,9 +28,12 @@ def same(replacement: object) -> object:
 class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """The base for both directions. Plain pickle writes a storage again for each view of it, which unties them."""
 
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, protocol=5)
+    def __init__(self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._storages: dict[int, _Bytes] = {}
+
+    def buffer_of(self, storage: torch.UntypedStorage) -> pickle.PickleBuffer:
+        return pickle.PickleBuffer(content_of(storage))
 
     def reducer_override(self, obj: object) -> Any:
         if type(obj) is torch.storage.TypedStorage:
@@ -37,21 +41,28 @@ class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if storage.device.type != "meta":
                 held = self._storages.setdefault(torch_storage.identity(storage), _Bytes(storage))
                 return torch_storage.typed, (held, obj.dtype)
+        if type(obj) is _Bytes:
+            return _restore, (self.buffer_of(obj.storage), obj.storage.device.type != "cpu")
         return extras.reduce(obj) or super().reducer_override(obj)
+
+
+def content_of(storage: torch.UntypedStorage) -> memoryview:
+    host = storage.cpu()
+    view: Any = (ctypes.c_char * host.nbytes()).from_address(host.data_ptr())
+    view.owner = host  # the view does not own its memory
+    return memoryview(view).cast("B") if host.nbytes() else memoryview(bytearray())
 
 
 class _Bytes:
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self._storage = storage
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        on_accelerator = self._storage.device.type != "cpu"
-        self._host = self._storage.cpu()  # kept, because the buffer below does not own its memory
-        view = (ctypes.c_char * self._host.nbytes()).from_address(self._host.data_ptr())
-        return _restore, (pickle.PickleBuffer(view), on_accelerator)
+        self.storage = storage
 
 
-def _restore(content: bytearray, on_accelerator: bool) -> torch.UntypedStorage:
+def _restore(content: bytearray | memoryview, on_accelerator: bool) -> torch.UntypedStorage:
     host = torch.frombuffer(content, dtype=torch.uint8) if content else torch.empty(0, dtype=torch.uint8)
+    device = _accelerator if on_accelerator else torch.device("cpu")
+    is_mapped = isinstance(content, memoryview) and device.type == "cpu"
+    if is_mapped and (storage := torch_storage.made_resizable(host.untyped_storage())) is not None:
+        return storage
     # A copy, so that the storage is aligned and resizable like any other.
-    return host.to(_accelerator if on_accelerator else "cpu", copy=True).untyped_storage()
+    return host.to(device, copy=True).untyped_storage()

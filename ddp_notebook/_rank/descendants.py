@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Collection
 
 import psutil
 
@@ -38,6 +39,19 @@ def end_all() -> None:
             with contextlib.suppress(psutil.Error):
                 if elapsed > _SECONDS_FOR_JANITORS or not _is_janitor(process):
                     process.kill()
+        time.sleep(0.005)
+
+
+def end_orphans(spared: Collection[int]) -> None:
+    """Ends all that is below us, but for these children and what is below them."""
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while orphans := [child for child in psutil.Process().children() if child.pid not in spared]:
+        for orphan in orphans:
+            with contextlib.suppress(psutil.Error, ChildProcessError):
+                orphan.kill()  # its own children come to us in turn
+                os.waitpid(orphan.pid, os.WNOHANG)
+        if time.monotonic() > deadline:
+            return
         time.sleep(0.005)
 
 

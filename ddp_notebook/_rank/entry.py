@@ -3,6 +3,9 @@
 import bdb
 import contextlib
 import ctypes
+import dataclasses
+import functools
+import math
 import os
 import select
 import signal
@@ -13,8 +16,8 @@ import traceback
 from typing import NamedTuple, NoReturn
 
 from ddp_notebook import _events
-from ddp_notebook._events import Debugging, Interrupted, Phase, Returned, Started
-from ddp_notebook._internals import interpreter
+from ddp_notebook._events import Debugging, Interrupted, Phase, Returned, Started, Sufficed
+from ddp_notebook._internals import hugging_face_steps, interpreter, lightning_steps
 from ddp_notebook._payload import inbound, outbound, tensors
 from ddp_notebook._rank import (
     debugger,
@@ -25,10 +28,12 @@ from ddp_notebook._rank import (
     process,
     pulse,
     reporting,
+    spawning,
     targets,
     values,
     wire,
 )
+from ddp_notebook._rank.counting import Counter
 from ddp_notebook._rank.group import DefaultGroup
 from ddp_notebook._rank.probes import Probes
 from ddp_notebook._rank.profiling import Profiler
@@ -37,6 +42,7 @@ _STOP_SIGNAL = signal.SIGUSR2  # frameworks take SIGINT, SIGTERM and SIGUSR1 for
 _STOPPED = 130
 _SECONDS_FOR_EXIT_HANDLERS = 0.5
 _SECONDS_FOR_THREADS = 2.0
+_SECONDS_TO_UNWIND = 30.0  # after the last of `steps`, for `finally` blocks
 
 
 class Pipes(NamedTuple):
@@ -55,9 +61,11 @@ class RankProcess:
         self._interruptible = True
         self._leaving = threading.Lock()
         self._stopping = False
+        self._counter = Counter(launch.steps)
+        self._must_end_by = math.inf
 
-    def live(self, payload: list[bytes]) -> NoReturn:
-        """`payload` is emptied once it is loaded, which frees it."""
+    def live(self, payload: int) -> NoReturn:
+        """`payload` is the descriptor of its file."""
         events, pid = self._pipes.events, os.getpid()
         outbox.open_to(lambda batch: wire.write_all(events, b"".join(map(_events.to_line, batch))))
         dumps.enable_with_children(self._scratch)
@@ -67,32 +75,38 @@ class RankProcess:
             self._run(payload)
             code = 0
         except BaseException as error:  # the user's code ran
-            self._interruptible = False
             code = self._fail(error)
         self._interruptible = False
         if os.getpid() != pid:  # the user's code forked, and the child returned
             os._exit(code)
         self._leave(code)
 
-    def _run(self, payload: list[bytes]) -> None:
+    def _run(self, payload: int) -> None:
         launch = self._launch
         device = process.prepare(launch, self._scratch)
         tensors.receive_on(device)
         debugger.install()
         reporting.watch_threads()
-        self._group = DefaultGroup(launch.backend)
+        self._group = group = DefaultGroup(launch.backend)
         if launch.watch and launch.strategy == "ddp":
             self._pulse.probes = Probes()
+        self._count_steps()
+        if launch.has_group:  # first, since a module that the target imports may want it
+            group.start()
         self._phase = "load"
-        unpacked = outbound.unpack(payload.pop())
+        with process.loading(launch, group):
+            unpacked = outbound.unpack(payload)
+        os.close(payload)
         self._phase = "run"
-        if targets.expects_group(unpacked.content.target, launch):
-            self._group.start()
         self._pulse.beat()
         outbox.send(Started(str(device)))
         if launch.profile:
             self._profiler = Profiler(device, self._scratch)
-        value = targets.run(unpacked.content, unpacked.framework_objects, launch, device)
+        call = unpacked.content
+        if isinstance(script := call.target, targets.Script):
+            spawns = spawning.Spawns(launch, group, self._scratch, self._meeting, lambda e: self._leave(self._fail(e)))
+            call = dataclasses.replace(call, target=functools.partial(_run_script, spawns, script))
+        value = targets.run(call, unpacked.framework_objects, launch, device, self._counter)
         self._finish_watching(failed=False)
         try:
             data = inbound.pack(value, unpacked.classes)
@@ -102,13 +116,41 @@ class RankProcess:
             wire.write_all(self._pipes.value, data)
         outbox.send(Returned(values.summary(value)))
 
+    def _count_steps(self) -> None:
+        counter = self._counter
+        counter.before_ending, counter.on_overrun = self._before_ending, self._end_in_place
+        counter.install()
+        lightning_steps.install(counter)
+        hugging_face_steps.install(counter, is_quiet=self._launch.is_quiet)
+
+    def _meeting(self) -> contextlib.AbstractContextManager[None]:
+        probes = self._pulse.probes
+        return probes.after_returning(self._launch.nprocs) if probes else contextlib.nullcontext()
+
+    def _before_ending(self) -> None:
+        self._finish_watching(failed=False)
+        outbox.send(Sufficed())
+        self._must_end_by = time.monotonic() + _SECONDS_TO_UNWIND
+
+    def _end_in_place(self) -> NoReturn:
+        outbox.note("The code went on after its last step, so the trial ended it where it stood.")
+        outbox.send(Returned("None"))
+        self._leave(0)
+
     def _finish_watching(self, *, failed: bool) -> None:
-        if self._pulse.probes:
+        if self._pulse.probes and not self._counter.has_ended:
             self._pulse.probes.finish(failed=failed)
         if self._profiler:
             self._profiler.finish()
 
     def _fail(self, error: BaseException) -> int:
+        self._interruptible = False
+        if self._counter.has_ended:
+            if isinstance(error, Exception) and not failures.is_disconnection(error):
+                print(*failures.whole_traceback(error), sep="", end="", file=sys.stderr)
+                outbox.note(f"Being ended after its last step, the code raised {type(error).__name__}; see its log.")
+            outbox.send(Returned("None"))
+            return 0
         first, later = failures.unwind(error)
         if isinstance(first, SystemExit) and not self._stopping and not reporting.exit_code(first):
             self._finish_watching(failed=False)
@@ -171,6 +213,8 @@ class RankProcess:
             while True:
                 if poller.poll(pulse.INTERVAL * 1000):
                     self._obey(wire.loads(wire.Command, wire.read(self._pipes.commands).body))
+                elif time.monotonic() > self._must_end_by:
+                    self._end_in_place()
                 else:
                     self._pulse.beat()
         except (EOFError, OSError):  # the supervisor is gone
@@ -192,7 +236,15 @@ class RankProcess:
             self._leave(_STOPPED)  # the main thread ignored the signal, or is stuck in native code
 
 
-def main(launch: wire.Launch, payload: list[bytes], pipes: Pipes, scratch: str) -> NoReturn:
+def _run_script(spawns: spawning.Spawns, script: targets.Script, *argv: str) -> None:
+    try:
+        spawns.run(script, argv)
+    except SystemExit as leaving:
+        reporting.report_early_exit(leaving)
+        raise
+
+
+def main(launch: wire.Launch, payload: int, pipes: Pipes, scratch: str) -> NoReturn:
     try:
         RankProcess(launch, pipes, scratch).live(payload)
     except BaseException:  # it must not unwind into the supervisor's frames, which the fork copied

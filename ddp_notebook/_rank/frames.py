@@ -12,6 +12,7 @@ from types import FrameType
 
 from ddp_notebook import _sources
 from ddp_notebook._events import Site, Stacks, Thread
+from ddp_notebook._findings import Location
 from ddp_notebook._rank import outbox
 
 Place = tuple[str, int, str]  # file, line, function
@@ -24,6 +25,7 @@ is_users = functools.cache(_sources.is_users)
 _sites: dict[tuple[Place, ...], int] = {(): 0}
 _numbers = itertools.count(1)
 _reading = threading.RLock()
+_floor = 0
 
 
 @functools.cache
@@ -72,10 +74,32 @@ def current_stack() -> list[FrameType]:
     return stack
 
 
+@contextlib.contextmanager
+def from_here() -> Iterator[None]:
+    """Inside, the user's frames that are running now are left out of every site."""
+    global _floor
+    _floor = next((id(frame) for frame in current_stack() if is_users(frame.f_code.co_filename)), 0)
+    try:
+        yield
+    finally:
+        _floor = 0
+
+
+def users_places(stack: Iterable[FrameType]) -> tuple[Place, ...]:
+    """Innermost first, as `stack` is."""
+    if _floor:
+        stack = itertools.takewhile(lambda frame: id(frame) != _floor, stack)
+    return tuple([place(frame) for frame in stack if is_users(frame.f_code.co_filename)][:_MAX_SITE_FRAMES])
+
+
+def users() -> tuple[Location, ...]:
+    """The user's frames that led to the caller, outermost first."""
+    return tuple(_sources.locate(*entry) for entry in reversed(users_places(current_stack())))
+
+
 def site(stack: Iterable[FrameType] | None = None) -> int:
     """The number of the user's frames in `stack`, which defaults to the caller's."""
-    found = [place(frame) for frame in stack or current_stack() if is_users(frame.f_code.co_filename)]
-    key = tuple(found[:_MAX_SITE_FRAMES])
+    key = users_places(stack or current_stack())
     number = _sites.get(key)
     if number is None:
         if len(_sites) >= _MAX_SITES:

@@ -1,6 +1,7 @@
 """The default process group: ready before the user's code runs, and theirs to initialise and destroy all the same."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import os
@@ -26,9 +27,10 @@ class DefaultGroup:
         self._backend = backend
         # Read now: tutorials overwrite these with a fixed port, which another notebook may hold.
         self._address, self._port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._generations = itertools.count()
-        self._unclaimed = False
+        self._unclaimed = self.was_joined = False
+        self.before_init: Callable[[int | None], object] = lambda world_size: None
         self._sockets: dict[int, int] = {}
         # torch 2.13 can deadlock when DDP is freed after its group, so no group is ever freed.
         self._groups: list[object] = []
@@ -37,6 +39,11 @@ class DefaultGroup:
         dist.init_process_group = dist.distributed_c10d.init_process_group
         if hasattr(*torch_distributed.GROUP_CONSTRUCTOR):
             seams.wrap(torch_distributed.GROUP_CONSTRUCTOR, self._on_new_group)
+
+    @functools.cached_property
+    def store(self) -> dist.Store:
+        """For the trial's own use, whatever becomes of the group."""
+        return dist.PrefixStore("ddp_notebook", self._client())
 
     def start(self) -> None:
         self._connect({})
@@ -56,8 +63,11 @@ class DefaultGroup:
     def _on_init(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         asked = inspect.signature(original).bind(*args, **kwargs).arguments
         if not outbox.is_open():  # a child of the rank, with plans of its own
+            os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # or it would wait for a store that nobody serves
             return original(*args, **kwargs)
-        for name, actual in (("world_size", self._size), ("rank", self._rank)):
+        self.before_init(asked.get("world_size"))
+        self.was_joined = True
+        for name, actual in (("world_size", self.size), ("rank", self.rank)):
             if asked.get(name, -1) not in (-1, None, actual):
                 raise ValueError(
                     f"init_process_group was given {name}={asked[name]}, but in this trial it is {actual}. "
@@ -76,10 +86,12 @@ class DefaultGroup:
         return None
 
     def _connect(self, options: dict[str, timedelta]) -> None:
+        store = dist.PrefixStore(str(next(self._generations)), self.store)
+        self._initialise(backends(self._backend), store=store, rank=self.rank, world_size=self.size, **options)  # type: ignore[arg-type]
+
+    def _client(self) -> dist.Store:
         with self._noting_sockets():
-            client = dist.TCPStore(self._address, self._port, is_master=False, timeout=dist.default_pg_timeout)
-        store = dist.PrefixStore(f"ddp_notebook/{next(self._generations)}", client)
-        self._initialise(backends(self._backend), store=store, rank=self._rank, world_size=self._size, **options)  # type: ignore[arg-type]
+            return dist.TCPStore(self._address, self._port, is_master=False, timeout=dist.default_pg_timeout)
 
     def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._noting_sockets():

@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from ddp_notebook._files import stores
 from ddp_notebook._rank import descendants, machine, wire
 from ddp_notebook._rank.wire import Frame, Hello, Kind, Launch
 
@@ -46,6 +47,7 @@ class _Node:
         self._relays: list[threading.Thread] = []
         self._launch = Frame(Kind.LAUNCH, -1, b"")
         self._address = ""
+        self._held = contextlib.ExitStack()  # until we exit
 
     def serve(self) -> NoReturn:
         descendants.adopt_orphans()
@@ -66,6 +68,7 @@ class _Node:
             self._beside(lambda: self._introduce(frame.body.decode()))
         elif frame.kind == Kind.LAUNCH:
             self._launch = frame
+            self._held.enter_context(stores.owning(stores.named(wire.loads(Launch, frame.body).store)))
         elif frame.kind == Kind.PAYLOAD:
             self._beside(lambda: self._run_torchrun(frame))
         elif frame.kind == Kind.COMMAND:
@@ -106,7 +109,7 @@ class _Node:
         with socket.socket() as probe:
             probe.bind(("", 0))  # it never listens
             port = probe.getsockname()[1]
-        hello = Hello(software(), gpus, nccl, machine.available_memory(), self._address, port)
+        hello = Hello(software(), gpus, nccl, machine.available_memory(), self._address, port, sys.executable)
         self._send(Frame(Kind.HELLO, -1, wire.dumps(hello)))
 
     def _run_torchrun(self, payload: Frame) -> None:

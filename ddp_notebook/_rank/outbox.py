@@ -39,10 +39,15 @@ def send(*events: Event) -> None:
             deliver([_queued.popleft() for _ in range(len(_queued))])
 
 
-def note(text: str) -> None:
+def note(text: str, *, unwatched: bool = False) -> None:
     if text not in _noted:
         _noted.add(text)
-        post(Note(text))
+        post(Note(text, unwatched))
+
+
+def unwatched(text: str) -> None:
+    """Says what no probe covers."""
+    note(text, unwatched=True)
 
 
 def close() -> None:

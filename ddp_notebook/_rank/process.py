@@ -1,22 +1,26 @@
 """Makes a forked process what a fresh one under torchrun would be."""
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import json
 import multiprocessing
 import os
-import random
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ddp_notebook import _sources
-from ddp_notebook._internals import frameworks, interpreter
+from ddp_notebook._files import guard, stores
+from ddp_notebook._internals import frameworks, interpreter, mlflow_runs, torch_distributed, wandb_runs
+from ddp_notebook._payload import seeds, settings
 from ddp_notebook._rank import machine
+from ddp_notebook._rank.group import DefaultGroup
 from ddp_notebook._rank.wire import Launch
 
 
@@ -34,7 +38,8 @@ def prepare(launch: Launch, scratch: str) -> torch.device:
     _read_users_modules_afresh()
     if launch.modules:
         sys.meta_path.insert(0, _ShippedModules(launch.modules))
-    _reseed(None if launch.seed is None else launch.seed + int(os.environ.get("RANK", 0)))
+    seeds.apply(launch.start, int(os.environ.get("RANK", 0)))
+    _protect_the_users_work(launch, scratch)
     _share_cores(launch.nprocs if launch.strategy == "ddp" else 1)
     if launch.device == "cpu":
         # Frameworks that choose for themselves must not take a GPU, nor conclude that they are alone.
@@ -45,6 +50,33 @@ def prepare(launch: Launch, scratch: str) -> torch.device:
     return device
 
 
+@contextlib.contextmanager
+def loading(launch: Launch, group: DefaultGroup) -> Iterator[None]:
+    """Modules that the target imports set things that the caller may have changed since, so the caller's come last."""
+    seed = torch.initial_seed()
+    yield
+    if launch.settings is None:
+        return
+    settings.apply(launch.settings)
+    if launch.start.number is None and launch.start.states == seeds.States():
+        return
+    imported = str(torch.initial_seed()).encode()
+    if not group.rank and group.size > 1:
+        group.store.set("imported seed", imported.decode())
+    # A module that seeds each rank in its own way means them to differ.
+    if torch.initial_seed() != seed and (not group.rank or group.store.get("imported seed") == imported):
+        seeds.apply(launch.start, group.rank)
+
+
+def _protect_the_users_work(launch: Launch, scratch: str) -> None:
+    live_config = json.loads(launch.wandb_config or "null")
+    guard.install(
+        guard.Watch(str(stores.named(launch.store)), scratch, launch.is_strict), torch_distributed.untraced_callback
+    )
+    wandb_runs.confine(is_quiet=launch.is_quiet, live_config=live_config)
+    mlflow_runs.confine(is_quiet=launch.is_quiet, scratch=scratch)
+
+
 def _let_the_user_choose_start_method() -> None:
     choose = multiprocessing.set_start_method
 
@@ -52,14 +84,6 @@ def _let_the_user_choose_start_method() -> None:
         choose(method, force=True)
 
     multiprocessing.set_start_method = torch.multiprocessing.set_start_method = set_start_method
-
-
-def _reseed(seed: int | None) -> None:
-    """Ranks that shared the template's random state would hide the bugs of ranks that do not."""
-    random.seed(seed)
-    torch.manual_seed(random.getrandbits(63) if seed is None else seed)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(seed)
 
 
 def _share_cores(processes: int) -> None:

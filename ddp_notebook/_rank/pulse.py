@@ -22,4 +22,5 @@ class Pulse:
             blocked = waits.blocked(stack[0]) if waits and stack else None
             threaded = bool(waits and blocked and waits.other_threads_may_call())
         gpu_memory = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
-        outbox.send(Beat(frames.site(stack), self._process.memory_info().rss, gpu_memory, blocked, threaded))
+        batches = self.probes.batches if self.probes else 0
+        outbox.send(Beat(frames.site(stack), self._process.memory_info().rss, gpu_memory, blocked, threaded, batches))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ddp_notebook._events import Event, Exited, Interrupted, Returned, Started
 from ddp_notebook._rank import dumps, failures, frames, outbox, pulse, reporting, tape, tee
+from ddp_notebook._rank.counting import Counter
 from ddp_notebook._rank.probes import Probes
 from ddp_notebook._rank.targets import Script
 from ddp_notebook._results.versions import versions
@@ -42,7 +43,13 @@ def record(script: Script, argv: Sequence[str], folder: Path) -> None:
     size = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
     files = tape.Files(folder.resolve(), rank)
     header = tape.Header(
-        tape.FORMAT, tape.VERSION, rank, size, socket.gethostname(), os.path.basename(script.path), versions()
+        tape.FORMAT,
+        tape.VERSION,
+        rank,
+        size,
+        socket.gethostname(),
+        script.module or os.path.basename(script.path),
+        versions(),
     )
     outbox.open_to(_tolerating_a_full_disk(tape.Tape(files, header)))
     if rank == 0:
@@ -52,6 +59,7 @@ def record(script: Script, argv: Sequence[str], folder: Path) -> None:
     os.register_at_fork(after_in_child=_leave_the_stack_file_alone)
     heart = pulse.Pulse()
     heart.probes = Probes()
+    Counter().install()
     reporting.watch_threads()
     threading.Thread(target=_beat, args=(heart,), name=frames.SIDE_THREAD, daemon=True).start()
     outbox.send(Started("cpu"))
@@ -73,6 +81,8 @@ def _report(error: BaseException, probes: Probes) -> None:
     elif code:
         reporting.report(first, "run")
     else:
+        if isinstance(first, SystemExit):
+            reporting.report_early_exit(first)
         outbox.send(Returned("None"))
     reporting.report_cleanup(later)
     outbox.send(Exited(code))

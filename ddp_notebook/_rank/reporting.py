@@ -2,10 +2,11 @@
 
 import sys
 import threading
+import traceback
 from typing import Any
 
-from ddp_notebook._events import Phase, Raised
-from ddp_notebook._rank import failures, outbox
+from ddp_notebook._events import Idle, Phase, Raised
+from ddp_notebook._rank import failures, frames, outbox, syntax
 
 
 def report(error: BaseException, phase: Phase) -> None:
@@ -16,6 +17,15 @@ def report_cleanup(errors: list[BaseException]) -> None:
     for error in errors:
         if not failures.is_disconnection(error) and not isinstance(error, (SystemExit, KeyboardInterrupt)):
             report(error, "cleanup")
+
+
+def report_early_exit(leaving: SystemExit) -> None:
+    """`sys.exit(main())` on a script's last line is its end, and no early exit."""
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(leaving.__traceback__)]
+    lines = [(file, line) for file, line in places if frames.is_users(file)]
+    if not exit_code(leaving) and not all(syntax.is_last(*line) for line in lines):
+        fix = "See why it left: for a missing file or flag, or since its work looked done."
+        outbox.send(Idle("exit", "The script exited before its end.", fix, failures.describe(leaving).frames))
 
 
 def watch_threads() -> None:

@@ -31,13 +31,13 @@ def wrap(seam: torch_distributed.Seam, around: Callable[..., Any]) -> None:
 def step_hook(probe: str, function: Callable[..., None]) -> Callable[..., None]:
     """Makes `function` fit to be a hook of every optimizer."""
     note = f"The {probe} probe stood down for an optimizer step that is compiled with fullgraph=True."
-    return torch_distributed.untraced_hook(function, lambda: outbox.note(note))
+    return torch_distributed.untraced_hook(function, lambda: outbox.unwatched(note))
 
 
 def stand_down(probe: str, reason: str) -> None:
     if probe not in _stood_down:
         _stood_down.add(probe)
-        outbox.note(f"The {probe} probe stood down: {reason}.")
+        outbox.unwatched(f"The {probe} probe stood down: {reason}.")
 
 
 def is_up(probe: str) -> bool:

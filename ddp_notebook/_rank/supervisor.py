@@ -21,6 +21,7 @@ import psutil
 
 from ddp_notebook import _events, _sources
 from ddp_notebook._events import Event, Exited, Stacks
+from ddp_notebook._payload import parcel
 from ddp_notebook._rank import descendants, dumps, wire
 from ddp_notebook._rank.wire import Command, Frame, Kind, Launch
 
@@ -43,31 +44,40 @@ class _Child:
 
 
 class Supervisor:
-    def __init__(self, link: int) -> None:
-        """Reads the launch and the payload from `link`."""
+    def __init__(self, link: int, payload: int | None = None) -> None:
+        """Reads the launch from `link`, and the payload too unless it is given as a descriptor."""
         self._link, self._parent = link, os.getppid()
         self._sending, self._ending = threading.Lock(), threading.Lock()
         self._children: dict[int, _Child] = {}
         self._asked = time.monotonic()
         self.launch = wire.loads(Launch, wire.read(link).body)
-        self._payload = [wire.read(link).body]
+        if payload is None:
+            with parcel.create() as file:
+                parcel.write_at(file, 0, memoryview(wire.read(link).body))
+                payload = os.dup(file.fileno())
+        self._payload = payload
         self._scratch = tempfile.mkdtemp(prefix="ddp-")  # short, since sockets are made in it
 
     def run(self, ranks: Mapping[int, Mapping[str, str]], after_fork: Callable[[], object] = lambda: None) -> NoReturn:
-        """`ranks` gives each rank's own environment variables. `after_fork` may start threads."""
+        """`ranks` gives each rank's own environment variables.
+
+        `after_fork` may start threads. If it returns a service, we stay until the kernel hangs up, for others' ranks.
+        """
         try:
             descendants.adopt_orphans()
             self._take_on_kernels_view()
             for rank, variables in ranks.items():
                 self._children[rank] = self._fork(rank, variables)
-            self._payload.clear()
+            os.close(self._payload)
             signal.signal(signal.SIGTERM, lambda *_: sys.exit())
             signal.signal(signal.SIGHUP, lambda *_: sys.exit())
-            self._kept = after_fork()
+            service = after_fork()
             wake_up, self._wake_relay = os.pipe()
             os.set_blocking(self._wake_relay, False)
-            threading.Thread(target=self._listen, daemon=True).start()
+            (listener := threading.Thread(target=self._listen, daemon=True)).start()
             self._relay(wake_up)
+            if service is not None:
+                listener.join()
         except OSError as error:
             print(f"The ranks could not be started or heard: {error}", file=sys.stderr)
         finally:
@@ -208,7 +218,7 @@ class Supervisor:
                 os.kill(child.pid, dumps.DUMP_SIGNAL)
             time.sleep(_SECONDS_TO_ANSWER / 2)
             for child in silent:
-                self._say(child, Stacks(tuple(self._read_dump(child.pid, "main"))))
+                self._say(child, Stacks(tuple(self._read_dump(child.pid, "main")), is_dumped=True))
 
     def _signal_workers(self, child: _Child) -> list[int]:
         workers = [p for p in descendants.below(child.pid) if dumps.file_for(self._scratch, p.pid).exists()]

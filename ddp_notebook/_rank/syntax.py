@@ -3,7 +3,9 @@
 import ast
 import functools
 import linecache
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+_GETTERS = ("get", "pop", "setdefault", "getattr")
 
 
 def in_finally(filename: str, line: int) -> bool:
@@ -21,24 +23,89 @@ def branches(filename: str, line: int) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def loop_key(filename: str, line: int) -> str:
-    """The variable by which the loop around the line picks from a mapping; empty if there is none.
+def statement(filename: str, line: int) -> str:
+    """The statement that holds the line, without its blocks, spelled the same however it is laid out."""
+    holders = [node for node in _around(filename, line) if isinstance(node, ast.stmt)]
+    try:
+        return ascii([ast.dump(part) for part in _heads(holders[-1])] if holders else linecache.getline(filename, line))
+    except RecursionError:
+        return ascii(linecache.getline(filename, line))
 
-    That is `name` in `for name, value in metrics.items()`, and in `for name in names: metrics[name]`.
-    A loop that trains is not one over metrics, and ranks may rightly take its keys in any order.
+
+@functools.lru_cache(maxsize=4096)
+def loop_keys(filename: str, line: int) -> tuple[str, ...]:
+    """The variables of the loop around the line that may name what the line works on.
+
+    That is `name` in `for name, value in metrics.items()`, and in `for name in names: metrics[name]`. Only what
+    flows into the line counts. A loop that calls backward trains, and ranks may rightly take its keys in any order.
     """
-    loops = [node for node in _around(filename, line) if isinstance(node, (ast.For, ast.comprehension))]
+    around = _around(filename, line)
+    loops = [node for node in around if isinstance(node, (ast.For, ast.comprehension))]
     if not loops:
-        return ""
+        return ()
     loop = loops[-1]
-    scope = loop if isinstance(loop, ast.For) else _around(filename, line)[-2]
+    scope = loop if isinstance(loop, ast.For) else around[-2]
     inside = list(ast.walk(scope))
-    if any(isinstance(node, ast.Attribute) and node.attr in ("backward", "step") for node in inside):
-        return ""
-    if isinstance(loop.target, ast.Tuple) and ".items()" in ast.unparse(loop.iter):
-        return ast.unparse(loop.target.elts[0])
-    name = ast.unparse(loop.target)
-    return name if any(isinstance(node, ast.Subscript) and ast.unparse(node.slice) == name for node in inside) else ""
+    if any(isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "backward" for node in inside):
+        return ()
+    if isinstance(loop, ast.For):
+        own = _heads(around[-1])
+        assignments = [node for node in inside if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign))]
+    else:
+        own, assignments = [part for part in _heads(scope) if not isinstance(part, ast.comprehension)], []
+    keys = [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)]
+    related, used = list(own), _names(own)
+    for _ in assignments:  # enough rounds for any chain of them
+        related = [*own, *(node for node in assignments if _names([node]) & (used - set(keys)))]
+        used |= _names(part for node in related[len(own) :] if _sets(node) & used for part in _heads(node))
+    if len(keys) > 1 and used & set(keys):
+        return tuple(keys)
+    return tuple(key for key in keys if key in _names(_lookups(related)))
+
+
+def is_last(filename: str, line: int) -> bool:
+    """Whether the line ends its function or its script, with nothing left out by ending there."""
+    around = _around(filename, line)
+    is_function = bool(around) and isinstance(around[0], (ast.FunctionDef, ast.AsyncFunctionDef))
+    outer: ast.AST = around.pop(0) if is_function else _parse(filename)
+    for node in (node for node in around if isinstance(node, ast.stmt)):
+        blocks = [getattr(outer, name, []) for name in ("body", "orelse", "finalbody")]
+        is_one_armed = isinstance(outer, ast.If) and not outer.orelse and "__name__" not in _names([outer.test])
+        if is_one_armed or isinstance(outer, (ast.For, ast.While)) or not any(b and b[-1] is node for b in blocks):
+            return False
+        outer = node
+    return True
+
+
+def starts_processes(text: str) -> bool:
+    """Whether a script may start ranks of its own."""
+    try:
+        calls = [node.func for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)]
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    called = {getattr(callee, "attr", None) or getattr(callee, "id", None) for callee in calls}
+    return bool(called & {"spawn", "start_processes"}) or called >= {"Process", "init_process_group"}
+
+
+def _heads(node: ast.AST) -> list[ast.AST]:
+    return [child for child in ast.iter_child_nodes(node) if not isinstance(child, (ast.stmt, ast.excepthandler))]
+
+
+def _names(nodes: Iterable[ast.AST]) -> set[str]:
+    return {inner.id for node in nodes for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+
+
+def _sets(node: ast.AST) -> set[str]:
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Store)}
+
+
+def _lookups(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """The expressions by which something is picked from a container."""
+    for inner in (inner for node in nodes for inner in ast.walk(node)):
+        if isinstance(inner, ast.Subscript):
+            yield inner.slice
+        elif isinstance(inner, ast.Call) and getattr(inner.func, "attr", getattr(inner.func, "id", "")) in _GETTERS:
+            yield from inner.args
 
 
 def assignment(filename: str, line: int, attribute: str) -> int | None:
@@ -76,5 +143,5 @@ def _parse(filename: str) -> ast.Module:
     lines = ["\n" if text.startswith("%%") else text for text in linecache.getlines(filename)]
     try:
         return ast.parse("".join(lines))
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])

@@ -9,12 +9,12 @@ from pathlib import Path
 from ddp_notebook import _events, _json
 from ddp_notebook._rank import wire
 
-FORMAT, VERSION = "ddp_notebook recording", 1
+FORMAT, VERSION = "ddp_notebook recording", 2
 HEADERS = "rank-*.json"
 MAX_RANKS = 1_000_000
 SEGMENT_BYTES = 4 * 2**20
 _LAST_SEGMENTS_KEPT = 3  # and the first, since most faults are there from the start
-_FREQUENT = (_events.Called, _events.Beat, _events.Weights, _events.Stepped)
+_FREQUENT = (_events.Called, _events.Beat, _events.Weights, _events.Stepped, _events.Counted, _events.GaveUp)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,11 @@ class Tape:
         wire.write_all(self._rare, rare)
         wire.write_all(self._frequent, frequent)
         self._written += len(frequent)
-        if self._written >= SEGMENT_BYTES:
+        if any(isinstance(event, _events.Exited) for event in events):
+            seal = _events.to_line(_events.Sealed(os.fstat(self._rare).st_size, self._number, self._written))
+            for descriptor in (self._frequent, self._rare):
+                wire.write_all(descriptor, seal)
+        elif self._written >= SEGMENT_BYTES:
             os.close(self._frequent)
             self._number, self._written = self._number + 1, 0
             self._frequent = _open(self._files.segment(self._number))

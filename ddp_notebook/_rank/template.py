@@ -12,7 +12,6 @@ import select
 import socket
 import sys
 import time
-import uuid
 import warnings
 from typing import NoReturn
 
@@ -21,32 +20,51 @@ from ddp_notebook._rank import descendants, machine
 from ddp_notebook._rank.supervisor import Supervisor
 
 # DDP's constructor and every optimizer import torch._dynamo, which takes as long as torch itself.
-_ALWAYS = ("torch", "torch._dynamo", "ddp_notebook._rank.entry", "ddp_notebook._rank.modules")
+_ALWAYS = ("torch", "torch._dynamo", "ddp_notebook._rank.entry", "ddp_notebook._rank.modules", "numpy.random")
 _unimportable: set[str] = set()
 
 
 def main(control: socket.socket, kernel: int) -> NoReturn:
-    """Each request is a line that lists modules to import. A descriptor sent with it is a trial's link."""
+    """Each request is a line that lists modules to import.
+
+    Descriptors sent with it start a trial: its link, its payload, and in its first template its store's socket.
+    """
+    descendants.adopt_orphans()
     _preload(list(_ALWAYS))
     poller = select.poll()
     poller.register(control, select.POLLIN)
+    supervisors: set[int] = set()
     while os.getppid() == kernel:
-        descendants.reap()
-        if not poller.poll(250):
+        _collect(supervisors)
+        if not poller.poll(100 if supervisors else 250):
             continue
-        mark, links, _, _ = socket.recv_fds(control, 1, 1)
+        mark, descriptors, _, _ = socket.recv_fds(control, 1, 3)
         if not mark:
             break
         _preload(json.loads(_read_line(control)))
-        for link in links:
-            os.set_inheritable(link, False)
-            if os.fork() == 0:
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        if descriptors:
+            if (pid := os.fork()) == 0:
                 control.close()
-                _supervise(link)
-            os.close(link)
-    while descendants.reap() and os.getppid() == kernel:  # we were replaced while another thread's trial still runs
+                _supervise(*descriptors)
+            supervisors.add(pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+    while supervisors and os.getppid() == kernel:  # we were replaced while another thread's trial still runs
+        _collect(supervisors)
         time.sleep(0.1)
     os._exit(0)
+
+
+def _collect(supervisors: set[int]) -> None:
+    """A supervisor that was killed could not end what its ranks started."""
+    for pid in list(supervisors):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            supervisors.remove(pid)
+            if status:
+                descendants.end_orphans(supervisors)
 
 
 def _read_line(control: socket.socket) -> bytes:
@@ -75,19 +93,19 @@ def _preload(names: list[str]) -> None:
     gc.enable()
 
 
-def _supervise(link: int) -> NoReturn:
+def _supervise(link: int, payload: int, listening: int | None = None) -> NoReturn:
     try:
-        supervisor = Supervisor(link)
-        size = supervisor.launch.nprocs if supervisor.launch.strategy == "ddp" else 1
-        # Given only a host name, TCPStore would listen on every interface.
-        listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-        port = listener.getsockname()[1]
-        shared = _torchrun_variables(size, port)
-        ranks = {rank: shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) for rank in range(size)}
-        os.register_at_fork(after_in_child=listener.close)
-        supervisor.run(ranks, lambda: _serve_store(listener))
+        supervisor = Supervisor(link, payload)
     except EOFError:  # the trial was stopped before it began
         os._exit(0)
+    launch = supervisor.launch
+    shared = _torchrun_variables(launch.nprocs if launch.strategy == "ddp" else 1, launch.port, launch.run_id)
+    ranks = {rank: shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) for rank in launch.ranks}
+    if listening is None:
+        supervisor.run(ranks)
+    listener = socket.socket(fileno=listening)
+    os.register_at_fork(after_in_child=listener.close)
+    supervisor.run(ranks, lambda: _serve_store(listener))
 
 
 def _serve_store(listener: socket.socket) -> object:
@@ -103,7 +121,7 @@ def _serve_store(listener: socket.socket) -> object:
     )
 
 
-def _torchrun_variables(size: int, port: int) -> dict[str, str]:
+def _torchrun_variables(size: int, port: int, run_id: str) -> dict[str, str]:
     return {
         **machine.interface_variables("127.0.0.1"),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
@@ -112,7 +130,7 @@ def _torchrun_variables(size: int, port: int) -> dict[str, str]:
         "ROLE_NAME": "default",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
-        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
+        "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "True",

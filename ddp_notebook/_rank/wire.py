@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 from ddp_notebook import _json
+from ddp_notebook._payload.seeds import Start
+from ddp_notebook._payload.settings import Settings
 
 T = TypeVar("T")
 _HEAD = struct.Struct("!BiQ")
@@ -47,7 +49,17 @@ class Launch:
     profile: bool
     pdb: bool
     cwd: str
-    seed: int | None = None
+    start: Start
+    store: str  # the name of the folder that keeps files
+    is_strict: bool  # a change to a file that could not be undone is refused
+    is_quiet: bool  # nothing is reported to trackers
+    has_group: bool  # it is ready before the target loads
+    steps: int | None = None
+    settings: Settings | None = None  # none for a script, which makes its own
+    wandb_config: str = ""  # as JSON, if the caller has a run under way
+    ranks: tuple[int, ...] = ()  # that one supervisor on the kernel's machine starts
+    port: int = 0  # of their store
+    run_id: str = ""
     path: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     cells: Mapping[str, tuple[str, str]] = field(default_factory=dict)
@@ -73,6 +85,7 @@ class Hello:
     memory: int
     address: str  # its own, on the route to `master_addr`; empty if there is none
     free_port: int
+    python: str
 
 
 def dumps(message: object) -> bytes:

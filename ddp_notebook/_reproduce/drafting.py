@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_notebook import _display, _environment, _json, _sources
+from ddp_notebook._files.changes import Files
 from ddp_notebook._findings import errors_in
 from ddp_notebook._rank.targets import FILLED_IN
 from ddp_notebook._reproduce import endings, scrubbing, slicing, subject, surroundings
@@ -53,12 +54,14 @@ class Drafter:
         """`among` narrows the history."""
         given, origin = self._subject, self._origin
         kept = slicing.depends_on(given.code, given.history if among is None else among, given.namespace)
-        is_script = origin.form == "script"
-        code = [surroundings.read(origin.target)] if is_script else [given.code, *(s.text for s in kept.statements)]
-        folders = [str(Path(origin.target).parent)] if is_script else []
+        code, folders = [given.code, *(statement.text for statement in kept.statements)], []
+        if origin.module:
+            code, folders = [f"import {origin.module}"], [os.getcwd()]
+        elif origin.script:
+            code, folders = [surroundings.read(Path(origin.script))], [str(Path(origin.script).parent)]
         modules = surroundings.of(code, folders).modules
         program = endings.program(self._failure, origin, given, kept.statements, "".join(modules.values()))
-        arguments = [repr(argument) for argument in origin.args] if is_script else []
+        arguments = [repr(argument) for argument in origin.argv]
         around = surroundings.of([*code, *arguments, *program.cells], folders)
         files = {**modules, **program.files}
         self._scrubber.learn([*files.values(), *program.cells])
@@ -137,7 +140,7 @@ def _abridged(result: Any) -> Any:
     if not isinstance(result, Trial):
         return result
     ranks = [dataclasses.replace(rank, log=_ending(rank.log), log_file="", trace="") for rank in result.ranks]
-    return dataclasses.replace(result, ranks=tuple(ranks))
+    return dataclasses.replace(result, ranks=tuple(ranks), files=Files())
 
 
 def _ending(log: str) -> str:

@@ -57,10 +57,11 @@ def _for_check(report: Report, origin: Origin, subject: Subject, kept: Sequence[
     transport, obj = transport_of(report), _everything(subject)
     operand = ast.unparse(ast.Attribute(ast.parse(obj, mode="eval").body, "x")).removesuffix(".x")
     ending = snippets.SEND[transport].format(obj=obj)
-    if transport == "yaml" and lightning_state.has_hparams(origin.target):
-        module = f"{operand}.lightning_module" if lightning_state.is_trainer(origin.target) else operand
+    is_trainer = origin.target.is_a(*frameworks.lightning_trainers())
+    if transport == "yaml" and origin.target.is_a(*lightning_state.types_with_hparams()):
+        module = f"{operand}.lightning_module" if is_trainer else operand
         ending = snippets.SEND[transport].format(obj=f"dict({module}.hparams)")
-    elif transport == "checkpoint" and lightning_state.is_trainer(origin.target):
+    elif transport == "checkpoint" and is_trainer:
         ending = snippets.TRAINER_CHECKPOINT.format(trainer=operand)
     caveats = ("A fault of fork shows only when the child uses what is named in the findings.",) * (transport == "fork")
     return Program((*_cells(kept), ending), caveats=caveats)
@@ -69,13 +70,13 @@ def _for_check(report: Report, origin: Origin, subject: Subject, kept: Sequence[
 def _for_data_parallel(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[Statement]) -> Program:
     count = max(len(trial.ranks), 2)
     files, run = _call(origin, subject)
-    owner = getattr(origin.target, "__self__", None)
-    if isinstance(owner, frameworks.lightning_trainers()) and len(subject.args) > 1:
+    owner = origin.target.owner
+    if owner and owner.is_a(*frameworks.lightning_trainers()) and len(subject.args) > 1:
         run = snippets.DP_LIGHTNING.format(model=subject.args[0], batch=f"next(iter({subject.args[1]}))")
-    elif lightning.package_of(origin.target):
+    elif lightning.package_among(origin.target.bases):
         run = snippets.DP_LIGHTNING.format(model=subject.target, batch=_lightning_batch(origin, subject))
-    elif isinstance(origin.target, torch.nn.Module):
-        wrapped = isinstance(origin.target, torch.nn.DataParallel)
+    elif origin.target.is_a(torch.nn.Module):
+        wrapped = origin.target.is_a(torch.nn.DataParallel)
         run = snippets.DP_MODULE.format(model=subject.target + ".module" * wrapped, arguments=_arguments(subject))
     else:
         run = "rank, local_rank, world_size = 0, 0, 1\n" * any(name in run for name in FILLED_IN) + run
@@ -89,13 +90,13 @@ def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[St
     files, run = _call(origin, subject)
     device = 'torch.device("cuda", local_rank % torch.cuda.device_count())' if on_gpu else 'torch.device("cpu")'
     placement = {"accelerator": "gpu" if on_gpu else "cpu", "devices": ranks, "strategy": "ddp"}
-    if package := lightning.package_of(origin.target):
+    if package := lightning.package_among(origin.target.bases):
         keywords = ", ".join(f"{name}={value!r}" for name, value in placement.items())
         batch = _lightning_batch(origin, subject)
         run = snippets.SHARE + snippets.RANK_LIGHTNING.format(
-            package=package.__name__, placement=keywords, model=subject.target, batch=batch
+            package=package, placement=keywords, model=subject.target, batch=batch
         )
-    elif isinstance(origin.target, torch.nn.Module):
+    elif origin.target.is_a(torch.nn.Module):
         run = snippets.SHARE + snippets.RANK_MODULE.format(model=subject.target, arguments=_arguments(subject))
     code = "\n\n".join(_cells([_with_ranks(statement, subject, placement) for statement in kept]))
     kind = next((finding.kind for finding in trial.findings), "")
@@ -127,13 +128,15 @@ def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[St
 
 def _call(origin: Origin, subject: Subject) -> tuple[dict[str, str], str]:
     """The files and the code that run a function, a cell or a script."""
-    if origin.form == "script":
-        name = Path(origin.target).name
-        return {name: surroundings.read(origin.target)}, snippets.SCRIPT.format(argv=[name, *origin.args])
+    if origin.module:  # its files are among the user's modules
+        return {}, snippets.MODULE.format(argv=[origin.module, *origin.argv])
+    if origin.script:
+        name = Path(origin.script).name
+        return {name: surroundings.read(Path(origin.script))}, snippets.SCRIPT.format(argv=[name, *origin.argv])
     if subject.cell:
         return {}, subject.cell
     names: Any = {name: name for name in FILLED_IN}
-    args, kwargs = fill_in(origin.target, tuple(subject.args), subject.kwargs, names)
+    args, kwargs = fill_in(origin.parameters, tuple(subject.args), subject.kwargs, names)
     callee = ast.unparse(ast.Call(ast.parse(subject.target, mode="eval").body, [], [])).removesuffix("()")
     return {}, f"{callee}({_joined(args, kwargs)})"
 
@@ -156,9 +159,10 @@ def _everything(subject: Subject) -> str:
 
 
 def _lightning_batch(origin: Origin, subject: Subject) -> str:
-    (batch,), _ = lightning.as_one_argument((origin.args, origin.kwargs))
+    args = tuple(0 if argument.type_name == "int" else argument for argument in origin.args)
+    (batch,), _ = lightning.as_one_argument((args, origin.kwargs))
     if origin.args:
-        return subject.args[0] if batch is origin.args[0] else f"({', '.join(subject.args)})"
+        return subject.args[0] if batch is args[0] else f"({', '.join(subject.args)})"
     return subject.kwargs.get("batch") or f"dict({_arguments(subject)})"
 
 

@@ -79,6 +79,7 @@ class Step(torch.nn.Module):
 torch.nn.DataParallel(Step(({model}).cuda()))({batch})"""
 
 SCRIPT = 'import runpy\nimport sys\n\nsys.argv = {argv!r}\nrunpy.run_path(sys.argv[0], run_name="__main__")'
+MODULE = SCRIPT.replace("run_path(sys.argv[0]", "run_module(sys.argv[0], alter_sys=True")
 
 RANK = """\
 # Each rank runs this file.

@@ -1,6 +1,7 @@
 """Finds the Python text of what was checked or run, from the magic's line or from the call in the history."""
 
 import ast
+import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._reproduce import effects, history, slicing
 from ddp_notebook._reproduce.history import Statement
-from ddp_notebook._results.origin import Origin
+from ddp_notebook._results.origin import Mention, Origin
 
 _NO_HISTORY = (
     "Cannot reproduce this result: there is no kernel history to take its code from. "
@@ -47,7 +48,7 @@ def find(origin: Origin, shell: Any) -> Subject:
         return _typed(origin, ran[: typed[-1]] if typed else ran, shell)
     calls = [(index, call) for index in here for call in _our_calls(ran[index], namespace)]
     # With several calls in one cell, prefer the one whose first argument is still this object.
-    calls.sort(key=lambda entry: slicing.resolve(effects.dotted(entry[1][0]), namespace) is origin.target)
+    calls.sort(key=lambda entry: origin.target.means(slicing.resolve(effects.dotted(entry[1][0]), namespace)))
     if calls:
         index, (target, args, kwargs) = calls[-1]
         return Subject(ran[:index], namespace, ast.unparse(target), _items(args, origin), _entries(kwargs, origin))
@@ -107,19 +108,22 @@ def _selected(container: ast.expr, key: int | str) -> str:
     return ast.unparse(ast.Subscript(container, ast.Constant(key)))
 
 
-def _named(value: Any, namespace: Mapping[str, Any]) -> str:
+def _named(value: Mention, namespace: Mapping[str, Any]) -> str:
     """For a call made inside a function or a loop, whose own words mean nothing outside it."""
-    if type(value) in (str, int, float, bool, type(None)):
-        return repr(value)
+    if value.literal:
+        return value.literal
+    if value.owner:
+        with contextlib.suppress(WrongCall):
+            return f"{_named(value.owner, namespace)}.{value.method}"
     for name, held in list(namespace.items()):
-        if held is value and not name.startswith("_"):
+        # A short list may be gone, and another have its address.
+        is_it = value.means(held) and (value.items is None or Mention.of(held).items == value.items)
+        if is_it and not name.startswith("_"):
             return name
-    if inspect.ismethod(value):
-        return f"{_named(value.__self__, namespace)}.{value.__name__}"
-    if type(value) in (tuple, list):
-        items = "".join(f"{_named(item, namespace)}, " for item in value)
-        return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+    if value.items is not None:
+        items = "".join(f"{_named(item, namespace)}, " for item in value.items)
+        return f"({items})" if value.is_a(tuple) else f"[{items}]"
     raise WrongCall(
-        f"Cannot reproduce this result: no variable of the notebook holds the {type(value).__name__} that it used. "
+        f"Cannot reproduce this result: no variable of the notebook holds the {value.type_name} that it used. "
         "Assign it to a variable, and check or run it again from the top level of a cell."
     )

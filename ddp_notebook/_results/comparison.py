@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ddp_notebook import _json
+from ddp_notebook._files.changes import Files
 from ddp_notebook._findings import Finding
+from ddp_notebook._results import files as undoing
 from ddp_notebook._results.base import Result
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
@@ -22,6 +24,7 @@ class Row:
     reason: str = ""
     loss: float | None = None  # of the first step, for a module
     gradients: str = ""  # how they compare with the single device's, in a few words
+    steps: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,3 +40,8 @@ class Comparison(Result):
     rows: tuple[Row, ...] = ()
     spawn: Report | None = None
     _origin: Any = field(default=None, compare=False, metadata=_json.UNSAVED)  # for `reproduce`
+    steps: int = 0  # that every run which applied to the target took
+
+    def undo(self) -> None:
+        """Put back the files that the DDP run changed. Those of the other runs were put back before it."""
+        undoing.undo_for_the_user(self.trials["ddp"].files if "ddp" in self.trials else Files())

@@ -15,11 +15,16 @@ from ddp_notebook._results.trial import Trial
 _TYPES: dict[str, type[Result]] = {kind.saved_as: kind for kind in (Report, Trial, Comparison, Environment)}
 _OUR_HEAD = re.compile(rf'\s*\{{\s*"format"\s*:\s*"{FORMAT}"')
 _SHORTEST_HEAD = f'{{"format":"{FORMAT}"'
+_READ_UNSEEN = 4 * 2**20  # bytes; a longer file must begin as ours do
 
 
 def read(path: Path) -> Result:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(_READ_UNSEEN)
+            if len(raw) == _READ_UNSEEN and not _OUR_HEAD.match(_text(raw[:1024])):
+                raise _foreign(path)
+            raw += file.read()
     except OSError as error:
         raise WrongCall(f"Cannot read {path}: {error.strerror}. Give a file that a result's save() wrote.") from error
     data = _parse(path, raw)
@@ -40,7 +45,7 @@ def read(path: Path) -> Result:
 
 
 def _parse(path: Path, raw: bytes) -> object:
-    text = raw.decode(json.detect_encoding(raw), errors="replace")
+    text = _text(raw)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -48,6 +53,10 @@ def _parse(path: Path, raw: bytes) -> object:
             state = "truncated or damaged" if text.strip() else "empty, so it was truncated or never written"
             raise WrongCall(f"{path} is {state} ({error}). Copy or save it again.") from error
         raise _foreign(path) from error
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(json.detect_encoding(raw), errors="replace")
 
 
 def _foreign(path: Path) -> WrongCall:

@@ -1,15 +1,19 @@
 """The result of a trial. While a trial runs, the same types carry its snapshots."""
 
+import dataclasses
 import json
 import os
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
 
 from ddp_notebook import _json
 from ddp_notebook._errors import WrongCall
+from ddp_notebook._files.changes import Files
 from ddp_notebook._findings import Finding, Location
+from ddp_notebook._results import files as undoing
 from ddp_notebook._results.base import Result
 
 RankState = Literal["starting", "running", "waiting", "debugging", "finished", "failed", "killed", "stopped", "lost"]
@@ -69,6 +73,26 @@ class Rank:
     trace: str = field(default="", repr=False)  # Chrome trace JSON
     value_summary: str = ""  # all that a saved file keeps of `value`
     value: Any = field(default=None, compare=False, repr=False, metadata=_json.UNSAVED)
+    steps_taken: int = 0
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A value may hold what only cloudpickle takes, such as the lambda that it came with."""
+        try:
+            pickle.Pickler(_Nowhere(), protocol.__index__()).dump(self.value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            import cloudpickle
+
+            return _with_value, (dataclasses.replace(self, value=None), cloudpickle.dumps(self.value))
+        return super().__reduce_ex__(protocol)
+
+
+class _Nowhere:
+    def write(self, data: object) -> None:
+        pass
+
+
+def _with_value(rank: Rank, value: bytes) -> Rank:
+    return dataclasses.replace(rank, value=pickle.loads(value))
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,11 +113,23 @@ class Trial(Result):
     notes: tuple[str, ...] = ()  # probes that stood down, and what was changed to make the target run
     versions: Mapping[str, str] = field(default_factory=dict)
     _origin: Any = field(default=None, compare=False, metadata=_json.UNSAVED)  # for `reproduce`
+    steps: int = 0  # of the first optimizer, that every rank finished
+    seed: int | str | None = None  # `seed=` takes it, and repeats the random start
+    unwatched: tuple[str, ...] = ()  # what no probe covered
+    files: Files = field(default_factory=Files)
+    _is_counted: bool = False  # a result that an earlier release saved does not know its steps
 
     @property
     def ok(self) -> bool:
         """True when every rank ran to its end and nothing was found wrong."""
         return self.outcome == "finished" and super().ok
+
+    def undo(self) -> None:
+        """Put back the files that the trial changed or removed, and take away those that it made.
+
+        What something else has changed since is left alone, with a warning.
+        """
+        undoing.undo_for_the_user(self.files)
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write the ranks' profiles as one trace that Perfetto opens, with a process for each rank."""

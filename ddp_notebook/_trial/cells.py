@@ -22,13 +22,30 @@ def cell_target(source: str, namespace: dict[str, Any]) -> Cell:
         value = last.value if isinstance(last, ast.Expr) else ast.Constant(None)
         statements = compile(module, filename, "exec", dont_inherit=True)
         expression = compile(ast.fix_missing_locations(ast.Expression(value)), filename, "eval", dont_inherit=True)
+        wanted, bound = _names_in(ast.parse(source))
+        read_at_once, _ = _names_in(_WithoutBodies().visit(ast.parse(source)))
+    except (RecursionError, MemoryError):  # the parser's word for the same
+        raise WrongCall(
+            "An expression in the cell is nested too deeply, as a sum of hundreds of terms is. Split it into several "
+            "statements, or use sum()."
+        ) from None
     except SyntaxError as error:
         hint = " Magics and shell escapes do not run in ranks." if (error.text or "").lstrip()[:1] in ("%", "!") else ""
         raise WrongCall(f"Line {error.lineno} of the cell is not Python: {error.msg}.{hint}") from None
-    wanted = _read_before_set(ast.parse(source)) - set(FILLED_IN)
-    return Cell(
-        statements, expression, {key: namespace[key] for key in sorted(wanted) if key in namespace}, _host(namespace)
-    )
+    variables = {key: namespace[key] for key in sorted(wanted - set(FILLED_IN)) if key in namespace}
+    return Cell(statements, expression, variables, _host(namespace), frozenset(bound - read_at_once))
+
+
+class _WithoutBodies(ast.NodeTransformer):
+    """A function's body reads nothing until it is called."""
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.body = []
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        node.body = ast.Constant(None)
+        return node
 
 
 def _host(namespace: dict[str, Any]) -> types.FunctionType:
@@ -36,12 +53,12 @@ def _host(namespace: dict[str, Any]) -> types.FunctionType:
     return types.FunctionType((lambda: None).__code__.replace(co_name="<cell>"), namespace)
 
 
-def _read_before_set(module: ast.Module) -> set[str]:
-    """The names that come from the notebook. A stale `model` must not be shipped to a cell that makes its own."""
+def _names_in(module: ast.Module) -> tuple[set[str], set[str]]:
+    """Those that come from the notebook, and those that it sets. A cell that makes its own `model` needs no other."""
     wanted: set[str] = set()
     bound: set[str] = set()
     _scan(module.body, bound, wanted)
-    return wanted
+    return wanted, bound
 
 
 def _scan(block: list[ast.stmt], bound: set[str], wanted: set[str]) -> None:

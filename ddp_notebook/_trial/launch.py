@@ -2,20 +2,40 @@
 
 import contextlib
 import dataclasses
+import json
+import mmap
 import os
+import socket
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
+from ddp_notebook._files import nodes as stores_on_nodes
 from ddp_notebook._findings import Finding
+from ddp_notebook._internals import wandb_runs
+from ddp_notebook._payload import settings
 from ddp_notebook._payload.outbound import Packed
-from ddp_notebook._rank import machine, wire
+from ddp_notebook._payload.seeds import Start
+from ddp_notebook._rank import machine, targets, wire
+from ddp_notebook._rank.targets import Call, Script
 from ddp_notebook._rank.wire import Frame, Kind, Launch
 from ddp_notebook._trial import local_modules, nodes, placement, template
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.options import Options
 from ddp_notebook._trial.placement import Placement
+from ddp_notebook._trial.writes import Writes
+
+
+@dataclass(frozen=True)
+class Job:
+    call: Call
+    options: Options
+    packed: Packed
+    start: Start
+    writes: Writes
 
 
 @dataclass(frozen=True)
@@ -29,24 +49,31 @@ def place_here(options: Options) -> Placement:
     return placement.place(options, gpus=torch.cuda.device_count(), nccl=torch.distributed.is_nccl_available())
 
 
-def here(options: Options, packed: Packed, exits: contextlib.ExitStack) -> Launched:
-    placed = place_here(options)
-    processes = placed.nprocs if options.strategy == "ddp" else 1
-    placement.require_memory(processes, len(packed.data), machine.available_memory())
-    link = template.connect()
-    exits.callback(link.close)
-    launch = dataclasses.replace(
-        _launch(options, placed, packed), path=tuple(template.search_path()), environment=dict(os.environ)
+def here(job: Job, exits: contextlib.ExitStack) -> Launched:
+    placed = place_here(job.options)
+    processes = placed.nprocs if job.options.strategy == "ddp" else 1
+    placement.require_memory(processes, job.packed.contents.copied_bytes, machine.available_memory())
+    # Given only a host name, TCPStore would listen on every interface.
+    with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
+        port = listener.getsockname()[1]
+        links = template.connect(job.packed.file.fileno(), listener.fileno(), min(template.count(), processes))
+    shared = dataclasses.replace(
+        _launch(job, placed),
+        path=tuple(template.search_path()),
+        environment=dict(os.environ),
+        port=port,
+        run_id=uuid.uuid4().hex,
     )
-    _send(link, range(processes), launch, packed)
-    return Launched(placed, [link])
+    for index, link in enumerate(links):
+        exits.callback(link.close)
+        link.ranks = range(index, processes, len(links))
+        link.send(Frame(Kind.LAUNCH, -1, wire.dumps(dataclasses.replace(shared, ranks=tuple(link.ranks)))))
+    return Launched(placed, links)
 
 
-def on_nodes(
-    options: Options, packed: Packed, folder: str, exits: contextlib.ExitStack, goes_on: Callable[[], bool]
-) -> Launched | list[Finding]:
-    """Returns no findings if `goes_on` said to stop. `folder` holds modules that the target may import."""
-    started = []
+def on_nodes(job: Job, exits: contextlib.ExitStack, goes_on: Callable[[], bool]) -> Launched | list[Finding]:
+    """Returns no findings if `goes_on` said to stop."""
+    options, target, started = job.options, job.call.target, []
     for index, prefix in enumerate(options.nodes or ()):
         started.append(nodes.Node(index, prefix, options.python))
         exits.callback(started[-1].close)
@@ -56,19 +83,25 @@ def on_nodes(
     if problems or len(hellos) < len(started):
         return problems
     placed = placement.place(options, gpus=min(h.gpus for h in hellos), nccl=all(h.nccl for h in hellos))
-    placement.require_memory(placed.nprocs, len(packed.data), min(hello.memory for hello in hellos))
+    payload = memoryview(mmap.mmap(job.packed.file.fileno(), 0, access=mmap.ACCESS_READ))
+    placement.require_memory(placed.nprocs, len(payload), min(hello.memory for hello in hellos))
+    folder = os.path.dirname(target.path) if isinstance(target, Script) and not target.module else os.getcwd()
     shared = dataclasses.replace(
-        _launch(options, placed, packed), modules=local_modules.collect(folder), peer_address=nodes.peer_address(hellos)
+        _launch(job, placed), modules=local_modules.collect(folder), peer_address=nodes.peer_address(hellos)
     )
     port = options.master_port or hellos[0].free_port
-    for index, link in enumerate(links):
+    for index, (link, hello, prefix) in enumerate(zip(links, hellos, options.nodes or (), strict=True)):
+        job.writes.nodes.append(stores_on_nodes.Node(prefix, hello.python))
         flags = nodes.torchrun_flags(index, len(links), placed.nprocs, address, port)
-        ranks = range(index * placed.nprocs, (index + 1) * placed.nprocs)
-        _send(link, ranks, dataclasses.replace(shared, torchrun=flags), packed)
+        link.ranks = range(index * placed.nprocs, (index + 1) * placed.nprocs)
+        link.send(Frame(Kind.LAUNCH, -1, wire.dumps(dataclasses.replace(shared, torchrun=flags))))
+        link.send(Frame(Kind.PAYLOAD, -1, cast(bytes, payload)))
     return Launched(placed, links)
 
 
-def _launch(options: Options, placed: Placement, packed: Packed) -> Launch:
+def _launch(job: Job, placed: Placement) -> Launch:
+    options, is_script = job.options, isinstance(job.call.target, Script)
+    run = None if is_script else wandb_runs.live_run()
     return Launch(
         options.strategy,
         placed.nprocs,
@@ -78,12 +111,13 @@ def _launch(options: Options, placed: Placement, packed: Packed) -> Launch:
         profile=bool(options.profile),
         pdb=bool(options.pdb),
         cwd=os.getcwd(),
-        seed=options.seed,
-        cells=packed.cells,
+        start=job.start,
+        store=job.writes.name,
+        is_strict=job.writes.may_undo,
+        is_quiet=options.is_quiet,
+        has_group=targets.expects_group(job.call.target, options.strategy),
+        steps=options.steps and int(options.steps),
+        settings=None if is_script else settings.capture(),
+        wandb_config="" if run is None else json.dumps(run.config.as_dict(), default=str),
+        cells=job.packed.contents.cells,
     )
-
-
-def _send(link: Link, ranks: range, launch: Launch, packed: Packed) -> None:
-    link.ranks = ranks
-    link.send(Frame(Kind.LAUNCH, -1, wire.dumps(launch)))
-    link.send(Frame(Kind.PAYLOAD, -1, packed.data))

@@ -28,11 +28,11 @@ Show = Callable[[Sequence[Output]], Sequence[Request]]
 
 
 class Loop:
-    def __init__(self, links: Sequence[Link], size: int, logs: int, interrupts: Interrupts) -> None:
+    def __init__(self, links: Sequence[Link], history: History, logs: int, interrupts: Interrupts) -> None:
         """There are more `logs` than ranks when one process holds several replicas."""
-        self.history = History(size)
+        self.history = history
         self.logs = [Log(rank) for rank in range(logs)]
-        self.values: list[list[bytes]] = [[] for _ in range(size)]
+        self.values: list[list[bytes]] = [[] for _ in history.ranks]
         self.lost: list[Link] = []
         self._links, self._interrupts = links, interrupts
         self._prompts = Prompts(self.history)
@@ -68,18 +68,24 @@ class Loop:
             self._pump()
             if self._wants_stop or self._interrupts.count or any(record.interrupted for record in records):
                 return "stopped"
+            if self.history.wanted:
+                return "failed"
+            _diagnose.excuse_the_outlasted(self.history)
             if any(record.debugging for record in records):
                 self._serve_prompt()
                 self._in_debugger += time.monotonic() - before
             elif self._has_failed():
                 self._pump_until(lambda: not self._running(), _FOR_PEERS)
-                if not any(record.debugging for record in records):
+                _diagnose.excuse_the_outlasted(self.history)
+                if self._has_failed() and not any(record.debugging for record in records):
                     return "failed"
             elif _diagnose.is_deadlocked(self.history):
                 self._pump_until(self._has_every_side, _FOR_PEERS)
                 return "deadlocked"
+            elif self._running() and all(records[rank].is_outlasted for rank in self._running()):
+                break
             elif timeout is not None and self._seconds_running() > timeout:
-                return "timed-out"
+                return "finished" if all(records[rank].has_sufficed for rank in self._running()) else "timed-out"
         if any(record.interrupted for record in records):
             return "stopped"
         return "failed" if self._has_failed() or _diagnose.is_deadlocked(self.history) else "finished"
@@ -118,7 +124,7 @@ class Loop:
         self._command(Command("kill"))
 
     def _hang_up(self) -> None:
-        """A node stays for as long as the kernel does, since the first one holds the store."""
+        """The first supervisor or node holds the store, so it stays until every rank has ended."""
         if not self._running() or not self._heard:
             for link in self._links:
                 link.hang_up()

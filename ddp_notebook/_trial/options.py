@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddp_notebook._errors import WrongCall, require_choice
+from ddp_notebook._trial import starts
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,29 @@ class Options:
     master_addr: str | None = None
     master_port: int | None = None
     python: str | None = None
-    seed: int | None = None  # rank i is seeded with seed + i
+    steps: int | None = None
+    seed: int | str | None = None
+    files: str = "auto"
+    is_compared: bool = False  # it is one of `compare`'s runs
+
+    @property
+    def is_quiet(self) -> bool:
+        """Such a run is a rehearsal, which no tracker should hear of."""
+        return self.steps is not None or self.files == "undo" or self.is_compared
 
     def __post_init__(self) -> None:
         if not hasattr(os, "fork"):
             raise WrongCall("Trials need a system with fork, such as Linux or macOS. On Windows, use WSL.")
         require_choice("strategy", self.strategy, ("ddp", "dp", "single"))
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
+        require_choice("files", self.files, ("auto", "keep", "undo"))
+        starts.require_seed(self.seed)
+        if self.steps is not None and not _is_whole(self.steps, 1, math.inf):
+            raise WrongCall(f"steps is a number of optimizer steps, 1 or more, not {self.steps!r}. Try steps=5.")
+        if not has_a_folder():
+            raise WrongCall(
+                "The working directory has been deleted. Change to one that exists, as with %cd or os.chdir."
+            )
         if self.nprocs is not None and not _is_whole(self.nprocs, 1, math.inf):
             raise WrongCall(f"nprocs is a number of ranks, 1 or more, not {self.nprocs!r}. Try nprocs=2.")
         if self.timeout is not None and not (_is_number(self.timeout) and self.timeout > 0):
@@ -55,6 +72,13 @@ class Options:
             raise WrongCall(f"Give master_addr, the address at which the others reach the first node: {example}.")
         if self.master_port is not None and not _is_whole(self.master_port, 1, 65535):
             raise WrongCall(f"master_port is a number from 1 to 65535, not {self.master_port!r}.")
+
+
+def has_a_folder() -> bool:
+    try:
+        return bool(os.getcwd())
+    except FileNotFoundError:
+        return False
 
 
 def _is_number(value: object) -> bool:

@@ -46,10 +46,11 @@ def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
     return Placement(nprocs, device, "gloo", f"{ranks} with gloo {where}, since {why}")
 
 
-def require_memory(processes: int, payload_bytes: int, available: int) -> None:
-    each = _RANK_BYTES + payload_bytes
-    if processes * each + payload_bytes > available:
-        fit = max((available - payload_bytes) // each, 0)
+def require_memory(processes: int, copied_bytes: int, available: int) -> None:
+    """`copied_bytes` is the part of the payload that ranks do not share."""
+    each = _RANK_BYTES + copied_bytes
+    if processes * each > available:
+        fit = available // each
         raise WrongCall(
             f"{count(processes, 'rank')} would need at least {processes * each / _GIB:.1f} GiB of memory, and "
             f"{available / _GIB:.1f} GiB is free. "

@@ -1,6 +1,8 @@
 """Reads the folder that `python -m ddp_notebook` recorded a job to, and diagnoses it like a live trial."""
 
+import collections
 import dataclasses
+import functools
 import itertools
 import json
 import re
@@ -12,7 +14,7 @@ from typing import Any
 from ddp_notebook import _diagnose, _events, _json
 from ddp_notebook._diagnose.history import History
 from ddp_notebook._errors import WrongCall
-from ddp_notebook._events import Event, Exited, Raised, Stacks
+from ddp_notebook._events import Event, Exited, Meeting, Raised, Sealed, Stacks
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._rank import dumps, tape
 from ddp_notebook._results.trial import Outcome, Trial
@@ -20,6 +22,8 @@ from ddp_notebook._trial import logs, placement, snapshot
 
 _FATAL = {"Segmentation": signal.SIGSEGV, "Aborted": signal.SIGABRT, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL}
 _FATAL_LINE = re.compile(r"Fatal Python error: (\w+)")
+_LONGEST_HEADER = 2**16
+_LONGEST_LINE = 2**26
 
 
 def read(folder: Path) -> Trial:
@@ -28,11 +32,19 @@ def read(folder: Path) -> Trial:
     files = [tape.Files(folder, rank) for rank in range(first.world_size)]
     headers = {own.rank: _header(own.header) for own in files if own.header.exists()}
     history = History(first.world_size)
-    for events in itertools.zip_longest(*(_events_of(files[rank]) for rank in headers)):
+    records = {rank: _Record(files[rank]) for rank in headers}
+    for events in itertools.zip_longest(*(record.events() for record in records.values())):
         for rank, event in zip(headers, events, strict=True):
             if event is not None:
                 history.add(rank, event)
+    passed = set[Meeting]().union(*(record.passed for record in records.values()))
+    behind = {rank for meeting in passed for rank in history.ledger.absent(meeting)}
+    cut = {rank: file for rank, record in records.items() if (file := record.cut_short(history, behind))}
+    for rank in cut:
+        history.ranks[rank].is_cut_short = True
     outcome = _settle(history, [files[rank] for rank in headers])
+    if cut and all(record.exited and not record.exited.code for record in history.ranks):
+        outcome = "finished"
     missing = [rank for rank in range(first.world_size) if rank not in headers]
     hosts = {header.host for header in headers.values()}
     ranks = [
@@ -42,16 +54,19 @@ def read(folder: Path) -> Trial:
         for rank in snapshot.ranks(history, final=True)
     ]
     # With a rank's record missing, who waited for whom is unknown.
-    findings = _diagnose.diagnose(history, "failed" if missing else outcome)
+    findings = _diagnose.diagnose(history, "failed" if missing or cut else outcome)
     return Trial(
         first.script,
         "ddp",
         f"a recording of {placement.count(first.world_size, 'rank')}",
         "stopped" if outcome == "timed-out" else outcome,
         tuple(ranks),
-        (*findings, *([_missing(missing, folder)] if missing else [])),
+        (*findings, *([_missing(missing, folder)] if missing else []), *itertools.starmap(_cut_short, cut.items())),
         notes=snapshot.notes(history),
         versions=first.versions,
+        steps=min(rank.steps_taken for rank in ranks),
+        unwatched=tuple(history.unwatched),
+        _is_counted=True,
     )
 
 
@@ -64,7 +79,8 @@ def _newest_job(folder: Path) -> Path:
 
 def _header(file: Path) -> tape.Header:
     try:
-        data = json.loads(file.read_bytes())
+        with file.open("rb") as opened:
+            data = json.loads(opened.read(_LONGEST_HEADER))
         version = data.get("version") if isinstance(data, dict) else None
         if type(version) is not int or version <= tape.VERSION:
             header = _json.decode(tape.Header, data)
@@ -76,15 +92,53 @@ def _header(file: Path) -> tape.Header:
     raise WrongCall(f"{file} is from a newer ddp_notebook, with format version {version}. Upgrade to open it.")
 
 
-def _events_of(files: tape.Files) -> Iterator[Event]:
-    for file in (files.events, *files.segments()):
-        with file.open("rb") if file.exists() else open("/dev/null", "rb") as lines:
-            for number, line in enumerate(lines, 1):
-                if line.endswith(b"\n") and line.strip():  # a kill can cut the last line short
+class _Record:
+    """One rank's files of events, and the signs that one of them lacks its end."""
+
+    def __init__(self, files: tape.Files) -> None:
+        self._files, self._parts = files, (files.events, *files.segments())
+        self._broken: list[Path] = []  # they end in the middle of a line
+        self._seal: Sealed | None = None
+        self._entered: dict[str, int] = {}
+        self._passed: collections.deque[dict[str, int]] = collections.deque([{}], maxlen=3)
+
+    def events(self) -> Iterator[Event]:
+        for file in filter(Path.exists, self._parts):
+            with file.open("rb") as lines:
+                for number, line in enumerate(iter(functools.partial(lines.readline, _LONGEST_LINE), b""), 1):
                     try:
-                        yield _events.from_line(line)
+                        if not line.endswith(b"\n") and len(line) < _LONGEST_LINE:
+                            self._broken.append(file)
+                        elif line.strip():
+                            yield self._noting(_events.from_line(line))
                     except ValueError as error:
                         raise WrongCall(f"{file} is damaged at line {number}: {error}. Copy it again.") from error
+
+    @property
+    def passed(self) -> set[Meeting]:
+        """The rank has finished two steps since these, which it could not have without its peers' gradients."""
+        return set(self._passed[0].items())
+
+    def cut_short(self, history: History, behind: set[int]) -> Path | None:
+        """A kill can cut the very last line short, and that is no damage."""
+        rank, last = self._files.rank, self._parts[-1]
+        if seal := self._seal:
+            for file, size in ((self._files.events, seal.rare), (self._files.segment(seal.segment), seal.frequent)):
+                if not file.exists() or file.stat().st_size < size:
+                    return file
+        if broken := [file for file in self._broken if file != last or history.ranks[rank].exited]:
+            return broken[0]
+        return last if rank in behind else None
+
+    def _noting(self, event: Event) -> Event:
+        match event:
+            case Sealed():
+                self._seal = event
+            case _events.Called(origin="gradients"):
+                self._entered[event.channel] = event.number
+            case _events.Stepped():
+                self._passed.append(dict(self._entered))
+        return event
 
 
 def _settle(history: History, recorded: list[tape.Files]) -> Outcome:
@@ -154,6 +208,11 @@ def _log(files: tape.Files) -> dict[str, Any]:
         start = max(file.seek(0, 2) - logs.IN_MEMORY, 0)
         file.seek(start)
         return {"log": file.read().decode(errors="replace"), "log_file": str(files.log) if start else ""}
+
+
+def _cut_short(rank: int, file: Path) -> Finding:
+    message = f"{file.name} is cut short, so the end of what rank {rank} did is unknown."
+    return Finding("undecided", "warning", message, f"Copy {file} again from where it was recorded.", ranks=(rank,))
 
 
 def _missing(ranks: list[int], folder: Path) -> Finding:

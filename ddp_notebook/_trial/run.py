@@ -2,53 +2,99 @@
 
 import contextlib
 import dataclasses
-import os
 import re
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from ddp_notebook import _diagnose
+from ddp_notebook import _diagnose, _sources
+from ddp_notebook._diagnose import stall
+from ddp_notebook._diagnose.history import Asked, History
 from ddp_notebook._findings import Finding
-from ddp_notebook._payload import inbound
+from ddp_notebook._payload import inbound, parcel
 from ddp_notebook._payload.outbound import Packed
+from ddp_notebook._rank import frames
 from ddp_notebook._rank.targets import Call, Script
 from ddp_notebook._results.live import Output, Request, View
 from ddp_notebook._results.trial import Outcome, Rank, Trial
 from ddp_notebook._results.versions import versions
-from ddp_notebook._trial import launch, nodes, shipping, snapshot
+from ddp_notebook._trial import launch, nodes, shipping, snapshot, starts, writes
 from ddp_notebook._trial.interrupts import Interrupts
+from ddp_notebook._trial.launch import Job
 from ddp_notebook._trial.loop import Loop
 from ddp_notebook._trial.options import Options
 
 _SECONDS_FRESH = 0.25
+_SECONDS_FOR_ORPHANS = 0.5  # to be ended by a template or a supervisor, when no link will say that they have been
+_UNWATCHED = {
+    "ddp": "With watch=False, no probe looked at collectives, replicas, gradients or data.",
+    "single": "The probes compare ranks, so none looked at this one process.",
+}
 
 
 def run(call: Call, options: Options, view: View | None) -> Trial:
+    seed = starts.choose(is_script=isinstance(call.target, Script)) if options.seed is None else options.seed
+    start, seed = starts.start_of(seed), seed if isinstance(seed, str) else int(seed)
     reason = "reaching the nodes" if options.nodes else launch.place_here(options).reason
-    blank = Trial(shipping.title(call.target), options.strategy, reason, "running", (), versions=versions())
-    packed = shipping.pack(call, distributed=options.strategy == "ddp")
-    if isinstance(packed, list):
-        return dataclasses.replace(blank, outcome="failed", findings=tuple(packed), placement="no rank was started")
-    with Interrupts() as interrupts, contextlib.ExitStack() as exits:
+    title = shipping.title(call.target)
+    blank = Trial(title, options.strategy, reason, "running", (), versions=versions(), seed=seed, _is_counted=True)
+    if options.strategy == "single" or (options.strategy == "ddp" and not options.watch):
+        blank = dataclasses.replace(blank, unwatched=(_UNWATCHED[options.strategy],))
+    with parcel.create() as file, writes.of_pickling_hooks() as guard_hooks:
+        packed = shipping.pack(call, file, guard_hooks, distributed=options.strategy == "ddp")
+        if isinstance(packed, list):
+            return _unstarted(blank, "failed", packed)
+        with Interrupts() as interrupts:
 
-        def goes_on() -> bool:
-            return "stop" not in _show(view, blank, ()) and not interrupts.count
+            def attempt(options: Options) -> tuple[Trial, int | None]:
+                guarded = writes.Writes(options, has_trainer=packed.contents.has_trainer)
+                return _attempt(Job(call, options, packed, start, guarded), blank, view, interrupts)
 
-        if options.nodes:
-            folder = os.path.dirname(call.target.path) if isinstance(call.target, Script) else os.getcwd()
-            launched = launch.on_nodes(options, packed, folder, exits, goes_on)
-        else:
-            launched = launch.here(options, packed, exits)
+            trial, wanted = attempt(options)
+            return attempt(dataclasses.replace(options, nprocs=wanted))[0] if wanted else trial
+
+
+def _attempt(job: Job, blank: Trial, view: View | None, interrupts: Interrupts) -> tuple[Trial, int | None]:
+    """The result, or else the number of ranks with which to start again."""
+    options = job.options
+
+    def goes_on() -> bool:
+        return "stop" not in _show(view, blank, ()) and not interrupts.count
+
+    with job.writes.guarding(), contextlib.ExitStack() as exits:
+        pause = exits.enter_context(contextlib.ExitStack())  # so that it ends after the links do
+        launched = launch.on_nodes(job, exits, goes_on) if options.nodes else launch.here(job, exits)
         if isinstance(launched, list):
-            outcome: Outcome = "failed" if launched else "stopped"
-            return dataclasses.replace(
-                blank, outcome=outcome, findings=tuple(launched), placement="no rank was started"
-            )
-        running = _Running(blank, launched, interrupts)
+            return _unstarted(blank, "failed" if launched else "stopped", launched), None
+        running = _Running(blank, job, launched, interrupts)
+        pause.callback(time.sleep, _SECONDS_FOR_ORPHANS)
         outcome = running.loop.run(options.timeout, lambda output: _show(view, running.recent(), output))
         lost = running.lost()
-    return running.result(outcome, lost, call, packed)
+        if not lost and not any(link.is_open for link in launched.links):
+            pause.pop_all()
+        wanted = running.loop.history.wanted
+        if wanted and options.nprocs is None and options.strategy == "ddp" and not options.nodes:
+            job.writes.undo_whatever_was_asked()
+            return blank, wanted.count
+    return job.writes.told_in(running.result(outcome, lost, job.call, job.packed)), None
+
+
+def _unstarted(blank: Trial, outcome: Outcome, findings: list[Finding]) -> Trial:
+    return dataclasses.replace(
+        blank, outcome=outcome, findings=tuple(findings), placement="no rank was started", unwatched=()
+    )
+
+
+def _asked(job: Job) -> Asked:
+    start, calling = job.start, frames.users_places(frames.outward(sys._getframe()))[:1]
+    return Asked(
+        job.options.steps,
+        isinstance(job.call.target, Script),
+        start.states.torch_seed if start.number is None else start.number,
+        is_callers_seed=start.number is None,
+        frames=tuple(_sources.locate_as_typed(*place) for place in calling),
+    )
 
 
 def _show(view: View | None, trial: Trial, output: Sequence[Output]) -> Sequence[Request]:
@@ -59,13 +105,14 @@ def _show(view: View | None, trial: Trial, output: Sequence[Output]) -> Sequence
 
 
 class _Running:
-    def __init__(self, blank: Trial, launched: launch.Launched, interrupts: Interrupts) -> None:
+    def __init__(self, blank: Trial, job: Job, launched: launch.Launched, interrupts: Interrupts) -> None:
         placed, self._links = launched.placement, launched.links
         backend = placed.backend if blank.strategy == "ddp" else ""
         self._blank = dataclasses.replace(blank, placement=placed.reason, device=placed.device, backend=backend)
-        self._shown = placed.nprocs * len(self._links)
+        size = sum(len(link.ranks) for link in self._links)
+        self._shown = max(size, placed.nprocs)
         self._recent, self._stale_at = self._blank, 0.0
-        self.loop = Loop(self._links, sum(len(link.ranks) for link in self._links), self._shown, interrupts)
+        self.loop = Loop(self._links, History(size, _asked(job)), self._shown, interrupts)
 
     def recent(self) -> Trial:
         """Making a snapshot takes a core from the ranks, so one serves for a moment."""
@@ -83,9 +130,14 @@ class _Running:
                 ranks[rank] = dataclasses.replace(ranks[rank], node=link.node, seconds=loop.seconds(rank), **gone)
         # Replicas are threads of one process.
         ranks += [dataclasses.replace(ranks[0], rank=replica) for replica in range(len(ranks), self._shown)]
-        notes = snapshot.notes(loop.history)
         return dataclasses.replace(
-            self._blank, outcome=outcome, ranks=tuple(ranks), seconds=loop.seconds(), notes=notes
+            self._blank,
+            outcome=outcome,
+            ranks=tuple(ranks),
+            seconds=loop.seconds(),
+            notes=snapshot.notes(loop.history),
+            steps=min(rank.steps_taken for rank in ranks),
+            unwatched=(*self._blank.unwatched, *loop.history.unwatched),
         )
 
     def lost(self) -> list[Finding]:
@@ -105,7 +157,12 @@ class _Running:
             dataclasses.replace(rank, log=log.close(), log_file=log.file, value=values[rank.rank % len(values)])
             for rank, log in zip(trial.ranks, self.loop.logs, strict=True)
         ]
-        return dataclasses.replace(trial, ranks=tuple(ranks), findings=tuple(findings))
+        notes = [*trial.notes, *filter(None, [packed.note])]
+        if outcome == "timed-out" and not findings and any(map(stall.is_advancing, history.ranks)):
+            notes.append(
+                "The ranks were still advancing at the time limit. To end a long run well, give steps instead."
+            )
+        return dataclasses.replace(trial, ranks=tuple(ranks), findings=tuple(findings), notes=tuple(notes))
 
     def _value(self, rank: int, packed: Packed, findings: list[Finding]) -> Any:
         data = b"".join(self.loop.values[rank])

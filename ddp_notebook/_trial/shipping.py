@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
-from ddp_notebook import _check
+from ddp_notebook import _check, _sources
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import Finding
 from ddp_notebook._internals import frameworks, hugging_face_trainer
-from ddp_notebook._payload import outbound
+from ddp_notebook._payload import apart, outbound
 from ddp_notebook._rank.targets import FILLED_IN, Call, Cell, Script, fill_in
+from ddp_notebook._results.origin import Mention, Origin, parameters_of
 
 _SECONDS_FOR_CHECK = 60
 
@@ -29,8 +30,8 @@ def make_call(target: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
     if isinstance(target, (str, os.PathLike)):
         if kwargs:
             raise WrongCall('A script takes no kwargs. Give its command line as args, as in args=["--epochs", "2"].')
-        target, args = Script.read(Path(target).expanduser()), [str(argument) for argument in args]
-    elif isinstance(target, frameworks.lightning_trainers() + frameworks.hugging_face_trainers()):
+        target, args = _script(os.fspath(target), [str(argument) for argument in args])
+    elif isinstance(target, frameworks.trainers()):
         raise WrongCall("Give the Trainer's method: trial(trainer.fit, args=(model, loader)), or trial(trainer.train).")
     elif not callable(target):
         raise WrongCall(
@@ -42,31 +43,65 @@ def make_call(target: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
     return Call(target, tuple(args), kwargs, torch.get_default_dtype())
 
 
+def _script(target: str, args: list[str]) -> tuple[Script, list[str]]:
+    words = target.split()
+    if words[:1] not in (["-m"], ["--module"]):
+        return Script.read(Path(target).expanduser()), args
+    if not (line := [*words[1:], *args]):
+        raise WrongCall("Name the module to run, as in: -m package.train")
+    return Script.find(line[0]), line[1:]
+
+
+def origin_of(call: Call) -> Origin:
+    target, cell = call.target, _sources.cell_number()
+    if isinstance(target, Script):
+        return Origin(
+            Mention.of(None), script=target.path, module=target.module, argv=call.args, form="script", cell=cell
+        )
+    kwargs = {name: Mention.of(value) for name, value in call.kwargs.items()}
+    return Origin(Mention.of(target), tuple(map(Mention.of, call.args)), kwargs, parameters_of(target), cell=cell)
+
+
 def title(target: Any) -> str:
     while isinstance(target, functools.partial):
         target = target.func
     if isinstance(target, (Script, Cell)):
-        return os.path.basename(target.path) if isinstance(target, Script) else "the cell"
+        return (target.module or os.path.basename(target.path)) if isinstance(target, Script) else "the cell"
     if inspect.ismethod(target):
         return f"{type(target.__self__).__name__}.{target.__name__}"
     return target.__name__ if inspect.isroutine(target) or inspect.isclass(target) else type(target).__name__
 
 
-def pack(call: Call, *, distributed: bool) -> outbound.Packed | list[Finding]:
-    try:
-        packed = outbound.pack(call)
-    except Exception as error:  # the user's reducers ran
-        return explain(call) or [_unexplained(error)]
-    for found in packed.framework_objects if distributed else ():
-        if isinstance(found, frameworks.launchers()):
-            name = type(found).__name__
-            message = (
-                f"The {name} that the target uses was built in the notebook.\nIt has settled on one process, so each "
-                "rank would train alone, and say nothing."
-            )
-            fix = f"Build it inside the function:\n    def train():\n        {name.lower()} = {name}()"
-            return [Finding("unshippable", "error", message, fix)]
-    return packed
+def pack(
+    call: Call, file: BinaryIO, before_hooks: Callable[[], None], *, distributed: bool
+) -> outbound.Packed | list[Finding]:
+    def attempt(content: object, left_out: Collection[str] = ()) -> outbound.Packed | Finding | Exception:
+        try:
+            packed = outbound.pack(content, file, left_out, before_hooks)
+        except Exception as error:  # the user's reducers ran
+            return error.with_traceback(None)
+        return _built_here(packed.contents.launchers[0]) if distributed and packed.contents.launchers else packed
+
+    packed = attempt(call)
+    if not isinstance(packed, outbound.Packed) and isinstance(cell := call.target, Cell):
+        # What the cell sets itself is only sent in case a function reads it sooner.
+        older = {name: value for name, value in cell.neighbour.__globals__.items() if name in cell.own}
+        if stale := [name for name, value in older.items() if not isinstance(attempt(value, older), outbound.Packed)]:
+            kept = {name: value for name, value in cell.variables.items() if name not in stale}
+            call = dataclasses.replace(call, target=dataclasses.replace(cell, variables=kept))
+            packed = attempt(call, stale)
+    if isinstance(packed, Exception):
+        return explain(call) or [_unexplained(packed)]
+    return [packed] if isinstance(packed, Finding) else packed
+
+
+def _built_here(launcher: str) -> Finding:
+    message = (
+        f"The {launcher} that the target uses was built in the notebook.\nIt has settled on one process, so each "
+        "rank would train alone, and say nothing."
+    )
+    fix = f"Build it inside the function:\n    def train():\n        {launcher.lower()} = {launcher}()"
+    return Finding("unshippable", "error", message, fix)
 
 
 def explain(call: Call, missing_module: str = "") -> list[Finding]:
@@ -100,10 +135,11 @@ def parts(call: Call) -> Iterator[tuple[str, object]]:
 
 
 def _unexplained(error: Exception) -> Finding:
+    said = str(error) if isinstance(error, apart.Failed) else f"{type(error).__name__}: {error}"
     return Finding(
         "unshippable",
         "error",
-        f"The target cannot be sent to the ranks: {type(error).__name__}: {error}",
+        f"The target cannot be sent to the ranks: {said}",
         "Build what cannot be pickled inside the function, so that each rank makes its own.",
     )
 
@@ -116,7 +152,7 @@ def _require_fit(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
     except (TypeError, ValueError):  # some builtins have no signature
         return
     try:
-        positional, named = fill_in(target, args, kwargs, dict.fromkeys(FILLED_IN, 0))
+        positional, named = fill_in(parameters_of(target), args, kwargs, dict.fromkeys(FILLED_IN, 0))
         signature.bind(*positional, **named)
     except TypeError as error:
         raise WrongCall(

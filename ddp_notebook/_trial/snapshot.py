@@ -65,6 +65,7 @@ def _rank(rank: int, record: RankHistory, activity: str, parted: set[Meeting]) -
         profile=record.profile.table if record.profile else "",
         trace=record.profile.trace if record.profile else "",
         value_summary=record.returned.summary if record.returned else "",
+        steps_taken=record.steps,
     )
 
 
@@ -75,6 +76,8 @@ def _state(record: RankHistory, is_waiting: bool) -> RankState:
         return "failed"
     if record.has_died:
         return "killed"
+    if record.is_outlasted:
+        return "finished"
     if record.interrupted:
         return "stopped"
     if record.returned or record.exited:

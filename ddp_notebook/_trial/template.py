@@ -1,4 +1,4 @@
-"""Keeps one warm template process for this kernel, and replaces it when what it imported is out of date."""
+"""Keeps warm template processes for this kernel, and replaces them when what they imported is out of date."""
 
 import contextlib
 import json
@@ -8,9 +8,11 @@ import subprocess
 import sys
 import sysconfig
 import threading
+from typing import NamedTuple
 
 from ddp_notebook import _sources
 from ddp_notebook._trial.link import Link
+from ddp_notebook._trial.options import has_a_folder
 from ddp_notebook._trial.stderr import Stderr
 
 # Slow to import, and safe to import once for all ranks.
@@ -29,9 +31,14 @@ _START = (
 )
 
 
+class _Wanted(NamedTuple):
+    fingerprint: object
+    modules: list[str]
+
+
 class _Template:
-    def __init__(self) -> None:
-        self.fingerprint, self.owner = _fingerprint(), os.getpid()
+    def __init__(self, fingerprint: object) -> None:
+        self.fingerprint, self.owner = fingerprint, os.getpid()
         self.stderr = Stderr()
         self._asked_for: set[str] = set()
         self._control, theirs = socket.socketpair()
@@ -52,13 +59,13 @@ class _Template:
             )
         threading.Thread(target=self._process.wait, name="ddp_notebook template", daemon=True).start()
 
-    def is_current(self) -> bool:
-        return self.owner == os.getpid() and self._process.returncode is None and self.fingerprint == _fingerprint()
+    def is_current(self, fingerprint: object) -> bool:
+        return self.owner == os.getpid() and self._process.returncode is None and self.fingerprint == fingerprint
 
-    def request(self, links: list[int]) -> None:
-        modules = [name for name in _frameworks_modules() if name not in self._asked_for]
+    def request(self, wanted: list[str], descriptors: list[int]) -> None:
+        modules = [name for name in wanted if name not in self._asked_for]
         self._asked_for.update(modules)
-        socket.send_fds(self._control, [b"."], links)
+        socket.send_fds(self._control, [b"."], descriptors)
         self._control.sendall(json.dumps(modules).encode() + b"\n")
 
     def retire(self) -> None:
@@ -70,37 +77,51 @@ class _Template:
 
 
 _lock = threading.Lock()
-_current: _Template | None = None
+# Forks of one process hash strings alike, and so would order every set alike. Odd ranks come from a second template.
+_current: dict[int, _Template] = {}
+
+
+def count() -> int:
+    return 2 if os.environ.get("PYTHONHASHSEED", "") in ("", "random") else 1
 
 
 def warm_up() -> None:
-    """Returns at once, while the template imports torch in the background."""
-    with _lock, contextlib.suppress(OSError):
-        _request([])
+    """Returns at once, while the templates import torch in the background."""
+    if has_a_folder():  # torch cannot be imported without one
+        with _lock, contextlib.suppress(OSError):
+            wanted = _Wanted(_fingerprint(), _frameworks_modules())
+            for index in range(count()):
+                _request(index, wanted, [])
 
 
-def connect() -> Link:
-    """A link to a new supervisor, which starts reading when the template is warm."""
-    ours, theirs = socket.socketpair()
-    with _lock, theirs:
-        return Link(ours, _request([theirs.fileno()]).stderr.tail)
+def connect(payload: int, listener: int, supervisors: int) -> list[Link]:
+    """Links to new supervisors, which start reading when their templates are warm. The first serves the store."""
+    links = []
+    with _lock:
+        wanted = _Wanted(_fingerprint(), _frameworks_modules())
+        for index in range(supervisors):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                descriptors = [theirs.fileno(), payload, *([] if index else [listener])]
+                links.append(Link(ours, _request(index, wanted, descriptors).stderr.tail))
+    return links
 
 
 def search_path() -> list[str]:
     return [entry for entry in sys.path if isinstance(entry, str)]
 
 
-def _request(links: list[int]) -> _Template:
-    global _current
-    if _current is not None and _current.is_current():
+def _request(index: int, wanted: _Wanted, descriptors: list[int]) -> _Template:
+    for stale in [each for each, template in _current.items() if not template.is_current(wanted.fingerprint)]:
+        _current.pop(stale).retire()
+    if index in _current:
         with contextlib.suppress(BrokenPipeError):  # it has only just died
-            _current.request(links)
-            return _current
-    if _current is not None:
-        _current.retire()
-    _current = _Template()
-    _current.request(links)
-    return _current
+            _current[index].request(wanted.modules, descriptors)
+            return _current[index]
+        _current.pop(index).retire()
+    _current[index] = _Template(wanted.fingerprint)
+    _current[index].request(wanted.modules, descriptors)
+    return _current[index]
 
 
 def _fingerprint() -> object:

@@ -8,9 +8,10 @@ import shutil
 from multiprocessing import context, reduction
 from typing import Any
 
-from ddp_notebook._check import anatomy, importability, sandbox
+from ddp_notebook._check import anatomy, importability
 from ddp_notebook._check.survey import Fault, Survey, Visit
 from ddp_notebook._check.transports.pickling import Pickle
+from ddp_notebook._files import descriptors
 from ddp_notebook._internals import torch_pickling
 
 _BAD_DESCRIPTOR = "ValueError: bad value(s) in fds_to_keep"
@@ -50,7 +51,7 @@ class Spawn(Pickle):
 
     @classmethod
     def prepare(cls, root: object) -> int:
-        return len(sandbox.open_descriptors())
+        return len(descriptors.all_open())
 
     def judge_name(self, module: str, name: str) -> Fault | None:
         return None if module == __name__ else importability.missing(module, name, inherits=True)

@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ddp_notebook._rank.modules import gradients
-from ddp_notebook._rank.modules.steps import STEPS, Batch, Steps, loss_of
+from ddp_notebook._rank.modules.steps import Batch, Steps, loss_of
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -27,8 +27,13 @@ class _Enough(Exception):
 
 def package_of(module: object) -> ModuleType | None:
     """The Lightning package that `module` is a LightningModule of."""
-    homes = [base.__module__ for base in type(module).__mro__ if base.__name__ == "LightningModule"]
-    return next((importlib.import_module(name) for name in _PACKAGES for home in homes if home.startswith(name)), None)
+    name = package_among([f"{base.__module__}.{base.__name__}" for base in type(module).__mro__])
+    return importlib.import_module(name) if name else None
+
+
+def package_among(bases: Sequence[str]) -> str:
+    homes = [base for base in bases if base.endswith(".LightningModule")]
+    return next((name for name in _PACKAGES for home in homes if home.startswith(name)), "")
 
 
 def as_one_argument(batch: Batch) -> Batch:
@@ -39,8 +44,8 @@ def as_one_argument(batch: Batch) -> Batch:
     return (args or kwargs.get("batch", kwargs),), {}
 
 
-def train(module: Any, batch: Batch, device: torch.device, *, ddp: bool = False, update: bool = True) -> Steps:
-    """Without `update`, stop after the first backward pass."""
+def train(module: Any, batch: Batch, device: torch.device, count: int, *, ddp: bool = False) -> Steps:
+    """With a `count` of 0, stop after the first backward pass."""
     lightning = package_of(module)
     assert lightning is not None
     steps = Steps()
@@ -52,12 +57,12 @@ def train(module: Any, batch: Batch, device: torch.device, *, ddp: bool = False,
             max_epochs=1,
             limit_val_batches=0,
             logger=importlib.import_module(f"{lightning.__name__}.loggers.logger").DummyLogger(),
-            callbacks=[_recorder(lightning, steps, update)],
+            callbacks=[_recorder(lightning, steps, count)],
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
         )
-        trainer.fit(module, _Repeated(batch[0][0]))
+        trainer.fit(module, _Repeated(batch[0][0], count))
     return steps
 
 
@@ -81,11 +86,11 @@ def stepping_through(module: Any, wrap: Callable[[nn.Module], nn.Module]) -> Ite
 
 
 class _Repeated:
-    def __init__(self, batch: Any) -> None:
-        self.batch = batch
+    def __init__(self, batch: Any, count: int) -> None:
+        self.batch, self.count = batch, count
 
     def __len__(self) -> int:
-        return 100  # room for a scheduler that is sized by the number of steps
+        return self.count + 100  # room for a scheduler that is sized by the number of steps
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.repeat(self.batch, len(self))
@@ -103,11 +108,11 @@ def _placement(lightning: Any, device: torch.device, ddp: bool) -> dict[str, Any
     return {"accelerator": device.type, "strategy": strategy, "num_nodes": torch.distributed.get_world_size() // local}
 
 
-def _recorder(lightning: Any, steps: Steps, update: bool) -> Any:
+def _recorder(lightning: Any, steps: Steps, count: int) -> Any:
     class Recorder(lightning.Callback):  # type: ignore[misc]
         def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
             steps.logged.update({name: _number(value) for name, value in trainer.callback_metrics.items()})
-            if index == STEPS:
+            if count and index == count:
                 raise _Enough
 
         def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
@@ -115,7 +120,7 @@ def _recorder(lightning: Any, steps: Steps, update: bool) -> Any:
 
         def on_after_backward(self, trainer: Any, module: Any) -> None:
             steps.gradients = steps.gradients or gradients.sketch(module)
-            if not update:
+            if not count:
                 raise _Enough
 
     return Recorder()

@@ -39,13 +39,13 @@ def loss_of(output: Any) -> torch.Tensor:
     return sum(means[1:], means[0]) / len(means)
 
 
-def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, *, update: bool = True) -> Steps:
-    """Without `update`, stop after the first backward pass."""
+def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, count: int) -> Steps:
+    """With a `count` of 0, stop after the first backward pass."""
     args, kwargs = batch
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(trained, lr=0.01) if trained and update else None
+    optimizer = torch.optim.SGD(trained, lr=0.01) if trained and count else None
     steps = Steps()
-    for step in range(STEPS if update else 1):
+    for step in range(count or 1):
         module.zero_grad()
         loss = loss_of(forward(*args, **kwargs))
         steps.losses.append(loss.item())

@@ -1,7 +1,9 @@
 """The probes of `watch=True`. They only read: none changes a tensor, draws a random number or adds a collective."""
 
+import contextlib
 from collections.abc import Callable
 
+from ddp_notebook._events import Alone
 from ddp_notebook._rank import outbox, seams
 from ddp_notebook._rank.probes import collectives, loaders, models, optimizers
 from ddp_notebook._rank.probes.clock import Clock
@@ -14,7 +16,7 @@ class Probes:
         self.waits = Waits(clock)
         self._loaders = loaders.Loaders(clock)
         self._models = models.Models(self._loaders)
-        self._collectives = collectives.Collectives(self.waits, self._models)
+        self._collectives = collectives.Collectives(self.waits, self._models, self._round)
         self._optimizers = optimizers.Optimizers(self._models, clock)
         installers: dict[str, Callable[[], None]] = {
             collectives.PROBE: self._collectives.install,
@@ -28,12 +30,19 @@ class Probes:
                 seams.stand_down(probe, f"this version of torch lacks what it needs ({error})")
         self._optimizers.install()
 
+    @property
+    def batches(self) -> int:
+        return self._loaders.batches
+
+    def after_returning(self, size: int) -> contextlib.AbstractContextManager[None]:
+        return self._collectives.after_returning(size)
+
+    def _round(self) -> int:
+        return 1 + self._optimizers.steps + sum(model.gradients.latest[0] for model in self._models.living())
+
     def finish(self, *, failed: bool) -> None:
         self._models.finish(failed=failed)
         self._loaders.finish()
-        if self._optimizers.stepped and not failed and self._collectives.saw_no_exchange():
-            outbox.note(
-                "No gradients were exchanged, so each rank trained a copy of its own. Wrap the model in "
-                "DistributedDataParallel, or give a Trainer that is built in the function devices=world_size."
-            )
+        if self._optimizers.own_copy_at is not None and not failed and self._collectives.saw_no_exchange():
+            outbox.post(Alone(self._optimizers.own_copy_at))
         outbox.send()

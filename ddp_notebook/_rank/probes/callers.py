@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 import sys
+import zlib
 from collections.abc import Sequence
 from types import FrameType
 
@@ -91,19 +92,22 @@ def is_sharded(stack: Sequence[FrameType]) -> bool:
     return any("/distributed/fsdp/" in frame.f_code.co_filename for frame in stack[:8])
 
 
-def subject(stack: Sequence[FrameType]) -> str:
-    """The name of the metric that is being reduced, where the code says."""
+def subject(stack: Sequence[FrameType]) -> tuple[str, bool]:
+    """The name of the metric that is being reduced, where the code says, and whether a loop of the user's gave it."""
     for frame in stack:
         file = frame.f_code.co_filename
         if file.endswith(lightning_trainer.METRIC_FILE):
             if name := lightning_trainer.metric_name(interpreter.variables(frame)):
-                return name[:_MAX_SUBJECT]
-        elif frames.is_users(file) and (key := syntax.loop_key(file, frame.f_lineno)):
-            value = interpreter.variables(frame).get(key)
-            return value[:_MAX_SUBJECT] if type(value) is str else ""
-    return ""
+                return name[:_MAX_SUBJECT], False
+        elif frames.is_users(file) and (keys := syntax.loop_keys(file, frame.f_lineno)):
+            values = map(interpreter.variables(frame).get, keys)
+            return next((value[:_MAX_SUBJECT] for value in values if type(value) is str), ""), True
+    return "", False
+
+
+def statements(stack: Sequence[FrameType]) -> int:
+    return zlib.crc32("\n".join(syntax.statement(file, line) for file, line, _ in frames.users_places(stack)).encode())
 
 
 def branches(stack: Sequence[FrameType]) -> tuple[str, ...]:
-    places = [frames.place(frame) for frame in stack if frames.is_users(frame.f_code.co_filename)]
-    return tuple(arm for file, line, _ in places[:4] for arm in syntax.branches(file, line))
+    return tuple(arm for file, line, _ in frames.users_places(stack)[:4] for arm in syntax.branches(file, line))

@@ -1,17 +1,19 @@
 """Reports every collective, send, receive and `new_group` before the rank enters it."""
 
 import collections
+import contextlib
 import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._events import CROSSABLE, Called, Failure, Meeting
+from ddp_notebook._events import CROSSABLE, RETURN, Called, Failure, Meeting
+from ddp_notebook._events import channel as named_channel
 from ddp_notebook._findings import spans
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._rank import failures, frames, outbox, seams
@@ -23,11 +25,12 @@ PROBE = "collective"
 _Channel = tuple[str, tuple[int, ...]]  # its name and its members
 _MAX_BUCKETS = 4096
 _MAX_TAGS = 1024  # for each pair of ranks; some programs tag every message with its step
+_LONGEST_BOUNDED = 60_000  # milliseconds; a ring of waits is still a deadlock if it takes longer to time out
 
 
 class Collectives:
-    def __init__(self, waits: Waits, models: Models) -> None:
-        self._waits, self._models = waits, models
+    def __init__(self, waits: Waits, models: Models, round_: Callable[[], int]) -> None:
+        self._waits, self._models, self._round = waits, models, round_
         self._order = threading.RLock()
         self._tags: collections.Counter[str] = collections.Counter()
         self._buckets: dict[object, signatures.Signature] = {}
@@ -41,14 +44,23 @@ class Collectives:
             torch_distributed.intercept(operator, functools.partial(self._on_operator, operator))
 
     def saw_no_exchange(self) -> bool:
-        return seams.is_up(PROBE) and not self._exchanged and dist.is_initialized() and dist.get_world_size() > 1
+        return seams.is_up(PROBE) and not self._exchanged
+
+    @contextlib.contextmanager
+    def after_returning(self, size: int) -> Iterator[None]:
+        """A rank that stands in for a script's own process waits here, where that process would have ended."""
+        meeting = channels.next_meeting(named_channel("spawned", spans(range(size))))
+        outbox.send(Called(*meeting, RETURN, RETURN, 0))
+        with self._waits.blocking_on(meeting):
+            yield
 
     def _on_operator(self, operator: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
         with self._order:  # so that our numbers follow the order in which threads reach the backend
             meeting = self._announce(operator, arguments)
             if operator != "monitored_barrier_":
                 return proceed()
-        with self._waits.blocking_on(meeting):  # the one operator that waits inside itself
+        # The one operator that waits inside itself.
+        with self._waits.blocking_on(meeting, gives_up=_is_bounded(operator, arguments)):
             return proceed()
 
     @seams.guarded(PROBE)
@@ -64,7 +76,8 @@ class Collectives:
             details = self._describe_bucket(arguments, tensors[0], channel[1])
         else:
             details = self._describe(operator, arguments, channel[1])
-        self._exchanged |= "barrier" not in operator
+        self._exchanged |= "barrier" not in operator and len(channel[1]) > 1
+        details["is_bounded"] = _is_bounded(operator, arguments)
         meeting = channels.next_meeting(channel[0])
         outbox.send(Called(*meeting, handling=self._handling(), **details))
         self._waits.entered(meeting, caller)
@@ -76,15 +89,20 @@ class Collectives:
         if origin == "user" and not torch_distributed.in_backward():
             self._models.settle()
         if callers.is_sharded(stack):
-            outbox.note("FSDP shards the parameters, so the probes of replicas, gradients and data stood down for it.")
+            self._models.leave_out(
+                "FSDP shards the parameters, so the probes of replicas, gradients and data stood down for it."
+            )
         crossable = origin == "user" and primitive in CROSSABLE
+        subject, is_from_loop = callers.subject(stack) if crossable else ("", False)
         return {
             "operation": callers.public_name(stack) or primitive,
             "primitive": primitive,
             "site": frames.site(stack),
             "origin": origin,
             "library": callers.library(stack) if origin == "user" else "",
-            "subject": callers.subject(stack) if crossable else "",
+            "subject": subject,
+            "round": self._round() if is_from_loop else 0,
+            "statements": callers.statements(stack) if crossable else 0,
             "branch": callers.branches(stack) if crossable else (),
             **vars(signatures.signature(operator, arguments, members)),
         }
@@ -125,7 +143,7 @@ class Collectives:
         if not channels.is_counted(pair):
             link = channels.of_pair(channel, ends, 0)
             if self._tags[link] == _MAX_TAGS:
-                outbox.note(f"Messages between two ranks are followed for their first {_MAX_TAGS} tags only.")
+                outbox.unwatched(f"Messages between two ranks are followed for their first {_MAX_TAGS} tags only.")
                 return None
             self._tags[link] += 1
         return pair, members
@@ -156,3 +174,7 @@ class Collectives:
             Called(*meeting, "new_group", "new_group", frames.site(), terms=spans(members), handling=self._handling())
         )
         return meeting
+
+
+def _is_bounded(operator: str, arguments: dict[str, Any]) -> bool:
+    return operator == "monitored_barrier_" and 0 < arguments["timeout"] <= _LONGEST_BOUNDED

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ddp_notebook._events import Epoch, Meeting
+from ddp_notebook._events import Epoch, Idle, Meeting
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._rank import frames, outbox, seams
 from ddp_notebook._rank.probes import digests, shards
@@ -40,6 +40,7 @@ class _Pass:
         self.model: Meeting | None = None
         self.fetched = self.trained = 0
         self.is_exhausted = False
+        self.seed = torch.initial_seed() if shards.may_follow_seed(loader) else None
 
     def is_full(self) -> bool:
         return len(self.batches) == _MAX_DIGESTS and (len(self.indices) >= _MAX_INDICES or not self.ordered)
@@ -75,6 +76,7 @@ class _Pass:
             self.plan.settings,
             self.plan.share,
             tuple(columns),
+            self.seed,
         )
 
 
@@ -98,6 +100,8 @@ def _serial(dataset: object) -> int:
 class Loaders:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
+        self.batches = 0
+        self._has_told_of_an_empty_one = False
         self._made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._by_iterator: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._starting: _Pass | None = None  # workers are handed indices before `iter` returns
@@ -196,6 +200,7 @@ class Loaders:
         except StopIteration:
             if passing is not None:
                 passing.is_exhausted = True
+                self._observe_end(passing)
                 # Nothing was trained on it, so it was validation, and what comes next is not its doing.
                 self._fetched = [other for other in self._fetched if other is not passing or passing.trained]
             raise
@@ -206,7 +211,15 @@ class Loaders:
         return batch
 
     @seams.guarded(PROBE)
+    def _observe_end(self, passing: _Pass) -> None:
+        if not passing.fetched and passing in self._open and not self._has_told_of_an_empty_one:
+            self._has_told_of_an_empty_one = True
+            fix = "Check the data set's length on each rank, and drop_last with the batch size."
+            outbox.post(Idle("loader", "A DataLoader gave no batch.", fix, frames.users()))
+
+    @seams.guarded(PROBE)
     def _observe_batch(self, passing: _Pass, batch: object) -> None:
+        self.batches += 1
         if torch.is_grad_enabled():
             self._fetched = [*(other for other in self._fetched[-_MAX_OPEN:] if other is not passing), passing]
         if passing in self._open:

@@ -33,7 +33,7 @@ class Model:
 
     def stop_comparing(self, reason: str) -> None:
         self.replica.compares = False
-        outbox.note(f"The replica-divergence probe stood down: {reason}.")
+        outbox.unwatched(f"The replica-divergence probe stood down: {reason}.")
 
 
 class Models:
@@ -41,12 +41,17 @@ class Models:
         self._loaders = loaders
         self._by_wrapper: dict[int, Model] = {}
         self._sees_forward = False
+        self.has_told_of_one = False  # it has said that it leaves some model unwatched
 
     def install(self) -> None:
         seams.wrap((DistributedDataParallel, "__init__"), self._on_init)
 
     def living(self) -> list[Model]:
         return list(self._by_wrapper.values())
+
+    def leave_out(self, why: str) -> None:
+        self.has_told_of_one = True
+        outbox.unwatched(why)
 
     def reducing(self) -> str:
         """Among several models, the one whose gradients DDP is about to average."""
@@ -102,10 +107,14 @@ class Models:
     @seams.guarded(PROBE)
     def _watch(self, key: Meeting, ddp: Any) -> None:
         if not all(map(digests.is_plain, ddp.module.parameters())):
-            outbox.note("The probes of replicas and gradients stood down for a model with sharded or sparse weights.")
+            self.leave_out(
+                "The probes of replicas and gradients stood down for a model with sharded or sparse weights."
+            )
             return
         if torch_distributed.reduces_in_python(ddp):
-            outbox.note("The probes of replicas, gradients and data stood down under torch.compile's Python reducer.")
+            self.leave_out(
+                "The probes of replicas, gradients and data stood down under torch.compile's Python reducer."
+            )
             return
         if not self._sees_forward:  # no sooner, since it would break the one graph that the Python reducer allows
             self._sees_forward = True

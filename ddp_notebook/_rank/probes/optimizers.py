@@ -1,14 +1,16 @@
 """Follows every optimizer's steps, and works out which DDP model each one trains."""
 
+import os
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ddp_notebook._internals import torch_distributed
-from ddp_notebook._rank import seams
+from ddp_notebook._rank import frames, outbox, seams
 from ddp_notebook._rank.probes import definitions, digests
 from ddp_notebook._rank.probes.clock import Clock
 from ddp_notebook._rank.probes.models import Model, Models
@@ -34,7 +36,8 @@ class Optimizers:
         self._models, self._clock = models, clock
         self._plans: weakref.WeakKeyDictionary[Any, _Plan] = weakref.WeakKeyDictionary()
         self._timed, self._untimed_steps = 0, _STEPS_TO_HAND_OVER
-        self.stepped = False
+        self.steps = 0  # of all optimizers
+        self.own_copy_at: int | None = None  # the site of the first step, on a rank that has peers
 
     def install(self) -> None:
         register_optimizer_step_pre_hook(seams.step_hook(PROBE, self._before))
@@ -46,10 +49,23 @@ class Optimizers:
         fingerprint = [model.key for model in models], [len(group["params"]) for group in optimizer.param_groups]
         if optimizer not in self._plans or self._plans[optimizer].fingerprint != fingerprint:
             self._plans[optimizer] = _Plan(fingerprint, *_streams(optimizer, models))
+            if _has_peers():
+                self._meet(optimizer)
+
+    def _meet(self, optimizer: torch.optim.Optimizer) -> None:
+        trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        # Processes that share their parameters' memory, as in Hogwild, need no collective.
+        if self.own_copy_at is None and not any(digests.is_plain(p) and p.is_cpu and p.is_shared() for p in trained):
+            self.own_copy_at = frames.site()
+        if not self._plans[optimizer].streams and not self._models.has_told_of_one:
+            outbox.unwatched(
+                f"{type(optimizer).__name__} trains parameters that no DistributedDataParallel holds, so their "
+                "replicas, gradients and data were not watched."
+            )
 
     @seams.guarded(PROBE)
     def _after(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self.stepped = True
+        self.steps += 1
         plan = self._plans[optimizer]
         for model, stream in plan.streams:
             if torch_distributed.in_backward():
@@ -65,6 +81,10 @@ class Optimizers:
             self._clock.step()
         else:
             self._untimed_steps += 1
+
+
+def _has_peers() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" or (dist.is_initialized() and dist.get_world_size() > 1)
 
 
 def _streams(optimizer: torch.optim.Optimizer, models: list[Model]) -> tuple[list[tuple[Model, Stream]], bool]:

@@ -30,6 +30,13 @@ def sampler_of(loader: Any) -> Any:
     return batches.sampler if type(batches) is BatchSampler else batches or loader.sampler
 
 
+def may_follow_seed(loader: Any) -> bool:
+    """Whether the global seed may decide what the loader gives."""
+    sampler = sampler_of(loader)
+    is_fixed = isinstance(sampler, (DistributedSampler, SequentialSampler, list, range))
+    return not is_fixed and getattr(sampler, "generator", None) is None
+
+
 def plan(loader: Any) -> Plan:
     sampler = sampler_of(loader)
     name = type(sampler).__name__

@@ -12,9 +12,9 @@ from typing import Any
 import torch.distributed as dist
 
 from ddp_notebook import _sources
-from ddp_notebook._events import Meeting
+from ddp_notebook._events import GaveUp, Meeting
 from ddp_notebook._internals import torch_distributed
-from ddp_notebook._rank import frames, seams
+from ddp_notebook._rank import frames, outbox, seams
 from ddp_notebook._rank.probes.clock import Clock
 
 
@@ -49,13 +49,18 @@ class Waits:
             self._native, self._finalizing = (meeting, id(caller), caller.f_lasti), False
 
     @contextlib.contextmanager
-    def blocking_on(self, meeting: Meeting | None) -> Iterator[None]:
+    def blocking_on(self, meeting: Meeting | None, *, gives_up: bool = False) -> Iterator[None]:
+        """A wait that `gives_up` ends by itself, so it proves nothing."""
         if threading.get_ident() != self._main:
             yield
             return
-        start, self._waiting = time.perf_counter(), meeting
+        start, self._waiting = time.perf_counter(), None if gives_up else meeting
         try:
             yield
+        except RuntimeError:
+            if gives_up and meeting:
+                outbox.send(GaveUp(meeting))
+            raise
         finally:
             self._waiting = None
             self._clock.waiting += time.perf_counter() - start
@@ -91,8 +96,7 @@ class Waits:
         return work
 
     def _on_wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
-        gives_up = any((*args, *kwargs.values()))  # a wait with a timeout ends by itself
-        with self.blocking_on(None if gives_up else self._works.get(work)):
+        with self.blocking_on(self._works.get(work), gives_up=any((*args, *kwargs.values()))):
             return original(work, *args, **kwargs)
 
     def _before_finalize(self) -> None:

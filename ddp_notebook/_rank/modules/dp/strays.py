@@ -61,7 +61,7 @@ class Strays(TorchFunctionMode):
         away = [tensor for tensor in tensors_in((args, kwargs)) if place(tensor) != self.home]
         if away:
             args, kwargs = self._mend(name, args, kwargs)
-        args = self._mend_cpu_only(name, args)
+        args = self._mend_cpu_only(name, args, kwargs)
         if args and isinstance(args[0], torch.Tensor) and (operations.writes_in_place(name) or name == "set:data"):
             self.listener.wrote(args[0])
         result = func(*args, **kwargs)
@@ -81,11 +81,11 @@ class Strays(TorchFunctionMode):
                 self.listener.clash(origin, tensor)
         return operations.with_tensors((args, kwargs), lambda t: self.gpus.put(t, self.home) if id(t) in strays else t)
 
-    def _mend_cpu_only(self, name: str, args: Any) -> Any:
+    def _mend_cpu_only(self, name: str, args: Any, kwargs: Any) -> Any:
         position = {"numpy": 0, "__array__": 0, "_pack_padded_sequence": 1}.get(name)
         if position is None or self.gpus.place(args[position]) is None:
             return args
-        if name != "numpy" or not any("force=True" in at.source for at in frames.present(frames.here())):
+        if name != "numpy" or not kwargs.get("force"):
             self.listener.needs_cpu(name)
         return (*args[:position], self.gpus.put(args[position], None), *args[position + 1 :])
 

@@ -36,15 +36,17 @@ def watching(count: int, device: torch.device, host: Host) -> Iterator["Watch"]:
     except Exception as error:
         if not real and pretend_cuda.needs_real_cuda(error):
             host.found(_needs_cuda(error))
-        elif not isinstance(error, Explained) and not watch.patched_outputs:
-            raise
+        elif not isinstance(error, Explained):
+            if not watch.patched_outputs:
+                raise
+            host.found(_after_mending(error))
 
 
 class Watch:
     def __init__(self, gpus: Gpus, host: Host) -> None:
         self.gpus, self.host = gpus, host
         self.used = False
-        self.patched_outputs = False  # the caller got stand-ins, so its later errors say nothing new
+        self.patched_outputs = False  # the caller got stand-ins, so its later errors may be our doing
         self._stale: dict[str, str] = {}
         self._methods: dict[int, str] = {}
         self._reported: set[object] = set()
@@ -129,6 +131,19 @@ class Watch:
             if key not in self._reported:
                 self._reported.add(key)
                 self.host.found(finding)
+
+
+def _after_mending(error: Exception) -> Finding:
+    at = frames.raised_at(error)
+    return Finding(
+        "exception",
+        "warning",
+        f"The run went on with stand-ins for what gather rejects, and then raised {type(error).__name__}: {error}"
+        f"{frames.quoted(at)}",
+        "Mend the outputs first. If this error stays, it is one of its own.",
+        locations=frames.present(at),
+        traceback=frames.format_error(error),
+    )
 
 
 def _needs_cuda(error: Exception) -> Finding:

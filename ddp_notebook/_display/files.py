@@ -1,0 +1,38 @@
+"""What a trial did to files, as blocks."""
+
+import contextlib
+import os
+
+from ddp_notebook._display.blocks import Block, Text, Verbatim
+from ddp_notebook._display.wording import count, printable
+from ddp_notebook._files.changes import Files
+from ddp_notebook._files.stores import DAYS_KEPT
+
+_MOST_NAMED = 6  # of each sort
+
+
+def blocks(files: Files) -> list[Block]:
+    if not files:
+        return []
+    lines = []
+    for verb, paths in (("changed", files.changed), ("removed", files.removed), ("made", files.made)):
+        lines += [f"{verb:7}  {printable(short(path))}" for path in paths[:_MOST_NAMED]]
+        if len(paths) > _MOST_NAMED:
+            lines.append(f"{verb:7}  and {len(paths) - _MOST_NAMED:,} more, in .files.{verb}")
+    where = " on each node" if files._nodes else ""
+    if files.undone:
+        title = "Files, all put back as they were" if not files.left else f"Files, put back but for {len(files.left):,}"
+        has_own = files.made or files.changed
+        way = f"The trial's own versions are in {files.folder}/after{where}" if has_own else ""
+    else:
+        title = "Files, left as the trial wrote them"
+        way = f".undo() puts them back, for {count(DAYS_KEPT, 'day')}."
+        way += f" The earlier versions are in {files.folder}/before{where}" if files.changed or files.removed else ""
+    return [Verbatim(title, "\n".join(lines)), *([Text(printable(way), "quiet")] if way else [])]
+
+
+def short(path: str) -> str:
+    """Without the folders that lead to the notebook's own."""
+    with contextlib.suppress(OSError):  # the trial may have removed it
+        return path.removeprefix(os.path.join(os.getcwd(), ""))
+    return path

@@ -1,0 +1,21 @@
+"""Tells the objects whose pickling runs code that could do anything."""
+
+import copyreg
+import sys
+import types
+
+_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
+_HARMLESS = frozenset({"torch", "numpy", "cloudpickle", "ddp_notebook", *sys.stdlib_module_names})
+
+
+def has_own(kind: type) -> bool:
+    """Whether the class has a hook that neither Python, torch nor NumPy wrote."""
+    found = [vars(base)[name] for base in kind.__mro__ for name in _HOOKS if name in vars(base)]
+    return any(map(_is_foreign, (*found, copyreg.dispatch_table.get(kind))))
+
+
+def _is_foreign(hook: object) -> bool:
+    if hook is None or isinstance(hook, (types.MethodDescriptorType, types.BuiltinFunctionType)):
+        return False
+    module = hook.__globals__.get("__name__") if isinstance(hook, types.FunctionType) else type(hook).__module__
+    return str(module).partition(".")[0] not in _HARMLESS

@@ -1,0 +1,69 @@
+"""The random state that ranks start from: the caller's for a library that they have seeded, else one of their own."""
+
+import base64
+import json
+import random
+import secrets
+import sys
+from dataclasses import dataclass
+
+from ddp_notebook._internals import numpy_random
+
+_LARGEST_CHOSEN = 2**42  # torch seeds itself with 64 random bits, and falls below this once in two million starts
+
+
+@dataclass(frozen=True)
+class States:
+    """Each is empty for a library that is not seeded."""
+
+    torch: str = ""
+    torch_seed: int | None = None
+    numpy: str = ""
+    python: str = ""
+
+
+@dataclass(frozen=True)
+class Start:
+    entropy: int = 0  # from which, with its rank, each rank seeds the libraries that `states` leaves out
+    states: States = States()
+    number: int | None = None  # in place of those, it seeds every library of every rank
+
+
+def new_entropy() -> int:
+    return secrets.randbits(32)
+
+
+def capture() -> States:
+    import torch
+
+    seed = torch.initial_seed()
+    has_torch = min(seed, 2**64 - seed) < _LARGEST_CHOSEN
+    numpy = numpy_random.seeded_state()
+    # `random` does not tell. Those who seed both others seed it too.
+    has_python = has_torch and (bool(numpy) or "numpy" not in sys.modules)
+    return States(
+        base64.b64encode(bytes(torch.get_rng_state().tolist())).decode() if has_torch else "",
+        seed if has_torch else None,
+        numpy,
+        json.dumps(random.getstate()) if has_python else "",
+    )
+
+
+def apply(start: Start, rank: int) -> None:
+    import torch
+
+    if start.number is not None:
+        random.seed(start.number)
+        torch.manual_seed(start.number)
+        numpy_random.seed(start.number)
+        return
+    own, states = random.Random(f"{start.entropy} {rank}"), start.states
+    random.seed(own.getrandbits(128))
+    numpy_random.start(states.numpy, own.getrandbits(128))
+    # This also seeds the GPUs' generators. The top bit makes a rank's own seed look as unchosen as it is.
+    torch.manual_seed(own.getrandbits(62) | 2**62 if states.torch_seed is None else states.torch_seed)
+    if states.torch:
+        torch.set_rng_state(torch.frombuffer(bytearray(base64.b64decode(states.torch)), dtype=torch.uint8))
+    if states.python:
+        version, words, gauss = json.loads(states.python)
+        random.setstate((version, tuple(words), gauss))

@@ -1,0 +1,241 @@
+"""Runs a script that starts its own ranks. The trial's ranks stand in for the processes that it would start.
+
+Rank 0 runs the script, so what comes before and after the launch happens once. At `mp.spawn` it sends the function
+and its arguments to the others as spawn would, takes the first part itself, and goes on when all have returned.
+"""
+
+import collections
+import contextlib
+import importlib
+import io
+import math
+import multiprocessing
+import multiprocessing.process
+import os
+import pickle
+import sys
+import time
+import types
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from ddp_notebook._events import Found, WantsRanks
+from ddp_notebook._findings import Finding
+from ddp_notebook._internals import processes
+from ddp_notebook._payload import seeds
+from ddp_notebook._rank import frames, outbox, reporting, seams, syntax, wire
+from ddp_notebook._rank.group import DefaultGroup
+from ddp_notebook._rank.targets import Script
+
+Part = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
+_RUN_THE_SCRIPT, _END = "script", "end"
+_OWN_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK")
+_SECONDS_HELD_BACK = 10.0  # in a script that also knows torchrun's variables, and so may not be about to spawn
+
+
+class _Job(NamedTuple):
+    parts: list[bytes]
+    is_forked: bool
+    environment: dict[str, str]
+    folder: str
+    path: list[str]
+    key: bytes  # multiprocessing's, which guards the descriptors of tensors and queues
+    states: seeds.States
+
+
+class Spawns:
+    def __init__(
+        self,
+        launch: wire.Launch,
+        group: DefaultGroup,
+        scratch: str,
+        meeting: Callable[[], contextlib.AbstractContextManager[None]],
+        fail: Callable[[BaseException], NoReturn],
+    ) -> None:
+        """Ranks wait for each other inside `meeting`. `fail` ends the rank, past any handler of the script's."""
+        self._launch, self._group, self._scratch, self._meeting, self._fail = launch, group, scratch, meeting, fail
+        self._jobs, self._is_loaded, self._in_part = 0, False, False
+        self._started: list[Any] = []
+        self._imported_with: seeds.States | None = None
+
+    def run(self, script: Script, argv: Sequence[str]) -> None:
+        self._script, self._argv = script, argv
+        seams.wrap((importlib.import_module("torch.multiprocessing.spawn"), "start_processes"), self._on_spawn)
+        torch.multiprocessing.start_processes = sys.modules["torch.multiprocessing.spawn"].start_processes
+        seams.wrap((multiprocessing.process.BaseProcess, "start"), self._on_start)
+        self._group.before_init = self._on_init
+        if self._group.rank and syntax.starts_processes(script.text):
+            order = self._await(f"order {self._jobs}", _SECONDS_HELD_BACK if "RANK" in script.text else math.inf)
+            if order not in (None, _RUN_THE_SCRIPT):
+                return self._serve()
+        self._is_loaded = True
+        try:
+            script(*argv)
+            if self._started:
+                self._ask_for(len(self._started))
+        except _Served:
+            pass
+        finally:
+            if not self._group.rank and outbox.is_open():
+                self._group.store.set(f"order {self._jobs}", _END if self._jobs else _RUN_THE_SCRIPT)
+        return None
+
+    def _is_launching(self) -> bool:
+        """Processes that a rank starts once it is in a group are its helpers."""
+        return outbox.is_open() and not self._in_part and (self._jobs > 0 or not self._group.was_joined)
+
+    def _on_init(self, world_size: int | None) -> None:
+        if not self._in_part and not self._group.rank and not self._jobs:
+            self._group.store.set("order 0", _RUN_THE_SCRIPT)
+        elif self._in_part and world_size not in (None, -1, self._group.size):
+            self._ask_for(world_size or 0)
+
+    def _on_spawn(
+        self,
+        original: Callable[..., Any],
+        fn: Callable[..., object],
+        args: Sequence[Any] = (),
+        nprocs: int = 1,
+        join: bool = True,
+        daemon: bool = False,
+        start_method: str = "spawn",
+    ) -> Any:
+        if not self._is_launching() or nprocs < 1:
+            return original(fn, args, nprocs, join, daemon, start_method)
+        self._start([(fn, (rank, *args), {}) for rank in range(nprocs)], start_method == "fork")
+        return None if join else torch.multiprocessing.ProcessContext([], [])
+
+    def _on_start(self, original: Callable[..., None], process: Any) -> None:
+        """For `Process(target=...)` in a loop. They run together, once there is one for each rank."""
+        target = processes.work_of(process)[0]
+        if not self._is_launching() or not _joins_a_group(target):
+            return original(process)
+        self._started.append(process)
+        processes.pretend_started(process, lambda: self._ask_for(len(self._started)) if self._started else None)
+        if len(self._started) == self._group.size:
+            started, self._started = self._started, []
+            self._start([processes.work_of(each) for each in started], processes.start_method(process) == "fork")
+        return None
+
+    def _start(self, parts: list[Part], is_forked: bool) -> None:
+        if self._group.rank:  # it has run the script this far too, and takes its part from rank 0 all the same
+            self._serve()
+            raise _Served
+        if len(parts) != self._group.size or self._launch.torchrun:
+            self._ask_for(len(parts))
+        packed = [self._pack(part, is_forked) for part in parts[is_forked:]]
+        environment = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
+        key, states = bytes(multiprocessing.current_process().authkey), seeds.capture()
+        job = _Job([b""] * is_forked + packed, is_forked, environment, os.getcwd(), sys.path, key, states)
+        (file := Path(self._scratch, f"job-{self._jobs}")).write_bytes(pickle.dumps(job))
+        self._group.store.set(f"order {self._jobs}", str(file))
+        self._take_part(job, parts[0] if is_forked else None)
+
+    def _ask_for(self, ranks: int) -> NoReturn:
+        outbox.send(WantsRanks(ranks, frames.users()))
+        while True:  # the trial starts again, or is refused
+            time.sleep(60)
+
+    def _pack(self, part: Part, is_forked: bool) -> bytes:
+        with processes.as_if_spawning():
+            if not is_forked:
+                return bytes(ForkingPickler.dumps(part))
+            file = io.BytesIO()
+            try:
+                _ForFork(file).dump(part)
+            except Exception as error:  # the user's reducers ran
+                outbox.send(Found(_not_inherited(error)))
+                raise _Served from None
+            return file.getvalue()
+
+    def _serve(self) -> None:
+        while (order := self._await(f"order {self._jobs}")) not in (None, _END, _RUN_THE_SCRIPT):
+            job: _Job = pickle.loads(Path(str(order)).read_bytes())
+            os.environ.update(job.environment)
+            os.chdir(job.folder)
+            multiprocessing.current_process().authkey = job.key
+            if not self._is_loaded and not job.is_forked:
+                self._is_loaded = True
+                self._script(*self._argv, name="__mp_main__")
+            sys.path[:] = job.path
+            self._take_part(job, None)
+
+    def _take_part(self, job: _Job, own: Part | None) -> None:
+        number, self._jobs, self._in_part = self._jobs, self._jobs + 1, True
+        try:
+            self._seed(job, number)
+            function, args, kwargs = own or pickle.loads(job.parts[self._group.rank])
+            with frames.from_here():
+                function(*args, **kwargs)
+        except SystemExit as error:
+            if reporting.exit_code(error):
+                self._fail(error)
+            reporting.report_early_exit(error)
+        except Exception as error:  # the user's code ran
+            self._fail(error)
+        with self._meeting():
+            if self._group.store.add(f"returned {number}", 1) == self._group.size:
+                self._group.store.set(f"over {number}", "yes")
+            self._await(f"over {number}")
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self._in_part = False
+
+    def _seed(self, job: _Job, number: int) -> None:
+        """A spawned process has the seeds that importing the script sets, and none from under its main guard."""
+        start, states = self._launch.start, job.states
+        if not job.is_forked and self._group.size > 1:
+            if self._group.rank == 1:
+                self._imported_with = self._imported_with or seeds.capture()
+                self._group.store.set(f"seeds {number}", wire.dumps(self._imported_with).decode())
+            states = wire.loads(seeds.States, str(self._await(f"seeds {number}")).encode())
+        seeds.apply(seeds.Start(start.entropy + number + 1, states), self._group.rank)
+
+    def _await(self, key: str, seconds: float = math.inf) -> str | None:
+        """It polls, since a wait inside the store would not hear the signal that stops a rank."""
+        deadline = time.monotonic() + seconds
+        while not self._group.store.check([key]):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.02)
+        return self._group.store.get(key).decode()
+
+
+class _Served(BaseException):
+    """Ends the script on a rank that has nothing more to do in it."""
+
+
+class _ForFork(cloudpickle.Pickler):  # type: ignore[misc]
+    """A forked process inherits lambdas, and what was defined under the main guard."""
+
+    dispatch_table: ClassVar = collections.ChainMap(processes.reducers(), cloudpickle.Pickler.dispatch_table)
+
+
+def _joins_a_group(target: object) -> bool:
+    """Whether the function, or one of the user's that it names, names `init_process_group`."""
+    waiting, seen = [target], set()
+    while waiting:
+        function = waiting.pop()
+        if isinstance(function, types.FunctionType) and function not in seen:
+            seen.add(function)
+            if "init_process_group" in function.__code__.co_names:
+                return True
+            if frames.is_users(function.__code__.co_filename):
+                waiting += map(function.__globals__.get, function.__code__.co_names)
+    return False
+
+
+def _not_inherited(error: Exception) -> Finding:
+    return Finding(
+        "undecided",
+        "warning",
+        f"The script forks its ranks, and a trial's ranks cannot inherit what it gives them: {error}",
+        'Start them with torch.multiprocessing.spawn, and make queues and locks with get_context("spawn").',
+        locations=frames.users()[::-1],
+    )
