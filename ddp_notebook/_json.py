@@ -45,6 +45,17 @@ def decode(kind: type[T], data: object) -> T:
     return typing.cast(T, _reader(typing.cast(type, kind))(data))
 
 
+def prepare(hint: Any) -> None:
+    """Does now what the first `decode` of this type would have to."""
+    _reader(hint)
+    is_record = isinstance(hint, type) and dataclasses.is_dataclass(hint)
+    for part in typing.get_type_hints(hint).values() if is_record else typing.get_args(hint):
+        if part is not ... and typing.get_origin(hint) is not Literal:
+            prepare(part)
+    if is_record:
+        _field_readers(hint)
+
+
 @functools.cache
 def _saved_fields(kind: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(kind) if field.metadata.get("saved", True)]

@@ -61,14 +61,15 @@ def run(notebook):
     with tempfile.TemporaryDirectory() as scratch:
         # Without a kernel of its own making, `python3` could be one that the user has installed elsewhere.
         private = {name: os.path.join(scratch, ".private") for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR")}
+        state = private["XDG_STATE_HOME"] = os.path.join(scratch, ".state")
         client = NotebookClient(notebook, timeout=240, record_timing=False, store_widget_state=False)
         client.execute(cwd=scratch, env=os.environ | private)
         for cell in notebook.cells:
             if cell.cell_type == "code":
                 cell.outputs = [output for output in cell.outputs if not _is_passing(output)]
         text = json.dumps(notebook)
-        libraries = sysconfig.get_path("purelib")
-        for folder, short in ((libraries, "site-packages"), (scratch, "."), (sys.prefix, "env"), (Path.home(), "~")):
+        shortened = {state: "~/.local/state", sysconfig.get_path("purelib"): "site-packages", scratch: "."}
+        for folder, short in (shortened | {sys.prefix: "env", Path.home(): "~"}).items():
             text = text.replace(f"{folder}{os.sep}", f"{short}/")
     return nbformat.from_dict(json.loads(text))
 

@@ -21,6 +21,13 @@ def _keep_trials_files_out_of_the_home_folder(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

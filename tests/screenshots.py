@@ -42,8 +42,8 @@ def save(notebook, name, element):
 def main(lab):
     looks = {"width": 1080, "height": 1300, "scale": 1.5}
     for theme, name in (("light", "check.png"), ("dark", "check-dark.png")):
-        notebook = lab.notebook(*code_cells("01_tour.ipynb", 3), theme=theme, **looks)
-        output = [notebook.run(index) for index in range(3)][-1]
+        notebook = lab.notebook(*code_cells("01_tour.ipynb", 4), theme=theme, **looks)
+        output = [notebook.run(index) for index in (0, 1, 3)][-1]
         output.locator(".dn-canvas .culprit").last.click()
         save(notebook, name, output.locator(".dn-live"))
         notebook.close()

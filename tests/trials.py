@@ -1,6 +1,7 @@
 """What the tests of trials share."""
 
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -9,9 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ddp_notebook as dn
 
+UNSEEDED = "r00000001"  # ranks differ, whatever an earlier test has seeded in this process
 
-def run(target, *args, nprocs=2, timeout=60, **options):
-    return dn.trial(target, args, nprocs=nprocs, device="cpu", timeout=timeout, **options)
+
+def run(target, *args, nprocs=2, timeout=60, seed=UNSEEDED, **options):
+    return dn.trial(target, args, nprocs=nprocs, device="cpu", timeout=timeout, seed=seed, **options)
 
 
 def values(trial):
@@ -42,6 +45,23 @@ def replica(module=None, **options):
         module.add_module("head", nn.Linear(4, 1))
     model = DistributedDataParallel(module, **options)
     return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def train(steps=3):
+    """Healthy DDP training."""
+    model, optimizer = replica()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+
+
+def contents(folder="."):
+    """Every path under `folder`, with a file's bytes and mode, or a link's target."""
+    return {
+        str(path): path.readlink() if path.is_symlink() else path.is_dir() or (path.read_bytes(), path.stat().st_mode)
+        for path in Path(folder).rglob("*")
+    }
 
 
 def wait_for(condition, seconds=60):

@@ -116,8 +116,8 @@ def for_trial(parser: Parser) -> Parser:
     add("--master-port", "--master_port", type=int, metavar="PORT", help="and on which port")
     add("--python", metavar="PATH", help="the interpreter on the nodes")
     # So that a command line for torchrun on one machine can be pasted.
-    add("--standalone", action=_Accepted, nargs=0, help=argparse.SUPPRESS)
-    add("--nnodes", action=_Accepted, help=argparse.SUPPRESS)
+    add("--standalone", action=_Accepted, dest="nodes", nargs=0, help=argparse.SUPPRESS)
+    add("--nnodes", action=_Accepted, dest="nodes", help=argparse.SUPPRESS)
     return parser
 
 

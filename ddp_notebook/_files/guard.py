@@ -66,7 +66,15 @@ def _renamed(source: Any, target: Any, source_folder: int, target_folder: int) -
     yield from (("displace", old), ("displace", new), ("touch", new))
     for folder, folders, files in () if os.path.islink(old) else os.walk(old):
         for name in (*folders, *files):
-            yield "displace", os.path.join(folder, name)
+            yield "displace", (path := os.path.join(folder, name))
+            if not os.path.islink(new):
+                yield "arrive", new + path.removeprefix(old)
+
+
+def _linked(source: Any, target: Any, source_folder: int, target_folder: int) -> Changes:
+    yield from _on("displace", source, source_folder)
+    yield from _at("displace", source, source_folder)
+    yield from _on("touch", target, target_folder)
 
 
 def _at(change: Change, path: Any, folder: int = -1) -> Changes:
@@ -114,7 +122,7 @@ def _opened_by_h5py(file: object, name: Any = None, mode: str = "r", *_: object,
 _AUDITED: dict[str, Callable[..., Changes]] = {
     "open": _opened,
     "os.chmod": lambda path, mode, folder: _at("touch", path, folder),
-    "os.link": lambda source, path, _, folder: _on("touch", path, folder),
+    "os.link": _linked,
     "os.mkdir": lambda path, mode, folder: _on("touch", path, folder),
     "os.remove": lambda path, folder: _on("remove", path, folder),
     "os.rename": _renamed,

@@ -48,7 +48,8 @@ class Entry:
 class Journal:
     def __init__(self, store: Path) -> None:
         self.entries: dict[str, Entry] = {}
-        self.linked: dict[tuple[int, int], str] = {}  # by inode, the paths whose kept version is a hard link
+        self.linked: set[tuple[int, int]] = set()  # the inodes that are kept by a hard link
+        self.originals: dict[tuple[int, int], State] = {}  # by inode, of the files that are sure to be still there
         self._file, self._read, self._descriptor = store / "journal", 0, -1
 
     @contextlib.contextmanager
@@ -78,6 +79,8 @@ class Journal:
     def _take(self, entry: Entry) -> None:
         self.entries[entry.path] = entry
         if entry.kept == "link":
-            self.linked[entry.was.inode] = entry.path
-        elif self.linked.get(entry.was.inode) == entry.path:
-            del self.linked[entry.was.inode]
+            self.linked.add(entry.was.inode)
+        if entry.was.kind == "file" and entry.kept in ("", "size", "link"):
+            self.originals[entry.was.inode] = entry.was
+        else:
+            self.originals.pop(entry.was.inode, None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Literal
@@ -11,8 +12,9 @@ from ddp_notebook._files.caches import Caches
 from ddp_notebook._files.journal import Entry, Journal, Kept, State
 
 # "touch" creates a path or changes its mode or times. "displace" takes a name from a file that may live on under
-# another. "share" hands a file to a library that others may be writing it with, so that no copy would be true.
-Change = Literal["touch", "append", "rewrite", "edit", "remove", "displace", "share"]
+# another. "arrive" brings a path along with its folder.
+# "share" hands a file to a library that others may be writing it with, so that no copy would be true.
+Change = Literal["touch", "append", "rewrite", "edit", "remove", "displace", "arrive", "share"]
 MOST_COPIED = 2 * 2**30  # bytes, of a file that is opened to be edited in place
 
 
@@ -20,7 +22,11 @@ class Keeper:
     def __init__(self, folder: Path, scratch: str, *, is_strict: bool) -> None:
         """`is_strict` refuses a change that could not be undone."""
         self._store, self._is_strict = folder, is_strict
-        self._journal, self._caches = Journal(folder), Caches(str(folder.parent), scratch)
+        self._journal, self._scratch = Journal(folder), scratch
+
+    @functools.cached_property
+    def _caches(self) -> Caches:
+        return Caches(str(self._store.parent), self._scratch)
 
     def before(self, change: Change, path: str) -> None:
         """`path` is absolute, with its folders' links resolved."""
@@ -38,6 +44,9 @@ class Keeper:
 
     def _keep(self, change: Change, path: str) -> None:
         now, folder = State.of(path), os.path.dirname(path)
+        if change == "arrive":
+            self._entry(path)
+            return
         is_writing = change in ("append", "rewrite", "edit")
         if now.kind == "other" or (now.kind == "folder" and is_writing) or not os.path.isdir(folder):
             return
@@ -60,7 +69,12 @@ class Keeper:
             raise
 
     def _entry(self, path: str) -> Entry:
-        return self._journal.entries.get(path) or self._journal.write(Entry(path, State.of(path)))
+        if path not in self._journal.entries:
+            above = (self._journal.entries.get(str(folder)) for folder in Path(path).parents)
+            is_new = any(entry and entry.was.kind != "folder" for entry in above)  # whatever wrote it
+            now = State() if is_new else State.of(path)
+            self._journal.write(Entry(path, self._journal.originals.get(now.inode, now)))  # by another of its names
+        return self._journal.entries[path]
 
     def _note(self, entry: Entry, kept: Kept) -> None:
         if kept != entry.kept:
@@ -70,14 +84,14 @@ class Keeper:
         is_large, status = now.size >= store.SMALL, os.lstat(path)
         if change == "share":
             return "lost"
-        if change == "append" and is_large:
+        if change == "append" and (is_large or status.st_nlink > 1):
             return "size"
         # A small file is rewritten in place, so that the kernel's open handle to a log still leads to it.
-        is_replaceable = is_large and status.st_uid == os.geteuid() and (status.st_nlink == 1 or now.size > MOST_COPIED)
-        if change in ("remove", "displace") or (change == "rewrite" and is_replaceable):
+        is_replaceable = change == "rewrite" and is_large and status.st_uid == os.geteuid()
+        if change in ("remove", "displace") or is_replaceable or status.st_nlink > 1:
             if store.stash(self._store, "before", path, os.link):
                 return "link"
-            if change != "displace" and is_large and store.stash(self._store, "before", path, os.rename):
+            if change in ("remove", "rewrite") and is_large and store.stash(self._store, "before", path, os.rename):
                 _make_empty(path, now.mode)  # for the user's call to act on
                 return "copy"
         most = MOST_COPIED if change == "edit" else float("inf")
@@ -89,10 +103,10 @@ class Keeper:
         if change == "rewrite":
             os.unlink(path)
             _make_empty(path, now.mode)
-            return
-        entry = self._journal.entries[self._journal.linked[now.inode]]
-        store.copy(path, store.place(self._store, "before", entry.path).resolve(), MOST_COPIED)
-        self._note(entry, "copy")
+        else:
+            store.copy(path, Path(path), MOST_COPIED)
+            os.utime(path, ns=(now.modified, now.modified))
+            os.chmod(path, now.mode)
 
 
 def _make_empty(path: str, mode: int) -> None:

@@ -68,7 +68,7 @@ def _answer(verb: str, folder: Path) -> _Answer:
         files = stores.close(folder)
     except FileNotFoundError:  # a node that shares the store has found it empty, and removed it
         files = Files()
-    return _Answer(files, tuple(stores.tidy()))
+    return _Answer(files, tuple(stores.tidy(has_grown=bool(files))))
 
 
 if __name__ == "__main__":

@@ -65,10 +65,14 @@ def copy(source: str | Path, target: Path, most: float = float("inf")) -> None:
 
 
 def remove(store: Path) -> None:
-    for annex in (link.readlink() for link in store.glob("annex-*")):
-        if annex.name == ANNEX + store.name:
-            shutil.rmtree(annex, ignore_errors=True)
+    remove_annexes(store, if_empty=False)
     shutil.rmtree(store, ignore_errors=True)
+
+
+def remove_annexes(store: Path, *, if_empty: bool) -> None:
+    for annex in (link.readlink() for link in store.glob("annex-*")):
+        if annex.name == ANNEX + store.name and not (if_empty and any(files for _, _, files in os.walk(annex))):
+            shutil.rmtree(annex, ignore_errors=True)
 
 
 def _annexes(store: Path, path: str) -> Iterator[Path]:

@@ -67,8 +67,11 @@ def close(folder: Path) -> Files:
     return files or Files()
 
 
-def tidy() -> list[str]:
-    """Removes the stores that have had their time. Returns a note for each that a dead process left files in."""
+def tidy(*, has_grown: bool) -> list[str]:
+    """Removes the stores that have had their time. Returns a note for each that a dead process left files in.
+
+    Their sizes are only added up when a store `has_grown`, since that reads every one.
+    """
     notes, undone = [], []
     for folder in sorted(set(named("").glob("*")) - _owned, reverse=True):
         with contextlib.suppress(OSError, ValueError):  # another trial may be tidying too
@@ -76,7 +79,7 @@ def tidy() -> list[str]:
                 notes += _abandoned(folder)
             elif _age(folder / undoing.SETTLED) > DAYS_KEPT * 86_400:
                 store.remove(folder)
-            elif (folder / "after").exists() and not _files_in(folder / "before"):
+            elif has_grown and (folder / "after").exists() and not _files_in(folder / "before"):
                 undone.append(folder)
     room = shutil.disk_usage(home()).free
     for number, folder in enumerate(undone):

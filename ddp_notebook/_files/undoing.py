@@ -42,7 +42,7 @@ def settle(folder: Path) -> Files:
         if (folder / SETTLED).exists():  # by another node that shares the store
             return read(folder).files
         entries = {entry.path: entry for entry in _unheard(folder, journal)} | journal.entries
-        every = [_Change(e, State.of(path), State.of(_earlier(folder, path))) for path, e in sorted(entries.items())]
+        every = [_Change(e, _state(path), State.of(_earlier(folder, path))) for path, e in sorted(entries.items())]
         changes = tuple(change for change in every if _differs(folder, change))
         return _write(folder, Settled(_VERSION, _listed(folder, changes), changes))
 
@@ -55,6 +55,7 @@ def undo(folder: Path) -> Files:
         if settled.files.undone and not settled.files.left:
             return settled.files
         left = _Undo(folder, settled.changes).run()
+        store.remove_annexes(folder, if_empty=True)
         files = dataclasses.replace(settled.files, undone=True, left=left)
         return _write(folder, dataclasses.replace(settled, files=files))
 
@@ -73,12 +74,18 @@ def _write(folder: Path, settled: Settled) -> Files:
 def _unheard(folder: Path, journal: Journal) -> Iterator[Entry]:
     """All that is in a folder of the trial's making is new, whatever wrote it."""
     made = {path for path, entry in journal.entries.items() if entry.was.kind != "folder"}
-    tops = [path for path in made if os.path.dirname(path) not in made and State.of(path).kind == "folder"]
+    tops = [path for path in made if os.path.dirname(path) not in made and _state(path).kind == "folder"]
     caches = Caches(str(folder.parent)) if tops else None
     for top in tops:
         for parent, folders, files in os.walk(top):
             folders[:] = [name for name in folders if not (caches and caches.hold(os.path.join(parent, name)))]
             yield from (Entry(os.path.join(parent, name), State()) for name in (*folders, *files))
+
+
+def _state(path: str) -> State:
+    """Where a link has taken a folder's place, what was in that folder is gone, whatever the link leads to."""
+    folder = os.path.dirname(path)
+    return State.of(path) if os.path.realpath(folder) == folder else State()
 
 
 def _earlier(folder: Path, path: str) -> Path:
@@ -111,7 +118,7 @@ class _Undo:
 
     def __init__(self, folder: Path, changes: tuple[_Change, ...]) -> None:
         self._store, self._changes = folder, changes
-        self._found = {change.entry.path: State.of(change.entry.path) for change in changes}
+        self._found = {change.entry.path: _state(change.entry.path) for change in changes}
         self._kept = {change.kept.inode for change in changes if change.entry.kept == "link"}
         self._left: dict[str, None] = {}
 
@@ -148,10 +155,11 @@ class _Undo:
         entry = change.entry
         path, now = entry.path, self._found[entry.path]
         own = store.place(self._store, "after", path)
+        has_stayed = entry.was.kind == "file" and entry.kept in ("", "size")
         if now.kind == "folder" and entry.was.kind != "folder":
             if not os.listdir(path):  # else it holds a cache, or what others have put there since
                 os.rmdir(path)
-        elif now.kind == "link" or (now.kind == "file" and now.inode in self._kept):
+        elif now.kind == "link" or (now.kind == "file" and now.inode in self._kept and not has_stayed):
             os.unlink(path)
         elif now.kind != "file" or (entry.was.kind == "file" and not entry.kept):
             return
@@ -175,6 +183,8 @@ class _Undo:
         path, was, earlier = entry.path, entry.was, _earlier(self._store, entry.path)
         if was.kind == "none":
             return
+        if os.path.realpath(os.path.dirname(path)) != os.path.dirname(path):
+            raise NotADirectoryError(path)
         os.makedirs(path if was.kind == "folder" else os.path.dirname(path), exist_ok=True)
         if was.kind == "link":
             os.symlink(was.target, path)

@@ -34,8 +34,6 @@ GROUP_METHODS = (
     *("alltoall", "alltoall_base", "all_to_all_single", "send", "recv", "recv_anysource"),
 )
 
-_libraries: list[torch.library.Library] = []  # a registration lasts as long as its Library
-
 
 def intercept(name: str, observer: Callable[[dict[str, Any], Callable[[], Any]], Any]) -> bool:
     """Route the c10d operator `name` through `observer(arguments, proceed)`. False if torch has no such operator.
@@ -43,19 +41,29 @@ def intercept(name: str, observer: Callable[[dict[str, Any], Callable[[], Any]],
     Every collective passes through these operators, those that DDP makes from C++ too. No tensor
     carries the BackendSelect key and c10d leaves it free, so this displaces no kernel.
     """
-    if not hasattr(torch.ops.c10d, name):
+    if (found := c10d_operator(name)) is None:
         return False
-    operator = getattr(torch.ops.c10d, name).default
-    names = [argument.name for argument in operator._schema.arguments]
+    operator, names = found
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def kernel(keys: Any, *args: Any) -> Any:
         return observer(dict(zip(names, args, strict=False)), lambda: operator.redispatch(keys & below, *args))
 
-    library = torch.library.Library("c10d", "IMPL")
-    library.impl(name, untraced_callback(kernel), "BackendSelect", with_keyset=True)
-    _libraries.append(library)
+    _library().impl(name, untraced_callback(kernel), "BackendSelect", with_keyset=True)
     return True
+
+
+@functools.cache
+def c10d_operator(name: str) -> tuple[Any, list[str]] | None:
+    """The operator and its arguments' names."""
+    operator = getattr(getattr(torch.ops.c10d, name, None), "default", None)
+    return None if operator is None else (operator, [argument.name for argument in operator._schema.arguments])
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    """A registration lasts as long as its Library."""
+    return torch.library.Library("c10d", "IMPL")
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -52,16 +52,18 @@ def capture() -> States:
 def apply(start: Start, rank: int) -> None:
     import torch
 
+    # Seeding GPUs' generators is slow even where there can be none.
+    seed_torch = torch.manual_seed if torch.backends.cuda.is_built() else torch.default_generator.manual_seed
     if start.number is not None:
         random.seed(start.number)
-        torch.manual_seed(start.number)
+        seed_torch(start.number)
         numpy_random.seed(start.number)
         return
     own, states = random.Random(f"{start.entropy} {rank}"), start.states
     random.seed(own.getrandbits(128))
     numpy_random.start(states.numpy, own.getrandbits(128))
-    # This also seeds the GPUs' generators. The top bit makes a rank's own seed look as unchosen as it is.
-    torch.manual_seed(own.getrandbits(62) | 2**62 if states.torch_seed is None else states.torch_seed)
+    # The top bit makes a rank's own seed look as unchosen as it is.
+    seed_torch(own.getrandbits(62) | 2**62 if states.torch_seed is None else states.torch_seed)
     if states.torch:
         torch.set_rng_state(torch.frombuffer(bytearray(base64.b64decode(states.torch)), dtype=torch.uint8))
     if states.python:

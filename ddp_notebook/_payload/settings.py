@@ -63,9 +63,11 @@ def capture() -> Settings:
 def apply(settings: Settings) -> None:
     """Call it once the target is loaded, since libraries make their own settings when they are imported."""
     torch_settings.write(settings.torch)
-    logging.disable(settings.disabled_up_to)
+    if settings.disabled_up_to:
+        logging.disable(settings.disabled_up_to)
     for name, level in settings.levels.items():
-        logging.getLogger(name).setLevel(level)
+        if logging.getLogger(name).level != level:  # setting one visits every logger
+            logging.getLogger(name).setLevel(level)
     for console in settings.consoles:
         logger = logging.getLogger(console.logger)
         # A library that has yet to be imported adds its own.

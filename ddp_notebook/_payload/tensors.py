@@ -62,7 +62,7 @@ def _restore(content: bytearray | memoryview, on_accelerator: bool) -> torch.Unt
     host = torch.frombuffer(content, dtype=torch.uint8) if content else torch.empty(0, dtype=torch.uint8)
     device = _accelerator if on_accelerator else torch.device("cpu")
     is_mapped = isinstance(content, memoryview) and device.type == "cpu"
-    if is_mapped and (storage := torch_storage.made_resizable(host.untyped_storage())) is not None:
-        return storage
+    if is_mapped and torch_storage.share_until_resized(host.untyped_storage()):
+        return host.untyped_storage()
     # A copy, so that the storage is aligned and resizable like any other.
     return host.to(device, copy=True).untyped_storage()

@@ -15,10 +15,10 @@ import time
 import traceback
 from typing import NamedTuple, NoReturn
 
-from ddp_notebook import _events
+from ddp_notebook import _events, _json
 from ddp_notebook._events import Debugging, Interrupted, Phase, Returned, Started, Sufficed
-from ddp_notebook._internals import hugging_face_steps, interpreter, lightning_steps
-from ddp_notebook._payload import inbound, outbound, tensors
+from ddp_notebook._internals import hugging_face_steps, interpreter, lightning_steps, torch_distributed
+from ddp_notebook._payload import inbound, outbound, settings, tensors
 from ddp_notebook._rank import (
     debugger,
     dumps,
@@ -35,7 +35,7 @@ from ddp_notebook._rank import (
 )
 from ddp_notebook._rank.counting import Counter
 from ddp_notebook._rank.group import DefaultGroup
-from ddp_notebook._rank.probes import Probes
+from ddp_notebook._rank.probes import Probes, signatures
 from ddp_notebook._rank.profiling import Profiler
 
 _STOP_SIGNAL = signal.SIGUSR2  # frameworks take SIGINT, SIGTERM and SIGUSR1 for themselves
@@ -242,6 +242,15 @@ def _run_script(spawns: spawning.Spawns, script: targets.Script, *argv: str) -> 
     except SystemExit as leaving:
         reporting.report_early_exit(leaving)
         raise
+
+
+def warm_up() -> None:
+    """In a template: work that every rank would repeat, and that leaves no trace in it."""
+    _json.prepare(wire.Launch)
+    for name in signatures.OPERATORS:
+        torch_distributed.c10d_operator(name)
+    torch_distributed.untraced(lambda: None)
+    settings.capture()
 
 
 def main(launch: wire.Launch, payload: int, pipes: Pipes, scratch: str) -> NoReturn:

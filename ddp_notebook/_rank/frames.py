@@ -99,7 +99,10 @@ def users() -> tuple[Location, ...]:
 
 def site(stack: Iterable[FrameType] | None = None) -> int:
     """The number of the user's frames in `stack`, which defaults to the caller's."""
-    key = users_places(stack or current_stack())
+    return site_of(users_places(stack or current_stack()))
+
+
+def site_of(key: tuple[Place, ...]) -> int:
     number = _sites.get(key)
     if number is None:
         if len(_sites) >= _MAX_SITES:

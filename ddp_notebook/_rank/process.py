@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import sys
 import types
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -54,6 +55,7 @@ def prepare(launch: Launch, scratch: str) -> torch.device:
 def loading(launch: Launch, group: DefaultGroup) -> Iterator[None]:
     """Modules that the target imports set things that the caller may have changed since, so the caller's come last."""
     seed = torch.initial_seed()
+    warnings.filterwarnings("ignore", module=r"ddp_notebook\._payload\.")  # rebuilding objects repeats their warnings
     yield
     if launch.settings is None:
         return
@@ -103,7 +105,6 @@ def _read_users_modules_afresh() -> None:
         return self.source_to_code(self.get_data(path), path) if _sources.is_users(path) else cached(self, fullname)
 
     loader.get_code = get_code  # type: ignore[method-assign]
-    importlib.invalidate_caches()
 
 
 class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -21,6 +21,9 @@ class Pulse:
             stack = list(frames.outward(frames.main_frame()))
             blocked = waits.blocked(stack[0]) if waits and stack else None
             threaded = bool(waits and blocked and waits.other_threads_may_call())
+            places = frames.users_places(stack)
+            del stack  # a frame that is held keeps its variables alive after it returns
         gpu_memory = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
+        memory = self._process.memory_info().rss
         batches = self.probes.batches if self.probes else 0
-        outbox.send(Beat(frames.site(stack), self._process.memory_info().rss, gpu_memory, blocked, threaded, batches))
+        outbox.send(Beat(frames.site_of(places), memory, gpu_memory, blocked, threaded, batches))

@@ -239,4 +239,5 @@ class Supervisor:
             shutil.rmtree(self._scratch, ignore_errors=True)
             # Closing the link tells the kernel that nothing is left, sooner than our exit would.
             os.close(self._link)
+            os.nice(19)  # freeing torch's memory must not take a core from ranks that are still ending
             os._exit(0)

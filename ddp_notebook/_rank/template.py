@@ -31,6 +31,8 @@ def main(control: socket.socket, kernel: int) -> NoReturn:
     """
     descendants.adopt_orphans()
     _preload(list(_ALWAYS))
+    if entry := sys.modules.get("ddp_notebook._rank.entry"):
+        entry.warm_up()
     poller = select.poll()
     poller.register(control, select.POLLIN)
     supervisors: set[int] = set()
@@ -89,6 +91,7 @@ def _preload(names: list[str]) -> None:
             print(f"{name} was not preloaded: {error!r}", file=sys.stderr)
             _unimportable.add(name)
     interpreter.disown_finalizers()
+    importlib.invalidate_caches()  # so that ranks find modules that are written later
     gc.freeze()  # so that a rank's collector does not copy the pages that it shares with us
     gc.enable()
 

@@ -48,7 +48,8 @@ class Writes:
 
     def _close(self) -> None:
         if self._is_local:
-            self._files, self._notes = stores.close(stores.named(self.name)), stores.tidy()
+            self._files = stores.close(stores.named(self.name))
+            self._notes = stores.tidy(has_grown=bool(self._files))
         else:
             self._files, self._notes, self._silent = nodes.ask(self.nodes, "close", self.name)
         if self._files and (self._always or (self._on_damage and (self._files.changed or self._files.removed))):

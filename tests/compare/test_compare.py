@@ -92,7 +92,7 @@ def test_dp_fault_and_spawn_fault_each_get_their_row():
     result = compare(Net(lambda y, x: y.mean() + torch.ones(1)), rows(8))
     assert [row.verdict for row in result.rows] == ["passed", "failed", "passed", "failed"]
     assert result.findings[0].message.startswith("Under DP: ")
-    assert result.summary == "Net works on one device and under DDP; it fails under DP and under spawn"
+    assert result.summary == "Net works on one device and under DDP; it fails under DP and under spawn (3 steps)"
 
 
 def test_fault_that_shows_everywhere_is_one_finding():

@@ -1,3 +1,5 @@
+import contextlib
+import datetime
 import queue
 import threading
 import time
@@ -112,6 +114,29 @@ def test_the_same_calls_swapped_in_two_branches_are_crossed():
             dist.all_reduce(loss)
 
     assert only(run(train), "crossed-collectives").ranks == (0, 1)
+
+
+def test_neither_a_harmless_line_nor_a_line_break_changes_a_verdict():
+    def crossed(rank):
+        metrics = {name: torch.ones(()) for name in sorted(["loss", "count"], reverse=rank == 1)}
+        for name in metrics:
+            print("reducing", name)
+            value = metrics[name]
+            dist.all_reduce(
+                value,
+            )
+
+    only(run(crossed), "crossed-collectives")
+
+
+def test_a_monitored_barrier_that_times_out_and_is_handled_is_no_deadlock():
+    def train(rank):
+        if not rank:
+            with contextlib.suppress(RuntimeError):
+                dist.monitored_barrier(timeout=datetime.timedelta(seconds=0.2))
+        time.sleep(1 if rank else 2.5)
+
+    assert_healthy(run(train))
 
 
 def test_weights_broadcast_in_a_different_order_are_crossed():

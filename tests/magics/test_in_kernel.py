@@ -67,7 +67,7 @@ def test_against_takes_a_file_or_a_variable(kernel):
         ("%ddp_check job --transport yml", "Did you mean 'yaml'?"),
         ("%ddp_check job[", "not a Python expression"),
         ("%ddp_check", "Name the object to check"),
-        ("%ddp_trial print -n two", "invalid int value: 'two'"),
+        ("%ddp_trial print -n two", "'two' is not a number of ranks"),
         ("%ddp_trial print --strategy dpp", "Did you mean"),
         ("%ddp_trial missing.py", "missing.py"),
         ("%%ddp_trial print\npass", "runs its cell"),

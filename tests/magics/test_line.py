@@ -1,7 +1,6 @@
 """Telling a magic's flags from its target."""
 
 import inspect
-from pathlib import Path
 
 import pytest
 
@@ -54,7 +53,7 @@ def test_a_call_is_taken_apart_and_not_made(capsys):
 
 def test_a_script_takes_its_arguments_as_a_shell_would():
     call = line.target("'my job.py' --name 'a b' --size {n} # comment", SCOPE)
-    assert (call.target, call.args) == (Path("my job.py"), ("--name", "a b", "--size", "4"))
+    assert (call.target, call.args) == ("my job.py", ("--name", "a b", "--size", "4"))
 
 
 @pytest.mark.parametrize(

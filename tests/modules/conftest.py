@@ -3,6 +3,7 @@ import collections
 import pytest
 import torch
 
+from ddp_notebook._rank.counting import Counter
 from ddp_notebook._rank.modules import run_one_process
 
 
@@ -24,7 +25,7 @@ def run():
     def start(target, args=(), kwargs=None, *, strategy="dp", replicas=2, device="cpu"):
         host = Run()
         options = {"strategy": strategy, "replicas": replicas, "device": torch.device(device), "host": host}
-        host.value = run_one_process(target, args, kwargs or {}, **options)
+        host.value = run_one_process(target, args, kwargs or {}, Counter(), **options)
         return host
 
     return start

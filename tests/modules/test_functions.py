@@ -136,3 +136,16 @@ def test_first_replica_keeps_its_batch_norm_statistics(run):
     batch = torch.tensor([[1.0], [1.0], [9.0], [9.0]])
     weights = run(nn.BatchNorm1d(1, momentum=1.0), (batch,)).value["state_dict"]
     assert weights["running_mean"].item() == 1.0
+
+
+def test_an_error_after_a_gather_fault_is_not_lost(run):
+    class GivesNumber(nn.Linear):
+        def forward(self, inputs):
+            inputs.numpy(
+                force=True,
+            )
+            return super().forward(inputs), 1.5
+
+    findings = run(lambda: (nn.DataParallel(GivesNumber(4, 2))(torch.ones(4, 4)), {}["later"])).findings
+    assert [finding.kind for finding in findings] == ["gather", "exception"]
+    assert "KeyError: 'later'" in findings[1].message

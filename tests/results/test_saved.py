@@ -42,6 +42,13 @@ def test_a_foreign_file_is_called_one(tmp_path, content):
         dn.load(tmp_path / "other")
 
 
+def test_a_huge_foreign_file_is_refused_unread(tmp_path):
+    with open(tmp_path / "model.ckpt", "wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(ValueError, match="foreign"):
+        dn.load(tmp_path / "model.ckpt")
+
+
 def test_a_pickle_is_refused_and_not_run(tmp_path):
     class Trap:
         def __reduce__(self):

@@ -63,7 +63,7 @@ def test_only_rank_zero_is_rank_zero_to_a_preloaded_lightning():
 
 def test_a_trainer_built_in_the_function_for_one_device_is_not_passed_off_as_ddp():
     trial = run(lambda: lightning.Trainer(accelerator="cpu", max_epochs=1, **QUIET).fit(Mean(), numbers()))
-    assert any("a copy of its own" in note for note in trial.notes)
+    assert only(trial, "separate-copies").severity == "warning"
 
 
 def test_lightning_names_the_unused_parameter():

@@ -1,0 +1,276 @@
+"""A trial never costs the user a file."""
+
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import h5py
+import psutil
+import pytest
+import safetensors.torch
+import torch
+from torch.utils.data import DataLoader
+from trials import assert_healthy, contents, is_gone, only, run, train, wait_for
+
+import ddp_notebook as dn
+
+pytestmark = pytest.mark.usefixtures("folder")
+LARGE = 2**20 + 1
+
+
+@pytest.fixture
+def before(folder):
+    Path("run/old").mkdir(parents=True)
+    Path("run/last.pt").write_bytes(b"L" * LARGE)
+    Path("run/old/first.pt").write_bytes(b"weights")
+    Path("run/log.txt").write_text("a real line\n")
+    return contents()
+
+
+def overwrite(rank=0):
+    if not rank:
+        torch.save(torch.zeros(1), "run/last.pt")
+        torch.save(torch.zeros(1), "run/new.pt")
+        shutil.rmtree("run/old")
+        with open("run/log.txt", "a") as log:
+            log.write("a trial's line\n")
+
+
+def names(paths):
+    return [os.path.relpath(path) for path in paths]
+
+
+def test_writes_stay_and_are_listed_until_they_are_undone(before):
+    trial = run(overwrite)
+    assert names(trial.files.made) == ["run/new.pt"]
+    assert names(trial.files.changed) == ["run/last.pt", "run/log.txt"]
+    assert names(trial.files.removed) == ["run/old/first.pt"]
+    assert torch.load("run/last.pt").item() == 0
+    for _ in range(2):
+        trial.undo()
+        assert contents() == before
+
+
+def test_a_saved_result_can_still_undo(before, tmp_path_factory):
+    dn.load(run(overwrite).save(tmp_path_factory.mktemp("saved") / "trial.json")).undo()
+    assert contents() == before
+
+
+def test_after_an_undo_the_trials_own_versions_are_where_the_result_says(before, folder):
+    trial = run(overwrite, files="undo")
+    assert contents() == before
+    assert f"{trial.files.folder}/after" in str(trial)
+    assert torch.load(f"{trial.files.folder}/after{folder}/run/new.pt").item() == 0
+
+
+@pytest.mark.parametrize(("files", "is_undone"), [("auto", True), ("keep", False)])
+def test_steps_undoes_unless_told_to_keep(before, files, is_undone):
+    assert_healthy(run(lambda rank: (overwrite(rank), train(9)), steps=2, files=files))
+    assert (contents() == before) == is_undone
+
+
+def test_a_killed_rank_changes_nothing(before):
+    trial = run(lambda rank: (overwrite(rank), rank or os.kill(os.getpid(), signal.SIGKILL)), files="undo")
+    only(trial, "killed")
+    assert contents() == before
+
+
+def test_a_large_file_is_kept_without_a_copy(before):
+    inode = os.stat("run/last.pt").st_ino
+    run(overwrite, files="undo")
+    assert os.stat("run/last.pt").st_ino == inode
+
+
+def test_what_someone_changed_after_the_trial_is_left_alone(before):
+    trial = run(overwrite)
+    Path("run/last.pt").write_text("a later, real run")
+    Path("run/new.pt").write_text("a later, real run")
+    with pytest.warns(UserWarning, match="Not put back.*last.pt"):
+        trial.undo()
+    assert Path("run/last.pt").read_text() == Path("run/new.pt").read_text() == "a later, real run"
+    assert Path("run/old/first.pt").read_bytes() == b"weights"
+
+
+def test_a_log_that_the_notebook_has_open_goes_on_working(before):
+    with open("run/log.txt", "a") as log:
+        run(lambda rank: rank or Path("run/log.txt").write_text("the trial's"), files="undo")
+        log.write("another\n")
+    assert Path("run/log.txt").read_text() == "a real line\nanother\n"
+
+
+def test_a_folder_keeps_its_age(before):
+    os.utime("run/old", (5, 5))
+    run(overwrite, files="undo")
+    assert os.stat("run/old").st_mtime == 5
+
+
+def in_a_worker(path):
+    list(DataLoader([0], num_workers=1, collate_fn=lambda _: Path(path).write_text("cached")))
+
+
+def in_a_spawned_process(path):
+    child = multiprocessing.get_context("spawn").Process(target=os.truncate, args=(path, 1))
+    child.start()
+    child.join()
+
+
+def by_a_rename(path):
+    Path("partial").write_text("new")
+    os.replace("partial", path)
+
+
+def by_parquet(path):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), path)
+
+
+WRITERS = {
+    "torch.save": lambda path: torch.save(1, path),
+    "torch.save of old": lambda path: torch.save(1, Path(path), _use_new_zipfile_serialization=False),
+    "TorchScript": lambda path: torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(path),
+    "safetensors": lambda path: safetensors.torch.save_file({"a": torch.ones(1)}, path),
+    "h5py": lambda path: h5py.File(path, "w").close(),
+    "parquet": by_parquet,
+    "a worker": in_a_worker,
+    "a spawned process": in_a_spawned_process,
+    "a rename": by_a_rename,
+    "a copy": lambda path: shutil.copy2(sys.executable, path),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_write_is_undone_whatever_makes_it(before, writer):
+    write = WRITERS[writer]
+    trial = run(lambda: [write(path) for path in ("run/last.pt", "run/log.txt")], nprocs=1, files="undo")
+    assert_healthy(trial)
+    assert names(trial.files.changed) == ["run/last.pt", "run/log.txt"]
+    assert contents() == before
+
+
+def test_what_a_command_writes_in_a_folder_of_the_trials_making_is_new(before):
+    def job():
+        os.mkdir("frames")
+        subprocess.run(["touch", "frames/1.png", "frames/2.png"], check=True)
+        os.remove("frames/1.png")
+
+    trial = run(job, nprocs=1, files="undo")
+    assert (names(trial.files.made), trial.files.removed) == (["frames/2.png"], ())
+    assert contents() == before
+
+
+def scramble(seed, count):
+    """Changes at random among a few names, so that they often meet. What the system refuses is skipped."""
+    dice = random.Random(seed)
+    places = ["a", "b", "c", "d", "d/a", "d/b", "e", "e/a", "d/e", "d/e/a"]
+
+    def write(mode):
+        def change(path, _):
+            with open(path, mode) as file:
+                file.write(dice.randbytes(4) * dice.choice([1, 9, LARGE // 3]))
+
+        return change
+
+    changes = [
+        *map(write, ("wb", "wb", "wb", "ab", "r+b")),
+        *(os.replace, os.replace, os.link, shutil.copyfile),
+        lambda path, other: os.symlink(os.path.abspath(other), path),
+        lambda path, _: os.makedirs(path),
+        lambda path, _: os.remove(path),
+        lambda path, _: shutil.rmtree(path),
+        lambda path, _: os.truncate(path, 2),
+        lambda path, _: os.chmod(path, dice.choice([0o700, 0o755])),
+    ]
+    for _ in range(count):
+        try:
+            dice.choice(changes)(*dice.sample(places, 2))
+        except (OSError, RecursionError):
+            continue
+
+
+@pytest.mark.parametrize("seed", [*range(12), 17, 33, 56, 153, 259, 536, 1997])
+def test_random_changes_happen_as_they_would_unguarded_and_are_undone(seed, folder):
+    """Only the names are held against the unguarded run, since a guarded write parts a file from its hard links."""
+
+    def outcome():
+        return {path: isinstance(held, tuple) or held for path, held in contents().items()}
+
+    scramble(seed, 60)
+    scramble(-seed - 1, 40)
+    unguarded = outcome()
+    for path in folder.iterdir():
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    scramble(seed, 60)
+    earlier = contents()
+    trial = run(scramble, -seed - 1, 40, nprocs=1)
+    assert outcome() == unguarded
+    trial.undo()
+    assert contents() == earlier
+
+
+def test_files_on_another_file_system_are_kept_there():
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as elsewhere:
+        Path(elsewhere, "last.pt").write_bytes(b"L" * LARGE)
+        earlier = contents(elsewhere)
+        trial = run(lambda rank: rank or os.remove(f"{elsewhere}/last.pt"), files="undo")
+        annexes = [link.readlink() for link in Path(trial.files.folder).glob("annex-*")]
+        assert contents(elsewhere) == earlier
+        assert not [annex for annex in annexes if annex.exists()]
+
+
+def test_a_database_that_cannot_be_put_back_is_named():
+    sqlite3.connect("runs.db").executescript("create table runs (name)").connection.close()
+    trial = run(
+        lambda: sqlite3.connect("runs.db").executescript("insert into runs values (1)").close(), nprocs=1, files="undo"
+    )
+    assert "runs.db" in only(trial, "not-undone").message
+
+
+def test_a_downloaded_model_is_left_in_its_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path_factory.mktemp("cache")))
+    (cache / "torch").mkdir()
+    trial = run(lambda: (cache / "torch" / "resnet.pt").write_text("weights"), files="undo")
+    assert not trial.files
+    assert (cache / "torch" / "resnet.pt").exists()
+
+
+def test_compare_starts_every_run_from_the_same_files(before):
+    def job():
+        is_fresh = os.path.exists("run/old")
+        torch.distributed.barrier()
+        overwrite(int(os.environ["RANK"]))
+        return is_fresh
+
+    comparison = dn.compare(job, device="cpu")
+    assert [trial.ranks[0].value for trial in comparison.trials.values()] == [True] * 3
+    assert contents() == before
+
+
+def test_a_scripts_writes_are_undone_on_nodes_too(before):
+    Path("job.py").write_text("import os\nif os.environ['RANK'] == '0':\n    os.remove('run/last.pt')\n")
+    trial = run("job.py", nodes=["env"], nprocs=1)
+    assert names(trial.files.removed) == ["run/last.pt"]
+    trial.undo()
+    assert contents("run").items() <= before.items()
+    assert Path("run/last.pt").exists()
+
+
+def test_when_the_kernel_dies_the_next_trial_says_where_the_files_are(before, folder):
+    job = "lambda: (os.remove('run/last.pt'), time.sleep(600))"
+    code = f"import os, time, ddp_notebook\nddp_notebook.trial({job}, nprocs=1, files='undo')"
+    with subprocess.Popen([sys.executable, "-c", code]) as kernel:
+        wait_for(lambda: not os.path.exists("run/last.pt"))
+        below = psutil.Process(kernel.pid).children(recursive=True)
+        kernel.kill()
+    wait_for(lambda: all(map(is_gone, below)))
+    (note,) = run(lambda: None).notes
+    kept = Path(note.partition("Your versions are in ")[2].partition(",")[0])
+    assert Path(f"{kept}{folder}/run/last.pt").read_bytes() == b"L" * LARGE
+    shutil.rmtree(kept.parent)
