@@ -17,9 +17,10 @@ def _main() -> None:
     parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
     options = parser.parse_args()
 
-    from ddp_notebook._rank import recorder, targets
+    from ddp_notebook._payload import targets
+    from ddp_notebook._recording import writer
 
-    folder = options.folder or recorder.default_folder()
+    folder = options.folder or writer.default_folder()
     try:
         script = targets.Script.find(options.script) if options.module else targets.Script.read(Path(options.script))
         folder.mkdir(parents=True, exist_ok=True)
@@ -27,7 +28,7 @@ def _main() -> None:
         parser.error(str(error))
     except OSError as error:
         parser.error(f"Cannot record to {folder}: {error.strerror}. Name another place with --folder.")
-    recorder.record(script, options.args, folder)
+    writer.record(script, options.args, folder)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import ddp_notebook
-from ddp_notebook import _display, _sources
+from ddp_notebook import _display
 from ddp_notebook._api import flags
+from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall, require_choice, suggestion
 from ddp_notebook._results.base import to_json
 
@@ -120,7 +121,7 @@ def _import(where: str) -> Any:
 
 
 def _is_import_machinery(filename: str) -> bool:
-    return _sources.is_ours(filename) or filename == importlib.__file__ or filename.startswith("<frozen importlib")
+    return sources.is_ours(filename) or filename == importlib.__file__ or filename.startswith("<frozen importlib")
 
 
 def _find(obj: Any, where: str, name: str) -> Any:

@@ -1,8 +1,8 @@
 """The events of a job of any size, in which one rank goes to a barrier while the rest reduce gradients."""
 
-from ddp_notebook import _events as events
-from ddp_notebook._diagnose.history import History
+from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Location
+from ddp_notebook._protocol import events
 
 
 def job(size, odd, steps=20):

@@ -7,8 +7,9 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ddp_notebook import _check, _display, _sources
+from ddp_notebook import _check, _display
 from ddp_notebook._check import changes
+from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall, require_choice
 from ddp_notebook._results import saved
 from ddp_notebook._results.origin import Mention, Origin
@@ -41,7 +42,7 @@ def check(
     if before is not None:
         since = "the earlier report" if isinstance(against, Report) else str(against)
         report = dataclasses.replace(report, changes=changes.between(before, report, since))
-    return dataclasses.replace(report, _origin=Origin(Mention.of(obj), cell=_sources.cell_number()))
+    return dataclasses.replace(report, _origin=Origin(Mention.of(obj), cell=sources.cell_number()))
 
 
 def _transports(transport: object) -> list[str]:

@@ -18,6 +18,6 @@ def load(path: str | os.PathLike[str]) -> Any:
     source = Path(path).expanduser()
     if not source.is_dir():
         return saved.read(source)
-    from ddp_notebook._trial import recordings
+    from ddp_notebook._recording import reader
 
-    return recordings.read(source)
+    return reader.read(source)

@@ -11,7 +11,7 @@ from ddp_notebook._results.trial import Trial
 from ddp_notebook._trial import Options, template
 
 if TYPE_CHECKING:
-    from ddp_notebook._rank.targets import Cell
+    from ddp_notebook._payload.targets import Cell
 
 Target = Callable[..., Any] | str | os.PathLike[str]
 

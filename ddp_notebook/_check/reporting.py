@@ -6,12 +6,13 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
-from ddp_notebook._check import isolation, verdict
+from ddp_notebook._check import verdict
+from ddp_notebook._check.child import isolation
+from ddp_notebook._check.child.watch import Watch
 from ddp_notebook._check.transports import base, checkpoint, cloud, deepcopy, fork, pickling, spawn, yaml_dump
-from ddp_notebook._check.watch import Watch
+from ddp_notebook._environment.versions import versions
 from ddp_notebook._findings import FAILS_WITH, Finding, errors_in
 from ddp_notebook._results.report import Report, Tree
-from ddp_notebook._results.versions import versions
 
 _KINDS: dict[str, type[base.Transport]] = {
     "spawn": spawn.Spawn,

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ddp_notebook import _sources
-from ddp_notebook._check import anatomy
-from ddp_notebook._check.anatomy import Step
-from ddp_notebook._check.watch import KnownAccident, Watch
+from ddp_notebook._check.child.watch import KnownAccident, Watch
+from ddp_notebook._check.objects import anatomy
+from ddp_notebook._check.objects.anatomy import Step
+from ddp_notebook._code import sources
 from ddp_notebook._findings import Location
 
 Stage = Literal["dump", "load"]
@@ -78,12 +78,12 @@ def fault_from(error: BaseException, stage: Stage = "dump", cause: str = "raises
     function, place = "", None
     for frame, line in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
-        if _sources.is_ours(code.co_filename) or frame.f_globals.get("__name__") in _SERIALIZERS:
+        if sources.is_ours(code.co_filename) or frame.f_globals.get("__name__") in _SERIALIZERS:
             continue
         function = function or code.co_name
-        if _sources.is_users(code.co_filename):
+        if sources.is_users(code.co_filename):
             place = code.co_filename, line, code.co_name
-    return Fault(cause, describe(error), stage, function=function, location=place and _sources.locate(*place))
+    return Fault(cause, describe(error), stage, function=function, location=place and sources.locate(*place))
 
 
 _SERIALIZERS = ("pickle", "copy", "copyreg", "yaml.representer", "cloudpickle.cloudpickle")

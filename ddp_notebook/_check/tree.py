@@ -6,9 +6,9 @@ import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ddp_notebook._check import anatomy, definitions
-from ddp_notebook._check.anatomy import Step
-from ddp_notebook._check.graph import Graph, Place
+from ddp_notebook._check.blame.graph import Graph, Place
+from ddp_notebook._check.objects import anatomy, definitions
+from ddp_notebook._check.objects.anatomy import Step
 from ddp_notebook._internals import torch_pickling
 from ddp_notebook._results.report import Node, Status, Tree
 

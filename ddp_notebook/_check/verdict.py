@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from ddp_notebook._check import advice, blame, causes, grouping, tree
-from ddp_notebook._check.blame import Culprit
-from ddp_notebook._check.graph import Graph, Place
+from ddp_notebook._check import advice, tree
+from ddp_notebook._check.blame import causes, culprits, grouping
+from ddp_notebook._check.blame.culprits import Culprit
+from ddp_notebook._check.blame.graph import Graph, Place
+from ddp_notebook._check.child.watch import Watch
 from ddp_notebook._check.survey import Fault, Survey
 from ddp_notebook._check.transports import cloud
 from ddp_notebook._check.transports.base import Transport
-from ddp_notebook._check.watch import Watch
 from ddp_notebook._findings import Finding
 from ddp_notebook._results.report import Status, Tree
 
@@ -40,7 +41,7 @@ def undecided(obj: object, name: str, transport: str, reason: str) -> Verdict:
 
 def _judge(survey: Survey, name: str, transport: str) -> Verdict:
     graph = Graph(survey, name)
-    groups = [*grouping.group(blame.culprits(graph)), *grouping.excesses(graph)]
+    groups = [*grouping.group(culprits.culprits(graph)), *grouping.excesses(graph)]
     groups += [_of_the_whole(graph, fault) for fault in dict.fromkeys(survey.overall)]
     groups += _strays(graph, groups)
     groups.sort(key=lambda members: members[0].kind in causes.WARNINGS)

@@ -9,11 +9,11 @@ import torch
 
 from ddp_notebook import _check
 from ddp_notebook._compare import numbers, verdicts
-from ddp_notebook._rank.modules.gradients import PLAN, Plan
-from ddp_notebook._rank.targets import Call, Cell, Script
+from ddp_notebook._payload.targets import Call, Cell, Script
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
+from ddp_notebook._training.gradients import PLAN, Plan
 from ddp_notebook._trial import shipping
 
 # Takes the strategy, the target's keyword arguments, and whether the run only measures an earlier one again.

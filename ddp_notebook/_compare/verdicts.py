@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ddp_notebook import _data_parallel
 from ddp_notebook._findings import Finding
-from ddp_notebook._rank.modules import dp
 from ddp_notebook._results.comparison import Row, Verdict
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
@@ -74,7 +74,7 @@ def _does_not_apply(trial: Trial, trials: Mapping[str, Trial], is_module: bool) 
     """A function is written for one way of training, and it is no fault that the others do not suit it."""
     ddp = trials.get("ddp")
     uses_ranks = ddp is not None and any(rank.collectives for rank in ddp.ranks)
-    if trial.strategy == "dp" and dp.UNUSED in trial.notes:
+    if trial.strategy == "dp" and _data_parallel.UNUSED in trial.notes:
         return "it does not use nn.DataParallel"
     if is_module or ddp is None:
         return ""

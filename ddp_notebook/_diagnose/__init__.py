@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ddp_notebook._diagnose import (
+from ddp_notebook._diagnose.faults import (
     crossed,
     data,
     deaths,
@@ -17,7 +17,7 @@ from ddp_notebook._diagnose import (
     separate_copies,
     stall,
 )
-from ddp_notebook._diagnose.history import History
+from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding
 from ddp_notebook._results.trial import Outcome
 

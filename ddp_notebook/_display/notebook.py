@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 from ddp_notebook._results.base import Result
 from ddp_notebook._results.trial import Trial
 
@@ -12,12 +12,12 @@ _shown: list[weakref.ref[Any]] = []
 
 def kernel() -> Any:
     """The running Jupyter kernel; None in a terminal or a script."""
-    return getattr(_sources.shell(), "kernel", None)
+    return getattr(sources.shell(), "kernel", None)
 
 
 def first_showing(result: Result) -> bool:
     """Whether this cell has yet to draw `result`. From now on it counts as drawn."""
-    shell = _sources.shell()
+    shell = sources.shell()
     if shell is None:
         return True
     # A trial is copied when its origin is attached, and its ranks are what the copies share.

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 from ddp_notebook._display import trials
 from ddp_notebook._display.blocks import Block, Section, Text, Verbatim
 from ddp_notebook._display.wording import alike, clip, count
@@ -36,7 +36,7 @@ def section(trial: Trial) -> Section | None:
 
 
 def _lines(frames: tuple[Location, ...]) -> Iterator[str]:
-    for is_users, run in itertools.groupby(frames, key=lambda frame: _sources.is_users(frame.file)):
+    for is_users, run in itertools.groupby(frames, key=lambda frame: sources.is_users(frame.file)):
         together = list(run)
         for index, frame in enumerate(together):
             where = trials.place(frame) + (f", in {clip(frame.function, 60)}" if frame.function else "")

@@ -9,7 +9,7 @@ import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 
 
 def add_globals_of_class_bodies(function: types.FunctionType, reduced: Any) -> None:
@@ -29,7 +29,7 @@ def add_globals_of_class_bodies(function: types.FunctionType, reduced: Any) -> N
 
 def leave_out_globals(function: types.FunctionType, reduced: Any, names: Collection[str]) -> None:
     match reduced:
-        case (_, _, (_, {"__globals__": dict(sent)}), *_) if function.__module__ in _sources.MAIN_MODULES:
+        case (_, _, (_, {"__globals__": dict(sent)}), *_) if function.__module__ in sources.MAIN_MODULES:
             for name in names:
                 sent.pop(name, None)
 

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 
 _CACHED = type(functools.cache(len))
 
@@ -43,7 +43,7 @@ def _namespace(module: object) -> dict[str, Any]:
 def _reduce_cached(function: Any) -> Any:
     """A cached function goes by name, which leads nowhere if it is from a cell. It arrives with an empty cache."""
     state = dict(vars(function))
-    is_importable = state.get("__module__") not in _sources.MAIN_MODULES
+    is_importable = state.get("__module__") not in sources.MAIN_MODULES
     if is_importable and "<" not in state.get("__qualname__", "<"):
         return None
     return _cached, (state["__wrapped__"], state.pop("cache_parameters")()), state

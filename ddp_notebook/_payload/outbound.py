@@ -14,8 +14,11 @@ from typing import Any, BinaryIO
 import cloudpickle
 import torch
 
-from ddp_notebook import _sources
-from ddp_notebook._internals import frameworks, hugging_face_trainer, lightning_loggers, torch_storage, wandb_runs
+from ddp_notebook import _frameworks
+from ddp_notebook._code import sources
+from ddp_notebook._frameworks.hugging_face import trainer
+from ddp_notebook._frameworks.lightning import loggers
+from ddp_notebook._internals import torch_storage, wandb_runs
 from ddp_notebook._payload import apart, code, copies, hooks, parcel, tensors
 from ddp_notebook._payload.tensors import TensorPickler, same
 
@@ -77,7 +80,7 @@ def pack(content: object, file: BinaryIO, left_out: Collection[str], before_hook
 
     def in_child() -> Contents:
         before_hooks()
-        with lightning_loggers.without_runs():
+        with loggers.without_runs():
             _kept_by_child.append(pickler := _Pickler(file, left_out, may_run_hooks=True, may_read_gpus=False))
             return pickler.write(content)
 
@@ -100,7 +103,7 @@ def pack(content: object, file: BinaryIO, left_out: Collection[str], before_hook
         f"The target's pickling hooks ran in the notebook itself, since {why}. Attributes that they set were put back."
     )
     try:
-        with lightning_loggers.without_runs():
+        with loggers.without_runs():
             return Packed(file, pickler.write(content), _classes(pickler.definitions), note)
     finally:
         for attributes, before in reversed(pickler.attributes):
@@ -156,7 +159,7 @@ class _Pickler(TensorPickler):
         self.attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # of objects with hooks, and as they were
         self._left_out, self._may_run_hooks, self._may_read_gpus = left_out, may_run_hooks, may_read_gpus
         self._has_hook: dict[int, bool] = {}
-        self._framework_types = frameworks.process_bound_types()
+        self._framework_types = _frameworks.process_bound_types()
         self._stand_ins: dict[int, object] = {}
         self._filenames: dict[str, str] = {}
 
@@ -168,8 +171,8 @@ class _Pickler(TensorPickler):
         self._parcel.finish(self._stream.getbuffer())
         return Contents(
             self.cells,
-            tuple(type(each).__name__ for each in found if isinstance(each, frameworks.launchers())),
-            any(isinstance(each, frameworks.trainers()) for each in found),
+            tuple(type(each).__name__ for each in found if isinstance(each, _frameworks.launchers())),
+            any(isinstance(each, _frameworks.trainers()) for each in found),
             self._stream.tell(),
             tuple(map(id, _classes(definitions))),
             tuple(self._on_gpus),
@@ -190,7 +193,7 @@ class _Pickler(TensorPickler):
         return {
             found.__qualname__: index
             for index, found in ordered
-            if found.__module__ in _sources.MAIN_MODULES and found.__qualname__.isidentifier()
+            if found.__module__ in sources.MAIN_MODULES and found.__qualname__.isidentifier()
         }
 
     def reducer_override(self, obj: object) -> Any:
@@ -203,8 +206,8 @@ class _Pickler(TensorPickler):
             return _rebuild_code, (*cloudpickle.Pickler.dispatch_table[kind](obj), self._ship(obj.co_filename))
         if issubclass(kind, self._framework_types):
             self.framework_objects.append(obj)
-            if issubclass(kind, frameworks.hugging_face_trainers()):
-                self._stand_ins |= hugging_face_trainer.stand_ins(obj)
+            if issubclass(kind, _frameworks.hugging_face_trainers()):
+                self._stand_ins |= trainer.stand_ins(obj)
         elif type(obj) is types.ModuleType and "__path__" in vars(obj):
             self.packages.append(obj.__name__)
         reduced = wandb_runs.reduce(obj) or super().reducer_override(obj)
@@ -221,7 +224,7 @@ class _Pickler(TensorPickler):
     def _before_its_hook(self, obj: object) -> None:
         kind = type(obj)
         if id(kind) not in self._has_hook:
-            self._has_hook[id(kind)] = hooks.has_own(kind) or lightning_loggers.has_a_run(kind)
+            self._has_hook[id(kind)] = hooks.has_own(kind) or loggers.has_a_run(kind)
         if self._has_hook[id(kind)]:
             if not self._may_run_hooks:
                 raise _RunsAHook
@@ -232,7 +235,7 @@ class _Pickler(TensorPickler):
         """In a rank a cell's file is called `In[7]`, so that warnings, tracebacks and pdb all say so."""
         if filename not in self._filenames:
             self._filenames[filename] = filename
-            for name, text in _sources.export_cells([filename]).values():
+            for name, text in sources.export_cells([filename]).values():
                 shipped = name if self.cells.get(name, (name, text)) == (name, text) else filename
                 self._filenames[filename], self.cells[shipped] = shipped, (name, text)
         return self._filenames[filename]

@@ -1,1 +1,1 @@
-"""Everything that runs outside the kernel: the template, a node's supervisor, a rank and its probes."""
+"""The life of one rank of a trial, from the fork to its exit."""

@@ -7,9 +7,9 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-from ddp_notebook import _sources
-from ddp_notebook._events import Debugging
-from ddp_notebook._rank import outbox
+from ddp_notebook._code import sources
+from ddp_notebook._protocol import outbox
+from ddp_notebook._protocol.events import Debugging
 
 answers: queue.SimpleQueue[str] = queue.SimpleQueue()
 
@@ -35,7 +35,7 @@ class _Debugger(pdb.Pdb):
         super().__init__(stdin=self._console, stdout=self._console, nosigint=True, skip=["ddp_notebook.*"])
 
     def canonic(self, filename: str) -> str:
-        return filename if _sources.cell_name(filename) else super().canonic(filename)
+        return filename if sources.cell_name(filename) else super().canonic(filename)
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         outbox.send(Debugging(True))
@@ -51,11 +51,11 @@ def install() -> None:
 
 def post_mortem(traceback: TracebackType | None) -> None:
     """Opens on the user's innermost frame, not on the library's that raised."""
-    while traceback is not None and traceback.tb_next and _sources.is_ours(traceback.tb_frame.f_code.co_filename):
+    while traceback is not None and traceback.tb_next and sources.is_ours(traceback.tb_frame.f_code.co_filename):
         traceback = traceback.tb_next
     below, link = 0, traceback
     while link is not None:
-        below = 0 if _sources.is_users(link.tb_frame.f_code.co_filename) else below + 1
+        below = 0 if sources.is_users(link.tb_frame.f_code.co_filename) else below + 1
         link = link.tb_next
     debugger = _Debugger()
     debugger.reset()

@@ -15,28 +15,20 @@ import time
 import traceback
 from typing import NamedTuple, NoReturn
 
-from ddp_notebook import _events, _json
-from ddp_notebook._events import Debugging, Interrupted, Phase, Returned, Started, Sufficed
-from ddp_notebook._internals import hugging_face_steps, interpreter, lightning_steps, torch_distributed
-from ddp_notebook._payload import inbound, outbound, settings, tensors
-from ddp_notebook._rank import (
-    debugger,
-    dumps,
-    failures,
-    frames,
-    outbox,
-    process,
-    pulse,
-    reporting,
-    spawning,
-    targets,
-    values,
-    wire,
-)
-from ddp_notebook._rank.counting import Counter
+from ddp_notebook import _json
+from ddp_notebook._code import frames
+from ddp_notebook._frameworks.hugging_face import budget as hugging_face_steps
+from ddp_notebook._frameworks.lightning import budget as lightning_steps
+from ddp_notebook._internals import interpreter, torch_distributed
+from ddp_notebook._payload import inbound, outbound, settings, targets, tensors
+from ddp_notebook._probes import Probes, pulse, signatures
+from ddp_notebook._probes.counting import Counter
+from ddp_notebook._probes.profiling import Profiler
+from ddp_notebook._protocol import outbox, wire
+from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, Returned, Started, Sufficed, to_line
+from ddp_notebook._rank import debugger, process, spawning, values
 from ddp_notebook._rank.group import DefaultGroup
-from ddp_notebook._rank.probes import Probes, signatures
-from ddp_notebook._rank.profiling import Profiler
+from ddp_notebook._stacks import dumps, failures, reporting
 
 _STOP_SIGNAL = signal.SIGUSR2  # frameworks take SIGINT, SIGTERM and SIGUSR1 for themselves
 _STOPPED = 130
@@ -67,7 +59,7 @@ class RankProcess:
     def live(self, payload: int) -> NoReturn:
         """`payload` is the descriptor of its file."""
         events, pid = self._pipes.events, os.getpid()
-        outbox.open_to(lambda batch: wire.write_all(events, b"".join(map(_events.to_line, batch))))
+        outbox.open_to(lambda batch: wire.write_all(events, b"".join(map(to_line, batch))))
         dumps.enable_with_children(self._scratch)
         signal.signal(_STOP_SIGNAL, self._on_stop_signal)
         threading.Thread(target=self._listen, name=frames.SIDE_THREAD, daemon=True).start()

@@ -14,7 +14,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ddp_notebook._internals import torch_distributed
-from ddp_notebook._rank import outbox, seams
+from ddp_notebook._probes import seams
+from ddp_notebook._protocol import outbox
 
 
 def backends(backend: str) -> str:

@@ -16,13 +16,14 @@ from typing import Any
 
 import torch
 
-from ddp_notebook import _sources
+from ddp_notebook import _frameworks
+from ddp_notebook._code import sources
+from ddp_notebook._environment import machine
 from ddp_notebook._files import guard, stores
-from ddp_notebook._internals import frameworks, interpreter, mlflow_runs, torch_distributed, wandb_runs
+from ddp_notebook._internals import interpreter, mlflow_runs, torch_distributed, wandb_runs
 from ddp_notebook._payload import seeds, settings
-from ddp_notebook._rank import machine
+from ddp_notebook._protocol.wire import Launch
 from ddp_notebook._rank.group import DefaultGroup
-from ddp_notebook._rank.wire import Launch
 
 
 def prepare(launch: Launch, scratch: str) -> torch.device:
@@ -35,7 +36,7 @@ def prepare(launch: Launch, scratch: str) -> torch.device:
         multiprocessing.set_start_method("fork")  # only forked DataLoader workers know a cell's classes
         _let_the_user_choose_start_method()
     interpreter.keep_multiprocessing_files_in(scratch)
-    frameworks.announce_rank(int(os.environ.get("RANK", 0)), local_rank)
+    _frameworks.announce_rank(int(os.environ.get("RANK", 0)), local_rank)
     _read_users_modules_afresh()
     if launch.modules:
         sys.meta_path.insert(0, _ShippedModules(launch.modules))
@@ -102,7 +103,7 @@ def _read_users_modules_afresh() -> None:
 
     def get_code(self: Any, fullname: str) -> Any:
         path = self.get_filename(fullname)
-        return self.source_to_code(self.get_data(path), path) if _sources.is_users(path) else cached(self, fullname)
+        return self.source_to_code(self.get_data(path), path) if sources.is_users(path) else cached(self, fullname)
 
     loader.get_code = get_code  # type: ignore[method-assign]
 

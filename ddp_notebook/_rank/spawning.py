@@ -25,13 +25,16 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._events import Found, WantsRanks
+from ddp_notebook._code import frames, syntax
 from ddp_notebook._findings import Finding
 from ddp_notebook._internals import processes
 from ddp_notebook._payload import seeds
-from ddp_notebook._rank import frames, outbox, reporting, seams, syntax, wire
+from ddp_notebook._payload.targets import Script
+from ddp_notebook._probes import seams
+from ddp_notebook._protocol import outbox, wire
+from ddp_notebook._protocol.events import Found, WantsRanks
 from ddp_notebook._rank.group import DefaultGroup
-from ddp_notebook._rank.targets import Script
+from ddp_notebook._stacks import reporting
 
 Part = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
 _RUN_THE_SCRIPT, _END = "script", "end"

@@ -6,8 +6,9 @@ import reprlib
 
 import torch
 
-from ddp_notebook._events import Found
-from ddp_notebook._rank import outbox, reporting
+from ddp_notebook._protocol import outbox
+from ddp_notebook._protocol.events import Found
+from ddp_notebook._stacks import reporting
 
 _MAX_SUMMARY = 200
 _SECONDS_FOR_CHECK = 20

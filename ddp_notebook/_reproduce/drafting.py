@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddp_notebook import _display, _environment, _json, _sources
+from ddp_notebook import _display, _environment, _json
+from ddp_notebook._code import sources
 from ddp_notebook._files.changes import Files
 from ddp_notebook._findings import errors_in
-from ddp_notebook._rank.targets import FILLED_IN
+from ddp_notebook._payload.targets import FILLED_IN
 from ddp_notebook._reproduce import endings, scrubbing, slicing, subject, surroundings
 from ddp_notebook._reproduce.documents import Account
 from ddp_notebook._reproduce.endings import Program
@@ -35,7 +36,7 @@ class Draft:
 class Drafter:
     def __init__(self, result: Report | Trial | Comparison) -> None:
         self._origin = result._origin
-        self._subject = subject.find(self._origin, _sources.shell())
+        self._subject = subject.find(self._origin, sources.shell())
         self._scrubber = scrubber = scrubbing.Scrubber()
         self._environment = _environment.environment()
         self._raw = _json.encode(_abridged(result))

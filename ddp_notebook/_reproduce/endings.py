@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._internals import frameworks, lightning_state
+from ddp_notebook import _frameworks
+from ddp_notebook._frameworks.lightning import state
+from ddp_notebook._frameworks.lightning.module import as_one_argument, package_among
+from ddp_notebook._payload.targets import FILLED_IN, fill_in
 from ddp_notebook._rank import group
-from ddp_notebook._rank.modules import lightning
-from ddp_notebook._rank.targets import FILLED_IN, fill_in
 from ddp_notebook._reproduce import effects, slicing, snippets, surroundings
 from ddp_notebook._reproduce.history import Statement
 from ddp_notebook._reproduce.subject import Subject
@@ -57,8 +58,8 @@ def _for_check(report: Report, origin: Origin, subject: Subject, kept: Sequence[
     transport, obj = transport_of(report), _everything(subject)
     operand = ast.unparse(ast.Attribute(ast.parse(obj, mode="eval").body, "x")).removesuffix(".x")
     ending = snippets.SEND[transport].format(obj=obj)
-    is_trainer = origin.target.is_a(*frameworks.lightning_trainers())
-    if transport == "yaml" and origin.target.is_a(*lightning_state.types_with_hparams()):
+    is_trainer = origin.target.is_a(*_frameworks.lightning_trainers())
+    if transport == "yaml" and origin.target.is_a(*state.types_with_hparams()):
         module = f"{operand}.lightning_module" if is_trainer else operand
         ending = snippets.SEND[transport].format(obj=f"dict({module}.hparams)")
     elif transport == "checkpoint" and is_trainer:
@@ -71,9 +72,9 @@ def _for_data_parallel(trial: Trial, origin: Origin, subject: Subject, kept: Seq
     count = max(len(trial.ranks), 2)
     files, run = _call(origin, subject)
     owner = origin.target.owner
-    if owner and owner.is_a(*frameworks.lightning_trainers()) and len(subject.args) > 1:
+    if owner and owner.is_a(*_frameworks.lightning_trainers()) and len(subject.args) > 1:
         run = snippets.DP_LIGHTNING.format(model=subject.args[0], batch=f"next(iter({subject.args[1]}))")
-    elif lightning.package_among(origin.target.bases):
+    elif package_among(origin.target.bases):
         run = snippets.DP_LIGHTNING.format(model=subject.target, batch=_lightning_batch(origin, subject))
     elif origin.target.is_a(torch.nn.Module):
         wrapped = origin.target.is_a(torch.nn.DataParallel)
@@ -90,7 +91,7 @@ def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[St
     files, run = _call(origin, subject)
     device = 'torch.device("cuda", local_rank % torch.cuda.device_count())' if on_gpu else 'torch.device("cpu")'
     placement = {"accelerator": "gpu" if on_gpu else "cpu", "devices": ranks, "strategy": "ddp"}
-    if package := lightning.package_among(origin.target.bases):
+    if package := package_among(origin.target.bases):
         keywords = ", ".join(f"{name}={value!r}" for name, value in placement.items())
         batch = _lightning_batch(origin, subject)
         run = snippets.SHARE + snippets.RANK_LIGHTNING.format(
@@ -160,7 +161,7 @@ def _everything(subject: Subject) -> str:
 
 def _lightning_batch(origin: Origin, subject: Subject) -> str:
     args = tuple(0 if argument.type_name == "int" else argument for argument in origin.args)
-    (batch,), _ = lightning.as_one_argument((args, origin.kwargs))
+    (batch,), _ = as_one_argument((args, origin.kwargs))
     if origin.args:
         return subject.args[0] if batch is args[0] else f"({', '.join(subject.args)})"
     return subject.kwargs.get("batch") or f"dict({_arguments(subject)})"
@@ -173,7 +174,7 @@ def _with_ranks(statement: Statement, subject: Subject, placement: dict[str, Any
     node = ast.parse(statement.text).body[0]
     for call in (part for part in ast.walk(node) if isinstance(part, ast.Call)):
         built = slicing.resolve(effects.dotted(call.func), subject.namespace)
-        if isinstance(built, type) and issubclass(built, frameworks.lightning_trainers()):
+        if isinstance(built, type) and issubclass(built, _frameworks.lightning_trainers()):
             own = [k for k in call.keywords if k.arg == "strategy" and not _forks_or_spawns(k.value)]
             chosen = [ast.keyword(k, ast.Constant(v)) for k, v in placement.items() if not (own and k == "strategy")]
             call.keywords = [k for k in call.keywords if k.arg not in placement] + own + chosen

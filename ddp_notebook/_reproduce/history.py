@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 
 _WRAPPING_MAGICS = ("time", "capture", "prun")  # they run their Python in the notebook's namespace
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -103,7 +103,7 @@ def _note_failure(result: Any) -> None:
     if result is None or result.success or result.execution_count is None:
         return
     steps = traceback.walk_tb(result.error_in_exec and result.error_in_exec.__traceback__)
-    in_cells = (line for frame, line in steps if _sources.cell_name(frame.f_code.co_filename))
+    in_cells = (line for frame, line in steps if sources.cell_name(frame.f_code.co_filename))
     _failed_at[result.execution_count] = next(in_cells, 0)
 
 

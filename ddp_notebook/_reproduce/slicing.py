@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 from ddp_notebook._environment.facts import DISTRIBUTED_VARIABLE
 from ddp_notebook._reproduce import effects
 from ddp_notebook._reproduce.effects import Body, Call, Effects
@@ -293,4 +293,4 @@ def _is_the_users_function(callee: object) -> bool:
 
 
 def _is_the_users_module(module: types.ModuleType) -> bool:
-    return _sources.is_users(getattr(module, "__file__", None) or "<built in>")
+    return sources.is_users(getattr(module, "__file__", None) or "<built in>")

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 from ddp_notebook._environment.facts import installed
 
 # Packages that these use when they are there, without depending on them.
@@ -91,7 +91,7 @@ def _users_file(name: str, search_first: Sequence[str]) -> Path | None:
     for folder in spec.submodule_search_locations or ():
         stem = Path(folder, *below)
         candidates += [stem / "__init__.py", *([stem.with_suffix(".py")] if below else [])]
-    return next((f for f in candidates if f.suffix == ".py" and f.is_file() and _sources.is_users(str(f))), None)
+    return next((f for f in candidates if f.suffix == ".py" and f.is_file() and sources.is_users(str(f))), None)
 
 
 def _pins(packages: set[str]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import psutil
 
-from ddp_notebook._diagnose import reduction
+from ddp_notebook._diagnose.faults import reduction
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import errors_in
 from ddp_notebook._reproduce import documents

@@ -4,18 +4,18 @@ import ast
 import types
 from typing import Any
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
-from ddp_notebook._rank.targets import FILLED_IN, Cell
+from ddp_notebook._payload.targets import FILLED_IN, Cell
 
 MAGIC = "%%ddp_trial"
 
 
 def cell_target(source: str, namespace: dict[str, Any]) -> Cell:
     """`source` is the cell without its first line. Its value is that of its last expression."""
-    name = f"In[{_sources.cell_number() or 0}]"
+    name = f"In[{sources.cell_number() or 0}]"
     filename = f"<ddp_trial {name} {abs(hash(source)):x}>"
-    _sources.adopt_cells({filename: (name, f"{MAGIC}\n{source}")})
+    sources.adopt_cells({filename: (name, f"{MAGIC}\n{source}")})
     try:
         module = ast.parse(f"\n{source}", filename)
         last = module.body.pop() if module.body and isinstance(module.body[-1], ast.Expr) else None

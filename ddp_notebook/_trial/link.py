@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from ddp_notebook._rank import wire
-from ddp_notebook._rank.wire import Frame, Kind
+from ddp_notebook._protocol import wire
+from ddp_notebook._protocol.wire import Frame, Kind
 
 _PING_INTERVAL = 1.0
 

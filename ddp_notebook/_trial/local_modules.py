@@ -7,7 +7,7 @@ import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 
 MAX_BYTES = 16 * 2**20
 
@@ -49,4 +49,4 @@ def _in_folder(folder: Path, prefix: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_shipped(name: str, file: str) -> bool:
-    return file.endswith(".py") and not name.startswith("__m") and _sources.is_users(file) and os.path.isfile(file)
+    return file.endswith(".py") and not name.startswith("__m") and sources.is_users(file) and os.path.isfile(file)

@@ -4,10 +4,10 @@ import selectors
 import time
 from collections.abc import Callable, Sequence
 
-from ddp_notebook import _diagnose, _events
-from ddp_notebook._diagnose.history import History
-from ddp_notebook._rank import wire
-from ddp_notebook._rank.wire import Command, Frame, Kind
+from ddp_notebook import _diagnose
+from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._protocol import events, wire
+from ddp_notebook._protocol.wire import Command, Frame, Kind
 from ddp_notebook._results.live import Output, Request
 from ddp_notebook._results.trial import Outcome
 from ddp_notebook._trial.interrupts import Interrupts
@@ -189,18 +189,18 @@ class Loop:
         elif frame.kind == Kind.EVENTS:
             self._heard.setdefault(frame.rank, time.monotonic())
             for line in frame.body.splitlines():
-                self._handle(frame.rank, _events.from_line(line))
+                self._handle(frame.rank, events.from_line(line))
 
-    def _handle(self, rank: int, event: _events.Event) -> None:
+    def _handle(self, rank: int, event: events.Event) -> None:
         self.history.add(rank, event)
         match event:
-            case _events.Started():
+            case events.Started():
                 self._started[rank] = time.monotonic()
-            case _events.Exited():
+            case events.Exited():
                 self._exited[rank] = time.monotonic()
-            case _events.ReplicaOutput():
+            case events.ReplicaOutput():
                 self._log(event.replica % len(self.logs), event.text.encode(errors="replace"))
-            case _events.Debugging():
+            case events.Debugging():
                 self._prompts.add(rank, event)
 
     def _log(self, rank: int, data: bytes) -> None:

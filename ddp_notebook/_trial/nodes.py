@@ -11,9 +11,11 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
+from ddp_notebook._environment import machine
 from ddp_notebook._findings import Finding
-from ddp_notebook._rank import machine, node, wire
-from ddp_notebook._rank.wire import Frame, Hello, Kind
+from ddp_notebook._processes import node
+from ddp_notebook._protocol import wire
+from ddp_notebook._protocol.wire import Frame, Hello, Kind
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.stderr import Stderr
 

@@ -1,7 +1,7 @@
 """Answers pdb's prompts in the ranks from the notebook's own input box, one rank at a time."""
 
-from ddp_notebook._diagnose.history import History
-from ddp_notebook._events import Debugging
+from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._protocol.events import Debugging
 
 
 class Prompts:

@@ -8,18 +8,19 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ddp_notebook import _diagnose, _sources
-from ddp_notebook._diagnose import stall
-from ddp_notebook._diagnose.history import Asked, History
+from ddp_notebook import _diagnose
+from ddp_notebook._code import frames, sources
+from ddp_notebook._diagnose import snapshot
+from ddp_notebook._diagnose.faults import stall
+from ddp_notebook._diagnose.state.history import Asked, History
+from ddp_notebook._environment.versions import versions
 from ddp_notebook._findings import Finding
 from ddp_notebook._payload import inbound, parcel
 from ddp_notebook._payload.outbound import Packed
-from ddp_notebook._rank import frames
-from ddp_notebook._rank.targets import Call, Script
+from ddp_notebook._payload.targets import Call, Script
 from ddp_notebook._results.live import Output, Request, View
 from ddp_notebook._results.trial import Outcome, Rank, Trial
-from ddp_notebook._results.versions import versions
-from ddp_notebook._trial import launch, nodes, shipping, snapshot, starts, writes
+from ddp_notebook._trial import launch, nodes, shipping, starts, writes
 from ddp_notebook._trial.interrupts import Interrupts
 from ddp_notebook._trial.launch import Job
 from ddp_notebook._trial.loop import Loop
@@ -93,7 +94,7 @@ def _asked(job: Job) -> Asked:
         isinstance(job.call.target, Script),
         start.states.torch_seed if start.number is None else start.number,
         is_callers_seed=start.number is None,
-        frames=tuple(_sources.locate_as_typed(*place) for place in calling),
+        frames=tuple(sources.locate_as_typed(*place) for place in calling),
     )
 
 

@@ -10,12 +10,13 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ddp_notebook import _check, _sources
+from ddp_notebook import _check, _frameworks
+from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import Finding
-from ddp_notebook._internals import frameworks, hugging_face_trainer
+from ddp_notebook._frameworks.hugging_face import trainer
 from ddp_notebook._payload import apart, outbound
-from ddp_notebook._rank.targets import FILLED_IN, Call, Cell, Script, fill_in
+from ddp_notebook._payload.targets import FILLED_IN, Call, Cell, Script, fill_in
 from ddp_notebook._results.origin import Mention, Origin, parameters_of
 
 _SECONDS_FOR_CHECK = 60
@@ -31,7 +32,7 @@ def make_call(target: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
         if kwargs:
             raise WrongCall('A script takes no kwargs. Give its command line as args, as in args=["--epochs", "2"].')
         target, args = _script(os.fspath(target), [str(argument) for argument in args])
-    elif isinstance(target, frameworks.trainers()):
+    elif isinstance(target, _frameworks.trainers()):
         raise WrongCall("Give the Trainer's method: trial(trainer.fit, args=(model, loader)), or trial(trainer.train).")
     elif not callable(target):
         raise WrongCall(
@@ -53,7 +54,7 @@ def _script(target: str, args: list[str]) -> tuple[Script, list[str]]:
 
 
 def origin_of(call: Call) -> Origin:
-    target, cell = call.target, _sources.cell_number()
+    target, cell = call.target, sources.cell_number()
     if isinstance(target, Script):
         return Origin(
             Mention.of(None), script=target.path, module=target.module, argv=call.args, form="script", cell=cell
@@ -109,8 +110,8 @@ def explain(call: Call, missing_module: str = "") -> list[Finding]:
     findings: dict[object, Finding] = {}
     for name, part in parts(call):
         for finding in _check.check_shipment(part, name=name, timeout=_SECONDS_FOR_CHECK).findings:
-            is_trainer = isinstance(part, frameworks.hugging_face_trainers())
-            if is_trainer and any(map(hugging_face_trainer.is_left_behind, finding.paths)):
+            is_trainer = isinstance(part, _frameworks.hugging_face_trainers())
+            if is_trainer and any(map(trainer.is_left_behind, finding.paths)):
                 continue
             is_missing = missing_module and missing_module in finding.message
             if finding.severity == "error" and (finding.kind != "not-importable" or is_missing):
@@ -126,7 +127,7 @@ def parts(call: Call) -> Iterator[tuple[str, object]]:
     elif isinstance(target, Cell):
         yield from target.variables.items()
     elif inspect.ismethod(target):
-        is_trainer = isinstance(target.__self__, frameworks.process_bound_types())
+        is_trainer = isinstance(target.__self__, _frameworks.process_bound_types())
         yield ("trainer", target.__self__) if is_trainer else ("target", target)
     else:
         is_named = inspect.isfunction(target) and target.__name__.isidentifier()

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from typing import NamedTuple
 
-from ddp_notebook import _sources
+from ddp_notebook._code import sources
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.options import has_a_folder
 from ddp_notebook._trial.stderr import Stderr
@@ -27,7 +27,8 @@ _READ_ON_IMPORT = (
 # torch sets this one itself, and only reads it when it compiles.
 _READ_LATER = ("TORCHINDUCTOR_CACHE_DIR",)
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[3]); from ddp_notebook._rank import template; template.start()"
+    "import json, sys; sys.path[:] = json.loads(sys.argv[3]); "
+    "from ddp_notebook._processes import template; template.start()"
 )
 
 
@@ -136,4 +137,4 @@ def _frameworks_modules() -> list[str]:
     loaded = [name for name in list(sys.modules) if name.partition(".")[0] in _FRAMEWORKS]
     files = {name: vars(sys.modules[name]).get("__file__") for name in loaded if sys.modules[name] is not None}
     # Asking a lazy module for an attribute imports more, so only the module's own dict is read.
-    return [name for name, file in files.items() if isinstance(file, str) and not _sources.is_users(file)]
+    return [name for name, file in files.items() if isinstance(file, str) and not sources.is_users(file)]

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from ddp_notebook import _diagnose
-from ddp_notebook._trial import snapshot
+from ddp_notebook._diagnose import snapshot
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from generated import job, replay

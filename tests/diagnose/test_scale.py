@@ -2,7 +2,8 @@ import pickle
 
 from generated import job, replay
 
-from ddp_notebook import _diagnose, _events
+from ddp_notebook import _diagnose
+from ddp_notebook._protocol import events
 
 
 def test_like_ranks_are_grouped_in_a_job_of_1024():
@@ -26,4 +27,4 @@ def test_what_is_remembered_does_not_grow_with_the_run():
 
 
 def test_every_event_survives_its_line():
-    assert all(_events.from_line(_events.to_line(event)) == event for _, event in job(2, odd=1, steps=1))
+    assert all(events.from_line(events.to_line(event)) == event for _, event in job(2, odd=1, steps=1))

@@ -3,8 +3,8 @@ import collections
 import pytest
 import torch
 
-from ddp_notebook._rank.counting import Counter
-from ddp_notebook._rank.modules import run_one_process
+from ddp_notebook._probes.counting import Counter
+from ddp_notebook._rank.strategies import run_one_process
 
 
 class Run:

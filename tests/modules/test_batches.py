@@ -4,8 +4,8 @@ import torch
 from dp_models import Record
 from torch.nn.utils import rnn
 
-from ddp_notebook._rank.modules import batches
-from ddp_notebook._rank.modules.steps import loss_of
+from ddp_notebook._training import batches
+from ddp_notebook._training.steps import loss_of
 
 
 def test_share_splits_what_goes_with_the_rows_and_nothing_else():

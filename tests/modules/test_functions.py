@@ -8,7 +8,7 @@ import torch
 from dp_models import Case, Model, has, masked
 from torch import nn
 
-from ddp_notebook._rank.modules import dp
+from ddp_notebook import _data_parallel
 
 
 def fit(model, device):
@@ -50,7 +50,7 @@ def test_alias_is_seen_when_the_function_moves_the_model(run):
 def test_function_that_never_wraps_is_told_the_truth_and_noted(run):
     result = run(lambda: torch.cuda.is_available())
     assert result.value == torch.cuda.is_available()
-    assert (result.findings, result.notes) == ([], [dp.UNUSED])
+    assert (result.findings, result.notes) == ([], [_data_parallel.UNUSED])
 
 
 def test_other_batch_dimension_and_device_ids_are_honoured(run):

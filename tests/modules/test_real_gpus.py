@@ -5,8 +5,8 @@ import torch
 from dp_models import HEALTHY, RAISING, SILENT
 from torch import nn
 
-from ddp_notebook._rank.modules.batches import to_device
-from ddp_notebook._rank.modules.steps import loss_of
+from ddp_notebook._training.batches import to_device
+from ddp_notebook._training.steps import loss_of
 
 pytestmark = pytest.mark.gpu
 one_gpu = pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")

@@ -16,7 +16,7 @@ from trials import assert_healthy, only, replica, run, values
 
 import ddp_notebook as dn
 from ddp_notebook._api.trial import cell_target
-from ddp_notebook._rank import machine
+from ddp_notebook._environment import machine
 
 
 def test_rank_parameters_are_filled_in_around_the_given_arguments():

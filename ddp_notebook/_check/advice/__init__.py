@@ -3,9 +3,10 @@
 The verdict never depends on this package. Only here do particular types matter, to suit the fix.
 """
 
-from ddp_notebook._check import causes, definitions
 from ddp_notebook._check.advice import checkpoints, forking, hooks, names, resources, tensors, unfinished
 from ddp_notebook._check.advice.case import Case, listing
+from ddp_notebook._check.blame import causes
+from ddp_notebook._check.objects import definitions
 from ddp_notebook._findings import FAILS_WITH, Finding
 
 __all__ = ["Case", "finding"]

@@ -6,9 +6,9 @@ import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ddp_notebook._check import anatomy, definitions
-from ddp_notebook._check.blame import Culprit
-from ddp_notebook._check.graph import Place
+from ddp_notebook._check.blame.culprits import Culprit
+from ddp_notebook._check.blame.graph import Place
+from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._findings import Location
 
 _FIXED = (tuple, functools.partial, types.BuiltinMethodType, types.MethodType)  # their parts cannot be assigned

@@ -3,8 +3,8 @@
 import enum
 import os
 
-from ddp_notebook._check import anatomy, definitions
 from ddp_notebook._check.advice.case import Advice, Case, code, listing
+from ddp_notebook._check.objects import anatomy, definitions
 
 
 def _plain_form(obj: object) -> str:

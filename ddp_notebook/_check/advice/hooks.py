@@ -2,8 +2,8 @@
 
 import types
 
-from ddp_notebook._check import anatomy, definitions
 from ddp_notebook._check.advice.case import Advice, Case, code, getstate_dropping, listing, titled
+from ddp_notebook._check.objects import anatomy, definitions
 
 _REDUCE = "def __reduce__(self):\n    return type(self), (argument, ...)  # a callable, and a tuple of its arguments"
 _SETSTATE = "def __setstate__(self, state):\n    vars(self).update(state)\n    ...  # then rebuild what was left out"

@@ -5,8 +5,9 @@ import sys
 import types
 from typing import Any
 
-from ddp_notebook._check import anatomy, causes, definitions
 from ddp_notebook._check.advice.case import Advice, Case, code, listing, titled
+from ddp_notebook._check.blame import causes
+from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._findings import Location
 
 _MOST = 10

@@ -6,9 +6,9 @@ import types
 import weakref
 from typing import Any, NamedTuple
 
-from ddp_notebook._check import anatomy, definitions
 from ddp_notebook._check.advice import hooks
 from ddp_notebook._check.advice.case import Advice, Case, code, getstate_dropping, listing, titled
+from ddp_notebook._check.objects import anatomy, definitions
 
 
 class _Nature(NamedTuple):

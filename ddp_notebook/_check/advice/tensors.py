@@ -1,7 +1,7 @@
 """Tensors that a transport refuses, alone or in their numbers."""
 
-from ddp_notebook._check import anatomy, definitions
 from ddp_notebook._check.advice.case import Advice, Case, code, titled
+from ddp_notebook._check.objects import anatomy, definitions
 
 _FILE_SYSTEM = 'torch.multiprocessing.set_sharing_strategy("file_system")'
 

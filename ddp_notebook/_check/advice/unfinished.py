@@ -1,7 +1,7 @@
 """Crashes, and what the check could not decide."""
 
-from ddp_notebook._check import definitions
 from ddp_notebook._check.advice.case import Advice, Case, code, titled
+from ddp_notebook._check.objects import definitions
 
 _LONGER = "ddp_notebook.check(..., timeout=600)"
 

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ddp_notebook._check import anatomy, definitions, plain
+from ddp_notebook._check.child.watch import OutOfTime
+from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.survey import Fault, Survey, Visit
-from ddp_notebook._check.watch import OutOfTime
+from ddp_notebook._check.transports import plain
 from ddp_notebook._internals import torch_pickling
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from ddp_notebook._check import anatomy
+from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.survey import Visit
 
 _RAREST_LINK = 20  # a shape is a link if it makes up one part in this many of the chain

@@ -4,13 +4,14 @@ import io
 import pickle
 from typing import Any
 
-from ddp_notebook._check import anatomy
-from ddp_notebook._check.anatomy import Step
+from ddp_notebook._check.child.watch import KnownAccident
+from ddp_notebook._check.objects import anatomy
+from ddp_notebook._check.objects.anatomy import Step
 from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
 from ddp_notebook._check.transports import base
 from ddp_notebook._check.transports.pickling import Pickle
-from ddp_notebook._check.watch import KnownAccident
-from ddp_notebook._internals import lightning_state, torch_pickling
+from ddp_notebook._frameworks.lightning import state
+from ddp_notebook._internals import torch_pickling
 
 _CALL_COST = 3.0  # an attribute that holds the same object makes the better path
 
@@ -31,12 +32,12 @@ class Checkpoint(Pickle):
 
     def choose_entries(self) -> None:
         survey = self.survey
-        if not lightning_state.is_trainer(survey.root):
+        if not state.is_trainer(survey.root):
             return
         survey.entries = []
         try:
-            pieces = self.call(Visit(survey.root), lightning_state.checkpoint)
-        except lightning_state.Unavailable as reason:
+            pieces = self.call(Visit(survey.root), state.checkpoint)
+        except state.Unavailable as reason:
             survey.overall.append(Fault("unavailable", str(reason)))
         except KnownAccident as error:
             survey.overall.append(Fault(error.accident.cause, error.accident.description))
@@ -44,7 +45,7 @@ class Checkpoint(Pickle):
             survey.overall.append(fault_from(error))
         else:
             survey.entries = [(Step(way, _CALL_COST + 4 * way.startswith("._")), value) for way, value in pieces]
-            for way, owner in lightning_state.contributors(survey.root):
+            for way, owner in state.contributors(survey.root):
                 survey.shortcuts += [(Step(way).then(step), value) for step, value in anatomy.attributes(owner)]
             survey.note("For a Trainer, this checks the checkpoint that it would write now.")
 

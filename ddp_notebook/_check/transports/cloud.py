@@ -7,8 +7,9 @@ from typing import Any
 
 import cloudpickle
 
-from ddp_notebook._check import anatomy, importability
+from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.survey import Fault, Survey
+from ddp_notebook._check.transports import importability
 from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._internals import torch_pickling
 from ddp_notebook._payload import extras

@@ -7,7 +7,7 @@ import types
 import weakref
 from typing import Any
 
-from ddp_notebook._check import anatomy, definitions
+from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.survey import Fault, Stage, Survey, Visit
 from ddp_notebook._check.transports import base
 from ddp_notebook._check.transports.recursive import Recursive

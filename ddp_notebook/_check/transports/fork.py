@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ddp_notebook._check import anatomy, definitions, isolation
+from ddp_notebook._check.child import isolation
+from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.survey import Fault, Visit
 from ddp_notebook._check.transports import base
 from ddp_notebook._internals import torch_pickling

@@ -7,9 +7,9 @@ import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ddp_notebook._check.child.watch import Unwind
 from ddp_notebook._check.survey import fault_from
 from ddp_notebook._check.transports import base
-from ddp_notebook._check.watch import Unwind
 
 if TYPE_CHECKING:
     from ddp_notebook._check.transports.pickling import Pickle

@@ -11,10 +11,11 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ddp_notebook._check import anatomy, definitions, sandbox
+from ddp_notebook._check.child import sandbox
+from ddp_notebook._check.child.watch import KnownAccident, Unwind
+from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
 from ddp_notebook._check.transports import base, depth, loading, reduction
-from ddp_notebook._check.watch import KnownAccident, Unwind
 from ddp_notebook._internals import torch_pickling
 
 _RUNS_PER_CLASS = 3

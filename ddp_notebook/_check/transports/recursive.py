@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ddp_notebook._check import anatomy
+from ddp_notebook._check.child.watch import Unwind
+from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.survey import Fault, Stage, Survey, Visit, describe
 from ddp_notebook._check.transports import base, chains
-from ddp_notebook._check.watch import Unwind
 
 _HEADROOM = 20  # frames for our own work at the deepest level
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from ddp_notebook._check import anatomy
+from ddp_notebook._check.objects import anatomy
 
 _MOST_EXTRA_ITEMS = 1_000_000  # that a reduce value may yield beyond what its object holds
 _ITERATORS = (3, 4)  # the positions of list items and dictionary items

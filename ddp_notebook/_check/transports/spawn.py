@@ -8,8 +8,9 @@ import shutil
 from multiprocessing import context, reduction
 from typing import Any
 
-from ddp_notebook._check import anatomy, importability
+from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.survey import Fault, Survey, Visit
+from ddp_notebook._check.transports import importability
 from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._files import descriptors
 from ddp_notebook._internals import torch_pickling

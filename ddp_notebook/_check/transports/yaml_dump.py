@@ -5,12 +5,13 @@ from typing import Any
 
 import yaml
 
-from ddp_notebook._check import anatomy
-from ddp_notebook._check.anatomy import Step
+from ddp_notebook._check.objects import anatomy
+from ddp_notebook._check.objects.anatomy import Step
 from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
 from ddp_notebook._check.transports import base
 from ddp_notebook._check.transports.recursive import Recursive
-from ddp_notebook._internals import lightning_state, torch_pickling
+from ddp_notebook._frameworks.lightning import state
+from ddp_notebook._internals import torch_pickling
 
 
 class _Dumper(yaml.Dumper):
@@ -36,10 +37,10 @@ class Yaml(Recursive):
 
     def choose_entries(self) -> None:
         survey = self.survey
-        if lightning_state.has_hparams(survey.root):
+        if state.has_hparams(survey.root):
             survey.entries = [
                 (Step(way).then(anatomy.subscript(key) or anatomy.STATE), value)
-                for way, key, value in lightning_state.hparams(survey.root)
+                for way, key, value in state.hparams(survey.root)
             ]
             survey.note(
                 f"For Lightning, yaml checks the hyperparameters ({len(survey.entries)} here). Recent releases leave "

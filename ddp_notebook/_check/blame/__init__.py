@@ -1,0 +1,1 @@
+"""From a survey's faults to the things to change, each with its path."""

@@ -1,0 +1,1 @@
+"""The forked child in which a check runs."""

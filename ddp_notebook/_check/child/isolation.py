@@ -1,0 +1,164 @@
+"""Runs a check in a forked child, which contains what user code does: crash, hang, or change itself."""
+
+import contextlib
+import faulthandler
+import gc
+import math
+import os
+import signal
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn, TypeVar
+
+import psutil
+
+from ddp_notebook._check.child import sandbox
+from ddp_notebook._check.child.watch import Accident, Watch
+from ddp_notebook._frameworks.lightning import loggers
+from ddp_notebook._internals import torch_pickling
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.05
+_SURVEY_SHARE = 0.6  # of the time left; the rest goes to naming what the survey found
+_STALL_SHARE = 0.5  # of the time left, for any one object; the rest goes to the other objects
+
+
+class NoFork(Exception):
+    """This platform has no fork, or cannot afford one now."""
+
+
+class NoAnswer(Exception):
+    """The child gave no result, and no object is to blame. The message says what happened."""
+
+
+def run(work: Callable[[Watch], T], seconds: float, on_steps: Callable[[int], None]) -> T:
+    """`work(watch)` in a child. After an accident it starts again, and that step raises `KnownAccident`."""
+    deadline = time.monotonic() + seconds
+    accidents: dict[int, Accident] = {}
+    with tempfile.TemporaryDirectory(prefix="ddp_notebook-", ignore_cleanup_errors=True) as scratch:
+        while (left := deadline - time.monotonic()) > 0:
+            watch = Watch(left * _SURVEY_SHARE, accidents, isolated=True)
+            with _child(work, watch, scratch, left) as (pid, pipe):
+                outcome = _await(pid, pipe, watch, deadline, on_steps)
+                step, _ = watch.position
+            if isinstance(outcome, _Answer):
+                if outcome.error:
+                    raise NoAnswer(f"The check itself failed, which is a bug in ddp_notebook:\n{outcome.error}")
+                result: T = outcome.value
+                return result
+            if outcome is None:
+                break
+            if not step:
+                raise NoAnswer(f"The process that ran the check {outcome.description}.")
+            accidents[step] = outcome
+    raise NoAnswer(f"The check did not finish in {seconds:.3g} s.")
+
+
+class _Answer:
+    def __init__(self, value: Any = None, error: str = "") -> None:
+        self.value, self.error = value, error
+
+
+def fork() -> int:
+    try:
+        with warnings.catch_warnings():
+            # Python 3.12 warns of forking with threads. The child is watched for the hang that it means.
+            warnings.simplefilter("ignore")
+            return os.fork()
+    except (AttributeError, OSError, RuntimeError) as error:
+        raise NoFork(str(error)) from error
+
+
+def end(pid: int) -> None:
+    """Kill a child of ours and whatever it started, and collect it."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+
+
+@contextlib.contextmanager
+def _child(work: Callable[[Watch], Any], watch: Watch, scratch: str, seconds: float) -> Iterator[tuple[int, Any]]:
+    reader, writer = Pipe(duplex=False)
+    with reader, writer:
+        pid = fork()
+        if not pid:
+            _serve(work, watch, scratch, seconds, writer)
+        try:
+            writer.close()
+            yield pid, reader
+        finally:
+            end(pid)
+
+
+def _serve(work: Callable[[Watch], Any], watch: Watch, scratch: str, seconds: float, pipe: Connection) -> NoReturn:
+    try:
+        gc.disable()  # a collection would run finalizers of the kernel's garbage, and copy every page
+        _detach(seconds)
+        sandbox.enter(scratch)
+        torch_pickling.use_one_thread()
+        with loggers.without_runs():
+            pipe.send(_Answer(work(watch)))
+    except BaseException:
+        pipe.send(_Answer(error=traceback.format_exc(limit=-8)))
+    finally:
+        os._exit(0)  # no exit handler or __del__ may run: they belong to the kernel
+
+
+def _detach(seconds: float) -> None:
+    import resource
+
+    os.setpgid(0, 0)
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(min(math.ceil(seconds) + 2, 2**30))  # ends a hung child whose kernel was killed
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    warnings.showwarning = lambda *arguments, **keywords: None
+
+
+def _await(
+    pid: int, pipe: Connection, watch: Watch, deadline: float, on_steps: Callable[[int], None]
+) -> _Answer | Accident | None:
+    position, since = watch.position, time.monotonic()
+    patience = (deadline - since) * _STALL_SHARE
+    memory_limit = 0
+    while not pipe.poll(_POLL_SECONDS):
+        now = time.monotonic()
+        if now > deadline:
+            return None
+        if position != watch.position:
+            position, since = watch.position, now
+            on_steps(position[1])
+        elif position[0] and now - since > patience:
+            return Accident("hang", f"gave no answer in {patience:.3g} s")
+        with contextlib.suppress(psutil.Error):
+            used = psutil.Process(pid).memory_info().rss
+            memory_limit = memory_limit or used + psutil.virtual_memory().available // 2
+            if used > memory_limit:
+                return Accident("endless", "took half of the free memory")
+    try:
+        answer: _Answer = pipe.recv()
+    except (EOFError, OSError):
+        return Accident("crash", _ending(pid))
+    return answer
+
+
+def _ending(pid: int) -> str:
+    try:
+        # WNOWAIT leaves the child uncollected, so that its id cannot be reused before `end`.
+        status = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    except (AttributeError, ChildProcessError):  # macOS has waitid from Python 3.13
+        status = None
+    if status is None:
+        return "died"
+    if status.si_code == os.CLD_EXITED:
+        return f"exited with code {status.si_status}"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"died of {names.get(status.si_status, 'a signal')} ({signal.strsignal(status.si_status)})"

@@ -1,0 +1,1 @@
+"""Reads objects without running their code."""

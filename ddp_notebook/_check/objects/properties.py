@@ -1,0 +1,73 @@
+"""Public properties that only hand out a stored object, such as `trainer.lightning_module`.
+
+They make the paths that users know. Any other property might write a file or open a connection,
+so one runs only if its code, and all the code that it reaches, just reads.
+"""
+
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from ddp_notebook._check.objects import anatomy
+
+_READERS = frozenset({"len", "isinstance", "hasattr", "getattr"})
+_EFFECTS = (
+    "STORE_ATTR",
+    "STORE_SUBSCR",
+    "STORE_GLOBAL",
+    "DELETE_",
+    "IMPORT_",
+    "JUMP_BACKWARD",
+    "JUMP_ABSOLUTE",
+    "FOR_",
+)
+
+
+class _DoesMore(BaseException):
+    pass
+
+
+def shortcuts(obj: object) -> Iterator[anatomy.Part]:
+    kind: type = type(obj)
+    for name, getter in _getters(kind):
+        earlier = sys.getprofile()
+        if earlier is not None and not callable(earlier):  # a native profiler, which could not be put back
+            return
+        sys.setprofile(_guard)
+        try:
+            value = getter(obj)
+        except (_DoesMore, Exception):  # then it makes no path
+            continue
+        finally:
+            sys.setprofile(earlier)
+        step = anatomy.attribute(name)
+        yield step._replace(cost=step.cost + 0.01), value
+
+
+@functools.cache
+def _getters(kind: type) -> list[tuple[str, Any]]:
+    found = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
+    getters = {name: value.fget for name, value in found.items() if type(value) is property and name[:1] != "_"}
+    return [
+        (name, getter)
+        for name, getter in sorted(getters.items())
+        if type(getter) is types.FunctionType and _only_reads(getter.__code__)
+    ]
+
+
+@functools.cache
+def _only_reads(code: types.CodeType) -> bool:
+    return len(code.co_code) < 400 and not any(
+        step.opname.startswith(_EFFECTS) or (step.opname == "LOAD_GLOBAL" and step.argval not in _READERS)
+        for step in dis.get_instructions(code)
+    )
+
+
+def _guard(frame: types.FrameType, event: str, function: Any) -> None:
+    if event == "call" and not _only_reads(frame.f_code):
+        raise _DoesMore
+    if event == "c_call" and function is not sys.setprofile and function.__name__ not in _READERS:
+        raise _DoesMore

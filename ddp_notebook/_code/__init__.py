@@ -1,0 +1,1 @@
+"""The user's code: its sources, its running frames and its syntax."""

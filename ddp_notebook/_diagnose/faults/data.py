@@ -1,0 +1,172 @@
+"""`duplicate-data` and `stale-shuffle`: training loaders that give ranks, or epochs, the same thing."""
+
+import math
+from collections.abc import Mapping
+
+from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._findings import Finding, Location, name_ranks
+from ddp_notebook._protocol.events import Epoch, Meeting, members
+
+Epochs = Mapping[int, Epoch]  # by rank
+Pair = tuple[tuple[int, int], tuple[int, int]]  # two samples, each as its rank and its position there
+_CHANCE = 1e-5
+_NO_COINCIDENCE = 12  # indices; two honest shuffles of so many agree once in 479 million times
+_SAMPLER = (
+    "    sampler = DistributedSampler(dataset)\n    loader = DataLoader(dataset, batch_size, sampler=sampler)\n"
+    "Call sampler.set_epoch(epoch) before each epoch."
+)
+
+
+def find(history: History) -> list[Finding]:
+    passes: dict[tuple[Meeting, int], dict[int, Epoch]] = {}
+    for rank, record in enumerate(history.ranks):
+        counts: dict[Meeting, int] = {}
+        for epoch in record.epochs:
+            counts[epoch.model] = counts.get(epoch.model, 0) + 1
+            passes.setdefault((epoch.model, counts[epoch.model]), {})[rank] = epoch
+    duplicates = (_same_batches(history, epochs) or _overlap(history, epochs) for epochs in passes.values())
+    return [finding for finding in (next(filter(None, duplicates), None), _stale(history)) if finding]
+
+
+def _same_batches(history: History, epochs: Epochs) -> Finding | None:
+    """Equal indices may mean different data, and an equal batch may yet be sliced by rank; all three must agree."""
+    views = {rank: (epoch.indices, epoch.batches, epoch.fed) for rank, epoch in epochs.items() if _is_telling(epoch)}
+    ranks = sorted(rank for side in wording.sides(views).values() if len(side) > 1 for rank in side)
+    if not ranks:
+        return None
+    epoch = epochs[ranks[0]]
+    if epoch.settings:
+        why = f"Its DistributedSampler has {_settings(epoch, 'rank', 'num_replicas')} on more than one rank."
+        fix = "Leave out rank and num_replicas, and build the DistributedSampler inside the rank."
+    elif epoch.indices:
+        why = f"Its {epoch.sampler} does not divide the data between ranks, so the extra ranks add nothing."
+        fix = f"Give each rank its own share with a DistributedSampler:\n{_SAMPLER}"
+    else:
+        why = "Its IterableDataset yields the same stream on every rank, and a DistributedSampler cannot split one."
+        fix = "Skip the other ranks' samples in __iter__:\n    itertools.islice(samples, rank, None, world_size)"
+    why += _inherited_seed(history, epoch)
+    return _finding(history, "duplicate-data", ranks, epoch, "train on the same batches", why, fix)
+
+
+def _inherited_seed(history: History, epoch: Epoch) -> str:
+    asked = history.asked
+    if epoch.seed is None or epoch.seed != asked.torch_seed:
+        return ""
+    if not asked.is_callers_seed:
+        return f"\nUnder seed={epoch.seed}, all ranks draw the same random numbers."
+    return (
+        f"\nAll ranks draw the same random numbers, since torch was seeded with {epoch.seed} before the trial, as it "
+        "would be at the top of a script. Merely building a Hugging Face Trainer sets that seed."
+    )
+
+
+def _is_telling(epoch: Epoch) -> bool:
+    return all(epoch.batches) and (bool(epoch.indices) or len(set(epoch.batches)) > 1)
+
+
+def _overlap(history: History, epochs: Epochs) -> Finding | None:
+    """Only shards that claim to partition one data set are judged: independent draws may overlap."""
+    shares = [epoch.share for epoch in epochs.values() if epoch.share]
+    some = next(iter(epochs.values()))
+    if len(shares) != len(members(some.model[0])) or len({whole for _, whole in shares}) > 1:
+        return None
+    padding = sum(size for size, _ in shares) - shares[0][1]
+    if abs(padding) >= len(shares):
+        return None
+    owners: dict[int, tuple[int, int]] = {}
+    shared = []
+    for rank, epoch in epochs.items():
+        for position, index in enumerate(epoch.indices):
+            if (owner := owners.setdefault(index, (rank, position)))[0] != rank:
+                shared.append((owner, (rank, position)))
+    are_alike = _samplers_agree(epochs)
+    if len(shared) <= max(padding, 0) or not _is_same_data(epochs, shared):
+        shared = _equal_samples(epochs, max(padding, 0)) if are_alike and some.shuffled else []
+    if not shared:
+        return None
+    ranks = sorted({rank for pair in shared for rank, _ in pair})
+    count = f"{len(shared)} of the first {sum(len(epoch.indices) for epoch in epochs.values())} samples are repeats"
+    if are_alike:
+        why = f"{count}. The ranks' DistributedSamplers agree, but their data sets are in different orders."
+        fix = "Build the same data set on every rank: sort lists of files, and seed random_split and any shuffle alike."
+    elif some.settings:
+        names = [name for name in ("seed", "epoch") if len({dict(e.settings).get(name) for e in epochs.values()}) > 1]
+        rows = {rank: (_settings(epoch, *names or ("rank", "num_replicas")),) for rank, epoch in epochs.items()}
+        why = f"{count}, and as many are never seen. The ranks' DistributedSamplers disagree:\n\n{wording.table(rows)}"
+        fix = "Give DistributedSampler the same seed and set_epoch on every rank; it cuts one shuffle into shards."
+    else:
+        why = f"{count}, and as many are never seen. The ranks cut their shards from different orders."
+        fix = f"Split with the same seed on every rank, or use a DistributedSampler:\n{_SAMPLER}"
+    return _finding(history, "duplicate-data", ranks, epochs[ranks[0]], "train on shards that overlap", why, fix)
+
+
+def _samplers_agree(epochs: Epochs) -> bool:
+    shared = {_settings(epoch, "seed", "epoch", "num_replicas") for epoch in epochs.values()}
+    return len(shared) == 1 and len({_settings(epoch, "rank") for epoch in epochs.values()}) == len(epochs) > 1
+
+
+def _equal_samples(epochs: Epochs, padding: int) -> list[Pair]:
+    """Samples that two ranks both have, if chance is ruled out: a shuffle would put some true twins on one rank."""
+    owners: dict[tuple[float, ...], tuple[int, int]] = {}
+    shared = []
+    for rank, epoch in epochs.items():
+        samples = list(zip(*epoch.rows, strict=True))
+        if len(set(samples)) < len(samples):
+            return []
+        shared += [(owners[sample], (rank, position)) for position, sample in enumerate(samples) if sample in owners]
+        owners |= {sample: (rank, position) for position, sample in enumerate(samples)}
+    return shared if (1 - 1 / len(epochs)) ** max(len(shared) - padding, 0) < _CHANCE else []
+
+
+def _is_same_data(epochs: Epochs, shared: list[Pair]) -> bool:
+    """Whether some part of the samples, such as the label, agrees at every shared index without being constant."""
+    for column in range(min(len(epoch.rows) for epoch in epochs.values())):
+        pairs = [tuple(epochs[rank].rows[column][position] for rank, position in pair) for pair in shared]
+        varies = len(set(next(iter(epochs.values())).rows[column])) > 1
+        if varies and all(math.isclose(one, other, rel_tol=1e-6) for one, other in pairs):
+            return True
+    return False
+
+
+def _stale(history: History) -> Finding | None:
+    stale: dict[int, list[Epoch]] = {}
+    for rank, record in enumerate(history.ranks):
+        loaders: dict[tuple[Meeting, int], list[Epoch]] = {}
+        for epoch in record.epochs:
+            loaders.setdefault((epoch.model, epoch.loader), []).append(epoch)
+        if repeating := next(filter(_repeats, loaders.values()), None):
+            stale[rank] = repeating
+    if not stale:
+        return None
+    epoch = stale[min(stale)][0]
+    if epoch.settings:
+        why = f"Its DistributedSampler shuffles by seed and epoch, and stayed at {_settings(epoch, 'epoch')}."
+        fix = "Tell the sampler of each new epoch:\n    for epoch in range(epochs):\n        sampler.set_epoch(epoch)"
+    else:
+        why = f"Its {epoch.sampler} starts from the same random state each time."
+        fix = "Seed once, before the first epoch, or add the epoch to the seed. With a DistributedSampler, set_epoch."
+    return _finding(history, "stale-shuffle", sorted(stale), epoch, "get the same order in every epoch", why, fix)
+
+
+def _repeats(epochs: list[Epoch]) -> bool:
+    first, length = epochs[0], min(len(epoch.indices) for epoch in epochs)
+    if len(epochs) < 2 or not first.shuffled or len({epoch.indices[:length] for epoch in epochs}) > 1:
+        return False
+    if len({epoch.dataset for epoch in epochs}) > 1 and len({epoch.batches[:1] for epoch in epochs}) > 1:
+        return False  # one order over new data each time
+    return len({e.settings for e in epochs}) == 1 and length > 1 if first.settings else length >= _NO_COINCIDENCE
+
+
+def _settings(epoch: Epoch, *names: str) -> str:
+    return ", ".join(f"{name}={value}" for name, value in epoch.settings if name in names)
+
+
+def _finding(history: History, kind: str, ranks: list[int], epoch: Epoch, what: str, why: str, fix: str) -> Finding:
+    stacks: list[tuple[Location, ...]] = [history.ranks[ranks[0]].at(site) for site in epoch.sites]
+    loader = next((stack for stack in stacks[-2:] if stack), ())
+    what = what if len(ranks) > 1 else what.replace(" ", "s ", 1)
+    message = (
+        f"{wording.sentence(name_ranks(ranks))} {what} from the loader{wording.at(loader)}.{wording.quote(loader)}"
+    )
+    return Finding(kind, "error", f"{message}\n{why}", fix, (), tuple(ranks), wording.locations(stacks))

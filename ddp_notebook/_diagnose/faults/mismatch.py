@@ -1,0 +1,234 @@
+"""`collective-mismatch`: ranks that disagree on a collective, wait in a ring, or wait for one that has left."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.state import ledger, waiting
+from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._findings import Finding, Location, name_ranks
+from ddp_notebook._protocol.events import RETURN, Called, Meeting
+
+_AGREE = "    dist.all_reduce(stop, op=dist.ReduceOp.MAX)"
+_ORIGINS = {
+    "gradients": "DDP averages gradients in backward",
+    "buffers": "DDP syncs buffers in forward",
+    "setup": "DDP's constructor",
+    "buckets": "DDP regroups its buckets in forward",
+    "join": "Join stands in for a step",
+}
+
+
+@dataclass(frozen=True)
+class Parting:
+    how: Literal["clash", "left", "ring"]
+    meeting: Meeting
+    calls: Mapping[int, Called]
+    left: tuple[int, ...] = ()
+
+    @property
+    def involved(self) -> frozenset[int]:
+        return frozenset(self.calls)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it came before, and so explains, any failure of the ranks in it."""
+        return self.how == "clash"
+
+
+def parting(history: History, *, final: bool) -> Parting | None:
+    """Where the ranks went separate ways, if that is proven. With `final`, no more will be heard from them."""
+    book = history.ledger
+    if book.clash:
+        return Parting("clash", book.clash, book.open[book.clash])
+    stuck = waiting.stuck(history, trust_threads=not final)
+    if deserted := _deserted(history, set(stuck.values())):
+        return deserted
+    calls = {rank: call for rank, meeting in stuck.items() if (call := waiting.call_at(history, rank, meeting))}
+    if returned := tuple(rank for rank, call in calls.items() if call.primitive == RETURN):
+        waiters = {rank: call for rank, call in calls.items() if rank not in returned}
+        return Parting("left", stuck[min(waiters)], waiters, returned) if waiters else None
+    return Parting("ring", stuck[min(calls)], calls) if calls else None
+
+
+def _deserted(history: History, waited_at: set[Meeting]) -> Parting | None:
+    """The first collective that a rank entered and a peer left without."""
+    records = history.ranks
+    cut_off = {rank for rank, record in enumerate(records) if record.failure and record.failure.disconnected}
+    if not cut_off and not any(record.has_left for record in records):
+        return None
+    for meeting, calls in history.ledger.open.items():
+        is_felt = meeting in waited_at or any(records[rank].recent[-1] is calls[rank] for rank in cut_off & set(calls))
+        # A message or a group that nobody waits for does no harm.
+        if not history.ledger.is_matchable(meeting[0]) or (meeting[0].startswith(("pair ", "new_")) and not is_felt):
+            continue
+        if not is_felt and all(_may_give_up(history, rank, call) for rank, call in calls.items()):
+            continue
+        absent = history.ledger.absent(meeting)
+        left = [rank for rank in absent if records[rank].has_left]
+        if left:
+            return Parting("left", meeting, calls, tuple(left))
+    return None
+
+
+def _may_give_up(history: History, rank: int, call: Called) -> bool:
+    return call.is_bounded or (call.channel, call.number) in history.ranks[rank].gave_up
+
+
+def explain(history: History, found: Parting) -> Finding:
+    disputed = _disputed_terms(found)
+    rows = {rank: _row(history, rank, found, disputed) for rank in found.calls}
+    if found.how == "left":
+        odd = list(found.left)
+        some = next(iter(found.calls.values()))
+        headline = (
+            f"{wording.sentence(name_ranks(odd))} finished, while "
+            f"{wording.subject(list(found.calls), 'still waits', 'still wait')} in {some.operation} "
+            f"({_position(found.meeting)})"
+        )
+        rows |= dict.fromkeys(odd, ("finished", "", "", ""))
+    else:
+        views = {rank: _view(call, found) for rank, call in found.calls.items()}
+        odd = _odd_ranks(found, views)
+        headline = _headline(found, odd)
+    stacks = [_frames(history, rank, found) for rank in (*odd, *found.calls)]
+    return Finding(
+        "collective-mismatch",
+        "error",
+        f"{headline}\n\n{wording.table(rows)}{_last_agreed(history, found)}",
+        _fix(found, disputed),
+        ranks=tuple(odd),
+        locations=wording.locations(stacks),
+    )
+
+
+def _odd_ranks(found: Parting, views: Mapping[int, tuple[object, ...]]) -> list[int]:
+    if found.how == "clash" and (pair := ledger.miscounted(found.calls)):
+        return sorted(set(pair))
+    return wording.odd_ranks(views)
+
+
+def _view(call: Called, found: Parting) -> tuple[object, ...]:
+    if found.how == "ring":
+        return call.primitive, call.channel if not call.channel.startswith("pair ") else ""
+    return ledger.terms(call), call.shape if len(call.shape) > 1 else ()
+
+
+def _headline(found: Parting, odd: list[int]) -> str:
+    others = sorted(set(found.calls) - set(odd))
+    if found.how == "ring":
+        if others:
+            return f"Deadlock: {name_ranks(odd)} and {name_ranks(others)} wait for each other"
+        return f"Deadlock: {name_ranks(odd)} wait for each other" if len(odd) > 1 else f"Deadlock on {name_ranks(odd)}"
+    word = "Deadlock" if len({ledger.terms(call)[0] for call in found.calls.values()}) > 1 else "Mismatch"
+    who = f"{wording.subject(odd, 'disagrees', 'disagree')} with {name_ranks(others)}" if others else None
+    return f"{word} at {_position(found.meeting)}: {who or name_ranks(odd) + ' disagree'}"
+
+
+def _position(meeting: Meeting) -> str:
+    channel, number = meeting
+    if channel.startswith("pair "):
+        return "message {} from rank {} to rank {}".format(number, *ledger.ends(channel))
+    name = wording.group_name(channel)
+    if channel.startswith("new_group"):
+        return f"the making of a group of ranks {channel.rpartition('@')[2]}"
+    return f"collective {number} of the {'default group' if name == 'default' else f'group of {name}'}"
+
+
+def _disputed_terms(found: Parting) -> set[str] | None:
+    """None unless the ranks made one kind of collective, and so can only differ in its terms."""
+    if found.how != "clash" or len({ledger.terms(call)[0] for call in found.calls.values()}) > 1:
+        return None
+    parts = [set(call.terms.split(", ")) for call in found.calls.values()]
+    return set.union(*parts) - set.intersection(*parts)
+
+
+def _row(history: History, rank: int, found: Parting, disputed: set[str] | None) -> tuple[str, ...]:
+    call = found.calls[rank]
+    details = [call.operation, call.tensors]
+    if call.channel.startswith("pair "):
+        source, destination = ledger.ends(call.channel)
+        details.append(f"to rank {destination}" if rank == source else f"from rank {source}")
+    elif call.primitive == "new_group" or (found.how == "ring" and not call.channel.startswith(("default", "any "))):
+        details.append(f"of ranks {call.channel.rpartition('@')[2]}")
+    elif disputed is not None:
+        details += [term for term in call.terms.split(", ") if term in disputed and _is_option(term)]
+        details += [f"sends {list(call.sends)}, expects {list(call.receives)}"] if call.sends else []
+    made_by = f"in {call.library}" if call.library else ""
+    remark = _ORIGINS.get(call.origin) or (f"for {call.subject!r}" if call.subject else made_by)
+    return " ".join(filter(None, details)), *wording.line_cells(history.ranks[rank].at(call.site)), remark
+
+
+def _is_option(term: str) -> bool:
+    """A root or a reduction, which the description of the tensors does not show."""
+    return term.startswith("root") or term.isupper()
+
+
+def _last_agreed(history: History, found: Parting) -> str:
+    """The branch that parted the ranks lies after this line."""
+    rank, call = min(found.calls.items())
+    before = waiting.call_at(history, rank, (call.channel, call.number - 1))
+    if before is None or history.ledger.absent((before.channel, before.number)):
+        return ""
+    return f"\n\nThey were last together in {before.operation}{wording.at(history.ranks[rank].at(before.site))}."
+
+
+def _frames(history: History, rank: int, found: Parting) -> tuple[Location, ...]:
+    record = history.ranks[rank]
+    call = found.calls.get(rank) or (record.recent[-1] if record.recent else None)
+    return record.at(call.site) if call else ()
+
+
+def _fix(found: Parting, disputed: set[str] | None) -> str:
+    calls = list(found.calls.values())
+    primitives, origins = {call.primitive for call in calls}, {call.origin for call in calls}
+    if "new_group" in primitives:
+        return "Call new_group on every rank, members or not, with the same ranks and in the same order."
+    if found.how != "clash" and primitives <= {"send", "recv"}:
+        if found.how == "left":
+            return "Give every send a recv with the same tag on its peer, before that peer returns."
+        return (
+            "A blocking send or recv returns only when its peer makes the other half. Start one without waiting:\n"
+            "    sending = dist.isend(outgoing, right)\n    dist.recv(incoming, left)\n    sending.wait()"
+        )
+    libraries = {call.library for call in calls}
+    if disputed is not None and len(origins) == len(libraries) == 1:
+        return _fix_for_terms(calls[0], disputed)
+    if any(libraries):
+        return (
+            "A framework's methods make collectives of their own, as evaluate, save_checkpoint and log(sync_dist=True) "
+            "do. Call them on every rank, outside any branch on the rank; the framework lets only one rank write. Give "
+            "every rank the same number of batches, and let callbacks decide together when to stop:\n" + _AGREE
+        )
+    if "buffers" in origins and "gradients" not in origins:
+        return (
+            "Every rank must run forward through the DDP wrapper equally often. To evaluate on one rank alone, "
+            "call model.module(batch); if ranks have different numbers of batches, even them out."
+        )
+    if origins & {"gradients", "buckets"}:
+        return (
+            "Every rank must take the same number of steps, with the same collectives between them. Keep collectives "
+            "out of one-rank branches, and decide together when to stop or skip:\n"
+            f"{_AGREE}\n"
+            "For uneven data, use a DistributedSampler, or train inside `with model.join():`."
+        )
+    return (
+        "Every rank of a group must make the same collectives in the same order. Move the call out of the branch "
+        "or loop that only some ranks take, and keep only the printing or saving inside it."
+    )
+
+
+def _fix_for_terms(call: Called, disputed: set[str]) -> str:
+    if any(map(_is_option, disputed)):
+        return "Pass the same src, dst and op on every rank."
+    if any(not term.endswith("elements") for term in disputed):
+        return "Give the tensor the same dtype on every rank, as in torch.tensor(values, dtype=torch.float32)."
+    if call.sends:
+        return "What a rank sends to a peer must be what that peer expects. Exchange the sizes first."
+    if call.origin != "user":
+        return "Ranks are running different DDP models here. Run the same models in the same order on every rank."
+    return (
+        "Give the tensor the same shape on every rank: agree on the largest size and pad to it, or send Python "
+        "objects, whose sizes may differ:\n    dist.all_gather_object(results, mine)"
+    )

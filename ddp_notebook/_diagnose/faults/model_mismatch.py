@@ -1,0 +1,54 @@
+"""`model-mismatch`: DDP pairs parameters and buffers by position, so every rank must list the same ones."""
+
+from collections.abc import Mapping
+
+from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._findings import Finding, name_ranks
+from ddp_notebook._protocol.events import Slot
+
+
+def find(history: History) -> list[Finding]:
+    for by_rank in history.wrapped.values():
+        slots = {rank: event.slots for rank, event in by_rank.items()}
+        if len(set(slots.values())) == 1:
+            continue
+        odd = wording.odd_ranks(slots)
+        stacks = [history.ranks[rank].at(by_rank[rank].site) for rank in odd]
+        difference, rows, fix = _difference(slots)
+        message = (
+            f"The model that DDP wraps{wording.at(stacks[0])} differs on {name_ranks(odd)}: {difference}.\n"
+            f"DDP pairs parameters and buffers by their position, not by their name.\n\n{wording.table(rows)}"
+        )
+        return [Finding("model-mismatch", "error", message, fix, (), tuple(odd), wording.locations(stacks))]
+    return []
+
+
+def _difference(slots: Mapping[int, tuple[Slot, ...]]) -> tuple[str, dict[int, tuple[str, ...]], str]:
+    """What differs, each rank's side of it, and the fix."""
+    models = [{slot.name: slot for slot in model} for model in wording.sides(slots)]
+    names = list(dict.fromkeys(name for model in models for name in model))
+    if partial := [name for name in names if not all(name in model for model in models)]:
+        return (
+            f"not every rank has {wording.listing(partial)}",
+            {rank: (f"has {_listed(own, partial, '{0.name}') or 'none of them'}",) for rank, own in slots.items()},
+            "Build the same layers on every rank, outside any branch on the rank, before wrapping.",
+        )
+    if unlike := [name for name in names if len({model[name] for model in models}) > 1]:
+        return (
+            f"the shape, dtype or requires_grad of {wording.listing(unlike)}",
+            {rank: (_listed(own, unlike, "{0.role} {0.name} {0.tensor}"),) for rank, own in slots.items()},
+            "Work out sizes, such as a vocabulary or a number of classes, from the whole data set and not from a "
+            "rank's shard, and freeze the same parameters on every rank.",
+        )
+    moved = [column[0] for column in zip(*models, strict=True) if len(set(column)) > 1]
+    return (
+        f"{wording.listing(moved)} are registered in a different order",
+        {rank: (_listed(own, moved, "{0.name}"),) for rank, own in slots.items()},
+        "Register them in one order on every rank. A set's order differs between processes: use sorted(names).",
+    )
+
+
+def _listed(slots: tuple[Slot, ...], names: list[str], form: str) -> str:
+    wanted = set(names)
+    return wording.listing([form.format(slot) for slot in slots if slot.name in wanted])

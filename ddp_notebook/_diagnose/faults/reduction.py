@@ -1,0 +1,92 @@
+"""`unused-parameter` and `marked-ready-twice`: DDP waits for exactly one gradient for each parameter."""
+
+import re
+
+from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._findings import Finding, name_ranks
+from ddp_notebook._protocol.events import Failure, Unused, members
+
+TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
+UNFINISHED = re.compile(r"Expected to have finished reduction|has parameters that were not used in producing")
+_TWO_GRADIENTS = (
+    "got two gradients for one forward pass",
+    "DDP reduces each parameter once. A second gradient comes from a layer that runs under several reentrant "
+    "checkpoints, from a second backward call, or from using the parameter outside forward.",
+    "Use checkpoint(..., use_reentrant=False), and add the losses up for a single backward call. If the graph is the "
+    "same in every step, DistributedDataParallel(model, static_graph=True) also works.",
+)
+_TAKEN_FOR_UNUSED = (
+    "was marked ready as unused, and then got a gradient",
+    "With find_unused_parameters=True, DDP counts only what leads to forward's outputs. It misses a parameter that "
+    "the loss uses outside forward, or that sits in a reentrant checkpoint.",
+    "Use the parameter inside forward and return the result, use checkpoint(..., use_reentrant=False), or turn "
+    "find_unused_parameters off.",
+)
+
+
+def is_reducers_error(failure: Failure) -> bool:
+    return bool(TWICE.search(failure.message) or UNFINISHED.search(failure.message))
+
+
+def find(history: History) -> list[Finding]:
+    return _ready_twice(history) or _unused(history)
+
+
+def _ready_twice(history: History) -> list[Finding]:
+    """A second gradient is only a fault where DDP objects: with static_graph it does not."""
+    twice = {
+        rank: record.ready_twice
+        for rank, record in enumerate(history.ranks)
+        if record.ready_twice and record.failure and TWICE.search(record.failure.message)
+    }
+    if not twice:
+        return []
+    stacks = [history.ranks[rank].at(event.site) for rank, event in twice.items()]
+    names = list(dict.fromkeys(name for event in twice.values() for name in event.names))
+    what, why, fix = _TAKEN_FOR_UNUSED if all(event.taken_for_unused for event in twice.values()) else _TWO_GRADIENTS
+    where = f"on {name_ranks(twice)}{wording.at(stacks[0])}.{wording.quote(stacks[0])}"
+    message = f"{wording.listing(names)} {what} {where}\n{why}"
+    return [Finding("marked-ready-twice", "error", message, fix, (), tuple(twice), wording.locations(stacks))]
+
+
+def _unused(history: History) -> list[Finding]:
+    events = [(rank, e) for rank, record in enumerate(history.ranks) for e in record.unused.values() if e.names]
+    if not events:
+        return []
+    first = min((event for _, event in events), key=lambda event: event.step)
+    by_rank = {rank: event for rank, event in events if (event.model, event.step) == (first.model, first.step)}
+    stacks = [history.ranks[rank].at(event.site) for rank, event in by_rank.items()]
+    names = list(dict.fromkeys(name for event in by_rank.values() for name in event.names))
+    rows = {r: (wording.listing(by_rank[r].names) if r in by_rank else "none seen",) for r in members(first.model[0])}
+    differs = len(set(rows.values())) > 1
+    made = f"\nThe layer is made{wording.at(first.definitions)}.{wording.quote(first.definitions)}"
+    made = made if first.definitions else ""
+    return [
+        Finding(
+            "unused-parameter",
+            "error",
+            f"{wording.listing(names)} got no gradient in step {first.step} on {name_ranks(by_rank)}"
+            f"{wording.at(stacks[0])}.{made}\n"
+            "DDP waits for every parameter, so this step's gradients are not averaged, and the next forward pass "
+            "fails or hangs." + (f" Unused parameters by rank:\n\n{wording.table(rows)}" if differs else ""),
+            _fix(first, differs),
+            ranks=tuple(by_rank),
+            locations=wording.locations([*stacks[:4], *([place] for place in first.definitions)]),
+        )
+    ]
+
+
+def _fix(event: Unused, differs: bool) -> str:
+    if event.frozen:
+        return "They were frozen after DDP took them. Call requires_grad_(False) before wrapping the model."
+    search = (
+        "let DDP look for them in every step:\n    DistributedDataParallel(model, find_unused_parameters=True)\n"
+        'In Lightning that is strategy="ddp_find_unused_parameters_true"; in Hugging Face, '
+        "ddp_find_unused_parameters=True."
+    )
+    if differs or event.step > 1:
+        return f"Use them in every step's loss, or {search}"
+    return (
+        f"Remove the layer, or freeze it with requires_grad_(False) before wrapping. If it is used at times, {search}"
+    )

@@ -1,0 +1,85 @@
+"""Turns what the ranks have said into the `Rank`s of a result."""
+
+from ddp_notebook._diagnose.faults import mismatch, stall, wording
+from ddp_notebook._diagnose.state.history import History, RankHistory
+from ddp_notebook._findings import name_ranks
+from ddp_notebook._protocol.events import Meeting
+from ddp_notebook._results.trial import Collective, Rank, RankState, Stack
+
+_BEATS_TO_SHOW_A_WAIT = 2
+
+
+def ranks(history: History, *, final: bool) -> list[Rank]:
+    """Without what only the caller knows: node, seconds, log and value."""
+    parting = mismatch.parting(history, final=final)
+    parted = {(call.channel, call.number) for call in parting.calls.values()} if parting else set()
+    awaited = stall.awaited(history, _BEATS_TO_SHOW_A_WAIT)
+    activities = {id(absent): _waiting_for(history, absent) for absent in {id(a): a for a in awaited.values()}.values()}
+    return [
+        _rank(rank, record, activities[id(awaited[rank])] if rank in awaited else "", parted)
+        for rank, record in enumerate(history.ranks)
+    ]
+
+
+def notes(history: History) -> tuple[str, ...]:
+    died = {
+        f"A thread of rank {rank} died of {entry.failure.type}: {entry.failure.message[:200]}": None
+        for rank, record in enumerate(history.ranks[:16])
+        for entry in record.raised[:2]
+        if entry.phase == "thread"
+    }
+    return (*history.notes, *died)
+
+
+def _waiting_for(history: History, absent: list[int]) -> str:
+    return f"waiting for {name_ranks(absent)}{wording.at(stall.position(history.ranks[absent[0]]))}" if absent else ""
+
+
+def _rank(rank: int, record: RankHistory, activity: str, parted: set[Meeting]) -> Rank:
+    state = _state(record, bool(activity))
+    frames = record.failure.frames[::-1] if record.failure else stall.position(record)
+    if record.exited and record.exited.last and record.has_died:
+        frames = record.exited.last.users[::-1]
+    return Rank(
+        rank,
+        state,
+        record.device,
+        exit_code=record.exited.code if record.exited else None,
+        memory=record.beat.memory,
+        gpu_memory=record.beat.gpu_memory,
+        location=frames[0] if frames and state != "finished" else None,
+        activity=activity if state in ("waiting", "stopped") else "",
+        stacks=tuple(Stack(t.name, t.frames) for t in (*(record.threads or ()), *(record.workers or ())) if t.frames),
+        collectives=tuple(
+            Collective(
+                wording.group_name(call.channel),
+                call.number,
+                call.operation,
+                call.tensors,
+                next(iter(record.at(call.site)), None),
+                (call.channel, call.number) in parted,
+            )
+            for call in record.recent
+        ),
+        steps=tuple(record.timings.points),
+        profile=record.profile.table if record.profile else "",
+        trace=record.profile.trace if record.profile else "",
+        value_summary=record.returned.summary if record.returned else "",
+        steps_taken=record.steps,
+    )
+
+
+def _state(record: RankHistory, is_waiting: bool) -> RankState:
+    if record.debugging:
+        return "debugging"
+    if record.failure:
+        return "failed"
+    if record.has_died:
+        return "killed"
+    if record.is_outlasted:
+        return "finished"
+    if record.interrupted:
+        return "stopped"
+    if record.returned or record.exited:
+        return "finished"
+    return "waiting" if is_waiting else "running" if record.device else "starting"

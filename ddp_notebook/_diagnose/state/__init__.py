@@ -1,0 +1,1 @@
+"""What the ranks have said, as far as several faults need it."""

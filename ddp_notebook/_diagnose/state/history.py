@@ -1,0 +1,216 @@
+"""All that the ranks have said that still matters. It does not grow with the length of a run."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ddp_notebook._diagnose.state.ledger import Ledger
+from ddp_notebook._diagnose.state.pace import Pace
+from ddp_notebook._diagnose.state.replicas import Replicas
+from ddp_notebook._diagnose.state.timings import Timings
+from ddp_notebook._findings import Finding, Location
+from ddp_notebook._protocol import events
+from ddp_notebook._protocol.events import Meeting
+
+_RECENT_CALLS = 12
+_MAX_KEPT = 64  # of each sort of thing that a program could make without end
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the caller of a trial gave, as far as a diagnosis depends on it."""
+
+    steps: int | None = None
+    is_script: bool = False
+    torch_seed: int | None = None  # that every rank started from
+    is_callers_seed: bool = False  # and not one given as `seed=`
+    frames: tuple[Location, ...] = ()  # of the call
+
+
+@dataclass
+class RankHistory:
+    device: str = ""  # empty until the user's code starts
+    sites: dict[int, tuple[Location, ...]] = field(default_factory=dict)
+    beat: events.Beat = field(default_factory=lambda: events.Beat(0))
+    steady_beats: int = 0  # in a row, with no collective entered in between
+    calls: int = 0
+    recent: collections.deque[events.Called] = field(default_factory=lambda: collections.deque(maxlen=_RECENT_CALLS))
+    threads: tuple[events.Thread, ...] | None = None
+    workers: tuple[events.Thread, ...] | None = None
+    raised: list[events.Raised] = field(default_factory=list)
+    failed_as: int = 0  # its place in the order in which failures were heard of
+    returned: events.Returned | None = None
+    exited: events.Exited | None = None
+    interrupted: bool = False
+    debugging: bool = False
+    unused: dict[Meeting, events.Unused] = field(default_factory=dict)
+    ready_twice: events.ReadyTwice | None = None
+    non_finite: list[events.NonFinite] = field(default_factory=list)
+    epochs: list[events.Epoch] = field(default_factory=list)
+    found: list[Finding] = field(default_factory=list)
+    profile: events.Profiled | None = None
+    timings: Timings = field(default_factory=Timings)
+    pace: Pace = field(default_factory=Pace)
+    counted: int = 0
+    has_sufficed: bool = False  # it was ended after its `steps`, or needed a rank that was
+    is_outlasted: bool = False  # the latter
+    idle: list[events.Idle] = field(default_factory=list)
+    alone: events.Alone | None = None
+    gave_up: collections.deque[Meeting] = field(default_factory=lambda: collections.deque(maxlen=_MAX_KEPT))
+    is_silent: bool = False  # it did not answer when it was asked for its stacks
+    is_cut_short: bool = False  # its recording lacks its end
+
+    @property
+    def steps(self) -> int:
+        """Recordings of version 1 only timed their steps."""
+        return self.counted or self.timings.steps
+
+    @property
+    def failure(self) -> events.Failure | None:
+        """The exception that ended the user's code."""
+        return next((entry.failure for entry in self.raised if entry.phase in ("load", "run", "return")), None)
+
+    @property
+    def has_left(self) -> bool:
+        """It ended well by itself, and will join no more collectives."""
+        is_unproven = self.interrupted or self.has_sufficed or self.is_cut_short
+        return self.exited is not None and self.exited.code == 0 and not is_unproven
+
+    @property
+    def has_died(self) -> bool:
+        """It ended badly with no exception to show, and not because it was told to."""
+        is_ours = self.interrupted or self.has_sufficed
+        return self.exited is not None and self.exited.code != 0 and not is_ours and self.failure is None
+
+    def at(self, site: int) -> tuple[Location, ...]:
+        """The user's frames at `site`, innermost first."""
+        return self.sites.get(site, ())[::-1]
+
+
+class History:
+    def __init__(self, size: int, asked: Asked | None = None) -> None:
+        self.asked = asked or Asked()
+        self.ranks = [RankHistory() for _ in range(size)]
+        self.ledger = Ledger(self._frames)
+        self.replicas = Replicas()
+        self.wrapped: dict[Meeting, dict[int, events.Wrapped]] = {}
+        self.notes: dict[str, None] = {}
+        self.unwatched: dict[str, None] = {}
+        self.wanted: events.WantsRanks | None = None
+        self.is_frozen = False
+        self._failures = 0
+
+    def freeze(self) -> None:
+        """Call it before stopping the ranks. What they do from then on is our doing, and no evidence."""
+        self.is_frozen = True
+        for record in self.ranks:
+            record.interrupted |= record.exited is None and record.failure is None and not record.has_sufficed
+
+    def add(self, rank: int, event: events.Event) -> None:
+        record = self.ranks[rank]
+        match event:
+            case events.Called() | events.Beat() | events.Stacks() | events.Unused() if self.is_frozen:
+                pass
+            case events.Called() | events.Raised() | events.Weights() | events.Unused() if record.has_sufficed:
+                pass
+            case events.Called():
+                record.calls, record.steady_beats = record.calls + 1, 0
+                record.recent.append(event)
+                record.pace.mark()
+                self.ledger.enter(rank, event)
+            case events.Counted():
+                record.counted = event.steps
+                record.pace.mark(ends_a_step=True)
+            case events.Weights() | events.Tracked():
+                self.replicas.add(rank, event)
+            case events.Stepped():
+                record.timings.add(event)
+            case events.Beat():
+                record.steady_beats = record.steady_beats + 1 if event.blocked == record.beat.blocked else 1
+                record.pace.beat()
+                if event.batches != record.beat.batches:
+                    record.pace.mark()
+                record.beat = dataclasses.replace(event, blocked=None) if record.has_sufficed else event
+            case events.Site():
+                record.sites[event.id] = event.frames
+            case events.Stacks(of_workers=True):
+                record.workers = event.threads
+            case events.Stacks():
+                record.threads, record.is_silent = event.threads, event.is_dumped
+            case events.Unused():
+                record.unused[event.model] = event
+            case events.Wrapped():
+                self._add_model(rank, event)
+            case events.Note():
+                self.notes[event.text] = None
+                self.unwatched.update({event.text: None} if event.unwatched else {})
+            case events.WantsRanks():
+                self.wanted = event
+            case _:
+                self._add_rare(record, event)
+
+    def _add_rare(self, record: RankHistory, event: events.Event) -> None:
+        match event:
+            case events.Started():
+                record.device = event.device
+            case events.Raised() if len(record.raised) < _MAX_KEPT or event.phase != "thread":
+                if not record.interrupted or event.phase == "cleanup":
+                    record.raised.append(event)
+                    self._note_failure(record, event.phase == "run")
+            case events.Exited():
+                record.exited, record.debugging = event, False
+                self._note_failure(record, record.has_died)
+            case events.Returned():
+                record.returned = event
+            case events.Interrupted():
+                record.interrupted = record.failure is None
+            case events.Debugging():
+                record.debugging = event.active
+            case events.ReadyTwice():
+                record.ready_twice = event
+            case events.NonFinite() if len(record.non_finite) < _MAX_KEPT:
+                record.non_finite.append(event)
+            case events.Epoch() if len(record.epochs) < _MAX_KEPT:
+                record.epochs.append(event)
+            case events.Found():
+                record.found.append(event.finding)
+            case events.Profiled():
+                record.profile = event
+            case events.Sufficed():
+                record.has_sufficed = True
+            case events.Idle() if len(record.idle) < _MAX_KEPT:
+                record.idle.append(event)
+            case events.Alone():
+                record.alone = event
+            case events.GaveUp():
+                record.gave_up.append(event.meeting)
+
+    def _note_failure(self, record: RankHistory, has_failed: bool) -> None:
+        if has_failed and not record.failed_as:
+            self._failures = record.failed_as = self._failures + 1
+
+    def _add_model(self, rank: int, event: events.Wrapped) -> None:
+        by_rank = self.wrapped.setdefault(event.model, {})
+        by_rank[rank] = event
+        if len(by_rank) == len(events.members(event.model[0])) and len({e.slots for e in by_rank.values()}) == 1:
+            del self.wrapped[event.model]
+
+    def _frames(self, rank: int, site: int) -> tuple[Location, ...]:
+        return self.ranks[rank].at(site)
+
+    def found(self) -> list[Finding]:
+        """The findings that ranks made themselves, each once."""
+        ranks: dict[Finding, list[int]] = {}
+        for record in self.ranks:
+            for finding in record.found:
+                ranks.setdefault(dataclasses.replace(finding, ranks=()), []).extend(finding.ranks)
+        return [dataclasses.replace(finding, ranks=tuple(these)) for finding, these in ranks.items()]
+
+    def failed_in_setup(self) -> bool:
+        """Whether a rank's last collective before it failed was one of DDP's constructor."""
+        return any(r.recent and r.recent[-1].origin == "setup" for r in self.ranks if r.failure or r.has_died)
+
+    def in_order_of_failure(self, ranks: Iterable[int]) -> list[int]:
+        """Earliest first: by collectives entered, which needs no clock, and then by when we heard."""
+        return sorted(ranks, key=lambda rank: (self.ranks[rank].calls, self.ranks[rank].failed_as))

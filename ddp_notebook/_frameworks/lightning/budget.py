@@ -1,0 +1,89 @@
+"""Ends `Trainer.fit` after a budget of steps, with a brief validation and one checkpoint."""
+
+import functools
+import importlib
+import os
+from typing import Any
+
+import wrapt
+
+from ddp_notebook._frameworks.base import BRIEF_BATCHES, Budget
+
+_UNDER_STEPS = "Pass steps=5 (--steps 5) to take five more steps, or "
+
+
+def install(budget: Budget) -> None:
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        wrapt.register_post_import_hook(functools.partial(_install, budget, package), f"{package}.trainer.trainer")
+
+
+def _install(budget: Budget, package: str, module: Any) -> None:
+    original = module.Trainer.fit
+
+    @functools.wraps(original)
+    def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        with budget.training(trainer, functools.partial(_idleness, trainer, budget)):
+            if budget.limit is None:
+                return original(trainer, *args, **kwargs)
+            _make_room(trainer, budget.limit)
+            ending = _ending(importlib.import_module(package), budget)
+            trainer.callbacks.append(ending)
+            try:
+                return original(trainer, *args, **kwargs)
+            finally:
+                trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback is not ending]
+
+    module.Trainer.fit = fit
+
+
+def _make_room(trainer: Any, steps: int) -> None:
+    loop = trainer.fit_loop
+    if trainer.global_step:
+        if loop.max_epochs not in (None, -1):
+            loop.max_epochs = max(loop.max_epochs, loop.epoch_progress.current.processed + steps + 1)
+        if trainer.max_steps != -1:  # Lightning counts the steps of every optimizer
+            room = steps * max(len(trainer.optimizers), 1)
+            loop.epoch_loop.max_steps = max(trainer.max_steps, trainer.global_step + room)
+    if trainer.limit_val_batches:
+        is_count = isinstance(trainer.limit_val_batches, int)
+        trainer.limit_val_batches = min(trainer.limit_val_batches, BRIEF_BATCHES) if is_count else BRIEF_BATCHES
+    # An earlier fit has counted the batches of its loaders, which it would use again.
+    loop.epoch_loop.val_loop._combined_loader = None
+
+
+def _ending(lightning: Any, budget: Budget) -> Any:
+    class EndAfterSteps(lightning.Callback):  # type: ignore[misc]
+        def on_train_batch_end(self, trainer: Any, *_: object) -> None:
+            if budget.is_spent:
+                trainer.should_stop = True
+                trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+                if trainer.check_val_every_n_epoch is not None:
+                    trainer.check_val_every_n_epoch = 1
+
+        def on_train_end(self, trainer: Any, *_: object) -> None:
+            """For a ModelCheckpoint whose turn would have come later."""
+            savers = [c for c in trainer.checkpoint_callbacks if getattr(c, "save_top_k", 0) and c.dirpath]
+            is_saved = any(saver._last_global_step_saved == trainer.global_step for saver in savers)
+            if budget.is_spent and savers and not is_saved:
+                name = f"trial-step={trainer.global_step}{savers[0].FILE_EXTENSION}"
+                trainer.save_checkpoint(os.path.join(savers[0].dirpath, name), savers[0].save_weights_only)
+
+    return EndAfterSteps()
+
+
+def _idleness(trainer: Any, budget: Budget) -> tuple[str, str]:
+    loop, way = trainer.fit_loop, _UNDER_STEPS if budget.limit is None and trainer.global_step else "To go on, "
+    if not trainer.limit_train_batches:
+        return "Its limit_train_batches is 0.", "Raise limit_train_batches."
+    if not trainer.num_training_batches:
+        return "Its training loader has no batch.", "Check the data set's length, and drop_last with the batch size."
+    if 0 <= trainer.max_steps <= trainer.global_step:
+        return f"It has already reached max_steps={trainer.max_steps}.", f"{way}build a Trainer with a larger one."
+    if loop.max_epochs is not None and 0 <= loop.max_epochs <= loop.epoch_progress.current.processed:
+        why = f"It has already reached max_epochs={loop.max_epochs}."
+        if loop.epoch_loop.batch_progress.total.ready or not loop.max_epochs:
+            return why, f"{way}raise the limit:\n    trainer.fit_loop.max_epochs += 1"
+    return (
+        "Its loader gave no batch, or no optimizer was stepped for one.",
+        "Check that the data is there, and that configure_optimizers returns an optimizer.",
+    )

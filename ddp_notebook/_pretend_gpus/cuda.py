@@ -1,0 +1,77 @@
+"""What `torch.cuda` tells the user's code during a rehearsal. Libraries still get the truth."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import torch
+
+from ddp_notebook._data_parallel import lines
+
+if TYPE_CHECKING:
+    from ddp_notebook._pretend_gpus.pretend import PretendGpus
+
+_WRAPPERS = frozenset({"DataParallel", "data_parallel"})
+
+
+@contextlib.contextmanager
+def answering_for(gpus: "PretendGpus") -> Iterator[None]:
+    def set_device(device: Any) -> None:
+        gpus.current = gpus.resolve(device) or 0
+
+    def about_to_wrap() -> bool:
+        # `if torch.cuda.device_count() > 1: model = DataParallel(model)` should wrap, while code that picks
+        # NCCL or a Lightning accelerator by the same question must not be sent to GPUs that are not there.
+        return gpus.in_replica or any(
+            lines.is_users(frame) and _WRAPPERS & set(frame.f_code.co_names) for frame in lines.stack()
+        )
+
+    def for_users(real: Any, pretend: Callable[..., Any], when: Callable[[], bool] = lambda: True) -> Any:
+        def answer(*args: Any, **kwargs: Any) -> Any:
+            asked_by_user = lines.is_users(next(lines.stack()))
+            return (pretend if asked_by_user and when() else real)(*args, **kwargs)
+
+        return answer
+
+    cuda = torch.cuda
+    answers = {
+        "is_available": for_users(cuda.is_available, lambda: True, about_to_wrap),
+        "device_count": for_users(cuda.device_count, lambda: gpus.count, about_to_wrap),
+        "current_device": for_users(cuda.current_device, lambda: gpus.current),
+        "set_device": for_users(cuda.set_device, set_device),
+        "synchronize": for_users(cuda.synchronize, lambda device=None: None),
+        "get_device_name": for_users(cuda.get_device_name, lambda device=None: "pretend GPU"),
+    }
+    with mock.patch.multiple(cuda, **answers), mock.patch.object(torch, "Generator", _generator_on(gpus.real)):
+        yield
+
+
+def needs_real_cuda(error: BaseException) -> bool:
+    """Whether `error` says only that the rehearsal has no such GPU."""
+    signs = (
+        "not compiled with CUDA",
+        "CUDA enabled",
+        "no NVIDIA driver",
+        "No CUDA GPUs",
+        "invalid device ordinal",
+        "torch.cuda.",
+        "dummy base class",
+        "'CUDA' backend",
+        "ATen_cuda",
+        "linked with support for cuda",
+    )
+    return any(sign in str(error) for sign in signs)
+
+
+def _generator_on(real: torch.device) -> type:
+    original = torch.Generator
+
+    class Kind(type):
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, original)
+
+        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+            return original(device="cpu" if str(device) == "cpu" else real)
+
+    return Kind("Generator", (), {})

@@ -1,0 +1,252 @@
+"""Pretend GPUs: every tensor really lives on one device, and its memory carries the index of the GPU it stands for."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from ddp_notebook._data_parallel import lines
+from ddp_notebook._internals import torch_data_parallel as private
+from ddp_notebook._pretend_gpus import cuda, operations
+from ddp_notebook._pretend_gpus.gpus import Gpus
+from ddp_notebook._pretend_gpus.operations import Place, tensors_in
+
+_TAG = "_ddp_notebook_gpu"
+_QUERIES = frozenset({"get:device", "get:is_cuda", "get:is_cpu", "get_device"})
+_UNTOUCHED = frozenset({"untyped_storage", "dim", "size", "get:shape", "get:ndim", "get:dtype", "set:data", "set:grad"})
+
+
+class PretendGpus(Gpus, TorchFunctionMode):
+    def __init__(self, count: int, real: torch.device) -> None:
+        Gpus.__init__(self, count)
+        self.real = torch.device("cuda", real.index or 0) if real.type == "cuda" else torch.device("cpu")
+        self.current = 0  # what a bare "cuda" means
+        self.in_replica = False
+        self._seeds = random.Random(torch.initial_seed())
+        self._tagged_any = real.type == "cuda"
+
+    def place(self, tensor: torch.Tensor) -> Place:
+        memory = private.memory_of(tensor)
+        untagged = 0 if self.real.type == "cuda" and memory.device.type == "cuda" else None
+        return getattr(memory, _TAG, untagged)
+
+    def put(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        if self.place(tensor) == place:
+            return tensor
+        return self._tag(_copy(tensor, "cpu" if place is None else self.real), place)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with (
+            private.copy_primitives(self._scatter, self._gather, self._broadcast),
+            private.backward_inside(self),
+            cuda.answering_for(self),
+            _scripts_as_operations(),
+            torch.compiler.set_stance("force_eager"),  # compiled code would hide its operations from the mode
+            self,
+        ):
+            yield
+
+    def build(self, parallel: Any, module: nn.Module, device_ids: Any, output_device: Any, dim: int) -> None:
+        nn.Module.__init__(parallel)
+        parallel.module, parallel.dim = module, dim
+        parallel.device_ids = [self.resolve(device) or 0 for device in device_ids or range(self.count)]
+        parallel.output_device = parallel.device_ids[0] if output_device is None else self.resolve(output_device)
+
+    def prepare(self, parallel: Any) -> None:
+        if not parallel.device_ids:  # it was built in a notebook that has no GPU
+            parallel.device_ids, parallel.output_device, parallel.dim = list(range(self.count)), 0, 0
+        parallel.src_device_obj = self.real
+
+    def apply(self, parallel: Any, replicas: Sequence[Callable[..., Any]], inputs: Any, kwargs: Any) -> list[Any]:
+        """One replica after another, so that every run finds the same."""
+        outputs, outside = list[Any](), self.current
+        self.in_replica = True
+        try:
+            for self.current, replica, args, named in zip(parallel.device_ids, replicas, inputs, kwargs, strict=False):
+                with self._own_random_numbers() if outputs else contextlib.nullcontext():
+                    outputs.append(replica(*(args if isinstance(args, (list, tuple)) else (args,)), **named))
+        finally:
+            self.current, self.in_replica = outside, False
+        return outputs
+
+    def resolve(self, device: Any) -> Place:
+        if isinstance(device, int):
+            return device
+        named = torch.device(device)
+        if named.type == "cuda":
+            return self.current if named.index is None else named.index
+        return named.index  # a library names a pretend GPU as `cpu:1`; see `_answer`
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operations.name_of(func), kwargs or {}
+        if name in _UNTOUCHED:
+            return func(*args, **kwargs)
+        if name in _QUERIES or (name == "type" and len(args) == 1 and not kwargs):
+            return self._answer(name, args[0], func(*args))
+        if name in ("device", "_parse_to"):
+            return func(*(f"cuda:{a}" if type(a) is int and n == 0 else a for n, a in enumerate(args)), **kwargs)
+        if name in ("to", "cuda", "cpu", "type", "type_as"):
+            return self._move(name, func, args, kwargs)
+        device = kwargs.get("device")
+        if device is not None and not _is_meta(device):
+            place = self.resolve(device)
+            made = func(*args, **kwargs | {"device": "cpu" if place is None else self.real})
+            return self._land(made, place, (args, kwargs)) if isinstance(made, torch.Tensor) else made
+        result = func(*args, **kwargs)
+        if self._tagged_any and name not in operations.FACTORIES:
+            self._inherit(name, args, kwargs, result)
+        return result
+
+    @contextlib.contextmanager
+    def _own_random_numbers(self) -> Iterator[None]:
+        """Each GPU has a generator. With one for all, the replicas would draw the very masks that one device draws."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._seeds.getrandbits(32))
+            yield
+
+    def _inherit(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        results = list(tensors_in(result))
+        if not results or (name in operations.MOVES and not (args and isinstance(args[0], torch.Tensor))):
+            return
+        inputs = list(tensors_in((args, kwargs)))
+        follows_first = name.startswith("new") or name.endswith("_like") or name in ("__getitem__", "get:grad")
+        places = (self.place(tensor) for tensor in (inputs[:1] if follows_first else inputs))
+        place = next((place for place in places if place is not None), None)
+        if place is None:
+            return
+        # cuDNN moves an RNN's weights into a new block, and returns that.
+        known = set() if name == "_cudnn_rnn_flatten_weight" else {id(private.memory_of(tensor)) for tensor in inputs}
+        for tensor in results[:1] if name in operations.SECOND_RESULT_ON_CPU else results:
+            if id(private.memory_of(tensor)) not in known:
+                self._tag(tensor, place)
+
+    def _move(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensor, *rest = args
+        given: Any = (
+            rest[0]
+            if rest
+            else next((kwargs[k] for k in ("device", "other", "dtype") if kwargs.get(k) is not None), None)
+        )
+        if isinstance(given, torch.dtype) and kwargs.get("device") is not None:
+            given = kwargs["device"]
+        if _is_meta(given):
+            return func(*args, **kwargs)
+        place = self.place(tensor)
+        if name in ("cuda", "cpu"):
+            return self.put(tensor, None if name == "cpu" else self.resolve("cuda" if given is None else given))
+        if isinstance(given, torch.Tensor):
+            place = self.place(given)
+        elif name == "type" and not isinstance(given, torch.dtype):
+            legacy = given if isinstance(given, str) else f"{given.__module__}.{given.__name__}"
+            place = (self.current if place is None else place) if ".cuda." in legacy else None
+            args, kwargs = (tensor, legacy if self.real.type == "cuda" else legacy.replace(".cuda.", ".")), {}
+        elif isinstance(given, (str, int, torch.device)):
+            place = self.resolve(given)
+            real = "cpu" if place is None else self.real
+            args, kwargs = (
+                (args, kwargs | {"device": real}) if "device" in kwargs else ((tensor, real, *rest[1:]), kwargs)
+            )
+        return self._land(func(*args, **kwargs), place, tensor)
+
+    def _land(self, result: torch.Tensor, place: Place, inputs: Any) -> torch.Tensor:
+        """Where torch saw nothing to move and handed an input back, make the copy that real devices would."""
+        memory = private.memory_of(result)
+        if any(private.memory_of(tensor) is memory for tensor in tensors_in(inputs)):
+            return self.put(result, place)
+        return self._tag(result, place)
+
+    def _answer(self, name: str, tensor: torch.Tensor, truth: Any) -> Any:
+        """The user's code is told `cuda:1`. A library would call into CUDA on that, so it gets a name that is real."""
+        place = self.place(tensor) if self._tagged_any else None
+        if place is None:
+            return truth
+        if lines.is_users(next(lines.stack())):
+            legacy = truth if name != "type" or ".cuda." in truth else truth.replace("torch.", "torch.cuda.")
+            answers = {"get:device": torch.device("cuda", place), "get:is_cuda": True, "get:is_cpu": False}
+            return (answers | {"get_device": place}).get(name, legacy)
+        if name != "get:device" or not self.in_replica:
+            return truth
+        if self.real.type == "cpu":
+            return torch.device("cpu", place)
+        return torch.device("cuda") if place == self.current else truth
+
+    def _tag(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        self._tagged_any |= place is not None
+        setattr(private.memory_of(tensor), _TAG, place)
+        return tensor
+
+    def _scatter(self, gpus: Sequence[int], sizes: Any, dim: int, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        chunks = tensor.chunk(len(gpus), dim) if sizes is None else tensor.split(sizes, dim)
+        return tuple(self.put(chunk, gpu) for chunk, gpu in zip(chunks, gpus, strict=False))
+
+    def _gather(self, gpu: Any, dim: int, *tensors: torch.Tensor) -> torch.Tensor:
+        if any(self.place(tensor) is None for tensor in tensors):
+            raise AssertionError("Gather function not implemented for CPU tensors")
+        place = None if gpu is None else self.resolve(gpu)
+        scalars = dim == 0 and not any(tensor.dim() for tensor in tensors)
+        moved = [self.put(tensor, place) for tensor in tensors]
+        return torch.stack(moved) if scalars else torch.cat(moved, dim)
+
+    def _broadcast(
+        self, tensors: Sequence[torch.Tensor], gpus: Sequence[int], detach: bool
+    ) -> list[list[torch.Tensor]]:
+        """As in torch, the first replica shares the original's memory, so its writes in place stay."""
+        if not tensors:
+            return []
+        first = [tensor if detach else _copy(tensor, None) for tensor in tensors]
+        sources = [tensor.detach() if detach else tensor for tensor in tensors]
+        return [first, *([self._tag(_copy(t, self.real), gpu) for t in sources] for gpu in gpus[1:])]
+
+
+class _Copy(torch.autograd.Function):
+    """A copy on `device`, or with None an alias. Unlike torch's views, it passes sparse gradients."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: torch.Tensor, device: Any) -> torch.Tensor:
+        if device is None:
+            return tensor.detach()
+        return torch.empty_like(tensor, device=device).copy_(tensor)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.leaves_cpu = inputs[0].is_cpu and not output.is_cpu
+        ctx.leaves_gpu = output.is_cpu and not inputs[0].is_cpu
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient.cpu() if ctx.leaves_cpu else gradient.cuda() if ctx.leaves_gpu else gradient, None
+
+
+_copy: Callable[[torch.Tensor, Any], torch.Tensor] = _Copy.apply
+
+
+def _is_meta(device: Any) -> bool:
+    return isinstance(device, (str, torch.device)) and str(device) == "meta"
+
+
+@contextlib.contextmanager
+def _scripts_as_operations() -> Iterator[None]:
+    """TorchScript runs unseen by function modes, so its results would seem to be on the CPU."""
+
+    def visible(call: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(call)
+        def through_modes(*args: Any, **kwargs: Any) -> Any:
+            if torch.overrides.has_torch_function(args):
+                return handle_torch_function(through_modes, (), *args, **kwargs)
+            return call(*args, **kwargs)
+
+        return through_modes
+
+    with contextlib.ExitStack() as stack:
+        for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
+            stack.enter_context(mock.patch.object(kind, "__call__", visible(kind.__call__)))
+        yield

@@ -1,0 +1,182 @@
+"""Reports every collective, send, receive and `new_group` before the rank enters it."""
+
+import collections
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddp_notebook._code import frames
+from ddp_notebook._findings import spans
+from ddp_notebook._internals import torch_distributed
+from ddp_notebook._probes import callers, channels, seams, signatures
+from ddp_notebook._probes.models import Models
+from ddp_notebook._probes.waits import Waits
+from ddp_notebook._protocol import outbox
+from ddp_notebook._protocol.events import CROSSABLE, RETURN, Called, Failure, Meeting
+from ddp_notebook._protocol.events import channel as named_channel
+from ddp_notebook._stacks import failures
+
+PROBE = "collective"
+_Channel = tuple[str, tuple[int, ...]]  # its name and its members
+_MAX_BUCKETS = 4096
+_MAX_TAGS = 1024  # for each pair of ranks; some programs tag every message with its step
+_LONGEST_BOUNDED = 60_000  # milliseconds; a ring of waits is still a deadlock if it takes longer to time out
+
+
+class Collectives:
+    def __init__(self, waits: Waits, models: Models, round_: Callable[[], int]) -> None:
+        self._waits, self._models, self._round = waits, models, round_
+        self._order = threading.RLock()
+        self._tags: collections.Counter[str] = collections.Counter()
+        self._buckets: dict[object, signatures.Signature] = {}
+        self._exchanged = False
+        self._handled: tuple[int, Failure] | None = None
+
+    def install(self) -> None:
+        self._waits.install()
+        seams.wrap(torch_distributed.GROUP_CONSTRUCTOR, self._on_new_group)
+        for operator in signatures.OPERATORS:
+            torch_distributed.intercept(operator, functools.partial(self._on_operator, operator))
+
+    def saw_no_exchange(self) -> bool:
+        return seams.is_up(PROBE) and not self._exchanged
+
+    @contextlib.contextmanager
+    def after_returning(self, size: int) -> Iterator[None]:
+        """A rank that stands in for a script's own process waits here, where that process would have ended."""
+        meeting = channels.next_meeting(named_channel("spawned", spans(range(size))))
+        outbox.send(Called(*meeting, RETURN, RETURN, 0))
+        with self._waits.blocking_on(meeting):
+            yield
+
+    def _on_operator(self, operator: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+        with self._order:  # so that our numbers follow the order in which threads reach the backend
+            meeting = self._announce(operator, arguments)
+            if operator != "monitored_barrier_":
+                return proceed()
+        # The one operator that waits inside itself.
+        with self._waits.blocking_on(meeting, gives_up=_is_bounded(operator, arguments)):
+            return proceed()
+
+    @seams.guarded(PROBE)
+    def _announce(self, operator: str, arguments: dict[str, Any]) -> Meeting | None:
+        tensors = signatures.compared_tensors(operator, arguments)
+        if any(map(torch_distributed.is_traced, tensors)):
+            return None
+        channel = self._channel(operator, arguments)
+        if channel is None:
+            return None
+        caller = callers.innermost()
+        if operator == "allreduce_" and len(tensors) == 1 and torch_distributed.runs_the_engine(caller):
+            details = self._describe_bucket(arguments, tensors[0], channel[1])
+        else:
+            details = self._describe(operator, arguments, channel[1])
+        self._exchanged |= "barrier" not in operator and len(channel[1]) > 1
+        details["is_bounded"] = _is_bounded(operator, arguments)
+        meeting = channels.next_meeting(channel[0])
+        outbox.send(Called(*meeting, handling=self._handling(), **details))
+        self._waits.entered(meeting, caller)
+        return meeting
+
+    def _describe(self, operator: str, arguments: dict[str, Any], members: tuple[int, ...]) -> dict[str, Any]:
+        primitive, stack = signatures.OPERATORS[operator][0], callers.current()
+        origin = callers.origin(stack)
+        if origin == "user" and not torch_distributed.in_backward():
+            self._models.settle()
+        if callers.is_sharded(stack):
+            self._models.leave_out(
+                "FSDP shards the parameters, so the probes of replicas, gradients and data stood down for it."
+            )
+        crossable = origin == "user" and primitive in CROSSABLE
+        subject, is_from_loop = callers.subject(stack) if crossable else ("", False)
+        return {
+            "operation": callers.public_name(stack) or primitive,
+            "primitive": primitive,
+            "site": frames.site(stack),
+            "origin": origin,
+            "library": callers.library(stack) if origin == "user" else "",
+            "subject": subject,
+            "round": self._round() if is_from_loop else 0,
+            "statements": callers.statements(stack) if crossable else 0,
+            "branch": callers.branches(stack) if crossable else (),
+            **vars(signatures.signature(operator, arguments, members)),
+        }
+
+    def _describe_bucket(
+        self, arguments: dict[str, Any], bucket: torch.Tensor, members: tuple[int, ...]
+    ) -> dict[str, Any]:
+        """DDP makes the same all-reduces in every step, so each one's signature is worked out once."""
+        key = bucket.shape, bucket.dtype
+        if key not in self._buckets:
+            self._buckets[key] = signatures.signature("allreduce_", arguments, members)
+            if len(self._buckets) > _MAX_BUCKETS:
+                del self._buckets[next(iter(self._buckets))]
+        return {
+            "operation": "all_reduce",
+            "primitive": "all_reduce",
+            "site": callers.backward_site(),
+            "origin": "gradients",
+            "subject": self._models.reducing(),
+            **vars(self._buckets[key]),
+        }
+
+    def _channel(self, operator: str, arguments: dict[str, Any]) -> _Channel | None:
+        """None for what cannot be followed."""
+        try:
+            channel, members = channels.of_group(torch_distributed.unbox_group(arguments["process_group"]))
+        except (KeyError, ValueError):  # a group that was built by hand, and is unknown to torch.distributed
+            return None
+        if operator == "recv_any_source_":
+            return channels.of_any_source(channel), members
+        if operator not in ("send", "recv_"):
+            return channel, members
+        me, peer = dist.get_rank(), arguments.get("dst", arguments.get("src", -1))
+        if not 0 <= peer < len(members):
+            return None
+        ends = (me, members[peer]) if operator == "send" else (members[peer], me)
+        pair = channels.of_pair(channel, ends, arguments["tag"])
+        if not channels.is_counted(pair):
+            link = channels.of_pair(channel, ends, 0)
+            if self._tags[link] == _MAX_TAGS:
+                outbox.unwatched(f"Messages between two ranks are followed for their first {_MAX_TAGS} tags only.")
+                return None
+            self._tags[link] += 1
+        return pair, members
+
+    def _handling(self) -> Failure | None:
+        error = sys.exc_info()[1]
+        if not isinstance(error, Exception) or failures.is_disconnection(error):
+            return None
+        if self._handled is None or self._handled[0] != id(error):
+            self._handled = id(error), failures.describe(failures.unwind(error)[0])
+        return self._handled[1]
+
+    def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        meeting = self._announce_group(inspect.signature(original).bind(*args, **kwargs).arguments)
+        with self._waits.blocking_on(meeting):
+            return original(*args, **kwargs)
+
+    @seams.guarded(PROBE)
+    def _announce_group(self, arguments: dict[str, Any]) -> Meeting | None:
+        members = list(arguments["global_ranks_in_group"])
+        if not members:
+            channels.start_generation()
+            return None
+        if dist.get_rank() not in members:
+            return None
+        meeting = channels.next_meeting(channels.of_new_group(arguments["group_name"], members))
+        outbox.send(
+            Called(*meeting, "new_group", "new_group", frames.site(), terms=spans(members), handling=self._handling())
+        )
+        return meeting
+
+
+def _is_bounded(operator: str, arguments: dict[str, Any]) -> bool:
+    return operator == "monitored_barrier_" and 0 < arguments["timeout"] <= _LONGEST_BOUNDED

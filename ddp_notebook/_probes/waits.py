@@ -1,0 +1,111 @@
+"""Knows when the main thread cannot go on until a collective completes. Entering one is not enough: it may be async."""
+
+import contextlib
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from ddp_notebook._code import frames, sources
+from ddp_notebook._internals import torch_distributed
+from ddp_notebook._probes import seams
+from ddp_notebook._probes.clock import Clock
+from ddp_notebook._protocol import outbox
+from ddp_notebook._protocol.events import GaveUp, Meeting
+
+
+class Waits:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._main = threading.main_thread().ident
+        self._callers: set[int] = set()
+        self._latest: dict[int, Meeting] = {}  # by thread, until the Work that it made is returned
+        self._works: weakref.WeakKeyDictionary[object, Meeting] = weakref.WeakKeyDictionary()
+        self._waiting: Meeting | None = None
+        self._native: tuple[Meeting, int, int] | None = None  # with the frame and instruction that called into C++
+        self._reducing: Meeting | None = None
+        self._finalizing = False
+
+    def install(self) -> None:
+        seams.wrap((dist.Work, "wait"), self._on_wait)
+        for name in torch_distributed.GROUP_METHODS:
+            if hasattr(dist.ProcessGroup, name):
+                seams.wrap((dist.ProcessGroup, name), self._on_method)
+
+    def entered(self, meeting: Meeting, caller: FrameType) -> None:
+        """`caller` is the innermost frame that is not ours."""
+        thread = threading.get_ident()
+        self._callers.add(thread)
+        self._latest[thread] = meeting
+        if torch_distributed.in_backward() and torch_distributed.runs_the_engine(caller):
+            # DDP queues its wait after its last bucket's all-reduce, so this callback runs just before it.
+            self._reducing, self._finalizing = meeting, False
+            torch_distributed.after_backward(self._before_finalize)
+        elif thread == self._main:
+            self._native, self._finalizing = (meeting, id(caller), caller.f_lasti), False
+
+    @contextlib.contextmanager
+    def blocking_on(self, meeting: Meeting | None, *, gives_up: bool = False) -> Iterator[None]:
+        """A wait that `gives_up` ends by itself, so it proves nothing."""
+        if threading.get_ident() != self._main:
+            yield
+            return
+        start, self._waiting = time.perf_counter(), None if gives_up else meeting
+        try:
+            yield
+        except RuntimeError:
+            if gives_up and meeting:
+                outbox.send(GaveUp(meeting))
+            raise
+        finally:
+            self._waiting = None
+            self._clock.waiting += time.perf_counter() - start
+
+    def blocked(self, top: FrameType) -> Meeting | None:
+        """Called from the side thread, with the main thread's innermost frame."""
+        if waiting := self._waiting:
+            return waiting
+        if self._finalizing and torch_distributed.runs_the_engine(top):
+            return self._reducing
+        native = self._native
+        return native[0] if native and native[1:] == (id(top), top.f_lasti) else None
+
+    def other_threads_may_call(self) -> bool:
+        tops = sys._current_frames()
+        return any(
+            thread.ident in self._callers
+            or isinstance(thread, threading.Timer)
+            or any(sources.is_users(frame.f_code.co_filename) for frame in frames.outward(tops.get(thread.ident or 0)))
+            for thread in threading.enumerate()
+            if thread.ident != self._main and type(thread).__name__ != "_DummyThread"
+        )
+
+    def _on_method(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        self._latest.pop(thread, None)
+        work = original(*args, **kwargs)
+        meeting = self._latest.pop(thread, None)
+        if meeting and work is not None:
+            self._works[work] = meeting
+        if thread == self._main:
+            self._native = None
+        return work
+
+    def _on_wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.blocking_on(self._works.get(work), gives_up=any((*args, *kwargs.values()))):
+            return original(work, *args, **kwargs)
+
+    def _before_finalize(self) -> None:
+        if not self._finalizing:
+            self._finalizing, start = True, time.perf_counter()
+
+            def after_finalize() -> None:
+                self._finalizing = False
+                self._clock.waiting += time.perf_counter() - start
+
+            torch_distributed.after_backward(after_finalize)

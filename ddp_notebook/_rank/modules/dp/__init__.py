@@ -1,5 +1,0 @@
-"""DataParallel, watched: on real GPUs where there are enough, else rehearsed on pretend ones."""
-
-from ddp_notebook._rank.modules.dp.watch import UNUSED, Watch, watching
-
-__all__ = ["UNUSED", "Watch", "watching"]

@@ -1,0 +1,86 @@
+"""The files that one rank of a recorded job writes. Their size is bounded however long the job runs."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddp_notebook import _json
+from ddp_notebook._protocol import wire
+from ddp_notebook._protocol.events import (
+    Beat,
+    Called,
+    Counted,
+    Event,
+    Exited,
+    GaveUp,
+    Sealed,
+    Stepped,
+    Weights,
+    to_line,
+)
+
+FORMAT, VERSION = "ddp_notebook recording", 2
+HEADERS = "rank-*.json"
+MAX_RANKS = 1_000_000
+SEGMENT_BYTES = 4 * 2**20
+_LAST_SEGMENTS_KEPT = 3  # and the first, since most faults are there from the start
+_FREQUENT = (Called, Beat, Weights, Stepped, Counted, GaveUp)
+
+
+@dataclass(frozen=True)
+class Header:
+    format: str
+    version: int
+    rank: int
+    world_size: int
+    host: str
+    script: str
+    versions: Mapping[str, str]
+
+
+class Files:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.rank, self._folder = rank, folder
+        self.header, self.events, self.log, self.stack = (
+            folder / f"rank-{rank}.{ending}" for ending in ("json", "events", "log", "stack")
+        )
+
+    def segment(self, number: int) -> Path:
+        return self._folder / f"rank-{self.rank}.{number:08}.steps"
+
+    def segments(self) -> list[Path]:
+        return sorted(self._folder.glob(f"rank-{self.rank}.*.steps"))
+
+
+class Tape:
+    """Nothing is buffered, so that a kill loses nothing."""
+
+    def __init__(self, files: Files, header: Header) -> None:
+        for old in (files.events, files.log, files.stack, *files.segments()):
+            old.unlink(missing_ok=True)
+        files.header.write_text(json.dumps(_json.encode(header), indent=1) + "\n")
+        self._files, self._number, self._written = files, 0, 0
+        self._rare, self._frequent = _open(files.events), _open(files.segment(0))
+
+    def write(self, events: list[Event]) -> None:
+        rare = b"".join(to_line(event) for event in events if not isinstance(event, _FREQUENT))
+        frequent = b"".join(to_line(event) for event in events if isinstance(event, _FREQUENT))
+        wire.write_all(self._rare, rare)
+        wire.write_all(self._frequent, frequent)
+        self._written += len(frequent)
+        if any(isinstance(event, Exited) for event in events):
+            seal = to_line(Sealed(os.fstat(self._rare).st_size, self._number, self._written))
+            for descriptor in (self._frequent, self._rare):
+                wire.write_all(descriptor, seal)
+        elif self._written >= SEGMENT_BYTES:
+            os.close(self._frequent)
+            self._number, self._written = self._number + 1, 0
+            self._frequent = _open(self._files.segment(self._number))
+            if self._number > _LAST_SEGMENTS_KEPT:
+                self._files.segment(self._number - _LAST_SEGMENTS_KEPT).unlink(missing_ok=True)
+
+
+def _open(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)

@@ -1,0 +1,1 @@
+"""Where a rank is and what it raised, as events."""

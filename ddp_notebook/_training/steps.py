@@ -1,0 +1,60 @@
+"""Trains a plain module for a few steps on one batch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ddp_notebook._training import batches, gradients
+
+STEPS = 3  # DDP reports an unused parameter only in the second step
+Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
+
+
+@dataclass
+class Steps:
+    """What a short training gave."""
+
+    losses: list[float] = field(default_factory=list)
+    logged: dict[str, Any] = field(default_factory=dict)
+    gradients: dict[str, torch.Tensor] = field(default_factory=dict)  # the first step's, as sketches
+
+
+def loss_of(output: Any) -> torch.Tensor:
+    """The output if it is a scalar, else its `loss`, else the mean of its floating-point tensors."""
+    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    chosen = named if isinstance(named, torch.Tensor) else output
+    means = [
+        tensor.float().mean() if tensor.element_size() < 4 else tensor.mean()
+        for tensor in batches.arrays(chosen)
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel()
+    ]
+    if not means:
+        raise TypeError(
+            f"The module returned {type(output).__name__}, which holds no floating-point tensor to train on. "
+            "Return a loss, or try a function that runs your own training step."
+        )
+    return sum(means[1:], means[0]) / len(means)
+
+
+def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, count: int) -> Steps:
+    """With a `count` of 0, stop after the first backward pass."""
+    args, kwargs = batch
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.SGD(trained, lr=0.01) if trained and count else None
+    steps = Steps()
+    for step in range(count or 1):
+        module.zero_grad()
+        loss = loss_of(forward(*args, **kwargs))
+        steps.losses.append(loss.item())
+        if loss.requires_grad:
+            loss.backward()
+        if step == 0:
+            steps.gradients = gradients.sketch(module)
+        if optimizer:
+            # Our learning rate knows nothing of the loss's scale, and must not be what makes it diverge.
+            nn.utils.clip_grad_norm_([p for p in trained if p.grad is not None and not p.grad.is_sparse], 1.0)
+            optimizer.step()
+    return steps
