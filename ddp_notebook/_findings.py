@@ -62,3 +62,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 2`, or `ranks 0-1, 3`."""
     distinct = set(ranks)
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {spans(distinct)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

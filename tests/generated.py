@@ -2,11 +2,11 @@
 
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Location
-from ddp_notebook._protocol import events
+from ddp_notebook._protocol import channels, events
 
 
 def job(size, odd, steps=20):
-    channel = events.channel("default.1", f"0-{size - 1}")
+    channel = channels.channel("default.1", f"0-{size - 1}")
     model = f"model {channel}", 1
     for rank in range(size):
         yield rank, events.Started("cpu")

@@ -6,24 +6,16 @@ import gc
 import itertools
 import sys
 import threading
-import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from ddp_notebook._code import sources
 from ddp_notebook._findings import Location
-from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.events import Site, Stacks, Thread
 
 Place = tuple[str, int, str]  # file, line, function
-SIDE_THREAD = "ddp_notebook"
-_MAX_SITES = 20_000
 _MAX_SITE_FRAMES = 12
-_MAX_STACK_FRAMES = 200
 
 is_users = functools.cache(sources.is_users)
-_sites: dict[tuple[Place, ...], int] = {(): 0}
-_numbers = itertools.count(1)
 _reading = threading.RLock()
 _floor = 0
 
@@ -97,45 +89,18 @@ def users() -> tuple[Location, ...]:
     return tuple(sources.locate(*entry) for entry in reversed(users_places(current_stack())))
 
 
-def site(stack: Iterable[FrameType] | None = None) -> int:
-    """The number of the user's frames in `stack`, which defaults to the caller's."""
-    return site_of(users_places(stack or current_stack()))
+def callers() -> Iterator[FrameType]:
+    """Those that are not ours, innermost first."""
+    return (frame for frame in outward(sys._getframe(1)) if not sources.is_ours(frame.f_code.co_filename))
 
 
-def site_of(key: tuple[Place, ...]) -> int:
-    number = _sites.get(key)
-    if number is None:
-        if len(_sites) >= _MAX_SITES:
-            return 0
-        number = next(_numbers)
-        outbox.post(Site(number, tuple(sources.locate(*entry) for entry in reversed(key))))
-        _sites[key] = number
-    return number
+def runs_users_code(frame: FrameType) -> bool:
+    return is_users(frame.f_code.co_filename)
 
 
-def thread(name: str, places: Iterable[Place]) -> Thread:
-    """`places` run outermost first. Our own frames, and those that only started the user's code, are left out."""
-    kept = [entry for entry in places if not is_plumbing(entry[0])]
-    first = next((index for index, entry in enumerate(kept) if is_users(entry[0])), 0)
-    located = [(sources.locate(*entry), is_users(entry[0])) for entry in kept[first:][-_MAX_STACK_FRAMES:]]
-    return Thread(name, tuple(where for where, _ in located), tuple(where for where, users in located if users))
+def user_line() -> Location | None:
+    return next((locate(frame) for frame in callers() if runs_users_code(frame)), None)
 
 
-def stacks_at(error: BaseException) -> Stacks:
-    """Where the main thread was when `error` was raised in it."""
-    walked = traceback.walk_tb(error.__traceback__)
-    return Stacks((thread("main", [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walked]),))
-
-
-@reading_other_threads()
-def stacks() -> Stacks:
-    tops = sys._current_frames()
-    threads = [
-        thread(
-            "main" if running is threading.main_thread() else running.name,
-            reversed([place(frame) for frame in outward(tops.get(running.ident or 0))]),
-        )
-        for running in threading.enumerate()
-        if running.name != SIDE_THREAD
-    ]
-    return Stacks(tuple(threads))
+def locate(frame: FrameType, line: int | None = None) -> Location:
+    return sources.locate(frame.f_code.co_filename, line or frame.f_lineno, frame.f_code.co_name)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ddp_notebook._code import frames
 from ddp_notebook._data_parallel import holders, lines
 from ddp_notebook._data_parallel.holders import Holding
 from ddp_notebook._data_parallel.strays import Origin
@@ -210,7 +211,7 @@ def _not_replicated(holding: Holding, where: str, used: Location | None) -> Find
 
 def _outside(origin: Origin, met: torch.Tensor, original: str | None, used: Location | None) -> Finding:
     where, memory = describe(origin.place), id(private.memory_of(origin.tensor))
-    for frame in filter(lines.is_users, lines.inside_replica()):
+    for frame in filter(frames.runs_users_code, lines.inside_replica()):
         code = frame.f_code
         free = [(name, frame.f_locals.get(name)) for name in code.co_freevars]
         for holding in _by_memory([*free, *((name, frame.f_globals.get(name)) for name in code.co_names)]).get(
@@ -256,7 +257,7 @@ def _function_of(through: Any) -> Any:
 
 
 def _local_name(tensor: torch.Tensor) -> str:
-    users = filter(lines.is_users, lines.inside_replica())
+    users = filter(frames.runs_users_code, lines.inside_replica())
     return next((name for frame in users for name, value in frame.f_locals.items() if value is tensor), "")
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from ddp_notebook._data_parallel import aliases, arguments, blame, holders, logs
 from ddp_notebook._data_parallel.blame import Blame
+from ddp_notebook._data_parallel.devices import Devices
 from ddp_notebook._data_parallel.host import Host
 from ddp_notebook._data_parallel.lines import defined_at, format_error, present, quoted, raised_at
 from ddp_notebook._data_parallel.outputs import Outputs
@@ -21,7 +22,6 @@ from ddp_notebook._data_parallel.writes import Writes
 from ddp_notebook._findings import Finding, Location, name_ranks
 from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._pretend_gpus import cuda
-from ddp_notebook._pretend_gpus.gpus import Gpus
 from ddp_notebook._training import batches
 
 _forward, _scatter, _gather = nn.DataParallel.forward, nn.DataParallel.scatter, nn.DataParallel.gather
@@ -32,8 +32,9 @@ class Explained(Exception):
 
 
 class Call:
-    def __init__(self, gpus: Gpus, host: Host, parallel: Any, method: str, stale: dict[str, str]) -> None:
-        self.gpus, self.host, self.parallel, self.method, self.stale = gpus, host, parallel, method, stale
+    def __init__(self, devices: Devices, host: Host, parallel: Any, method: str, stale: dict[str, str]) -> None:
+        self.devices, self.gpus, self.host = devices, devices.gpus, host
+        self.parallel, self.method, self.stale = parallel, method, stale
         self.model: nn.Module = parallel.module
         self.function = getattr(type(self.model), method).__get__(self.model) if method else self.model.forward
         self.findings: list[Finding] = []
@@ -71,7 +72,7 @@ class Call:
             for replica in self.replicas:
                 private.tell_replica_its_device(replica.module, torch.device("cuda", replica.gpu))
         with logs.by_replica(lambda n, text: self.host.write(min(n, self.gpus.count - 1), text)), _module_calls_noted():
-            outputs = self.gpus.apply(parallel, self.replicas, inputs, kwargs)
+            outputs = self.devices.apply(parallel, self.replicas, inputs, kwargs)
         self.findings += writes.findings(self.function)
         failed = [replica for replica in self.replicas if replica.error is not None]
         if failed:

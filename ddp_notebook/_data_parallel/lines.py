@@ -1,7 +1,6 @@
-"""Finds the user's lines: in the running stack, in a traceback and in a function."""
+"""Finds and quotes the user's lines: in a running replica, in a traceback and in a function."""
 
 import dis
-import functools
 import inspect
 import os
 import sys
@@ -13,19 +12,10 @@ from typing import Any
 import torch
 
 from ddp_notebook._code import sources
+from ddp_notebook._code.frames import locate, runs_users_code
 from ddp_notebook._findings import Location
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
-_is_users = functools.cache(sources.is_users)
-
-
-def stack() -> Iterator[FrameType]:
-    """The callers that are not ours, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not sources.is_ours(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
 
 
 def inside_replica() -> Iterator[FrameType]:
@@ -37,16 +27,8 @@ def inside_replica() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_users(frame: FrameType) -> bool:
-    return _is_users(frame.f_code.co_filename)
-
-
 def is_torchs(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_TORCH)
-
-
-def locate(frame: FrameType, line: int | None = None) -> Location:
-    return sources.locate(frame.f_code.co_filename, line or frame.f_lineno, frame.f_code.co_name)
 
 
 def here() -> Location | None:
@@ -56,10 +38,6 @@ def here() -> Location | None:
 
 def raised_at(error: BaseException) -> Location | None:
     return _telling(reversed(list(traceback.walk_tb(error.__traceback__))))
-
-
-def user_line() -> Location | None:
-    return next((locate(frame) for frame in stack() if is_users(frame)), None)
 
 
 def format_error(error: BaseException) -> str:
@@ -96,7 +74,7 @@ def present(*locations: Location | None) -> tuple[Location, ...]:
 
 def _telling(lines: Iterable[tuple[FrameType, int]]) -> Location | None:
     theirs = [(frame, line) for frame, line in lines if not sources.is_ours(frame.f_code.co_filename)]
-    best = min(theirs, key=lambda entry: (not is_users(entry[0]), is_torchs(entry[0])), default=None)
+    best = min(theirs, key=lambda entry: (not runs_users_code(entry[0]), is_torchs(entry[0])), default=None)
     return None if best is None else locate(*best)
 
 

@@ -9,17 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ddp_notebook._code.frames import locate, runs_users_code
 from ddp_notebook._data_parallel import blame, logs
-from ddp_notebook._data_parallel.lines import (
-    here,
-    inside_replica,
-    is_torchs,
-    is_users,
-    locate,
-    present,
-    quoted,
-    raised_at,
-)
+from ddp_notebook._data_parallel.lines import here, inside_replica, is_torchs, present, quoted, raised_at
 from ddp_notebook._data_parallel.strays import Listener, Origin, Strays
 from ddp_notebook._data_parallel.writes import Writes
 from ddp_notebook._findings import Finding, Location
@@ -78,7 +70,7 @@ class Replica:
             return private.replica_parameters(module, recurse)
         if next(private.replica_parameters(module, recurse), None) and not _has_parameters(module):
             self._empty_calls.pop(lines, None)
-            self._empty_calls[lines] = is_users(caller)
+            self._empty_calls[lines] = runs_users_code(caller)
         return None
 
     def _attempt(self, args: Any, kwargs: Any) -> Any:

@@ -10,14 +10,14 @@ from unittest import mock
 import torch
 from torch import nn
 
+from ddp_notebook._code import frames
 from ddp_notebook._data_parallel import aliases, lines
 from ddp_notebook._data_parallel.call import Call, Explained
+from ddp_notebook._data_parallel.devices import Devices, Rehearsal
 from ddp_notebook._data_parallel.host import Host
 from ddp_notebook._findings import Finding
 from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._pretend_gpus import cuda
-from ddp_notebook._pretend_gpus.gpus import Gpus
-from ddp_notebook._pretend_gpus.pretend import PretendGpus
 
 UNUSED = "Nothing was run through nn.DataParallel, so this was a run on one device."
 
@@ -28,9 +28,9 @@ def watching(count: int, device: torch.device, host: Host) -> Iterator["Watch"]:
     real = device.type == "cuda" and torch.cuda.device_count() >= count
     if not real and (name := private.missing()):
         raise RuntimeError(f"This torch has no {name}, so DataParallel cannot be rehearsed. Use {count} GPUs.")
-    watch = Watch(Gpus(count) if real else PretendGpus(count, device), host)
+    watch = Watch(Devices(count) if real else Rehearsal(count, device), host)
     try:
-        with watch.gpus.in_use(), watch.installed():
+        with watch.devices.in_use(), watch.installed():
             yield watch
         if not watch.used:
             host.note(UNUSED)
@@ -44,8 +44,8 @@ def watching(count: int, device: torch.device, host: Host) -> Iterator["Watch"]:
 
 
 class Watch:
-    def __init__(self, gpus: Gpus, host: Host) -> None:
-        self.gpus, self.host = gpus, host
+    def __init__(self, devices: Devices, host: Host) -> None:
+        self.devices, self.gpus, self.host = devices, devices.gpus, host
         self.used = False
         self.patched_outputs = False  # the caller got stand-ins, so its later errors may be our doing
         self._stale: dict[str, str] = {}
@@ -67,7 +67,7 @@ class Watch:
         def init(
             parallel: Any, module: nn.Module, device_ids: Any = None, output_device: Any = None, dim: int = 0
         ) -> None:
-            self.gpus.build(parallel, module, device_ids, output_device, dim)
+            self.devices.build(parallel, module, device_ids, output_device, dim)
 
         def data_parallel(
             module: nn.Module,
@@ -97,7 +97,7 @@ class Watch:
                 __init__=init,
                 forward=lambda parallel, /, *args, **kwargs: self._forward(parallel, args, kwargs),
                 scatter=step("scatter", nn.DataParallel.scatter),
-                parallel_apply=step("apply", self.gpus.apply),
+                parallel_apply=step("apply", self.devices.apply),
                 gather=step("gather", nn.DataParallel.gather),
             ),
             mock.patch.multiple(nn.Module, to=noting_aliases(nn.Module.to), cuda=noting_aliases(nn.Module.cuda)),
@@ -108,14 +108,14 @@ class Watch:
     def _forward(self, parallel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._call is not None:  # one DataParallel inside another
             return parallel.module(*args, **kwargs)
-        self.gpus.prepare(parallel)
-        if isinstance(self.gpus, PretendGpus):  # here the user's code may have had no GPU to move it to
+        self.devices.prepare(parallel)
+        if isinstance(self.devices, Rehearsal):  # here the user's code may have had no GPU to move it to
             self.move_to_first_gpu(parallel.module, parallel.device_ids[0])
         self.used |= len(parallel.device_ids) > 1
         method = self._methods.get(id(parallel.module), "")
-        call = self._call = Call(self.gpus, self.host, parallel, method, self._stale)
+        call = self._call = Call(self.devices, self.host, parallel, method, self._stale)
         try:
-            return call.run(args, kwargs, None if id(parallel.module) in self._methods else lines.user_line())
+            return call.run(args, kwargs, None if id(parallel.module) in self._methods else frames.user_line())
         finally:
             self._call = None
             self.patched_outputs |= any(f.kind == "gather" and f.severity == "error" for f in call.findings)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ddp_notebook._code import frames
 from ddp_notebook._data_parallel import holders, lines
 from ddp_notebook._findings import Finding, Location
 from ddp_notebook._internals import torch_data_parallel as private
@@ -38,11 +39,11 @@ class Writes:
             return
         path = f"{self._paths[id(module)]}.{name}"
         self.rewritten.add(path)
-        a_librarys_own = lines.is_torchs(caller) or (name.startswith("_") and not lines.is_users(caller))
+        a_librarys_own = lines.is_torchs(caller) or (name.startswith("_") and not frames.runs_users_code(caller))
         if a_librarys_own or _same(getattr(module, name, _ABSENT), value):
             return
         if not private.is_replica(module):
-            self._shared(path, "is set on the original module by every replica", lines.locate(caller))
+            self._shared(path, "is set on the original module by every replica", frames.locate(caller))
             return
         is_buffer = any(name == buffer for buffer, _ in module.named_buffers(recurse=False))
         self._warn(
@@ -52,12 +53,12 @@ class Writes:
             f"Update the buffer in place, as in self.{name}.copy_(...): the first replica's update is kept."
             if is_buffer
             else _RETURN_IT,
-            lines.locate(caller),
+            frames.locate(caller),
         )
 
     def in_place(self, tensor: torch.Tensor) -> None:
         memory = id(private.memory_of(tensor))
-        if memory in self._buffers and lines.is_users(next(lines.stack())):
+        if memory in self._buffers and frames.runs_users_code(next(frames.callers())):
             self._in_place.setdefault(memory, lines.here())
 
     def findings(self, function: Any) -> Iterator[Finding]:

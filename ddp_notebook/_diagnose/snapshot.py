@@ -3,7 +3,7 @@
 from ddp_notebook._diagnose.faults import mismatch, stall, wording
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._findings import name_ranks
-from ddp_notebook._protocol.events import Meeting
+from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._results.trial import Collective, Rank, RankState, Stack
 
 _BEATS_TO_SHOW_A_WAIT = 2

@@ -5,28 +5,11 @@ import json
 import random
 import secrets
 import sys
-from dataclasses import dataclass
 
 from ddp_notebook._internals import numpy_random
+from ddp_notebook._protocol.state import Start, States
 
 _LARGEST_CHOSEN = 2**42  # torch seeds itself with 64 random bits, and falls below this once in two million starts
-
-
-@dataclass(frozen=True)
-class States:
-    """Each is empty for a library that is not seeded."""
-
-    torch: str = ""
-    torch_seed: int | None = None
-    numpy: str = ""
-    python: str = ""
-
-
-@dataclass(frozen=True)
-class Start:
-    entropy: int = 0  # from which, with its rank, each rank seeds the libraries that `states` leaves out
-    states: States = States()
-    number: int | None = None  # in place of those, it seeds every library of every rank
 
 
 def new_entropy() -> int:

@@ -5,39 +5,10 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from ddp_notebook._internals import torch_settings
-
-
-@dataclass(frozen=True)
-class Filter:
-    action: str
-    message: str
-    category: str  # by its module and name
-    module: str
-    line: int
-
-
-@dataclass(frozen=True)
-class Console:
-    """A handler that prints a logger's records, as `logging.basicConfig` adds."""
-
-    logger: str
-    level: int
-    layout: str
-    date_layout: str | None
-
-
-@dataclass(frozen=True)
-class Settings:
-    levels: Mapping[str, int] = field(default_factory=dict)
-    disabled_up_to: int = 0
-    consoles: tuple[Console, ...] = ()
-    filters: tuple[Filter, ...] = ()
-    torch: Mapping[str, str] = field(default_factory=dict)  # each value as JSON
+from ddp_notebook._protocol.state import Console, Filter, Settings
 
 
 def capture() -> Settings:

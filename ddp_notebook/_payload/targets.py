@@ -1,4 +1,4 @@
-"""Runs what the user asked for: a function, a Trainer's method, a module with its batch, a cell or a script."""
+"""What a trial can run: a function, a Trainer's method, a module with its batch, a cell or a script."""
 
 import contextlib
 import dataclasses
@@ -16,17 +16,8 @@ from typing import Any
 
 import torch
 
-from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
-from ddp_notebook._findings import Finding
-from ddp_notebook._frameworks.hugging_face import trainer as hugging_face_trainer
-from ddp_notebook._frameworks.lightning import trainer as lightning_trainer
-from ddp_notebook._probes.counting import Counter
-from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.events import Found, ReplicaOutput
-from ddp_notebook._protocol.wire import Launch
-from ddp_notebook._results.origin import parameters_of
 
 FILLED_IN = ("rank", "local_rank", "world_size")
 
@@ -115,42 +106,6 @@ class Cell:
         return eval(self.last_expression, namespace)
 
 
-def expects_group(target: object, strategy: str) -> bool:
-    """A script makes its own, as under torchrun. A function written for DDP needs one even when it runs alone."""
-    if isinstance(target, Script):
-        return False
-    is_trainer = isinstance(getattr(target, "__self__", None), _frameworks.process_bound_types())
-    return strategy == "ddp" or not (is_trainer or isinstance(target, torch.nn.Module))
-
-
-def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.device, counter: Counter) -> Any:
-    """`shipped` holds the frameworks' objects that came with the call."""
-    from ddp_notebook._rank import strategies
-
-    torch.set_default_dtype(call.default_dtype)
-    if not torch.distributed.is_initialized() and launch.settings is not None:
-        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"):  # frameworks would look for peers
-            os.environ.pop(name, None)
-    _adapt(shipped, launch, device)
-    target, args, kwargs = call.target, call.args, dict(call.kwargs)
-    trainer = counter.target = getattr(target, "__self__", None)
-    if not isinstance(target, torch.nn.Module):
-        args, kwargs = fill_in(parameters_of(target), args, kwargs, {name: _variable(name) for name in FILLED_IN})
-    if launch.strategy != "ddp":
-        value = strategies.run_one_process(
-            target, args, kwargs, counter, strategy=launch.strategy, replicas=launch.nprocs, device=device, host=_Host()
-        )
-    else:
-        value = strategies.run_ddp(target, args, kwargs, counter, device=device)
-    if isinstance(target, Cell) and value is None:
-        trainer = next((found for found in shipped if isinstance(found, _frameworks.trainers())), None)
-    if isinstance(trainer, _frameworks.lightning_trainers()):
-        return lightning_trainer.outcome(trainer) | {"result": value}
-    if isinstance(trainer, _frameworks.hugging_face_trainers()):
-        return hugging_face_trainer.outcome(trainer) | {"result": value}
-    return value
-
-
 def fill_in(
     parameters: Sequence[tuple[str, int]], args: tuple[Any, ...], kwargs: Mapping[str, Any], values: Mapping[str, int]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -173,10 +128,6 @@ def fill_in(
     return (*positional, *given), named
 
 
-def _variable(name: str) -> int:
-    return int(os.environ.get(name.upper(), name == "world_size"))
-
-
 def _looking_in(namespace: dict[str, Any]) -> Callable[[str], Any]:
     """Lets plain pickle find in `__main__` what the cell defines."""
 
@@ -186,29 +137,3 @@ def _looking_in(namespace: dict[str, Any]) -> Callable[[str], Any]:
         return namespace[name]
 
     return look_up
-
-
-def _adapt(shipped: tuple[object, ...], launch: Launch, device: torch.device) -> None:
-    nodes = _variable("world_size") // launch.nprocs
-    for found in shipped:
-        if isinstance(found, _frameworks.hugging_face_arguments()):
-            hugging_face_trainer.rebuild_arguments(found, device)
-    for found in shipped:
-        if isinstance(found, _frameworks.hugging_face_trainers()):
-            hugging_face_trainer.join(found)
-        elif isinstance(found, _frameworks.lightning_trainers()):
-            if launch.strategy == "ddp":
-                lightning_trainer.join(found, device, per_node=launch.nprocs, nodes=nodes)
-            else:
-                lightning_trainer.confine(found, device)
-
-
-class _Host:
-    def found(self, finding: Finding) -> None:
-        outbox.send(Found(finding))
-
-    def note(self, text: str) -> None:
-        outbox.note(text)
-
-    def write(self, replica: int, text: str) -> None:
-        outbox.send(ReplicaOutput(replica, text))

@@ -7,12 +7,10 @@ from unittest import mock
 
 import torch
 
-from ddp_notebook._data_parallel import lines
+from ddp_notebook._code import frames
 
 if TYPE_CHECKING:
     from ddp_notebook._pretend_gpus.pretend import PretendGpus
-
-_WRAPPERS = frozenset({"DataParallel", "data_parallel"})
 
 
 @contextlib.contextmanager
@@ -20,24 +18,17 @@ def answering_for(gpus: "PretendGpus") -> Iterator[None]:
     def set_device(device: Any) -> None:
         gpus.current = gpus.resolve(device) or 0
 
-    def about_to_wrap() -> bool:
-        # `if torch.cuda.device_count() > 1: model = DataParallel(model)` should wrap, while code that picks
-        # NCCL or a Lightning accelerator by the same question must not be sent to GPUs that are not there.
-        return gpus.in_replica or any(
-            lines.is_users(frame) and _WRAPPERS & set(frame.f_code.co_names) for frame in lines.stack()
-        )
-
     def for_users(real: Any, pretend: Callable[..., Any], when: Callable[[], bool] = lambda: True) -> Any:
         def answer(*args: Any, **kwargs: Any) -> Any:
-            asked_by_user = lines.is_users(next(lines.stack()))
+            asked_by_user = frames.runs_users_code(next(frames.callers()))
             return (pretend if asked_by_user and when() else real)(*args, **kwargs)
 
         return answer
 
     cuda = torch.cuda
     answers = {
-        "is_available": for_users(cuda.is_available, lambda: True, about_to_wrap),
-        "device_count": for_users(cuda.device_count, lambda: gpus.count, about_to_wrap),
+        "is_available": for_users(cuda.is_available, lambda: True, gpus.are_admitted),
+        "device_count": for_users(cuda.device_count, lambda: gpus.count, gpus.are_admitted),
         "current_device": for_users(cuda.current_device, lambda: gpus.current),
         "set_device": for_users(cuda.set_device, set_device),
         "synchronize": for_users(cuda.synchronize, lambda device=None: None),

@@ -1,16 +1,11 @@
 """Where tensors are. The checks ask this, so that they read real and pretend GPUs alike."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch import nn
 
 from ddp_notebook._pretend_gpus.operations import Place
-
-_parallel_apply = nn.DataParallel.parallel_apply
-_init = nn.DataParallel.__init__
 
 
 def describe(place: Place) -> str:
@@ -32,13 +27,3 @@ class Gpus:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         yield
-
-    def build(self, parallel: Any, module: nn.Module, device_ids: Any, output_device: Any, dim: int) -> None:
-        """`DataParallel.__init__`, on these GPUs."""
-        _init(parallel, module, range(self.count) if device_ids is None else device_ids, output_device, dim)
-
-    def prepare(self, parallel: Any) -> None:
-        """Called before each forward pass."""
-
-    def apply(self, parallel: Any, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
-        return _parallel_apply(parallel, replicas, inputs, kwargs)

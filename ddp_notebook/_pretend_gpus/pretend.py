@@ -2,16 +2,14 @@
 
 import contextlib
 import functools
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from ddp_notebook._data_parallel import lines
+from ddp_notebook._code import frames
 from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._pretend_gpus import cuda, operations
 from ddp_notebook._pretend_gpus.gpus import Gpus
@@ -23,12 +21,13 @@ _UNTOUCHED = frozenset({"untyped_storage", "dim", "size", "get:shape", "get:ndim
 
 
 class PretendGpus(Gpus, TorchFunctionMode):
-    def __init__(self, count: int, real: torch.device) -> None:
+    def __init__(self, count: int, real: torch.device, are_admitted: Callable[[], bool]) -> None:
+        """`are_admitted` says if code that now asks whether there are GPUs is to be told of these."""
         Gpus.__init__(self, count)
+        self.are_admitted = are_admitted
         self.real = torch.device("cuda", real.index or 0) if real.type == "cuda" else torch.device("cpu")
         self.current = 0  # what a bare "cuda" means
-        self.in_replica = False
-        self._seeds = random.Random(torch.initial_seed())
+        self.tells_libraries = False  # where a tensor is, by a name that is real
         self._tagged_any = real.type == "cuda"
 
     def place(self, tensor: torch.Tensor) -> Place:
@@ -39,12 +38,11 @@ class PretendGpus(Gpus, TorchFunctionMode):
     def put(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         if self.place(tensor) == place:
             return tensor
-        return self._tag(_copy(tensor, "cpu" if place is None else self.real), place)
+        return self.tag(copy(tensor, "cpu" if place is None else self.real), place)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         with (
-            private.copy_primitives(self._scatter, self._gather, self._broadcast),
             private.backward_inside(self),
             cuda.answering_for(self),
             _scripts_as_operations(),
@@ -52,29 +50,6 @@ class PretendGpus(Gpus, TorchFunctionMode):
             self,
         ):
             yield
-
-    def build(self, parallel: Any, module: nn.Module, device_ids: Any, output_device: Any, dim: int) -> None:
-        nn.Module.__init__(parallel)
-        parallel.module, parallel.dim = module, dim
-        parallel.device_ids = [self.resolve(device) or 0 for device in device_ids or range(self.count)]
-        parallel.output_device = parallel.device_ids[0] if output_device is None else self.resolve(output_device)
-
-    def prepare(self, parallel: Any) -> None:
-        if not parallel.device_ids:  # it was built in a notebook that has no GPU
-            parallel.device_ids, parallel.output_device, parallel.dim = list(range(self.count)), 0, 0
-        parallel.src_device_obj = self.real
-
-    def apply(self, parallel: Any, replicas: Sequence[Callable[..., Any]], inputs: Any, kwargs: Any) -> list[Any]:
-        """One replica after another, so that every run finds the same."""
-        outputs, outside = list[Any](), self.current
-        self.in_replica = True
-        try:
-            for self.current, replica, args, named in zip(parallel.device_ids, replicas, inputs, kwargs, strict=False):
-                with self._own_random_numbers() if outputs else contextlib.nullcontext():
-                    outputs.append(replica(*(args if isinstance(args, (list, tuple)) else (args,)), **named))
-        finally:
-            self.current, self.in_replica = outside, False
-        return outputs
 
     def resolve(self, device: Any) -> Place:
         if isinstance(device, int):
@@ -104,13 +79,6 @@ class PretendGpus(Gpus, TorchFunctionMode):
             self._inherit(name, args, kwargs, result)
         return result
 
-    @contextlib.contextmanager
-    def _own_random_numbers(self) -> Iterator[None]:
-        """Each GPU has a generator. With one for all, the replicas would draw the very masks that one device draws."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._seeds.getrandbits(32))
-            yield
-
     def _inherit(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         results = list(tensors_in(result))
         if not results or (name in operations.MOVES and not (args and isinstance(args[0], torch.Tensor))):
@@ -125,7 +93,7 @@ class PretendGpus(Gpus, TorchFunctionMode):
         known = set() if name == "_cudnn_rnn_flatten_weight" else {id(private.memory_of(tensor)) for tensor in inputs}
         for tensor in results[:1] if name in operations.SECOND_RESULT_ON_CPU else results:
             if id(private.memory_of(tensor)) not in known:
-                self._tag(tensor, place)
+                self.tag(tensor, place)
 
     def _move(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensor, *rest = args
@@ -160,49 +128,27 @@ class PretendGpus(Gpus, TorchFunctionMode):
         memory = private.memory_of(result)
         if any(private.memory_of(tensor) is memory for tensor in tensors_in(inputs)):
             return self.put(result, place)
-        return self._tag(result, place)
+        return self.tag(result, place)
 
     def _answer(self, name: str, tensor: torch.Tensor, truth: Any) -> Any:
         """The user's code is told `cuda:1`. A library would call into CUDA on that, so it gets a name that is real."""
         place = self.place(tensor) if self._tagged_any else None
         if place is None:
             return truth
-        if lines.is_users(next(lines.stack())):
+        if frames.runs_users_code(next(frames.callers())):
             legacy = truth if name != "type" or ".cuda." in truth else truth.replace("torch.", "torch.cuda.")
             answers = {"get:device": torch.device("cuda", place), "get:is_cuda": True, "get:is_cpu": False}
             return (answers | {"get_device": place}).get(name, legacy)
-        if name != "get:device" or not self.in_replica:
+        if name != "get:device" or not self.tells_libraries:
             return truth
         if self.real.type == "cpu":
             return torch.device("cpu", place)
         return torch.device("cuda") if place == self.current else truth
 
-    def _tag(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+    def tag(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         self._tagged_any |= place is not None
         setattr(private.memory_of(tensor), _TAG, place)
         return tensor
-
-    def _scatter(self, gpus: Sequence[int], sizes: Any, dim: int, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        chunks = tensor.chunk(len(gpus), dim) if sizes is None else tensor.split(sizes, dim)
-        return tuple(self.put(chunk, gpu) for chunk, gpu in zip(chunks, gpus, strict=False))
-
-    def _gather(self, gpu: Any, dim: int, *tensors: torch.Tensor) -> torch.Tensor:
-        if any(self.place(tensor) is None for tensor in tensors):
-            raise AssertionError("Gather function not implemented for CPU tensors")
-        place = None if gpu is None else self.resolve(gpu)
-        scalars = dim == 0 and not any(tensor.dim() for tensor in tensors)
-        moved = [self.put(tensor, place) for tensor in tensors]
-        return torch.stack(moved) if scalars else torch.cat(moved, dim)
-
-    def _broadcast(
-        self, tensors: Sequence[torch.Tensor], gpus: Sequence[int], detach: bool
-    ) -> list[list[torch.Tensor]]:
-        """As in torch, the first replica shares the original's memory, so its writes in place stay."""
-        if not tensors:
-            return []
-        first = [tensor if detach else _copy(tensor, None) for tensor in tensors]
-        sources = [tensor.detach() if detach else tensor for tensor in tensors]
-        return [first, *([self._tag(_copy(t, self.real), gpu) for t in sources] for gpu in gpus[1:])]
 
 
 class _Copy(torch.autograd.Function):
@@ -226,7 +172,7 @@ class _Copy(torch.autograd.Function):
         return gradient.cpu() if ctx.leaves_cpu else gradient.cuda() if ctx.leaves_gpu else gradient, None
 
 
-_copy: Callable[[torch.Tensor, Any], torch.Tensor] = _Copy.apply
+copy: Callable[[torch.Tensor, Any], torch.Tensor] = _Copy.apply
 
 
 def _is_meta(device: Any) -> bool:

@@ -12,6 +12,7 @@ from ddp_notebook._code import frames, syntax
 from ddp_notebook._frameworks.lightning import trainer
 from ddp_notebook._internals import interpreter, torch_distributed
 from ddp_notebook._protocol.events import Origin
+from ddp_notebook._stacks import threads
 
 _MAX_SUBJECT = 80
 _HELPER = re.compile(r"util|strateg|:(<|wrap|inner$|_inner$|_?call|__call__)")
@@ -36,12 +37,12 @@ def innermost() -> FrameType:
 def backward_site() -> int:
     """For calls from autograd's engine. They all have the same stack, so it is read once in a pass."""
     number = torch_distributed.backward_pass()
-    return _site_of_pass(number) if number >= 0 else frames.site()
+    return _site_of_pass(number) if number >= 0 else threads.site()
 
 
 @functools.lru_cache(maxsize=1)
 def _site_of_pass(_: int) -> int:
-    return frames.site()
+    return threads.site()
 
 
 def public_name(stack: Sequence[FrameType]) -> str:

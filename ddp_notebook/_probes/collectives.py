@@ -12,16 +12,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._code import frames
 from ddp_notebook._findings import spans
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import callers, channels, seams, signatures
 from ddp_notebook._probes.models import Models
 from ddp_notebook._probes.waits import Waits
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.events import CROSSABLE, RETURN, Called, Failure, Meeting
-from ddp_notebook._protocol.events import channel as named_channel
-from ddp_notebook._stacks import failures
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import channel as named_channel
+from ddp_notebook._protocol.events import CROSSABLE, RETURN, Called, Failure
+from ddp_notebook._stacks import failures, threads
 
 PROBE = "collective"
 _Channel = tuple[str, tuple[int, ...]]  # its name and its members
@@ -99,7 +99,7 @@ class Collectives:
         return {
             "operation": callers.public_name(stack) or primitive,
             "primitive": primitive,
-            "site": frames.site(stack),
+            "site": threads.site(stack),
             "origin": origin,
             "library": callers.library(stack) if origin == "user" else "",
             "subject": subject,
@@ -173,7 +173,7 @@ class Collectives:
             return None
         meeting = channels.next_meeting(channels.of_new_group(arguments["group_name"], members))
         outbox.send(
-            Called(*meeting, "new_group", "new_group", frames.site(), terms=spans(members), handling=self._handling())
+            Called(*meeting, "new_group", "new_group", threads.site(), terms=spans(members), handling=self._handling())
         )
         return meeting
 

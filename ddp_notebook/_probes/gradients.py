@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 import torch
 
-from ddp_notebook._code import frames
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import callers, definitions, digests, seams
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.events import Meeting, NonFinite, ReadyTwice, Unused
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import NonFinite, ReadyTwice, Unused
+from ddp_notebook._stacks import threads
 
 PROBE = "gradient"
 _MAX_SUMS = 50_000  # micro-batches add to them until a step
@@ -108,7 +109,7 @@ class Gradients:
             self._begin_pass()
         if name in self._ready and self._expecting in ("all", "any") and not self._reported_twice:
             self._reported_twice = True
-            outbox.send(ReadyTwice((name,), frames.site()))
+            outbox.send(ReadyTwice((name,), threads.site()))
         self._ready.add(name)
         self.latest = next(_ticks), name
         if self._reported_unused and len(self._ready) == len(self._parameters):

@@ -16,7 +16,9 @@ from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import digests, seams, shards
 from ddp_notebook._probes.clock import Clock
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.events import Epoch, Idle, Meeting
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Epoch, Idle
+from ddp_notebook._stacks import threads
 
 PROBE = "data"
 _MAX_INDICES, _MAX_DIGESTS = 4096, 16  # kept from the start of a pass
@@ -30,7 +32,7 @@ _numbers = itertools.count()
 
 class _Pass:
     def __init__(self, loader: Any, made_at: weakref.WeakKeyDictionary[Any, int]) -> None:
-        self.plan, self.site = shards.plan(loader), frames.site()
+        self.plan, self.site = shards.plan(loader), threads.site()
         makers = [made_at.get(part, 0) for part in (shards.sampler_of(loader), loader) if isinstance(part, _MADE)]
         self.sites, self.dataset = (*makers, self.site), _serial(loader.dataset)
         self.ordered: collections.deque[list[int]] = collections.deque(maxlen=_MAX_INDICES)
@@ -158,7 +160,7 @@ class Loaders:
 
     @seams.guarded(PROBE)
     def _remember(self, made: Any) -> None:
-        self._made_at[made] = frames.site()
+        self._made_at[made] = threads.site()
 
     def _on_iter(self, original: Callable[..., Any], loader: Any) -> Any:
         start, self._starting = time.perf_counter(), self._begin(loader)

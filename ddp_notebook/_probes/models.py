@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._code import frames
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import channels, digests, seams, signatures
 from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._probes.replica import Replica
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.events import Meeting, Slot, Wrapped
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Slot, Wrapped
+from ddp_notebook._stacks import threads
 
 PROBE = "model"
 
@@ -102,7 +103,7 @@ class Models:
                 Slot(n, signatures.describe(b), "buffer") for n, b in buffers if not torch.nn.parameter.is_lazy(b)
             ]
         key = channels.next_meeting(f"model {channels.of_group(group)[0]}")
-        outbox.send(Wrapped(key, tuple(slots), frames.site()))
+        outbox.send(Wrapped(key, tuple(slots), threads.site()))
         return key
 
     @seams.guarded(PROBE)

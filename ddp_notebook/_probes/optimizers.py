@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ddp_notebook._code import frames
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import definitions, digests, seams
 from ddp_notebook._probes.clock import Clock
 from ddp_notebook._probes.models import Model, Models
 from ddp_notebook._probes.replica import Stream
 from ddp_notebook._protocol import outbox
+from ddp_notebook._stacks import threads
 
 PROBE = "optimizer"
 _OWN_RULES = {
@@ -57,7 +57,7 @@ class Optimizers:
         trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         # Processes that share their parameters' memory, as in Hogwild, need no collective.
         if self.own_copy_at is None and not any(digests.is_plain(p) and p.is_cpu and p.is_shared() for p in trained):
-            self.own_copy_at = frames.site()
+            self.own_copy_at = threads.site()
         if not self._plans[optimizer].streams and not self._models.has_told_of_one:
             outbox.unwatched(
                 f"{type(optimizer).__name__} trains parameters that no DistributedDataParallel holds, so their "

@@ -7,6 +7,7 @@ from ddp_notebook._code import frames
 from ddp_notebook._probes import Probes
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Beat
+from ddp_notebook._stacks import threads
 
 INTERVAL = 0.2
 
@@ -27,4 +28,4 @@ class Pulse:
         gpu_memory = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
         memory = self._process.memory_info().rss
         batches = self.probes.batches if self.probes else 0
-        outbox.send(Beat(frames.site_of(places), memory, gpu_memory, blocked, threaded, batches))
+        outbox.send(Beat(threads.site_of(places), memory, gpu_memory, blocked, threaded, batches))

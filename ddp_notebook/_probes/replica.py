@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import torch
 
-from ddp_notebook._code import frames
 from ddp_notebook._probes import digests
 from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.events import Meeting, NonFinite, Tracked, Weights
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import NonFinite, Tracked, Weights
+from ddp_notebook._stacks import threads
 
 _SETTINGS = ("lr", "momentum", "weight_decay", "betas", "eps")
 _MAX_GROUPS = 16
@@ -91,7 +92,7 @@ class Replica:
                     moment=moment,
                     digests=taken,
                     whole=whole,
-                    site=frames.site(),
+                    site=threads.site(),
                     settings=_settings(optimizer) if optimizer else (),
                     unreduced=gradients.unreduced,
                     backward_site=gradients.backward_site,
@@ -107,7 +108,7 @@ class Replica:
         if names := tuple(stream.names[at] for at in broken if at not in stream.broken_at_first):
             self._is_broken = True
             own = gradients.non_finite(applied=True)
-            outbox.send(own or NonFinite(self._model, gradients.step, names, frames.site(), "weights"))
+            outbox.send(own or NonFinite(self._model, gradients.step, names, threads.site(), "weights"))
 
 
 def _settings(optimizer: torch.optim.Optimizer) -> tuple[tuple[str, str], ...]:

@@ -16,7 +16,8 @@ from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import seams
 from ddp_notebook._probes.clock import Clock
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.events import GaveUp, Meeting
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import GaveUp
 
 
 class Waits:

@@ -3,18 +3,16 @@
 No event carries a time of day: nothing is concluded from comparing two machines' clocks.
 """
 
-import functools
 import json
 from dataclasses import dataclass
 from typing import Literal
 
 from ddp_notebook import _json
 from ddp_notebook._findings import Finding, Location
+from ddp_notebook._protocol.channels import Meeting
 
 Phase = Literal["load", "run", "thread", "cleanup", "return"]
 Origin = Literal["user", "gradients", "buffers", "setup", "buckets", "join"]
-# A collective, named alike on every rank: its channel, and its place in that channel counting from 1.
-Meeting = tuple[str, int]
 
 
 class Event:
@@ -332,14 +330,3 @@ def from_line(line: bytes) -> Event:
         case [str(name), fields] if name in _BY_NAME:
             return _json.decode(_BY_NAME[name], fields)
     raise ValueError("it is not an event")
-
-
-def channel(kind: str, members: str) -> str:
-    """Names a sequence of collectives that `members` (as `spans` writes them) must make in the same order."""
-    return f"{kind}@{members}"
-
-
-@functools.lru_cache(maxsize=4096)
-def members(channel: str) -> tuple[int, ...]:
-    runs = [run.partition("-") for run in channel.rpartition("@")[2].split(",")]
-    return tuple(rank for first, _, last in runs for rank in range(int(first), int(last or first) + 1))

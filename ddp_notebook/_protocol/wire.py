@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 from ddp_notebook import _json
-from ddp_notebook._payload.seeds import Start
-from ddp_notebook._payload.settings import Settings
+from ddp_notebook._protocol.state import Settings, Start
 
 T = TypeVar("T")
 _HEAD = struct.Struct("!BiQ")
@@ -144,3 +143,8 @@ class Decoder:
             frame = Frame(Kind(kind), rank, bytes(self._pending[_HEAD.size : end]))
             del self._pending[:end]
             yield frame
+
+
+def backends(backend: str) -> str:
+    """NCCL takes only CUDA tensors, and code that was written for the CPU must not fail for having GPUs."""
+    return "cpu:gloo,cuda:nccl" if backend == "nccl" else backend

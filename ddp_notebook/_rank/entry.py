@@ -16,7 +16,6 @@ import traceback
 from typing import NamedTuple, NoReturn
 
 from ddp_notebook import _json
-from ddp_notebook._code import frames
 from ddp_notebook._frameworks.hugging_face import budget as hugging_face_steps
 from ddp_notebook._frameworks.lightning import budget as lightning_steps
 from ddp_notebook._internals import interpreter, torch_distributed
@@ -26,9 +25,9 @@ from ddp_notebook._probes.counting import Counter
 from ddp_notebook._probes.profiling import Profiler
 from ddp_notebook._protocol import outbox, wire
 from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, Returned, Started, Sufficed, to_line
-from ddp_notebook._rank import debugger, process, spawning, values
+from ddp_notebook._rank import debugger, process, running, spawning, values
 from ddp_notebook._rank.group import DefaultGroup
-from ddp_notebook._stacks import dumps, failures, reporting
+from ddp_notebook._stacks import dumps, failures, reporting, threads
 
 _STOP_SIGNAL = signal.SIGUSR2  # frameworks take SIGINT, SIGTERM and SIGUSR1 for themselves
 _STOPPED = 130
@@ -62,7 +61,7 @@ class RankProcess:
         outbox.open_to(lambda batch: wire.write_all(events, b"".join(map(to_line, batch))))
         dumps.enable_with_children(self._scratch)
         signal.signal(_STOP_SIGNAL, self._on_stop_signal)
-        threading.Thread(target=self._listen, name=frames.SIDE_THREAD, daemon=True).start()
+        threading.Thread(target=self._listen, name=threads.SIDE_THREAD, daemon=True).start()
         try:
             self._run(payload)
             code = 0
@@ -98,7 +97,7 @@ class RankProcess:
         if isinstance(script := call.target, targets.Script):
             spawns = spawning.Spawns(launch, group, self._scratch, self._meeting, lambda e: self._leave(self._fail(e)))
             call = dataclasses.replace(call, target=functools.partial(_run_script, spawns, script))
-        value = targets.run(call, unpacked.framework_objects, launch, device, self._counter)
+        value = running.run(call, unpacked.framework_objects, launch, device, self._counter)
         self._finish_watching(failed=False)
         try:
             data = inbound.pack(value, unpacked.classes)
@@ -217,7 +216,7 @@ class RankProcess:
             debugger.answers.put(command.text)
         elif command.verb == "stacks":
             self._pulse.beat()
-            outbox.send(frames.stacks())
+            outbox.send(threads.stacks())
         elif command.verb == "stop" and not self._stopping:
             self._stopping = True
             debugger.answers.put("continue")

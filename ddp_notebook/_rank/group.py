@@ -16,11 +16,7 @@ import torch.distributed as dist
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import seams
 from ddp_notebook._protocol import outbox
-
-
-def backends(backend: str) -> str:
-    """NCCL takes only CUDA tensors, and code that was written for the CPU must not fail for having GPUs."""
-    return "cpu:gloo,cuda:nccl" if backend == "nccl" else backend
+from ddp_notebook._protocol.wire import backends
 
 
 class DefaultGroup:

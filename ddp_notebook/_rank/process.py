@@ -22,6 +22,7 @@ from ddp_notebook._environment import machine
 from ddp_notebook._files import guard, stores
 from ddp_notebook._internals import interpreter, mlflow_runs, torch_distributed, wandb_runs
 from ddp_notebook._payload import seeds, settings
+from ddp_notebook._protocol import state
 from ddp_notebook._protocol.wire import Launch
 from ddp_notebook._rank.group import DefaultGroup
 
@@ -61,7 +62,7 @@ def loading(launch: Launch, group: DefaultGroup) -> Iterator[None]:
     if launch.settings is None:
         return
     settings.apply(launch.settings)
-    if launch.start.number is None and launch.start.states == seeds.States():
+    if launch.start.number is None and launch.start.states == state.States():
         return
     imported = str(torch.initial_seed()).encode()
     if not group.rank and group.size > 1:

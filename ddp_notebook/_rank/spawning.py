@@ -31,7 +31,7 @@ from ddp_notebook._internals import processes
 from ddp_notebook._payload import seeds
 from ddp_notebook._payload.targets import Script
 from ddp_notebook._probes import seams
-from ddp_notebook._protocol import outbox, wire
+from ddp_notebook._protocol import outbox, state, wire
 from ddp_notebook._protocol.events import Found, WantsRanks
 from ddp_notebook._rank.group import DefaultGroup
 from ddp_notebook._stacks import reporting
@@ -49,7 +49,7 @@ class _Job(NamedTuple):
     folder: str
     path: list[str]
     key: bytes  # multiprocessing's, which guards the descriptors of tensors and queues
-    states: seeds.States
+    states: state.States
 
 
 class Spawns:
@@ -65,7 +65,7 @@ class Spawns:
         self._launch, self._group, self._scratch, self._meeting, self._fail = launch, group, scratch, meeting, fail
         self._jobs, self._is_loaded, self._in_part = 0, False, False
         self._started: list[Any] = []
-        self._imported_with: seeds.States | None = None
+        self._imported_with: state.States | None = None
 
     def run(self, script: Script, argv: Sequence[str]) -> None:
         self._script, self._argv = script, argv
@@ -197,8 +197,8 @@ class Spawns:
             if self._group.rank == 1:
                 self._imported_with = self._imported_with or seeds.capture()
                 self._group.store.set(f"seeds {number}", wire.dumps(self._imported_with).decode())
-            states = wire.loads(seeds.States, str(self._await(f"seeds {number}")).encode())
-        seeds.apply(seeds.Start(start.entropy + number + 1, states), self._group.rank)
+            states = wire.loads(state.States, str(self._await(f"seeds {number}")).encode())
+        seeds.apply(state.Start(start.entropy + number + 1, states), self._group.rank)
 
     def _await(self, key: str, seconds: float = math.inf) -> str | None:
         """It polls, since a wait inside the store would not hear the signal that stops a rank."""

@@ -11,27 +11,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ddp_notebook import _diagnose, _json
+from ddp_notebook import _diagnose, _findings, _json
 from ddp_notebook._diagnose import snapshot
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.events import (
-    Called,
-    Event,
-    Exited,
-    Meeting,
-    Raised,
-    Sealed,
-    Stacks,
-    Stepped,
-    Thread,
-    from_line,
-)
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Called, Event, Exited, Raised, Sealed, Stacks, Stepped, Thread, from_line
 from ddp_notebook._recording import tape
+from ddp_notebook._results import trial
 from ddp_notebook._results.trial import Outcome, Trial
 from ddp_notebook._stacks import dumps
-from ddp_notebook._trial import logs, placement
 
 _FATAL = {"Segmentation": signal.SIGSEGV, "Aborted": signal.SIGABRT, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL}
 _FATAL_LINE = re.compile(r"Fatal Python error: (\w+)")
@@ -71,7 +61,7 @@ def read(folder: Path) -> Trial:
     return Trial(
         first.script,
         "ddp",
-        f"a recording of {placement.count(first.world_size, 'rank')}",
+        f"a recording of {_findings.count(first.world_size, 'rank')}",
         "stopped" if outcome == "timed-out" else outcome,
         tuple(ranks),
         (*findings, *([_missing(missing, folder)] if missing else []), *itertools.starmap(_cut_short, cut.items())),
@@ -218,7 +208,7 @@ def _log(files: tape.Files) -> dict[str, Any]:
     if not files.log.exists():
         return {}
     with files.log.open("rb") as file:
-        start = max(file.seek(0, 2) - logs.IN_MEMORY, 0)
+        start = max(file.seek(0, 2) - trial.IN_MEMORY, 0)
         file.seek(start)
         return {"log": file.read().decode(errors="replace"), "log_file": str(files.log) if start else ""}
 

@@ -13,7 +13,6 @@ import types
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddp_notebook._code import frames
 from ddp_notebook._environment.versions import versions
 from ddp_notebook._payload.targets import Script
 from ddp_notebook._probes import Probes, pulse
@@ -21,7 +20,7 @@ from ddp_notebook._probes.counting import Counter
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Event, Exited, Interrupted, Returned, Started
 from ddp_notebook._recording import tape, tee
-from ddp_notebook._stacks import dumps, failures, reporting
+from ddp_notebook._stacks import dumps, failures, reporting, threads
 
 DEFAULT_PARENT = "ddp_notebook_records"
 
@@ -64,7 +63,7 @@ def record(script: Script, argv: Sequence[str], folder: Path) -> None:
     heart.probes = Probes()
     Counter().install()
     reporting.watch_threads()
-    threading.Thread(target=_beat, args=(heart,), name=frames.SIDE_THREAD, daemon=True).start()
+    threading.Thread(target=_beat, args=(heart,), name=threads.SIDE_THREAD, daemon=True).start()
     outbox.send(Started("cpu"))
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:
@@ -80,7 +79,7 @@ def _report(error: BaseException, probes: Probes) -> None:
     code = reporting.exit_code(first) if isinstance(first, SystemExit) else 1
     probes.finish(failed=bool(code))
     if isinstance(first, KeyboardInterrupt):
-        outbox.send(frames.stacks_at(first), Interrupted())
+        outbox.send(threads.stacks_at(first), Interrupted())
     elif code:
         reporting.report(first, "run")
     else:

@@ -13,7 +13,7 @@ from ddp_notebook import _frameworks
 from ddp_notebook._frameworks.lightning import state
 from ddp_notebook._frameworks.lightning.module import as_one_argument, package_among
 from ddp_notebook._payload.targets import FILLED_IN, fill_in
-from ddp_notebook._rank import group
+from ddp_notebook._protocol import wire
 from ddp_notebook._reproduce import effects, slicing, snippets, surroundings
 from ddp_notebook._reproduce.history import Statement
 from ddp_notebook._reproduce.subject import Subject
@@ -106,7 +106,7 @@ def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[St
     watch, verdict = snippets.SILENT.get(kind, ("", "")) if not hangs else ("", "")
     manages_group = "_process_group" in "".join((code, run, local_code, *files.values()))
     script = snippets.RANK.format(
-        backend=group.backends(trial.backend or "gloo"),
+        backend=wire.backends(trial.backend or "gloo"),
         device=device + "\ntorch.cuda.set_device(rank_device)" * on_gpu,
         own_group=snippets.OWN_GROUP * manages_group,
         code=code,

@@ -16,6 +16,8 @@ from ddp_notebook._findings import Finding, Location
 from ddp_notebook._results import files as undoing
 from ddp_notebook._results.base import Result
 
+IN_MEMORY = 2 * 2**20  # bytes of a rank's log
+
 RankState = Literal["starting", "running", "waiting", "debugging", "finished", "failed", "killed", "stopped", "lost"]
 Outcome = Literal["running", "finished", "failed", "deadlocked", "timed-out", "stopped"]
 

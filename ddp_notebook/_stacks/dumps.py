@@ -10,8 +10,8 @@ import re
 import signal
 from pathlib import Path
 
-from ddp_notebook._code import frames
 from ddp_notebook._protocol.events import Thread
+from ddp_notebook._stacks import threads
 
 # Ignored by default, so it cannot hurt a child that has since become another program.
 DUMP_SIGNAL = signal.SIGURG
@@ -57,7 +57,7 @@ def parse(text: str, main: str = "main") -> list[Thread]:
     found: list[Thread] = []
     for index, (heading, body) in enumerate(zip(parts[-2::-2], parts[::-2], strict=True)):  # the main one is last
         places = [(_unescape(file), int(line), _unescape(name)) for file, line, name in _FRAME.findall(body)]
-        thread = frames.thread(f"thread {index}" if index else main, reversed(places))
+        thread = threads.thread(f"thread {index}" if index else main, reversed(places))
         crashed = heading == "Current thread" and "Fatal Python error" in text and bool(thread.users)
         if thread.users or not index:
             found.insert(0 if crashed else len(found), thread)

@@ -8,6 +8,7 @@ from types import FrameType
 
 from ddp_notebook._code import frames, syntax
 from ddp_notebook._protocol.events import Failure
+from ddp_notebook._stacks import threads
 
 _MAX_MESSAGE, _MAX_TRACEBACK = 8_000, 40_000
 _FROM_A_BACKEND = re.compile(r"gloo[/\\]|Gloo|NCCL|c10d|TCPStore|monitoredBarrier")
@@ -32,7 +33,7 @@ def describe(error: BaseException) -> Failure:
         type=name,
         message=_shorten(message, _MAX_MESSAGE),
         traceback=_shorten("".join(_fold(whole_traceback(error))), _MAX_TRACEBACK),
-        frames=frames.thread("", places).users,
+        frames=threads.thread("", places).users,
         disconnected=is_disconnection(error),
     )
 

@@ -13,15 +13,16 @@ from typing import cast
 
 import torch
 
+from ddp_notebook import _frameworks
 from ddp_notebook._environment import machine
 from ddp_notebook._files import nodes as stores_on_nodes
 from ddp_notebook._findings import Finding
 from ddp_notebook._internals import wandb_runs
-from ddp_notebook._payload import settings, targets
+from ddp_notebook._payload import settings
 from ddp_notebook._payload.outbound import Packed
-from ddp_notebook._payload.seeds import Start
 from ddp_notebook._payload.targets import Call, Script
 from ddp_notebook._protocol import wire
+from ddp_notebook._protocol.state import Start
 from ddp_notebook._protocol.wire import Frame, Kind, Launch
 from ddp_notebook._trial import local_modules, nodes, placement, template
 from ddp_notebook._trial.link import Link
@@ -116,9 +117,17 @@ def _launch(job: Job, placed: Placement) -> Launch:
         store=job.writes.name,
         is_strict=job.writes.may_undo,
         is_quiet=options.is_quiet,
-        has_group=targets.expects_group(job.call.target, options.strategy),
+        has_group=expects_group(job.call.target, options.strategy),
         steps=options.steps and int(options.steps),
         settings=None if is_script else settings.capture(),
         wandb_config="" if run is None else json.dumps(run.config.as_dict(), default=str),
         cells=job.packed.contents.cells,
     )
+
+
+def expects_group(target: object, strategy: str) -> bool:
+    """A script makes its own, as under torchrun. A function written for DDP needs one even when it runs alone."""
+    if isinstance(target, Script):
+        return False
+    is_trainer = isinstance(getattr(target, "__self__", None), _frameworks.process_bound_types())
+    return strategy == "ddp" or not (is_trainer or isinstance(target, torch.nn.Module))

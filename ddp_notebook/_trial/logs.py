@@ -9,7 +9,8 @@ import shutil
 import tempfile
 from typing import BinaryIO
 
-IN_MEMORY = 2 * 2**20
+from ddp_notebook._results.trial import IN_MEMORY
+
 ON_DISK = 256 * 2**20
 FILES_KEPT = 32  # the oldest is deleted to make room, and all of them when Python exits
 _files: collections.deque[str] = collections.deque()

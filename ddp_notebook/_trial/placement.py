@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ddp_notebook._errors import WrongCall
+from ddp_notebook._findings import count
 from ddp_notebook._trial.options import Options
 
 # A rank's own pages after a DDP step on a tiny model; the rest it shares with the template.
@@ -56,7 +57,3 @@ def require_memory(processes: int, copied_bytes: int, available: int) -> None:
             f"{available / _GIB:.1f} GiB is free. "
             + (f"Use nprocs={fit} or fewer." if fit else "Free some memory, or build large objects inside the ranks.")
         )
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -9,8 +9,8 @@ from pathlib import Path
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._files import stores
 from ddp_notebook._payload import seeds
-from ddp_notebook._payload.seeds import Start, States
 from ddp_notebook._protocol import wire
+from ddp_notebook._protocol.state import Start, States
 
 STATES_KEPT = 1000
 # The ranks' own entropy, then the name of a copy of the caller's state, which is too long for any seed to hold.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trials import run
 
+from ddp_notebook._results.trial import IN_MEMORY
 from ddp_notebook._trial import logs
 
 
@@ -33,7 +34,7 @@ def test_a_long_log_is_whole_on_disk_and_bounded_in_memory():
         sys.stdout.writelines("".join(f"{n}\n" for n in range(at, at + 1000)) for at in range(0, 1_000_000, 1000))
 
     rank = run(flood, nprocs=1).ranks[0]
-    assert len(rank.log) < logs.IN_MEMORY
+    assert len(rank.log) < IN_MEMORY
     assert rank.log.startswith("0\n1\n")
     assert rank.log.endswith("999999\n")
     assert rank.log_file in rank.log

@@ -11,11 +11,11 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ddp_notebook._check.child import sandbox
 from ddp_notebook._check.child.watch import KnownAccident, Unwind
 from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
 from ddp_notebook._check.transports import base, depth, loading, reduction
+from ddp_notebook._files import overlay
 from ddp_notebook._internals import torch_pickling
 
 _RUNS_PER_CLASS = 3
@@ -128,7 +128,7 @@ class Pickle(base.Transport):
         obj = visit.obj
         if definitions.has_users_hook(obj):
             self._last_hooked = visit
-        value = "" if sandbox.is_redirection(obj) else self.reduce(obj)
+        value = "" if overlay.is_redirection(obj) else self.reduce(obj)
         if isinstance(value, str):
             self._look_up(visit)
             return
@@ -136,7 +136,7 @@ class Pickle(base.Transport):
         visit.parts = visit.reduction.parts
 
     def _look_up(self, visit: Visit) -> None:
-        if sandbox.is_redirection(visit.obj):
+        if overlay.is_redirection(visit.obj):
             visit.swapped = True
             return
         try:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, Location, name_ranks
-from ddp_notebook._protocol.events import Epoch, Meeting, members
+from ddp_notebook._protocol.channels import Meeting, members
+from ddp_notebook._protocol.events import Epoch
 
 Epochs = Mapping[int, Epoch]  # by rank
 Pair = tuple[tuple[int, int], tuple[int, int]]  # two samples, each as its rank and its position there

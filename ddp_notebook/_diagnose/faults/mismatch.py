@@ -8,7 +8,8 @@ from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.state import ledger, waiting
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, Location, name_ranks
-from ddp_notebook._protocol.events import RETURN, Called, Meeting
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import RETURN, Called
 
 _AGREE = "    dist.all_reduce(stop, op=dist.ReduceOp.MAX)"
 _ORIGINS = {

@@ -5,7 +5,8 @@ import re
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.events import Failure, Unused, members
+from ddp_notebook._protocol.channels import members
+from ddp_notebook._protocol.events import Failure, Unused
 
 TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
 UNFINISHED = re.compile(r"Expected to have finished reduction|has parameters that were not used in producing")

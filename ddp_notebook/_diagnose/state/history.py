@@ -10,8 +10,8 @@ from ddp_notebook._diagnose.state.pace import Pace
 from ddp_notebook._diagnose.state.replicas import Replicas
 from ddp_notebook._diagnose.state.timings import Timings
 from ddp_notebook._findings import Finding, Location
-from ddp_notebook._protocol import events
-from ddp_notebook._protocol.events import Meeting
+from ddp_notebook._protocol import channels, events
+from ddp_notebook._protocol.channels import Meeting
 
 _RECENT_CALLS = 12
 _MAX_KEPT = 64  # of each sort of thing that a program could make without end
@@ -193,7 +193,7 @@ class History:
     def _add_model(self, rank: int, event: events.Wrapped) -> None:
         by_rank = self.wrapped.setdefault(event.model, {})
         by_rank[rank] = event
-        if len(by_rank) == len(events.members(event.model[0])) and len({e.slots for e in by_rank.values()}) == 1:
+        if len(by_rank) == len(channels.members(event.model[0])) and len({e.slots for e in by_rank.values()}) == 1:
             del self.wrapped[event.model]
 
     def _frames(self, rank: int, site: int) -> tuple[Location, ...]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ddp_notebook._findings import Location
-from ddp_notebook._protocol import events
-from ddp_notebook._protocol.events import Called, Meeting
+from ddp_notebook._protocol import channels, events
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Called
 
 Calls = Mapping[int, Called]  # by rank
 _MAX_OPEN = 20_000
@@ -39,7 +40,7 @@ class Ledger:
         self.entered.setdefault(call.channel, {})[rank] = call.number
         calls = self.open.setdefault(meeting, {})
         calls[rank] = call
-        is_complete = len(calls) == len(events.members(call.channel))
+        is_complete = len(calls) == len(channels.members(call.channel))
         if self.clash is None and self.is_matchable(call.channel):
             first = next(iter(calls.values()))
             if terms(call) != terms(first) or _transposed(call, first) or (is_complete and miscounted(calls)):
@@ -57,7 +58,7 @@ class Ledger:
 
     def _compare_groups(self, rank: int, call: Called, calls: dict[int, Called]) -> None:
         """torch numbers groups as they are made. Two of one number share their keys in the store, and hang or mix."""
-        if len(events.members(call.channel)) > 1:
+        if len(channels.members(call.channel)) > 1:
             other_rank, other = self._groups.setdefault(call.channel.partition("@")[0], (rank, call))
             if other.channel != call.channel:
                 calls.update(self.open.get((other.channel, other.number), {other_rank: other}))
@@ -73,7 +74,7 @@ class Ledger:
         """The members that have not entered `meeting`."""
         channel, number = meeting
         entered = self.entered.get(channel, {})
-        return [rank for rank in events.members(channel) if entered.get(rank, 0) < number]
+        return [rank for rank in channels.members(channel) if entered.get(rank, 0) < number]
 
     def purpose(self, rank: int, call: Called) -> tuple[str, ...]:
         """What a call is for, by the text of the lines that led to it. Equal text on other lines is the same."""

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ddp_notebook._protocol import events
-from ddp_notebook._protocol.events import Meeting, Tracked, Weights
+from ddp_notebook._protocol import channels
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Tracked, Weights
 
 _MAX_PENDING = 4096
 
@@ -38,7 +39,7 @@ class Replicas:
         key = event.model, event.stream, event.number
         by_rank = self._pending.setdefault(key, {})
         by_rank[rank] = event
-        if len(by_rank) == len(events.members(event.model[0])):
+        if len(by_rank) == len(channels.members(event.model[0])):
             del self._pending[key]
             if tracked := self._tracked.get((event.model, event.stream)):
                 self._compare(tracked, by_rank)

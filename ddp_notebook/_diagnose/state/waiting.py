@@ -1,8 +1,9 @@
 """Who waits for whom, and which of those waits can never end."""
 
 from ddp_notebook._diagnose.state.history import History
-from ddp_notebook._protocol import events
-from ddp_notebook._protocol.events import Called, Meeting
+from ddp_notebook._protocol import channels
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Called
 
 # A collective can look stuck for an instant while data is on its way, but not for this many beats.
 STEADY_BEATS = 3
@@ -57,4 +58,4 @@ def call_at(history: History, rank: int, meeting: Meeting) -> Called | None:
 
 
 def _has_no_sender(history: History, rank: int, meeting: Meeting, hopeless: set[int]) -> bool:
-    return meeting[0].startswith("any ") and hopeless | {rank} >= set(events.members(meeting[0]))
+    return meeting[0].startswith("any ") and hopeless | {rank} >= set(channels.members(meeting[0]))

@@ -1,0 +1,72 @@
+"""A rank's stacks as events."""
+
+import itertools
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+from ddp_notebook._code import sources
+from ddp_notebook._code.frames import (
+    Place,
+    current_stack,
+    is_plumbing,
+    is_users,
+    outward,
+    place,
+    reading_other_threads,
+    users_places,
+)
+from ddp_notebook._protocol import outbox
+from ddp_notebook._protocol.events import Site, Stacks, Thread
+
+SIDE_THREAD = "ddp_notebook"
+_MAX_SITES = 20_000
+_MAX_STACK_FRAMES = 200
+_sites: dict[tuple[Place, ...], int] = {(): 0}
+_numbers = itertools.count(1)
+
+
+def site(stack: Iterable[FrameType] | None = None) -> int:
+    """The number of the user's frames in `stack`, which defaults to the caller's."""
+    return site_of(users_places(stack or current_stack()))
+
+
+def site_of(key: tuple[Place, ...]) -> int:
+    number = _sites.get(key)
+    if number is None:
+        if len(_sites) >= _MAX_SITES:
+            return 0
+        number = next(_numbers)
+        outbox.post(Site(number, tuple(sources.locate(*entry) for entry in reversed(key))))
+        _sites[key] = number
+    return number
+
+
+def thread(name: str, places: Iterable[Place]) -> Thread:
+    """`places` run outermost first. Our own frames, and those that only started the user's code, are left out."""
+    kept = [entry for entry in places if not is_plumbing(entry[0])]
+    first = next((index for index, entry in enumerate(kept) if is_users(entry[0])), 0)
+    located = [(sources.locate(*entry), is_users(entry[0])) for entry in kept[first:][-_MAX_STACK_FRAMES:]]
+    return Thread(name, tuple(where for where, _ in located), tuple(where for where, users in located if users))
+
+
+def stacks_at(error: BaseException) -> Stacks:
+    """Where the main thread was when `error` was raised in it."""
+    walked = traceback.walk_tb(error.__traceback__)
+    return Stacks((thread("main", [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walked]),))
+
+
+@reading_other_threads()
+def stacks() -> Stacks:
+    tops = sys._current_frames()
+    threads = [
+        thread(
+            "main" if running is threading.main_thread() else running.name,
+            reversed([place(frame) for frame in outward(tops.get(running.ident or 0))]),
+        )
+        for running in threading.enumerate()
+        if running.name != SIDE_THREAD
+    ]
+    return Stacks(tuple(threads))
