@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from ddp_notebook._check import TRANSPORTS
 from ddp_notebook._errors import WrongCall, suggestion
 
 MODULE = ("-m", "--module")
@@ -64,7 +65,7 @@ def for_check(parser: Parser) -> Parser:
         action="extend",
         nargs="+",
         metavar="NAME",
-        help="spawn (the default), pickle, cloudpickle, deepcopy, yaml, checkpoint or fork; several; or all",
+        help=f"any of {', '.join(TRANSPORTS)}, or all; the first is the default",
     )
     parser.add_argument("--against", metavar="REPORT", help="show what broke and was mended since a saved report")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="give up on an object that hangs (60)")
@@ -149,6 +150,4 @@ def _continues(action: argparse.Action, words: Sequence[str]) -> bool:
         # A magic's words still have their quotes, and a shell's have lost them.
         prefix = words[0].startswith(("'", '"')) or (" " in words[0] and "(" not in words[0]) or words[0] == "env"
         return prefix and not words[0].rstrip("'\"").endswith(".py")
-    from ddp_notebook._check import TRANSPORTS
-
     return words[0].rstrip(",") in TRANSPORTS and len(words) > 1

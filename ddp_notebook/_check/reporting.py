@@ -1,6 +1,5 @@
 """Runs each transport in isolation, and joins their verdicts into one report."""
 
-import ast
 import dataclasses
 import functools
 import time
@@ -9,20 +8,12 @@ from collections.abc import Callable, Sequence
 from ddp_notebook._check import verdict
 from ddp_notebook._check.child import isolation
 from ddp_notebook._check.child.watch import Watch
-from ddp_notebook._check.transports import base, checkpoint, cloud, deepcopy, fork, pickling, spawn, yaml_dump
+from ddp_notebook._check.transports import base
+from ddp_notebook._code.syntax import as_operand
 from ddp_notebook._environment.versions import versions
 from ddp_notebook._findings import FAILS_WITH, Finding, errors_in
 from ddp_notebook._results.report import Report, Tree
 
-_KINDS: dict[str, type[base.Transport]] = {
-    "spawn": spawn.Spawn,
-    "pickle": pickling.Pickle,
-    "cloudpickle": cloud.Cloudpickle,
-    "deepcopy": deepcopy.Deepcopy,
-    "yaml": yaml_dump.Yaml,
-    "checkpoint": checkpoint.Checkpoint,
-    "fork": fork.Fork,
-}
 # Transports may fail on one object in different ways. For these kinds, one change mends them all.
 _ONE_REMEDY = frozenset(
     {"unpicklable", "load-failure", "malformed", "reduce-cycle", "failing-hook", "misnamed", "local-definition"}
@@ -34,44 +25,33 @@ _IN_PROCESS = (
 
 
 def report(
-    obj: object, name: str, transports: Sequence[str], timeout: float, say: Callable[[str], None], for_trial: bool
+    obj: object, name: str, transports: Sequence[type[base.Transport]], timeout: float, say: Callable[[str], None]
 ) -> Report:
-    kinds = _KINDS | {"cloudpickle": cloud.ForTrial} if for_trial else _KINDS
     deadline = time.monotonic() + timeout
     verdicts = []
     for done, transport in enumerate(transports):
         seconds = (deadline - time.monotonic()) / (len(transports) - done)
-        verdicts.append(_run(obj, _as_operand(name), transport, kinds[transport], seconds, say))
+        verdicts.append(_run(obj, as_operand(name), transport, seconds, say))
     findings, trees = _join(verdicts)
     notes = dict.fromkeys(note for each in verdicts for note in each.notes)
     return Report(name, findings, trees, tuple(notes), versions())
 
 
 def _run(
-    obj: object, name: str, transport: str, kind: type[base.Transport], seconds: float, say: Callable[[str], None]
+    obj: object, name: str, transport: type[base.Transport], seconds: float, say: Callable[[str], None]
 ) -> verdict.Verdict:
-    say(transport)
+    say(transport.name)
     start = time.monotonic()
-    work = functools.partial(verdict.reach, obj, name, transport, kind, kind.prepare(obj))
+    work = functools.partial(verdict.reach, obj, name, transport, transport.prepare(obj))
     seconds = max(seconds - (time.monotonic() - start), seconds / 2)
     try:
-        return isolation.run(work, seconds, lambda steps: say(f"{transport}, {steps:,} steps"))
+        return isolation.run(work, seconds, lambda steps: say(f"{transport.name}, {steps:,} steps"))
     except isolation.NoAnswer as reason:
         return verdict.undecided(obj, name, transport, str(reason))
     except isolation.NoFork:
         pass
     result = work(Watch(seconds, {}, isolated=False))
     return result._replace(notes=[_IN_PROCESS, *result.notes])
-
-
-def _as_operand(name: str) -> str:
-    """`name` in a form that `.attribute` can follow."""
-    try:
-        node = ast.parse(name.strip(), mode="eval").body
-    except (SyntaxError, ValueError):
-        return name
-    tight = isinstance(node, (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.List, ast.Dict, ast.Set))
-    return name if tight else f"({name})"
 
 
 def _join(verdicts: list[verdict.Verdict]) -> tuple[tuple[Finding, ...], tuple[Tree, ...]]:

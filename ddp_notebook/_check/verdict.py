@@ -25,40 +25,40 @@ class Verdict(NamedTuple):
     notes: list[str]
 
 
-def reach(obj: object, name: str, transport: str, kind: type[Transport], circumstances: Any, watch: Watch) -> Verdict:
+def reach(obj: object, name: str, transport: type[Transport], circumstances: Any, watch: Watch) -> Verdict:
     survey = Survey(obj, watch)
     if watch.isolated:
         _ALIVE.append(survey)
-    kind(survey).run(circumstances)
+    transport(survey).run(circumstances)
     return _judge(survey, name, transport)
 
 
-def undecided(obj: object, name: str, transport: str, reason: str) -> Verdict:
+def undecided(obj: object, name: str, transport: type[Transport], reason: str) -> Verdict:
     survey = Survey(obj, Watch(0, {}, isolated=False))
     survey.overall.append(Fault("no-answer", reason))
     return _judge(survey, name, transport)
 
 
-def _judge(survey: Survey, name: str, transport: str) -> Verdict:
+def _judge(survey: Survey, name: str, transport: type[Transport]) -> Verdict:
     graph = Graph(survey, name)
     groups = [*grouping.group(culprits.culprits(graph)), *grouping.excesses(graph)]
     groups += [_of_the_whole(graph, fault) for fault in dict.fromkeys(survey.overall)]
     groups += _strays(graph, groups)
     groups.sort(key=lambda members: members[0].kind in causes.WARNINGS)
     if len(groups) > _MOST_FINDINGS:
-        survey.note(f"{len(groups) - _MOST_FINDINGS:,} more things to change under {transport} are not listed.")
+        survey.note(f"{len(groups) - _MOST_FINDINGS:,} more things to change under {transport.name} are not listed.")
     findings = []
     marks: dict[Place, tree.Mark] = {}
     for number, members in enumerate(groups[:_MOST_FINDINGS]):
         by_value = _cloudpickle_sends(members, survey, transport)
         paths = grouping.paths(members)
         finding = advice.finding(advice.Case(members, paths, transport, by_value))
-        findings.append(dataclasses.replace(finding, transports=(transport,)))
+        findings.append(dataclasses.replace(finding, transports=(transport.name,)))
         for culprit in members[:_DRAWN_PER_FINDING]:
             mark = tree.Mark(_status(culprit, by_value), culprit.fault.error, number)
             if marks.setdefault(culprit.target, mark).status == "cloudpickle-only" and mark.status == "culprit":
                 marks[culprit.target] = mark
-    return Verdict(findings, tree.build(graph, transport, marks), survey.notes)
+    return Verdict(findings, tree.build(graph, transport.name, marks), survey.notes)
 
 
 def _of_the_whole(graph: Graph, fault: Fault) -> list[Culprit]:
@@ -75,10 +75,10 @@ def _strays(graph: Graph, groups: list[list[Culprit]]) -> list[list[Culprit]]:
     return [_of_the_whole(graph, fault) for fault in lost[:1]]
 
 
-def _cloudpickle_sends(members: list[Culprit], survey: Survey, transport: str) -> bool:
+def _cloudpickle_sends(members: list[Culprit], survey: Survey, transport: type[Transport]) -> bool:
     first = members[0]
     is_module = first.kind == "unpicklable" and type(first.target.obj) is type(cloud)
-    if transport == "cloudpickle" or not (first.kind in causes.BY_NAME or is_module):
+    if transport.sends_code or not (first.kind in causes.BY_NAME or is_module):
         return False
     return cloud.passes([culprit.source.obj for culprit in members[:_DRAWN_PER_FINDING]], survey)
 

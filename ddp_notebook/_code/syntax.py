@@ -145,3 +145,13 @@ def _parse(filename: str) -> ast.Module:
         return ast.parse("".join(lines))
     except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
+
+
+def as_operand(name: str) -> str:
+    """`name` in a form that `.attribute` can follow."""
+    try:
+        node = ast.parse(name.strip(), mode="eval").body
+    except (SyntaxError, ValueError):
+        return name
+    tight = isinstance(node, (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.List, ast.Dict, ast.Set))
+    return name if tight else f"({name})"

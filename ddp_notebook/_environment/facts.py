@@ -14,13 +14,15 @@ from dataclasses import dataclass
 
 import psutil
 
+from ddp_notebook._frameworks import PACKAGES
+
 DISTRIBUTED_VARIABLE = re.compile(
     r"(NCCL|GLOO|TORCH|PYTORCH|TORCHELASTIC|CUDA|CUBLAS|MASTER|ACCELERATE|PL|LT)_\w+"
     r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|(OMP|MKL)_NUM_THREADS|TOKENIZERS_PARALLELISM"
     r"|SLURM_(NTASKS|NTASKS_PER_NODE|NNODES|PROCID|LOCALID)"
 )
 _SECRET_VARIABLE = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASS|CREDENTIAL")
-_FRAMEWORKS = ("lightning", "pytorch-lightning", "transformers", "accelerate", "deepspeed", "torchvision", "numpy")
+_LIBRARIES = (*PACKAGES.values(), "deepspeed", "torchvision", "numpy")
 _NOTEBOOK = ("ipython", "ipykernel", "ipywidgets", "jupyterlab", "ddp-notebook")
 _SECONDS_FOR_NVIDIA_SMI = 10
 
@@ -90,7 +92,7 @@ def rows(facts: Facts) -> tuple[tuple[str, str], ...]:
         ("Backends", ", ".join(facts.backends) or "none"),
         ("GPUs", f"{gpus} (driver {facts.gpus[0].driver})" if gpus else "none found by nvidia-smi"),
         ("CPU", f"{facts.cores} cores, {size(psutil.virtual_memory().total)} of memory"),
-        *((name, version) for name in _FRAMEWORKS + _NOTEBOOK if (version := installed(name))),
+        *((name, version) for name in _LIBRARIES + _NOTEBOOK if (version := installed(name))),
         ("Start method", facts.start_method),
         ("Sharing strategy", facts.sharing_strategy),
         ("Descriptor limit", "{} (hard limit {})".format(*limits) if limits else "none"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ddp_notebook._environment.facts import Facts, size
 from ddp_notebook._findings import Finding
+from ddp_notebook._frameworks import FRAMEWORKS
 
 _LITTLE_SHARED_MEMORY = 256 * 2**20  # Docker's default is 64 MiB
 _FEW_DESCRIPTORS = 1024
@@ -105,12 +106,8 @@ def _variables(facts: Facts) -> Iterator[Hazard]:
 def _libraries(facts: Facts) -> Iterator[Hazard]:
     if not facts.backends:
         yield "This torch has no torch.distributed backend, so DDP cannot run.", "Install an official build of torch."
-    if {"lightning.pytorch", "pytorch_lightning"} <= facts.imported:
-        yield (
-            "Both lightning and pytorch_lightning are imported. The Trainer of one refuses the modules and callbacks "
-            "of the other.",
-            "Import everything from one of them.",
-        )
+    for framework in FRAMEWORKS:
+        yield from framework.hazards(facts.imported)
 
 
 def _names_an_interface(variable: str, value: str, interfaces: tuple[str, ...]) -> bool:

@@ -5,18 +5,11 @@ import importlib.metadata
 import platform
 import sys
 
+from ddp_notebook._frameworks import PACKAGES
+
 _ALWAYS = ("torch", "cloudpickle")
-_WHEN_IMPORTED = {
-    "accelerate": "accelerate",
-    "datasets": "datasets",
-    "lightning": "lightning",
-    "numpy": "numpy",
-    "pytorch_lightning": "pytorch-lightning",
-    "tokenizers": "tokenizers",
-    "torchvision": "torchvision",
-    "transformers": "transformers",
-    "yaml": "PyYAML",
-}
+_LIBRARIES = {name: name for name in ("datasets", "numpy", "tokenizers", "torchvision")} | {"yaml": "PyYAML"}
+_WHEN_IMPORTED = dict(sorted((PACKAGES | _LIBRARIES).items()))
 
 
 def versions() -> dict[str, str]:

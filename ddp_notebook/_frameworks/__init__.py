@@ -1,55 +1,56 @@
-"""Recognises training frameworks' objects without importing a framework that the user has not."""
+"""Training frameworks. No other package asks which one it has. Importing this one imports no framework, nor torch."""
 
+import contextlib
+import os
 import sys
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-_LIGHTNING_TRAINERS = ("lightning.pytorch.trainer.trainer:Trainer", "pytorch_lightning.trainer.trainer:Trainer")
-_HUGGING_FACE_TRAINERS = ("transformers.trainer:Trainer",)
-_HUGGING_FACE_ARGUMENTS = ("transformers.training_args:TrainingArguments",)
-_LAUNCHERS = (
-    "accelerate.accelerator:Accelerator",
-    "lightning.fabric.fabric:Fabric",
-    "lightning_fabric.fabric:Fabric",
-)
+from ddp_notebook._frameworks.accelerate import Accelerate
+from ddp_notebook._frameworks.base import Framework, loaded
+from ddp_notebook._frameworks.fabric import Fabric
+from ddp_notebook._frameworks.hugging_face import HuggingFace
+from ddp_notebook._frameworks.lightning import Lightning
+
+T = TypeVar("T")
+
+FRAMEWORKS: tuple[Framework, ...] = (Lightning(), Fabric(), HuggingFace(), Accelerate())
+PACKAGES = {module: name for framework in FRAMEWORKS for module, name in framework.packages.items()}
 
 
-def lightning_trainers() -> tuple[type, ...]:
-    return _loaded(_LIGHTNING_TRAINERS)
+def ask(question: Callable[[Framework], T | None]) -> T | None:
+    """The first answer that is not empty."""
+    return next(filter(None, map(question, FRAMEWORKS)), None)
 
 
-def hugging_face_trainers() -> tuple[type, ...]:
-    return _loaded(_HUGGING_FACE_TRAINERS)
+def of_trainer(kind: type) -> Framework | None:
+    return next((framework for framework in FRAMEWORKS if issubclass(kind, loaded(framework.trainers))), None)
 
 
 def trainers() -> tuple[type, ...]:
-    return _loaded(_LIGHTNING_TRAINERS + _HUGGING_FACE_TRAINERS)
-
-
-def hugging_face_arguments() -> tuple[type, ...]:
-    return _loaded(_HUGGING_FACE_ARGUMENTS)
+    return loaded(name for framework in FRAMEWORKS for name in framework.trainers)
 
 
 def launchers() -> tuple[type, ...]:
-    """Types that settle on a world size when they are built, and cannot be told otherwise later."""
-    return _loaded(_LAUNCHERS)
+    return loaded(name for framework in FRAMEWORKS for name in framework.launchers)
 
 
-def process_bound_types() -> tuple[type, ...]:
+def process_bound_types(*among: Framework) -> tuple[type, ...]:
     """Types whose instances remember that they were built in a process with no peers."""
-    return _loaded(_LIGHTNING_TRAINERS + _HUGGING_FACE_TRAINERS + _HUGGING_FACE_ARGUMENTS + _LAUNCHERS)
+    return loaded(name for each in among or FRAMEWORKS for name in (*each.trainers, *each.launchers, *each.settings))
 
 
-def announce_rank(rank: int, local_rank: int) -> None:
-    """These modules read the rank once, on import, which for a preloaded one was before it was known."""
-    for module, value in (
-        ("lightning_utilities.core.rank_zero", rank),
-        ("lightning.fabric.utilities.rank_zero", rank),
-        ("lightning_fabric.utilities.rank_zero", rank),
-        ("torchmetrics.utilities.prints", local_rank),
-    ):
-        if guard := getattr(sys.modules.get(module), "rank_zero_only", None):
-            guard.rank = value
+def announce_rank() -> None:
+    """A preloaded module was imported before the rank was known."""
+    for framework in FRAMEWORKS:
+        for module, variable in framework.rank_readers.items():
+            if guard := getattr(sys.modules.get(module), "rank_zero_only", None):
+                guard.rank = int(os.environ.get(variable, 0))
 
 
-def _loaded(names: tuple[str, ...]) -> tuple[type, ...]:
-    found = (getattr(sys.modules.get(module), name, None) for module, name in (entry.split(":") for entry in names))
-    return tuple(kind for kind in found if isinstance(kind, type))
+@contextlib.contextmanager
+def without_runs() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for framework in FRAMEWORKS:
+            stack.enter_context(framework.without_runs())
+        yield

@@ -16,8 +16,6 @@ import torch
 
 from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
-from ddp_notebook._frameworks.hugging_face import trainer
-from ddp_notebook._frameworks.lightning import loggers
 from ddp_notebook._internals import torch_storage, wandb_runs
 from ddp_notebook._payload import apart, code, copies, hooks, parcel, tensors
 from ddp_notebook._payload.tensors import TensorPickler, same
@@ -80,7 +78,7 @@ def pack(content: object, file: BinaryIO, left_out: Collection[str], before_hook
 
     def in_child() -> Contents:
         before_hooks()
-        with loggers.without_runs():
+        with _frameworks.without_runs():
             _kept_by_child.append(pickler := _Pickler(file, left_out, may_run_hooks=True, may_read_gpus=False))
             return pickler.write(content)
 
@@ -103,7 +101,7 @@ def pack(content: object, file: BinaryIO, left_out: Collection[str], before_hook
         f"The target's pickling hooks ran in the notebook itself, since {why}. Attributes that they set were put back."
     )
     try:
-        with loggers.without_runs():
+        with _frameworks.without_runs():
             return Packed(file, pickler.write(content), _classes(pickler.definitions), note)
     finally:
         for attributes, before in reversed(pickler.attributes):
@@ -206,8 +204,8 @@ class _Pickler(TensorPickler):
             return _rebuild_code, (*cloudpickle.Pickler.dispatch_table[kind](obj), self._ship(obj.co_filename))
         if issubclass(kind, self._framework_types):
             self.framework_objects.append(obj)
-            if issubclass(kind, _frameworks.hugging_face_trainers()):
-                self._stand_ins |= trainer.stand_ins(obj)
+            if framework := _frameworks.of_trainer(kind):
+                self._stand_ins |= framework.stand_ins(obj)
         elif type(obj) is types.ModuleType and "__path__" in vars(obj):
             self.packages.append(obj.__name__)
         reduced = wandb_runs.reduce(obj) or super().reducer_override(obj)
@@ -224,7 +222,9 @@ class _Pickler(TensorPickler):
     def _before_its_hook(self, obj: object) -> None:
         kind = type(obj)
         if id(kind) not in self._has_hook:
-            self._has_hook[id(kind)] = hooks.has_own(kind) or loggers.has_a_run(kind)
+            self._has_hook[id(kind)] = hooks.has_own(kind) or any(
+                each.holds_a_run(kind) for each in _frameworks.FRAMEWORKS
+            )
         if self._has_hook[id(kind)]:
             if not self._may_run_hooks:
                 raise _RunsAHook

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from ddp_notebook._code import frames, syntax
-from ddp_notebook._frameworks.lightning import trainer
+from ddp_notebook._frameworks import FRAMEWORKS
 from ddp_notebook._internals import interpreter, torch_distributed
 from ddp_notebook._protocol.events import Origin
 from ddp_notebook._stacks import threads
@@ -98,10 +98,10 @@ def subject(stack: Sequence[FrameType]) -> tuple[str, bool]:
     """The name of the metric that is being reduced, where the code says, and whether a loop of the user's gave it."""
     for frame in stack:
         file = frame.f_code.co_filename
-        if file.endswith(trainer.METRIC_FILE):
-            if name := trainer.metric_name(interpreter.variables(frame)):
+        for framework in FRAMEWORKS:
+            if name := framework.metric_name(frame):
                 return name[:_MAX_SUBJECT], False
-        elif frames.is_users(file) and (keys := syntax.loop_keys(file, frame.f_lineno)):
+        if frames.is_users(file) and (keys := syntax.loop_keys(file, frame.f_lineno)):
             values = map(interpreter.variables(frame).get, keys)
             return next((value[:_MAX_SUBJECT] for value in values if type(value) is str), ""), True
     return "", False

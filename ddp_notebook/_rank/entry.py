@@ -15,9 +15,7 @@ import time
 import traceback
 from typing import NamedTuple, NoReturn
 
-from ddp_notebook import _json
-from ddp_notebook._frameworks.hugging_face import budget as hugging_face_steps
-from ddp_notebook._frameworks.lightning import budget as lightning_steps
+from ddp_notebook import _frameworks, _json
 from ddp_notebook._internals import interpreter, torch_distributed
 from ddp_notebook._payload import inbound, outbound, settings, targets, tensors
 from ddp_notebook._probes import Probes, pulse, signatures
@@ -111,8 +109,8 @@ class RankProcess:
         counter = self._counter
         counter.before_ending, counter.on_overrun = self._before_ending, self._end_in_place
         counter.install()
-        lightning_steps.install(counter)
-        hugging_face_steps.install(counter, is_quiet=self._launch.is_quiet)
+        for framework in _frameworks.FRAMEWORKS:
+            framework.count_steps(counter, is_quiet=self._launch.is_quiet)
 
     def _meeting(self) -> contextlib.AbstractContextManager[None]:
         probes = self._pulse.probes

@@ -37,7 +37,7 @@ def prepare(launch: Launch, scratch: str) -> torch.device:
         multiprocessing.set_start_method("fork")  # only forked DataLoader workers know a cell's classes
         _let_the_user_choose_start_method()
     interpreter.keep_multiprocessing_files_in(scratch)
-    _frameworks.announce_rank(int(os.environ.get("RANK", 0)), local_rank)
+    _frameworks.announce_rank()
     _read_users_modules_afresh()
     if launch.modules:
         sys.meta_path.insert(0, _ShippedModules(launch.modules))

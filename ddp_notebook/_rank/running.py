@@ -7,20 +7,18 @@ import torch
 
 from ddp_notebook import _frameworks
 from ddp_notebook._findings import Finding
-from ddp_notebook._frameworks.hugging_face import trainer as hugging_face_trainer
-from ddp_notebook._frameworks.lightning import trainer as lightning_trainer
+from ddp_notebook._frameworks.base import Place
 from ddp_notebook._payload.targets import FILLED_IN, Call, Cell, fill_in
 from ddp_notebook._probes.counting import Counter
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Found, ReplicaOutput
 from ddp_notebook._protocol.wire import Launch
+from ddp_notebook._rank import strategies
 from ddp_notebook._results.origin import parameters_of
 
 
 def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.device, counter: Counter) -> Any:
     """`shipped` holds the frameworks' objects that came with the call."""
-    from ddp_notebook._rank import strategies
-
     torch.set_default_dtype(call.default_dtype)
     if not torch.distributed.is_initialized() and launch.settings is not None:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"):  # frameworks would look for peers
@@ -38,11 +36,8 @@ def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.d
         value = strategies.run_ddp(target, args, kwargs, counter, device=device)
     if isinstance(target, Cell) and value is None:
         trainer = next((found for found in shipped if isinstance(found, _frameworks.trainers())), None)
-    if isinstance(trainer, _frameworks.lightning_trainers()):
-        return lightning_trainer.outcome(trainer) | {"result": value}
-    if isinstance(trainer, _frameworks.hugging_face_trainers()):
-        return hugging_face_trainer.outcome(trainer) | {"result": value}
-    return value
+    framework = _frameworks.of_trainer(type(trainer))
+    return framework.outcome(trainer) | {"result": value} if framework else value
 
 
 def _variable(name: str) -> int:
@@ -50,18 +45,10 @@ def _variable(name: str) -> int:
 
 
 def _adapt(shipped: tuple[object, ...], launch: Launch, device: torch.device) -> None:
-    nodes = _variable("world_size") // launch.nprocs
-    for found in shipped:
-        if isinstance(found, _frameworks.hugging_face_arguments()):
-            hugging_face_trainer.rebuild_arguments(found, device)
-    for found in shipped:
-        if isinstance(found, _frameworks.hugging_face_trainers()):
-            hugging_face_trainer.join(found)
-        elif isinstance(found, _frameworks.lightning_trainers()):
-            if launch.strategy == "ddp":
-                lightning_trainer.join(found, device, per_node=launch.nprocs, nodes=nodes)
-            else:
-                lightning_trainer.confine(found, device)
+    place = Place(device, launch.strategy == "ddp", launch.nprocs, _variable("world_size") // launch.nprocs)
+    for framework in _frameworks.FRAMEWORKS:
+        own = _frameworks.process_bound_types(framework)
+        framework.adapt([found for found in shipped if isinstance(found, own)], place)
 
 
 class _Host:

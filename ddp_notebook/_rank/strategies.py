@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ddp_notebook import _data_parallel
+from ddp_notebook import _data_parallel, _frameworks
 from ddp_notebook._data_parallel.host import Host
-from ddp_notebook._frameworks import first_batch
-from ddp_notebook._frameworks.lightning import module as lightning
+from ddp_notebook._frameworks.base import Modules
 from ddp_notebook._probes.counting import Counter
+from ddp_notebook._results.origin import bases_of
 from ddp_notebook._training import batches, gradients, steps
 from ddp_notebook._training.steps import Batch, Steps
 
@@ -28,17 +28,13 @@ def run_ddp(
     if not isinstance(target, nn.Module):
         return counter.call(target, args, kwargs)
     (module, batch, plan), length = _unpack(target, args, kwargs), counter.hand_over(steps.STEPS)
-    rows, ranks = batches.count_rows(batch), dist.get_world_size()
-    if 0 < rows < ranks:
-        raise ValueError(f"A batch of {rows} cannot be shared among {ranks} ranks. Give at least {ranks} rows.")
-    if rows:
-        batch = batches.share(batch, batches.even_shares(rows, ranks), dist.get_rank())
+    batch = batches.for_rank(batch, dist.get_rank(), dist.get_world_size())
 
     def train(batch: Batch, count: int) -> Steps:
-        if lightning.package_of(module):
-            return lightning.train(module, batch, device, count, ddp=True)
+        if own := _frameworks_way(module):
+            return own.train(module, batch, device, count, ddp=True)
         parallel = nn.parallel.DistributedDataParallel(module.to(device))
-        return steps.train(module, parallel, batches.to_device(batch, device), count)
+        return steps.train(module, parallel, batches.to_device(batch, device), count, gradients.sketch)
 
     with _without_data_parallel():
         return _value(module, train, batch, plan, length)
@@ -61,7 +57,8 @@ def run_one_process(
             if isinstance(target, nn.Module):
                 return _run_single(*_unpack(target, args, kwargs), device, counter.hand_over(steps.STEPS))
             return counter.call(target, args, kwargs)
-    if first := first_batch.model_and_batch(target, args, kwargs):
+    framework = _frameworks.of_trainer(type(getattr(target, "__self__", None)))
+    if framework and (first := framework.first_batch(target, args, kwargs)):
         host.note("The Trainer's model was run under DataParallel on its first batch, in place of the whole training.")
         target, args, kwargs = first
     with _data_parallel.watching(replicas, device, host) as watch:
@@ -75,9 +72,9 @@ def _run_single(
     module: nn.Module, batch: Batch, plan: gradients.Plan | None, device: torch.device, length: int
 ) -> object:
     def train(batch: Batch, count: int) -> Steps:
-        if lightning.package_of(module):
-            return lightning.train(module, batch, device, count)
-        return steps.train(module.to(device), module, batches.to_device(batch, device), count)
+        if own := _frameworks_way(module):
+            return own.train(module, batch, device, count)
+        return steps.train(module.to(device), module, batches.to_device(batch, device), count, gradients.sketch)
 
     value = _value(module, train, batch, plan, length)
     if plan and plan.calm and (rows := value["rows"]):
@@ -107,15 +104,10 @@ def _run_dp(
 
     def train(batch: Batch, count: int) -> Steps:
         watch.move_to_first_gpu(module)
-        if not lightning.package_of(module):
-            parallel = target if wraps_itself else watch.wrap(module)
-            return steps.train(module, parallel, batches.to_device(batch, device), count)
-        if wraps_itself or not module.automatic_optimization:  # a replica cannot step an optimizer
-            return lightning.train(module, batch, device, count)
-        with lightning.stepping_through(module, functools.partial(watch.wrap, method="training_step")) as logged:
-            done = lightning.train(module, batch, device, count)
-        done.logged.update(logged)
-        return done
+        if own := _frameworks_way(module):
+            return own.train(module, batch, device, count, wrap=None if wraps_itself else watch.wrap)
+        parallel = target if wraps_itself else watch.wrap(module)
+        return steps.train(module, parallel, batches.to_device(batch, device), count, gradients.sketch)
 
     return _value(module, train, batch, plan, length)
 
@@ -128,7 +120,11 @@ def _unpack(
     if isinstance(module, nn.DataParallel):
         module = module.module
     batch = (tuple(args), named)
-    return module, lightning.as_one_argument(batch) if lightning.package_of(module) else batch, plan
+    return module, own.as_batch(batch) if (own := _frameworks_way(module)) else batch, plan
+
+
+def _frameworks_way(module: nn.Module) -> Modules | None:
+    return _frameworks.ask(lambda framework: framework.modules(bases_of(type(module))))
 
 
 def _value(module: nn.Module, train: Train, batch: Batch, plan: gradients.Plan | None, length: int) -> dict[str, Any]:

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from ddp_notebook import _frameworks
-from ddp_notebook._frameworks.lightning import state
-from ddp_notebook._frameworks.lightning.module import as_one_argument, package_among
+from ddp_notebook._check.transports import TRANSPORTS, cloud
 from ddp_notebook._payload.targets import FILLED_IN, fill_in
 from ddp_notebook._protocol import wire
-from ddp_notebook._reproduce import effects, slicing, snippets, surroundings
+from ddp_notebook._reproduce import effects, slicing, snippets, surroundings, training
 from ddp_notebook._reproduce.history import Statement
 from ddp_notebook._reproduce.subject import Subject
-from ddp_notebook._results.origin import Origin
+from ddp_notebook._results.origin import Origin, Words
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
+from ddp_notebook._training import steps
 
 SCRIPT = "repro_ranks.py"
 _LEAST_SECONDS = 10
@@ -43,7 +43,7 @@ def program(
     if isinstance(failed, Report):
         return _for_check(failed, origin, subject, kept)
     if not failed.ranks:  # it could not be shipped
-        return Program((*_cells(kept), snippets.SEND["cloudpickle"].format(obj=_everything(subject))))
+        return Program((*_cells(kept), cloud.ForTrial.source(origin.target, _everything(subject))))
     if failed.strategy == "dp":
         return _for_data_parallel(failed, origin, subject, kept)
     return _for_ranks(failed, origin, subject, kept, local_code)
@@ -55,30 +55,18 @@ def transport_of(report: Report) -> str:
 
 
 def _for_check(report: Report, origin: Origin, subject: Subject, kept: Sequence[Statement]) -> Program:
-    transport, obj = transport_of(report), _everything(subject)
-    operand = ast.unparse(ast.Attribute(ast.parse(obj, mode="eval").body, "x")).removesuffix(".x")
-    ending = snippets.SEND[transport].format(obj=obj)
-    is_trainer = origin.target.is_a(*_frameworks.lightning_trainers())
-    if transport == "yaml" and origin.target.is_a(*state.types_with_hparams()):
-        module = f"{operand}.lightning_module" if is_trainer else operand
-        ending = snippets.SEND[transport].format(obj=f"dict({module}.hparams)")
-    elif transport == "checkpoint" and is_trainer:
-        ending = snippets.TRAINER_CHECKPOINT.format(trainer=operand)
-    caveats = ("A fault of fork shows only when the child uses what is named in the findings.",) * (transport == "fork")
-    return Program((*_cells(kept), ending), caveats=caveats)
+    transport = TRANSPORTS[transport_of(report)]
+    ending = transport.source(origin.target, _everything(subject))
+    return Program((*_cells(kept), ending), caveats=(transport.caveat,) if transport.caveat else ())
 
 
 def _for_data_parallel(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[Statement]) -> Program:
     count = max(len(trial.ranks), 2)
     files, run = _call(origin, subject)
-    owner = origin.target.owner
-    if owner and owner.is_a(*_frameworks.lightning_trainers()) and len(subject.args) > 1:
-        run = snippets.DP_LIGHTNING.format(model=subject.args[0], batch=f"next(iter({subject.args[1]}))")
-    elif package_among(origin.target.bases):
-        run = snippets.DP_LIGHTNING.format(model=subject.target, batch=_lightning_batch(origin, subject))
+    if own := _frameworks.ask(lambda framework: framework.source_for_replicas(origin, subject.words)):
+        run = own
     elif origin.target.is_a(torch.nn.Module):
-        wrapped = origin.target.is_a(torch.nn.DataParallel)
-        run = snippets.DP_MODULE.format(model=subject.target + ".module" * wrapped, arguments=_arguments(subject))
+        run = snippets.DP_MODULE.format(model=_module(origin, subject), arguments=subject.words.arguments)
     else:
         run = "rank, local_rank, world_size = 0, 0, 1\n" * any(name in run for name in FILLED_IN) + run
     caveat = f"This failure needs {'two' if count == 2 else count} GPUs: with fewer, DataParallel makes no replicas."
@@ -90,16 +78,12 @@ def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[St
     ranks, on_gpu = len(trial.ranks), trial.device != "cpu"
     files, run = _call(origin, subject)
     device = 'torch.device("cuda", local_rank % torch.cuda.device_count())' if on_gpu else 'torch.device("cpu")'
-    placement = {"accelerator": "gpu" if on_gpu else "cpu", "devices": ranks, "strategy": "ddp"}
-    if package := package_among(origin.target.bases):
-        keywords = ", ".join(f"{name}={value!r}" for name, value in placement.items())
-        batch = _lightning_batch(origin, subject)
-        run = snippets.SHARE + snippets.RANK_LIGHTNING.format(
-            package=package, placement=keywords, model=subject.target, batch=batch
-        )
-    elif origin.target.is_a(torch.nn.Module):
-        run = snippets.SHARE + snippets.RANK_MODULE.format(model=subject.target, arguments=_arguments(subject))
-    code = "\n\n".join(_cells([_with_ranks(statement, subject, placement) for statement in kept]))
+    if origin.target.is_a(torch.nn.Module):
+        own = _frameworks.ask(lambda framework: framework.source_for_ranks(origin, subject.words, ranks, on_gpu))
+        words = {"model": _module(origin, subject), "arguments": subject.words.arguments, "steps": steps.STEPS}
+        run = snippets.SHARE + (own or snippets.RANK_MODULE.format(**words))
+        files[f"{snippets.TRAINING}.py"] = training.source()
+    code = "\n\n".join(_cells([_with_ranks(statement, subject, ranks, on_gpu) for statement in kept]))
     kind = next((finding.kind for finding in trial.findings), "")
     hangs = trial.outcome in ("deadlocked", "timed-out", "stopped")
     seconds = max(math.ceil(trial.seconds * 2), _LEAST_SECONDS) if hangs else math.ceil(trial.seconds * 10) + 120
@@ -139,16 +123,11 @@ def _call(origin: Origin, subject: Subject) -> tuple[dict[str, str], str]:
     names: Any = {name: name for name in FILLED_IN}
     args, kwargs = fill_in(origin.parameters, tuple(subject.args), subject.kwargs, names)
     callee = ast.unparse(ast.Call(ast.parse(subject.target, mode="eval").body, [], [])).removesuffix("()")
-    return {}, f"{callee}({_joined(args, kwargs)})"
+    return {}, f"{callee}({Words(callee, args, kwargs).arguments})"
 
 
-def _arguments(subject: Subject) -> str:
-    return _joined(subject.args, subject.kwargs)
-
-
-def _joined(args: Sequence[str], kwargs: Any) -> str:
-    named = (f"{name}={text}" if name.isidentifier() else f"**{{{name!r}: {text}}}" for name, text in kwargs.items())
-    return ", ".join([*args, *named])
+def _module(origin: Origin, subject: Subject) -> str:
+    return subject.target + ".module" * origin.target.is_a(torch.nn.DataParallel)
 
 
 def _everything(subject: Subject) -> str:
@@ -159,31 +138,17 @@ def _everything(subject: Subject) -> str:
     return f"({', '.join([subject.target, *rest])})" if rest else subject.target
 
 
-def _lightning_batch(origin: Origin, subject: Subject) -> str:
-    args = tuple(0 if argument.type_name == "int" else argument for argument in origin.args)
-    (batch,), _ = as_one_argument((args, origin.kwargs))
-    if origin.args:
-        return subject.args[0] if batch is args[0] else f"({', '.join(subject.args)})"
-    return subject.kwargs.get("batch") or f"dict({_arguments(subject)})"
-
-
-def _with_ranks(statement: Statement, subject: Subject, placement: dict[str, Any]) -> Statement:
+def _with_ranks(statement: Statement, subject: Subject, ranks: int, on_gpu: bool) -> Statement:
     """A trial turns a Trainer from the notebook into a DDP one. Under torchrun, its arguments have to say so."""
     if not isinstance(statement.node, (ast.Assign, ast.Expr)) or "Trainer" not in statement.text:
         return statement
     node = ast.parse(statement.text).body[0]
     for call in (part for part in ast.walk(node) if isinstance(part, ast.Call)):
         built = slicing.resolve(effects.dotted(call.func), subject.namespace)
-        if isinstance(built, type) and issubclass(built, _frameworks.lightning_trainers()):
-            own = [k for k in call.keywords if k.arg == "strategy" and not _forks_or_spawns(k.value)]
-            chosen = [ast.keyword(k, ast.Constant(v)) for k, v in placement.items() if not (own and k == "strategy")]
-            call.keywords = [k for k in call.keywords if k.arg not in placement] + own + chosen
+        framework = _frameworks.of_trainer(built) if isinstance(built, type) else None
+        if framework and framework.spread(call, ranks, on_gpu):
             return Statement(statement.cell, ast.unparse(node), node, statement.dropped)
     return statement
-
-
-def _forks_or_spawns(strategy: ast.expr) -> bool:
-    return any(word in ast.unparse(strategy) for word in ("notebook", "fork", "spawn", "auto"))
 
 
 def _cells(kept: Sequence[Statement]) -> list[str]:

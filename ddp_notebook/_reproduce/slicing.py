@@ -16,6 +16,7 @@ from typing import Any
 
 from ddp_notebook._code import sources
 from ddp_notebook._environment.facts import DISTRIBUTED_VARIABLE
+from ddp_notebook._frameworks import PACKAGES
 from ddp_notebook._reproduce import effects
 from ddp_notebook._reproduce.effects import Body, Call, Effects
 from ddp_notebook._reproduce.history import Statement
@@ -23,7 +24,7 @@ from ddp_notebook._reproduce.history import Statement
 _UNKNOWN = object()
 _IMMUTABLE = (str, bytes, int, float, complex, type(None), frozenset, range)
 _CHANGES_A_SETTING = re.compile(
-    r"(torch|lightning|pytorch_lightning|transformers|accelerate|multiprocessing|resource|copyreg|random|numpy|sys|yaml)"
+    rf"(torch|{'|'.join(PACKAGES)}|multiprocessing|resource|copyreg|random|numpy|sys|yaml)"
     r"\b.*\b(set_?[a-z_]+|\w*seed\w*|use_deterministic_algorithms|add_safe_globals|add_\w*representer|register|pickle|init)"
 )
 

@@ -19,65 +19,12 @@ if missing := [pin for pin in PINS if not is_installed(pin)]:
 
 FOLDERS = "import os\n\nfor folder in {folders}:\n    os.makedirs(folder, exist_ok=True)"
 
-SEND = {
-    "spawn": """\
-import operator
-import signal
-
-import torch.multiprocessing
-
-# Spawn can hang when its child fails early, so give it a minute. The child only receives the object.
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.alarm(60)
-try:
-    torch.multiprocessing.spawn(operator.is_, args=({obj},), nprocs=1)
-finally:
-    signal.alarm(0)""",
-    "fork": """\
-import operator
-
-import torch.multiprocessing
-
-torch.multiprocessing.start_processes(operator.is_, args=({obj},), nprocs=1, start_method="fork")""",
-    "pickle": "import pickle\n\npickle.loads(pickle.dumps({obj}))",
-    "cloudpickle": """\
-import subprocess
-import sys
-
-import cloudpickle
-
-payload = cloudpickle.dumps({obj})
-loader = [sys.executable, "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)"]
-child = subprocess.run(loader, input=payload, capture_output=True)
-if child.returncode:
-    raise RuntimeError(child.stderr.decode(errors="replace"))""",
-    "deepcopy": "import copy\n\ncopy.deepcopy({obj})",
-    "yaml": "import yaml\n\nyaml.dump({obj})",
-    "checkpoint": 'import torch\n\ntorch.save({obj}, "checkpoint.pt")\ntorch.load("checkpoint.pt")',
-}
-TRAINER_CHECKPOINT = 'import torch\n\n{trainer}.save_checkpoint("checkpoint.pt")\ntorch.load("checkpoint.pt")'
-
 DP_START = """\
 import torch
 
 assert torch.cuda.device_count() >= {count}, "This failure needs {count} GPUs."
 """
 DP_MODULE = "torch.nn.DataParallel(({model}).cuda())({arguments})"
-DP_LIGHTNING = """\
-
-
-class Step(torch.nn.Module):
-    def __init__(self, module):
-        super().__init__()
-        self.module = module
-
-    def forward(self, batch):
-        step = self.module.training_step
-        return step(batch, 0) if step.__code__.co_argcount > 2 else step(batch)
-
-
-torch.nn.DataParallel(Step(({model}).cuda()))({batch})"""
-
 SCRIPT = 'import runpy\nimport sys\n\nsys.argv = {argv!r}\nrunpy.run_path(sys.argv[0], run_name="__main__")'
 MODULE = SCRIPT.replace("run_path(sys.argv[0]", "run_module(sys.argv[0], alter_sys=True")
 
@@ -116,43 +63,23 @@ OWN_GROUP = """\
 torch.distributed.init_process_group = torch.distributed.destroy_process_group = lambda *args, **kwargs: None
 """
 
-SHARE = '''\
+TRAINING = "repro_training"  # the module that holds the trial's own code for sharing a batch and training on it
+
+SHARE = f'''\
+import {TRAINING}
 
 
-def share(value):
+def share(*args, **kwargs):
     """This rank's rows."""
-    if isinstance(value, torch.Tensor):
-        return (value.tensor_split(world_size)[rank] if value.dim() else value).to(rank_device)
-    if isinstance(value, (list, tuple)):
-        return [share(item) for item in value]
-    return {key: share(item) for key, item in value.items()} if hasattr(value, "items") else value
+    return {TRAINING}.for_rank((args, kwargs), rank, world_size)
 
 
 '''
-RANK_MODULE = """\
-def means(output):
-    if isinstance(output, torch.Tensor):
-        return [output.mean()] if output.is_floating_point() else []
-    if isinstance(output, dict):
-        return means(output["loss"] if output.get("loss") is not None else list(output.values()))
-    return [mean for item in output for mean in means(item)] if isinstance(output, (list, tuple)) else []
 
-
-def train_on(*args, **kwargs):
-    parallel = torch.nn.parallel.DistributedDataParallel(({model}).to(rank_device))
-    optimizer = torch.optim.SGD(parallel.parameters(), lr=0.01)
-    for step in range(3):
-        optimizer.zero_grad()
-        torch.stack(means(parallel(*share(args), **share(kwargs)))).mean().backward()
-        optimizer.step()
-
-
-train_on({arguments})"""
-RANK_LIGHTNING = """\
-from {package} import Trainer
-
-trainer = Trainer({placement}, max_steps=3, limit_val_batches=0, use_distributed_sampler=False)
-trainer.fit({model}, torch.utils.data.DataLoader([share({batch})] * 4, batch_size=None))"""
+RANK_MODULE = f"""\
+rank_model = ({{model}}).to(rank_device)
+rank_batch = {TRAINING}.to_device(share({{arguments}}), rank_device)
+{TRAINING}.train(rank_model, torch.nn.parallel.DistributedDataParallel(rank_model), rank_batch, {{steps}})"""
 
 _WATCH_BATCHES = """\
 

@@ -10,7 +10,7 @@ from typing import Any
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._reproduce import effects, history, slicing
 from ddp_notebook._reproduce.history import Statement
-from ddp_notebook._results.origin import Mention, Origin
+from ddp_notebook._results.origin import Mention, Origin, Words
 
 _NO_HISTORY = (
     "Cannot reproduce this result: there is no kernel history to take its code from. "
@@ -29,6 +29,10 @@ class Subject:
     kwargs: Mapping[str, str] = field(default_factory=dict)
     cell: str = ""  # a cell's body, in place of a target
     dropped: tuple[str, ...] = ()  # the shell escapes and magics that were taken out of it
+
+    @property
+    def words(self) -> Words:
+        return Words(self.target, self.args, self.kwargs)
 
     @property
     def code(self) -> str:

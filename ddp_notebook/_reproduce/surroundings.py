@@ -15,9 +15,10 @@ from pathlib import Path
 
 from ddp_notebook._code import sources
 from ddp_notebook._environment.facts import installed
+from ddp_notebook._frameworks import FRAMEWORKS
 
 # Packages that these use when they are there, without depending on them.
-_COMPANIONS = {"torch": ("numpy",), "transformers": ("accelerate", "tokenizers")}
+_COMPANIONS = {"torch": ("numpy",)} | {module: each.companions for each in FRAMEWORKS for module in each.packages}
 _LONGEST_PATH = 1_000
 _ENCODING_LINE = re.compile(r"\s*#.*coding[:=]")
 

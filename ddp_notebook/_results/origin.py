@@ -5,7 +5,7 @@ import inspect
 import os
 import secrets
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -36,7 +36,7 @@ class Mention:
         is_method = kind is type(cls.of)
         return cls(
             id(value),
-            tuple(f"{base.__module__}.{base.__name__}" for base in kind.__mro__),
+            bases_of(kind),
             _literal(value),
             cls.of(value.__self__, depth) if is_method else None,
             getattr(value, "__name__", "") if is_method else "",
@@ -78,6 +78,25 @@ class Origin:
     def is_from_here(self) -> bool:
         """A pickled result may be loaded by a kernel whose history is another."""
         return self.process == (THIS_PROCESS, os.getpid())
+
+
+@dataclass(frozen=True)
+class Words:
+    """Python expressions for a target and its arguments."""
+
+    target: str
+    args: Sequence[str]
+    kwargs: Mapping[str, str]
+
+    @property
+    def arguments(self) -> str:
+        """As they stand in a call."""
+        named = (f"{k}={text}" if k.isidentifier() else f"**{{{k!r}: {text}}}" for k, text in self.kwargs.items())
+        return ", ".join([*self.args, *named])
+
+
+def bases_of(kind: type) -> tuple[str, ...]:
+    return tuple(f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
 
 
 def parameters_of(target: Any) -> tuple[tuple[str, int], ...]:

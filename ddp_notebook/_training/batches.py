@@ -57,6 +57,14 @@ def chunk_shares(rows: int, count: int) -> list[int]:
     return [len(chunk) for chunk in torch.empty(rows, device="meta").chunk(count)]
 
 
+def for_rank(batch: Any, rank: int, ranks: int) -> Any:
+    """One rank's share of a call's `args` and `kwargs`; all of them if they have no rows."""
+    rows = count_rows(batch)
+    if 0 < rows < ranks:
+        raise ValueError(f"A batch of {rows} cannot be shared among {ranks} ranks. Give at least {ranks} rows.")
+    return share(batch, even_shares(rows, ranks), rank) if rows else batch
+
+
 def share(batch: Any, shares: list[int], index: int) -> Any:
     """One share of the batch's rows. Whatever is not as long as the batch goes to every share whole."""
     rows, start = sum(shares), sum(shares[:index])

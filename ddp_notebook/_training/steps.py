@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddp_notebook._training import batches, gradients
+from ddp_notebook._training import batches
 
 STEPS = 3  # DDP reports an unused parameter only in the second step
 Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
@@ -39,8 +39,14 @@ def loss_of(output: Any) -> torch.Tensor:
     return sum(means[1:], means[0]) / len(means)
 
 
-def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, count: int) -> Steps:
-    """With a `count` of 0, stop after the first backward pass."""
+def train(
+    module: nn.Module,
+    forward: Callable[..., Any],
+    batch: Batch,
+    count: int,
+    sketch: Callable[[nn.Module], dict[str, torch.Tensor]] | None = None,
+) -> Steps:
+    """With a `count` of 0, stop after the first backward pass. `sketch` reads that pass's gradients."""
     args, kwargs = batch
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     optimizer = torch.optim.SGD(trained, lr=0.01) if trained and count else None
@@ -51,8 +57,8 @@ def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, count: i
         steps.losses.append(loss.item())
         if loss.requires_grad:
             loss.backward()
-        if step == 0:
-            steps.gradients = gradients.sketch(module)
+        if sketch and step == 0:
+            steps.gradients = sketch(module)
         if optimizer:
             # Our learning rate knows nothing of the loss's scale, and must not be what makes it diverge.
             nn.utils.clip_grad_norm_([p for p in trained if p.grad is not None and not p.grad.is_sparse], 1.0)

@@ -14,7 +14,6 @@ from ddp_notebook import _check, _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import Finding
-from ddp_notebook._frameworks.hugging_face import trainer
 from ddp_notebook._payload import apart, outbound
 from ddp_notebook._payload.targets import FILLED_IN, Call, Cell, Script, fill_in
 from ddp_notebook._results.origin import Mention, Origin, parameters_of
@@ -110,8 +109,8 @@ def explain(call: Call, missing_module: str = "") -> list[Finding]:
     findings: dict[object, Finding] = {}
     for name, part in parts(call):
         for finding in _check.check_shipment(part, name=name, timeout=_SECONDS_FOR_CHECK).findings:
-            is_trainer = isinstance(part, _frameworks.hugging_face_trainers())
-            if is_trainer and any(map(trainer.is_left_behind, finding.paths)):
+            framework = _frameworks.of_trainer(type(part))
+            if framework and any(map(framework.is_left_behind, finding.paths)):
                 continue
             is_missing = missing_module and missing_module in finding.message
             if finding.severity == "error" and (finding.kind != "not-importable" or is_missing):

@@ -11,14 +11,13 @@ import threading
 from typing import NamedTuple
 
 from ddp_notebook._code import sources
+from ddp_notebook._frameworks import FRAMEWORKS, PACKAGES
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.options import has_a_folder
 from ddp_notebook._trial.stderr import Stderr
 
 # Slow to import, and safe to import once for all ranks.
-_FRAMEWORKS = frozenset(
-    {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics", "torchvision", "transformers"}
-)
+_PRELOADED = frozenset({"torchvision", *PACKAGES, *(name for each in FRAMEWORKS for name in each.preloads)})
 # Libraries read variables with these prefixes when they are imported.
 _READ_ON_IMPORT = (
     *("CUDA", "GOMP_", "HF_", "KMP_", "LD_", "MKL_", "OMP_", "OPENBLAS_"),
@@ -134,7 +133,7 @@ def _fingerprint() -> object:
 
 def _frameworks_modules() -> list[str]:
     """Not those of a framework that is installed from a checkout: the user may be editing it."""
-    loaded = [name for name in list(sys.modules) if name.partition(".")[0] in _FRAMEWORKS]
+    loaded = [name for name in list(sys.modules) if name.partition(".")[0] in _PRELOADED]
     files = {name: vars(sys.modules[name]).get("__file__") for name in loaded if sys.modules[name] is not None}
     # Asking a lazy module for an attribute imports more, so only the module's own dict is read.
     return [name for name, file in files.items() if isinstance(file, str) and not sources.is_users(file)]

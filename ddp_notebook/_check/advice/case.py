@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ddp_notebook._check.blame.culprits import Culprit
 from ddp_notebook._check.blame.graph import Place
 from ddp_notebook._check.objects import anatomy, definitions
+from ddp_notebook._check.transports.base import Transport
 from ddp_notebook._findings import Location
 
 _FIXED = (tuple, functools.partial, types.BuiltinMethodType, types.MethodType)  # their parts cannot be assigned
@@ -24,7 +25,7 @@ class Advice(NamedTuple):
 class Case:
     members: list[Culprit]
     paths: list[str]
-    transport: str
+    transport: type[Transport]
     by_value: bool  # cloudpickle can send it
 
     def __post_init__(self) -> None:

@@ -183,7 +183,7 @@ def _not_importable(case: Case) -> Advice:
         fix = "Import it under its file's name, and build the object from that:"
         lines = f"sys.path.insert(0, {os.path.dirname(file)!r})\nimport {os.path.basename(file).partition('.')[0]}"
         return Advice(f"{why}: it was loaded from {file} under another name.", fix + code(lines), places)
-    if case.transport == "cloudpickle":
+    if case.transport.sends_code:
         fix = "Send the module's code along, or put its folder on the PYTHONPATH of the other side:"
         lines = f"cloudpickle.register_pickle_by_value(sys.modules[{module.partition('.')[0]!r}])"
         return Advice(f"{why}: {folder} is not on its path.", fix + code(lines), places)

@@ -103,7 +103,7 @@ def _unpicklable(case: Case) -> Advice:
         why = _describe(case, nature)
     if user := _using_function(case):
         return user._replace(why=f"{why} {user.why}")
-    if case.transport == "yaml":
+    if case.transport.writes_text:
         return Advice(why, _for_hparams(case, nature.value))
     owner = case.owner
     siblings = [c.target.step.attribute for c in case.members[:20] if c.target.parent is owner]
@@ -170,7 +170,7 @@ def _multiprocessing(case: Case) -> Advice | None:
 
 
 def _yaml_name(case: Case) -> Advice | None:
-    if case.transport != "yaml" or "dictionary update sequence" not in case.fault.error:
+    if not case.transport.writes_text or "dictionary update sequence" not in case.fault.error:
         return None
     why = "It asks to be saved by its name alone. Pickle understands that, and PyYAML does not."
     if anatomy.is_from(case.obj, "torch", "dtype"):

@@ -46,7 +46,7 @@ def _shared_memory_limit(case: Case) -> Advice:
 
 
 def _unsupported_dtype(case: Case) -> Advice:
-    why = f"This torch cannot restore raw bytes of its type under {case.transport}: a tiny sample failed as well."
+    why = f"This torch cannot restore raw bytes of its type under {case.transport.name}: a tiny sample failed as well."
     if not anatomy.is_from(case.obj, "torch", "Tensor"):
         return Advice(
             why, "Send a tensor in place of the storage:" + code(case.assign("torch.tensor({}, dtype=torch.uint8)"))

@@ -46,15 +46,13 @@ def _no_answer(case: Case) -> Advice:
 
 def _not_loaded(case: Case) -> Advice:
     why = "Your own code rebuilds it, and without fork the check does not run that code."
-    fix = "Try it yourself, if a copy does no harm:" + code(
-        f"copy.deepcopy({case.path})" if case.transport == "deepcopy" else f"pickle.loads(pickle.dumps({case.path}))"
-    )
+    fix = "Try it yourself, if a copy does no harm:" + code(case.transport.by_hand.format(case.path))
     return Advice(why, fix, (definitions.locate(type(case.source)),))
 
 
 def _unavailable(case: Case) -> Advice:
     why, _, fix = case.fault.error.partition(". ")
-    return Advice(why.rstrip(".") + ".", fix or f"Try the real {case.transport} on a small copy.")
+    return Advice(why.rstrip(".") + ".", fix or f"Try the real {case.transport.name} on a small copy.")
 
 
 ADVISERS = {

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ddp_notebook import _frameworks
 from ddp_notebook._check.blame import causes
 from ddp_notebook._check.blame.graph import Graph, Place
 from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.objects.anatomy import Step
 from ddp_notebook._check.objects.definitions import is_users_object
 from ddp_notebook._check.survey import Fault
-from ddp_notebook._frameworks.lightning import state
 from ddp_notebook._internals import torch_pickling
 
 _PASSAGES = (tuple, list, dict, set, frozenset, collections.deque, types.MethodType, types.BuiltinMethodType)
@@ -174,7 +174,7 @@ def _holders_of_work(graph: Graph) -> set[Place]:
     for place in reversed(graph.order):
         kind = type(place.obj)
         if kind not in verdicts:
-            verdicts[kind] = state.is_trainer(place.obj) or any(anatomy.is_from(place.obj, *w) for w in _WORK)
+            verdicts[kind] = bool(_frameworks.of_trainer(kind)) or any(anatomy.is_from(place.obj, *w) for w in _WORK)
         if verdicts[kind] or place in holders:
             holders.add(place)
             holders.update([place.parent] if place.parent else [])

@@ -16,9 +16,9 @@ from typing import Any, NoReturn, TypeVar
 
 import psutil
 
+from ddp_notebook import _frameworks
 from ddp_notebook._check.child import sandbox
 from ddp_notebook._check.child.watch import Accident, Watch
-from ddp_notebook._frameworks.lightning import loggers
 from ddp_notebook._internals import torch_pickling
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ def _serve(work: Callable[[Watch], Any], watch: Watch, scratch: str, seconds: fl
         _detach(seconds)
         sandbox.enter(scratch)
         torch_pickling.use_one_thread()
-        with loggers.without_runs():
+        with _frameworks.without_runs():
             pipe.send(_Answer(work(watch)))
     except BaseException:
         pipe.send(_Answer(error=traceback.format_exc(limit=-8)))

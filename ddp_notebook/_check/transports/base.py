@@ -10,6 +10,7 @@ from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.survey import Fault, Survey, Visit
 from ddp_notebook._check.transports import plain
 from ddp_notebook._internals import torch_pickling
+from ddp_notebook._results.origin import Mention
 
 T = TypeVar("T")
 _COPY_LIMIT = 1 << 26
@@ -17,6 +18,13 @@ _ABSENT = object()
 
 
 class Transport:
+    name: str
+    snippet: str  # plain Python that sends `{obj}` this way, for a reproduction
+    caveat = ""  # what that cannot show
+    by_hand = "pickle.loads(pickle.dumps({}))"  # an expression with which the user can try an object themselves
+    sends_code = False  # functions and classes from cells travel by value, to a process with a path of its own
+    writes_text = False  # what it writes should be plain values
+
     atoms: frozenset[type] = anatomy.ATOMS
     containers: frozenset[type] = anatomy.CONTAINERS
 
@@ -28,6 +36,11 @@ class Transport:
     @classmethod
     def prepare(cls, root: object) -> Any:
         """Runs in the kernel, before the fork. The result arrives as `circumstances`."""
+
+    @classmethod
+    def source(cls, target: Mention, obj: str) -> str:
+        """`snippet`, for the expression `obj`."""
+        return cls.snippet.format(obj=obj)
 
     def send(self, obj: object) -> None:
         raise NotImplementedError

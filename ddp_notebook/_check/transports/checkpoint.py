@@ -4,19 +4,24 @@ import io
 import pickle
 from typing import Any
 
+from ddp_notebook import _frameworks
 from ddp_notebook._check.child.watch import KnownAccident
 from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.objects.anatomy import Step
 from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
 from ddp_notebook._check.transports import base
 from ddp_notebook._check.transports.pickling import Pickle
-from ddp_notebook._frameworks.lightning import state
+from ddp_notebook._code import syntax
+from ddp_notebook._frameworks.base import Unavailable
 from ddp_notebook._internals import torch_pickling
+from ddp_notebook._results.origin import Mention
 
 _CALL_COST = 3.0  # an attribute that holds the same object makes the better path
 
 
 class Checkpoint(Pickle):
+    name = "checkpoint"
+    snippet = 'import torch\n\ntorch.save({obj}, "checkpoint.pt")\ntorch.load("checkpoint.pt")'
     protocol = 2
     # Under protocol 2, frozen sets and empty bytes are calls to globals, which the loader may refuse.
     atoms = Pickle.atoms - {bytes, bytearray}
@@ -30,14 +35,19 @@ class Checkpoint(Pickle):
     def prepare(cls, root: object) -> None:
         torch_pickling.weights_only_unpickler()
 
+    @classmethod
+    def source(cls, target: Mention, obj: str) -> str:
+        saving = _frameworks.ask(lambda framework: framework.checkpoint_source(target, syntax.as_operand(obj)))
+        return f'import torch\n\n{saving}\ntorch.load("checkpoint.pt")' if saving else super().source(target, obj)
+
     def choose_entries(self) -> None:
         survey = self.survey
-        if not state.is_trainer(survey.root):
+        if not (found := _frameworks.ask(lambda framework: framework.checkpoint(survey.root))):
             return
         survey.entries = []
         try:
-            pieces = self.call(Visit(survey.root), state.checkpoint)
-        except state.Unavailable as reason:
+            pieces = self.call(Visit(survey.root), found.sections)
+        except Unavailable as reason:
             survey.overall.append(Fault("unavailable", str(reason)))
         except KnownAccident as error:
             survey.overall.append(Fault(error.accident.cause, error.accident.description))
@@ -45,7 +55,7 @@ class Checkpoint(Pickle):
             survey.overall.append(fault_from(error))
         else:
             survey.entries = [(Step(way, _CALL_COST + 4 * way.startswith("._")), value) for way, value in pieces]
-            for way, owner in state.contributors(survey.root):
+            for way, owner in found.contributors:
                 survey.shortcuts += [(Step(way).then(step), value) for step, value in anatomy.attributes(owner)]
             survey.note("For a Trainer, this checks the checkpoint that it would write now.")
 

@@ -14,8 +14,23 @@ from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._internals import torch_pickling
 from ddp_notebook._payload import extras
 
+_SNIPPET = """\
+import subprocess
+import sys
+
+import cloudpickle
+
+payload = cloudpickle.dumps({obj})
+loader = [sys.executable, "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)"]
+child = subprocess.run(loader, input=payload, capture_output=True)
+if child.returncode:
+    raise RuntimeError(child.stderr.decode(errors="replace"))"""
+
 
 class Cloudpickle(Pickle):
+    name = "cloudpickle"
+    snippet = _SNIPPET
+    sends_code = True
     protocol = cloudpickle.DEFAULT_PROTOCOL
 
     def __init__(self, survey: Survey) -> None:

@@ -53,6 +53,9 @@ class _Memo(dict[Any, Any]):
 
 
 class Deepcopy(Recursive):
+    name = "deepcopy"
+    snippet = "import copy\n\ncopy.deepcopy({obj})"
+    by_hand = "copy.deepcopy({})"
     added_frames = 6
 
     def __init__(self, survey: Survey) -> None:

@@ -31,7 +31,19 @@ class _Kernel(NamedTuple):
     torch_hangs: bool
 
 
+_SNIPPET = """\
+import operator
+
+import torch.multiprocessing
+
+torch.multiprocessing.start_processes(operator.is_, args=({obj},), nprocs=1, start_method="fork")"""
+
+
 class Fork(base.Transport):
+    name = "fork"
+    snippet = _SNIPPET
+    caveat = "A fault of fork shows only when the child uses what is named in the findings."
+
     @classmethod
     def prepare(cls, root: object) -> _Kernel:
         others = frozenset(id(thread) for thread in threading.enumerate() if thread is not threading.current_thread())

@@ -24,6 +24,8 @@ _HOLDERS = frozenset({tuple, list, dict, set, collections.OrderedDict})  # a mod
 
 
 class Pickle(base.Transport):
+    name = "pickle"
+    snippet = "import pickle\n\npickle.loads(pickle.dumps({obj}))"
     protocol = pickle.DEFAULT_PROTOCOL
     atoms = anatomy.ATOMS | {bytearray}
 

@@ -42,7 +42,25 @@ class _Launcher:
         return descriptor
 
 
+_SNIPPET = """\
+import operator
+import signal
+
+import torch.multiprocessing
+
+# Spawn can hang when its child fails early, so give it a minute. The child only receives the object.
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.alarm(60)
+try:
+    torch.multiprocessing.spawn(operator.is_, args=({obj},), nprocs=1)
+finally:
+    signal.alarm(0)"""
+
+
 class Spawn(Pickle):
+    name = "spawn"
+    snippet = _SNIPPET
+
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
         self.table = reduction.ForkingPickler(io.BytesIO()).dispatch_table

@@ -5,13 +5,15 @@ from typing import Any
 
 import yaml
 
+from ddp_notebook import _frameworks
 from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.objects.anatomy import Step
 from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
 from ddp_notebook._check.transports import base
 from ddp_notebook._check.transports.recursive import Recursive
-from ddp_notebook._frameworks.lightning import state
+from ddp_notebook._code import syntax
 from ddp_notebook._internals import torch_pickling
+from ddp_notebook._results.origin import Mention
 
 
 class _Dumper(yaml.Dumper):
@@ -29,23 +31,27 @@ class _Dumper(yaml.Dumper):
 
 
 class Yaml(Recursive):
+    name = "yaml"
+    snippet = "import yaml\n\nyaml.dump({obj})"
+    writes_text = True
     added_frames = 3
 
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
         self._dumper = _Dumper(self)
 
+    @classmethod
+    def source(cls, target: Mention, obj: str) -> str:
+        written = _frameworks.ask(lambda framework: framework.hyperparameters_source(target, syntax.as_operand(obj)))
+        return super().source(target, written or obj)
+
     def choose_entries(self) -> None:
         survey = self.survey
-        if state.has_hparams(survey.root):
+        if found := _frameworks.ask(lambda framework: framework.hyperparameters(survey.root)):
             survey.entries = [
-                (Step(way).then(anatomy.subscript(key) or anatomy.STATE), value)
-                for way, key, value in state.hparams(survey.root)
+                (Step(way).then(anatomy.subscript(key) or anatomy.STATE), value) for way, key, value in found.entries
             ]
-            survey.note(
-                f"For Lightning, yaml checks the hyperparameters ({len(survey.entries)} here). Recent releases leave "
-                "one that cannot be written out of hparams.yaml, with a warning."
-            )
+            survey.note(found.note)
 
     def process(self, obj: object) -> Any:
         return self._dumper.represent_data(obj)

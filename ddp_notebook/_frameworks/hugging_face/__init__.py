@@ -1,1 +1,41 @@
 """The Trainer of transformers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ddp_notebook._frameworks.base import Budget, FirstBatch, Framework, Place, loaded
+from ddp_notebook._frameworks.hugging_face import budget as budgets
+from ddp_notebook._frameworks.hugging_face import trainer as trainers
+
+
+class HuggingFace(Framework):
+    packages = {"transformers": "transformers"}
+    companions = ("accelerate", "tokenizers")
+    trainers = ("transformers.trainer:Trainer",)
+    settings = ("transformers.training_args:TrainingArguments",)
+
+    def stand_ins(self, trainer: Any) -> dict[int, object]:
+        return trainers.stand_ins(trainer)
+
+    def is_left_behind(self, path: str) -> bool:
+        return trainers.is_left_behind(path)
+
+    def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
+        budgets.install(budget, is_quiet=is_quiet)
+
+    def adapt(self, shipped: Sequence[Any], place: Place) -> None:
+        arguments = loaded(self.settings)
+        for found in shipped:
+            if isinstance(found, arguments):
+                trainers.rebuild_arguments(found, place.device.type)
+        for found in shipped:
+            if not isinstance(found, arguments):
+                trainers.join(found)
+
+    def outcome(self, trainer: Any) -> dict[str, Any]:
+        return trainers.outcome(trainer)
+
+    def first_batch(self, method: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> FirstBatch | None:
+        if method.__name__ != "train":
+            return None
+        return method.__self__.model, (), dict(next(iter(method.__self__.get_train_dataloader())))

@@ -4,7 +4,6 @@ import functools
 import itertools
 from typing import Any
 
-import torch
 import wrapt
 
 from ddp_notebook._frameworks.base import BRIEF_BATCHES, Budget
@@ -56,6 +55,8 @@ def _ending(module: Any, budget: Budget) -> Any:
 
 def _brief_loader(trainer: Any, make: Any, eval_dataset: Any = None) -> Any:
     """The data set is cut, not the loader, so that the Trainer's counts of samples stay true."""
+    import torch
+
     whole = trainer.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
     whole = trainer.eval_dataset if whole is None else whole
     size = BRIEF_BATCHES * trainer.args.eval_batch_size * trainer.args.world_size

@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-import torch
-
 
 def stand_ins(trainer: Any) -> dict[int, object]:
     """By id, what to ship in place of the parts that tie a Trainer to this process. `join` and `train` rebuild them."""
@@ -29,11 +27,13 @@ def is_left_behind(path: str) -> bool:
     return bool(re.search(r"\.(accelerator|gather_function|optimizer\.step|(train|_?eval)_dataloaders?)\b", path))
 
 
-def rebuild_arguments(arguments: Any, device: torch.device) -> None:
+def rebuild_arguments(arguments: Any, device_type: str) -> None:
     """TrainingArguments look for peers once, when they are built, and cache the answer."""
+    import torch
+
     for cached in ("_setup_devices", "__cached__setup_devices"):
         vars(arguments).pop(cached, None)
-    arguments.use_cpu = device.type == "cpu"
+    arguments.use_cpu = device_type == "cpu"
     if torch.distributed.is_initialized():
         arguments.ddp_backend = "nccl" if "nccl" in torch.distributed.get_backend() else "gloo"
     arguments.device  # noqa: B018 (reading it sets everything up again)

@@ -8,12 +8,13 @@ from typing import Any
 import wrapt
 
 from ddp_notebook._frameworks.base import BRIEF_BATCHES, Budget
+from ddp_notebook._frameworks.lightning.names import PACKAGES
 
 _UNDER_STEPS = "Pass steps=5 (--steps 5) to take five more steps, or "
 
 
 def install(budget: Budget) -> None:
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+    for package in PACKAGES:
         wrapt.register_post_import_hook(functools.partial(_install, budget, package), f"{package}.trainer.trainer")
 
 

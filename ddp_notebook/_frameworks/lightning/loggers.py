@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from ddp_notebook._frameworks.lightning.names import PACKAGES
+
 _LEFT_BEHIND: dict[tuple[str, str], dict[str, Any]] = {
     ("wandb", "WandbLogger"): {"_experiment": None, "_attach_id": None},  # its own `__getstate__` starts a run
     ("mlflow", "MLFlowLogger"): {"_run_id": None, "_initialized": False},
@@ -29,7 +31,7 @@ def _blanking(blanks: dict[str, Any]) -> Callable[[object], dict[str, Any]]:
 
 
 def _loaded() -> Iterator[tuple[type, dict[str, Any]]]:
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+    for package in PACKAGES:
         for (module, name), blanks in _LEFT_BEHIND.items():
             if kind := getattr(sys.modules.get(f"{package}.loggers.{module}"), name, None):
                 yield kind, blanks

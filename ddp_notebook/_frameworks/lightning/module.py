@@ -7,36 +7,25 @@ import itertools
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import nn
 
+from ddp_notebook._frameworks.base import Wrap
+from ddp_notebook._frameworks.lightning import names
+from ddp_notebook._results.origin import bases_of
 from ddp_notebook._training import gradients
 from ddp_notebook._training.steps import Batch, Steps, loss_of
-
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 class _Enough(Exception):
     """Ends `fit` before the hooks for the end of an epoch, which expect validation to have run."""
 
 
-def package_of(module: object) -> ModuleType | None:
-    """The Lightning package that `module` is a LightningModule of."""
-    name = package_among([f"{base.__module__}.{base.__name__}" for base in type(module).__mro__])
-    return importlib.import_module(name) if name else None
-
-
-def package_among(bases: Sequence[str]) -> str:
-    homes = [base for base in bases if base.endswith(".LightningModule")]
-    return next((name for name in _PACKAGES for home in homes if home.startswith(name)), "")
-
-
-def as_one_argument(batch: Batch) -> Batch:
+def as_batch(batch: Batch) -> Batch:
     """`training_step` takes one `batch`; users pass `(batch,)`, `(batch, 0)`, `(inputs, labels)` or keywords."""
     args, kwargs = batch
     if len(args) == 1 or (len(args) == 2 and type(args[1]) is int):
@@ -44,10 +33,16 @@ def as_one_argument(batch: Batch) -> Batch:
     return (args or kwargs.get("batch", kwargs),), {}
 
 
-def train(module: Any, batch: Batch, device: torch.device, count: int, *, ddp: bool = False) -> Steps:
+def train(
+    module: Any, batch: Batch, device: torch.device, count: int, *, ddp: bool = False, wrap: Wrap | None = None
+) -> Steps:
     """With a `count` of 0, stop after the first backward pass."""
-    lightning = package_of(module)
-    assert lightning is not None
+    if wrap and module.automatic_optimization:  # a replica cannot step an optimizer
+        with _stepping_through(module, wrap(module, "training_step")) as logged:
+            done = train(module, batch, device, count)
+        done.logged.update(logged)
+        return done
+    lightning = importlib.import_module(names.package_among(bases_of(type(module))))
     steps = Steps()
     if type(module).configure_optimizers is lightning.LightningModule.configure_optimizers:
         module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), lr=1e-3)
@@ -67,10 +62,9 @@ def train(module: Any, batch: Batch, device: torch.device, count: int, *, ddp: b
 
 
 @contextlib.contextmanager
-def stepping_through(module: Any, wrap: Callable[[nn.Module], nn.Module]) -> Iterator[dict[str, Any]]:
-    """Make `training_step` run on the replicas of `wrap(module)`. Yields what they log."""
+def _stepping_through(module: Any, parallel: nn.Module) -> Iterator[dict[str, Any]]:
+    """Make `training_step` run on the replicas of `parallel`. Yields what they log."""
     logged: dict[str, Any] = {}
-    parallel = wrap(module)
     takes_index = len(inspect.signature(module.training_step).parameters) > 1
 
     def training_step(batch: Any, batch_idx: int) -> torch.Tensor | None:

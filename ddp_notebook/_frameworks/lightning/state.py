@@ -1,35 +1,13 @@
 """What a Lightning Trainer or module would write, with the public expression that leads to each piece."""
 
 import enum
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+from ddp_notebook._frameworks.base import Piece, Unavailable
+from ddp_notebook._frameworks.lightning.names import is_trainer
+
 _DUMP = "._checkpoint_connector.dump_checkpoint()"
-
-Piece = tuple[str, Any]  # what to append to the object's name, and the value
-
-
-class Unavailable(Exception):
-    """The message says why there is nothing to check, and what to do."""
-
-
-def _types(*names: str) -> tuple[type, ...]:
-    kinds = (getattr(sys.modules.get(package), name, None) for package in _PACKAGES for name in names)
-    return tuple(kind for kind in kinds if isinstance(kind, type))
-
-
-def types_with_hparams() -> tuple[type, ...]:
-    return _types("Trainer", "LightningModule", "LightningDataModule")
-
-
-def is_trainer(obj: object) -> bool:
-    return issubclass(type(obj), _types("Trainer"))
-
-
-def has_hparams(obj: object) -> bool:
-    return issubclass(type(obj), types_with_hparams())
 
 
 def _modules(obj: Any) -> list[Piece]:

@@ -1,18 +1,24 @@
-"""Makes a Lightning Trainer that was built in the notebook take part in the trial's process group."""
+"""Makes a Lightning Trainer that was built in the notebook take part in a trial."""
 
 import importlib
-from typing import Any
+import inspect
+from collections.abc import Mapping
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
-import torch
+from ddp_notebook._frameworks.base import FirstBatch, Place
+from ddp_notebook._frameworks.lightning import names
+from ddp_notebook._internals import interpreter
 
-from ddp_notebook import _frameworks
+if TYPE_CHECKING:
+    import torch
 
-METRIC_FILE = "logger_connector/result.py"
 
-
-def join(trainer: Any, device: torch.device, *, per_node: int, nodes: int) -> None:
+def join(trainer: Any, place: Place) -> None:
     """Shipped as it is, a Trainer would train alone on every rank, and say nothing."""
-    package = _package(trainer)
+    import torch
+
+    package, device = names.package_of_trainer(trainer), place.device
     strategies = importlib.import_module(f"{package}.strategies")
     environments = importlib.import_module(f"{package}.plugins.environments")
     old, model = trainer.strategy, trainer.lightning_module
@@ -26,18 +32,18 @@ def join(trainer: Any, device: torch.device, *, per_node: int, nodes: int) -> No
         strategy = strategies.DDPStrategy()
     gpus = max(torch.cuda.device_count(), 1)
     strategy.parallel_devices = [
-        torch.device("cuda", index % gpus) if device.type == "cuda" else device for index in range(per_node)
+        torch.device("cuda", index % gpus) if device.type == "cuda" else device for index in range(place.per_node)
     ]
-    _reconnect(trainer, device, strategy, [environments.TorchElasticEnvironment()], nodes)
+    _reconnect(trainer, device, strategy, [environments.TorchElasticEnvironment()], place.nodes)
     if model is not None:
         trainer.strategy.connect(model)
 
 
-def confine(trainer: Any, device: torch.device) -> None:
+def confine(trainer: Any, place: Place) -> None:
     """For a trial in one process, whatever number of devices the Trainer was built for."""
-    strategies = importlib.import_module(f"{_package(trainer)}.strategies")
+    strategies = importlib.import_module(f"{names.package_of_trainer(trainer)}.strategies")
     model = trainer.lightning_module
-    _reconnect(trainer, device, strategies.SingleDeviceStrategy(device), [], 1)
+    _reconnect(trainer, place.device, strategies.SingleDeviceStrategy(place.device), [], 1)
     if model is not None:
         trainer.strategy.connect(model)
 
@@ -50,18 +56,35 @@ def outcome(trainer: Any) -> dict[str, Any]:
     }
 
 
-def metric_name(frame_locals: dict[str, Any]) -> str:
+def first_batch(fit: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> FirstBatch | None:
+    """Lightning 2 has no DataParallel strategy to run the whole training with."""
+    trainer, given = fit.__self__, inspect.signature(fit).bind(*args, **kwargs).arguments
+    model, package = given.get("model"), importlib.import_module(names.package_of_trainer(trainer))
+    if not isinstance(model, package.LightningModule):
+        return None
+    trainer.strategy.connect(model)
+    loaders = given.get("train_dataloaders")
+    source = given.get("datamodule", loaders if isinstance(loaders, package.LightningDataModule) else None)
+    if source is not None or loaders is None:
+        source = model if source is None else source
+        source.trainer = trainer
+        source.prepare_data()
+        source.setup("fit")
+        loaders = source.train_dataloader()
+    combined = package.utilities.CombinedLoader
+    batch, *_ = next(iter(loaders if isinstance(loaders, combined) else combined(loaders, "max_size_cycle")))
+    return model, (batch,), {}
+
+
+def metric_name(frame: FrameType) -> str:
     """The name given to `self.log`, from a frame of the method that reduces it."""
-    name = getattr(getattr(frame_locals.get("self"), "meta", None), "name", "")
+    if not frame.f_code.co_filename.endswith("logger_connector/result.py"):
+        return ""
+    name = getattr(getattr(interpreter.variables(frame).get("self"), "meta", None), "name", "")
     return name if isinstance(name, str) else ""
 
 
-def _package(trainer: Any) -> str:
-    base = next(kind for kind in _frameworks.lightning_trainers() if isinstance(trainer, kind))
-    return base.__module__.removesuffix(".trainer.trainer")
-
-
-def _reconnect(trainer: Any, device: torch.device, strategy: Any, plugins: list[Any], nodes: int) -> None:
+def _reconnect(trainer: Any, device: "torch.device", strategy: Any, plugins: list[Any], nodes: int) -> None:
     # Metrics of an earlier fit are bound to the old strategy, and logging them again would be refused.
     for loop in (
         trainer.fit_loop.epoch_loop,
