@@ -1,12 +1,10 @@
 """What every result is made of: findings, and the places in the user's code that they point at."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["error", "warning"]
-FAILS_WITH = " fails with "  # in a message, what follows it on the line is a transport's own error
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,15 @@ class Finding:
     traceback: str = ""
     aftermath: str = ""
 
+    # What the message says, for code to read.
+    errors: tuple[str, ...] = ()  # the text of what the real transport, or real GPUs, would raise
+    raised: str = ""  # the type of the exception that it is about
+    missing_module: str = ""  # that the other side cannot import
 
-def errors_in(findings: Iterable[Finding]) -> list[str]:
-    return [error for finding in findings for error in re.findall(f"{FAILS_WITH}(.*)", finding.message)]
+
+def exception_name(error: BaseException) -> str:
+    kind = type(error)
+    return kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
 
 
 def spans(numbers: Iterable[int]) -> str:
@@ -64,5 +68,5 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {spans(distinct)}"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -1,19 +1,23 @@
 """The events of a job of any size, in which one rank goes to a barrier while the rest reduce gradients."""
 
-from ddp_notebook._diagnose.state.history import History
+import dataclasses
+
+from ddp_notebook._diagnose import Diagnosis
+from ddp_notebook._diagnose.faults import divergence, model_mismatch
 from ddp_notebook._findings import Location
-from ddp_notebook._protocol import channels, events
+from ddp_notebook._protocol import events
+from ddp_notebook._protocol.channels import Channel
 
 
 def job(size, odd, steps=20):
-    channel = channels.channel("default.1", f"0-{size - 1}")
-    model = f"model {channel}", 1
+    channel = Channel("group", tuple(range(size)), generation=1)
+    model = dataclasses.replace(channel, kind="model"), 1
     for rank in range(size):
         yield rank, events.Started("cpu")
         yield rank, events.Site(1, (Location("train.py", 20, "loss.backward()"),))
         yield rank, events.Site(2, (Location("train.py", 31, "dist.barrier()"),))
-        yield rank, events.Wrapped(model, (events.Slot("weight", "float32[4]", "parameter"),), 1)
-        yield rank, events.Tracked(model, "step", ("weight",))
+        yield rank, model_mismatch.Wrapped(model, (model_mismatch.Slot("weight", "float32[4]", "parameter"),), 1)
+        yield rank, divergence.Tracked(model, "step", ("weight",))
     for step in range(1, steps + 2):
         for rank in range(size):
             if step > steps and rank == odd:
@@ -24,14 +28,14 @@ def job(size, odd, steps=20):
                     events.Called(channel, step, "all_reduce", "all_reduce", 1, "float32[4]", origin="gradients"),
                 )
             if step <= steps:
-                yield rank, events.Weights(model, "step", step, step, "step", (step,), whole=True)
+                yield rank, divergence.Weights(model, "step", step, step, "step", (step,), whole=True)
                 yield rank, events.Stepped(0.1, 0.2, 0.0)
     for rank in list(range(size)) * 3:
         yield rank, events.Beat(2 if rank == odd else 1, blocked=(channel, steps + 1))
 
 
 def replay(size, stream):
-    history = History(size)
+    diagnosis = Diagnosis(size)
     for rank, event in stream:
-        history.add(rank, event)
-    return history
+        diagnosis.add(rank, event)
+    return diagnosis

@@ -11,7 +11,7 @@ from ddp_notebook._check.child.watch import Watch
 from ddp_notebook._check.transports import base
 from ddp_notebook._code.syntax import as_operand
 from ddp_notebook._environment.versions import versions
-from ddp_notebook._findings import FAILS_WITH, Finding, errors_in
+from ddp_notebook._findings import Finding
 from ddp_notebook._results.report import Report, Tree
 
 # Transports may fail on one object in different ways. For these kinds, one change mends them all.
@@ -79,11 +79,14 @@ def _join(verdicts: list[verdict.Verdict]) -> tuple[tuple[Finding, ...], tuple[T
 
 
 def _merge(earlier: Finding, later: Finding) -> Finding:
-    message = earlier.message
-    if earlier.kind != later.kind and (errors := errors_in([later])) and errors[-1] not in message:
-        message += f"\nUnder {later.transports[0]} it{FAILS_WITH}{errors[-1]}"
-    paths = tuple(dict.fromkeys(earlier.paths + later.paths))
-    return dataclasses.replace(earlier, message=message, paths=paths, transports=earlier.transports + later.transports)
+    added = [error for error in later.errors if earlier.kind != later.kind and error not in earlier.errors]
+    return dataclasses.replace(
+        earlier,
+        message=earlier.message + "".join(f"\nUnder {later.transports[0]} it fails with {error}" for error in added),
+        paths=tuple(dict.fromkeys(earlier.paths + later.paths)),
+        transports=earlier.transports + later.transports,
+        errors=(*earlier.errors, *added),
+    )
 
 
 def _renumber(tree: Tree, numbers: list[int]) -> Tree:

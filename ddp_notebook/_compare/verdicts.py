@@ -31,7 +31,7 @@ def of_trial(strategy: str, trials: Mapping[str, Trial], is_module: bool) -> Out
     outcome = _judged(strategy, trial.findings)
     if outcome.row.verdict == "passed" and not trial.ok:
         return Outcome(Row(strategy, "failed", trial.outcome), (Finding(trial.outcome, "error", trial.outcome, ""),))
-    if strategy == "dp" and "rehearsal" in trial.placement:
+    if trial._is_rehearsed:
         reason = f"rehearsed: {outcome.row.reason}" if outcome.row.reason else "rehearsed"
         return dataclasses.replace(outcome, row=dataclasses.replace(outcome.row, reason=reason))
     return outcome
@@ -52,8 +52,9 @@ def findings(outcomes: Mapping[str, Outcome]) -> tuple[Finding, ...]:
     alike: dict[object, tuple[Finding, list[str]]] = {}
     for name, outcome in outcomes.items():
         for finding in outcome.findings:
-            raised = finding.traceback.strip().rpartition("\n")[2].partition(":")[0]
-            key = (finding.kind, finding.paths, finding.locations[:1], raised or finding.message)
+            # Messages name the ranks, which differ between the runs.
+            gist = finding.raised or bool(finding.traceback) or finding.message
+            key = (finding.kind, finding.paths, finding.locations[:1], gist)
             alike.setdefault(key, (finding, []))[1].append(name)
     placed = [
         dataclasses.replace(finding, message=f"{_places(names)[0].upper()}{_places(names)[1:]}: {finding.message}")

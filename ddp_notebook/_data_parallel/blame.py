@@ -17,7 +17,8 @@ from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._pretend_gpus import operations
 from ddp_notebook._pretend_gpus.gpus import describe
 
-_ERROR = '"Expected all tensors to be on the same device"'
+_MIXED = "Expected all tensors to be on the same device"
+_ERROR = f'"{_MIXED}"'
 _COMPILE_LATER = "Compile after wrapping, as in torch.compile(nn.DataParallel(model)), or use DDP."
 
 
@@ -84,14 +85,18 @@ class Blame:
 def needs_cpu(operation: str) -> Finding:
     used = lines.here()
     if operation == "_pack_padded_sequence":
+        error = "'lengths' argument should be a 1D CPU int64 tensor"
         message = (
             "pack_padded_sequence needs its lengths on the CPU, and DataParallel moves every tensor argument to a "
             "GPU.\n"
-            "It fails with \"'lengths' argument should be a 1D CPU int64 tensor\"."
+            f'It fails with "{error}".'
         )
-        return _error("wrong-device", message, "Pass lengths.cpu().", "", used)
-    message = 'A replica turns a GPU tensor into a NumPy array.\nIt fails with "can\'t convert cuda tensor to numpy".'
-    return _error("wrong-device", message, "Call .detach().cpu() first, or stay with torch's operations.", "", used)
+        return _error("wrong-device", message, "Pass lengths.cpu().", "", used, error=error)
+    error = "can't convert cuda tensor to numpy"
+    message = f'A replica turns a GPU tensor into a NumPy array.\nIt fails with "{error}".'
+    return _error(
+        "wrong-device", message, "Call .detach().cpu() first, or stay with torch's operations.", "", used, error=error
+    )
 
 
 def compiled(path: str) -> Finding:
@@ -237,9 +242,17 @@ def _outside(origin: Origin, met: torch.Tensor, original: str | None, used: Loca
     return _made(origin, met, used)
 
 
-def _error(kind: str, message: str, fix: str, path: str, *locations: Location | None) -> Finding:
+def _error(kind: str, message: str, fix: str, path: str, *locations: Location | None, error: str = _MIXED) -> Finding:
     paths = (path,) if path else ()
-    return Finding(kind, "error", message + lines.quoted(*locations), fix, paths, locations=lines.present(*locations))
+    return Finding(
+        kind,
+        "error",
+        message + lines.quoted(*locations),
+        fix,
+        paths,
+        locations=lines.present(*locations),
+        errors=(error,),
+    )
 
 
 def _by_memory(values: Iterable[tuple[str, Any]]) -> dict[int, list[Holding]]:

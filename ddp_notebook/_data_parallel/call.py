@@ -19,7 +19,7 @@ from ddp_notebook._data_parallel.lines import defined_at, format_error, present,
 from ddp_notebook._data_parallel.outputs import Outputs
 from ddp_notebook._data_parallel.replica import Pass, Replica
 from ddp_notebook._data_parallel.writes import Writes
-from ddp_notebook._findings import Finding, Location, name_ranks
+from ddp_notebook._findings import Finding, Location, exception_name, name_ranks
 from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._pretend_gpus import cuda
 from ddp_notebook._training import batches
@@ -110,6 +110,7 @@ class Call:
                     ranks=ranks,
                     locations=lines,
                     traceback=format_error(error),
+                    raised=exception_name(error),
                 )
             )
         if not suspects:
@@ -125,6 +126,7 @@ class Call:
                     ranks=ranks,
                     locations=present(at),
                     traceback=format_error(error),
+                    raised=exception_name(error),
                 )
             )
         raise Explained from error

@@ -15,6 +15,7 @@ from ddp_notebook._pretend_gpus.pretend import PretendGpus, copy
 
 _parallel_apply = nn.DataParallel.parallel_apply
 _init = nn.DataParallel.__init__
+ON_THE_CPU = "Gather function not implemented for CPU tensors"
 _WRAPPERS = frozenset({"DataParallel", "data_parallel"})
 
 
@@ -86,7 +87,7 @@ class Rehearsal(Devices):
 
     def _gather(self, gpu: Any, dim: int, *tensors: torch.Tensor) -> torch.Tensor:
         if any(self.gpus.place(tensor) is None for tensor in tensors):
-            raise AssertionError("Gather function not implemented for CPU tensors")
+            raise AssertionError(ON_THE_CPU)
         place = None if gpu is None else self.gpus.resolve(gpu)
         scalars = dim == 0 and not any(tensor.dim() for tensor in tensors)
         moved = [self.gpus.put(tensor, place) for tensor in tensors]

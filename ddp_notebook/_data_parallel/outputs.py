@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ddp_notebook._data_parallel.devices import ON_THE_CPU
 from ddp_notebook._data_parallel.lines import present, quoted, returned_at
 from ddp_notebook._findings import Finding, Location, Severity
 from ddp_notebook._pretend_gpus.gpus import Gpus
@@ -32,10 +33,14 @@ class Outputs:
     def join(self, values: Sequence[Any], path: str = "output", key: str = "") -> Any:
         first, kind = values[0], type(values[0]).__name__
 
-        def report(problem: str, fix: str, severity: Severity = "error", made: Location | None = None) -> Any:
+        def report(
+            problem: str, fix: str, severity: Severity = "error", made: Location | None = None, error: str = ""
+        ) -> Any:
             lines = present(made, returned_at(self.function, key))
             message = f"{path} {problem}{quoted(*lines)}"
-            self.findings.append(Finding("gather", severity, message, fix, (path,), locations=lines))
+            self.findings.append(
+                Finding("gather", severity, message, fix, (path,), locations=lines, errors=(error,) * bool(error))
+            )
             return first
 
         if len({torch.Tensor if isinstance(value, torch.Tensor) else type(value) for value in values}) > 1:
@@ -55,9 +60,8 @@ class Outputs:
                 "Return an index as a tensor, and look the text up outside the model.",
             )
         if isinstance(first, (int, float, complex)):
-            return report(
-                f"is a Python {kind}, which gather cannot join: \"'{kind}' object is not iterable\".", _AS_TENSOR
-            )
+            said = f"'{kind}' object is not iterable"
+            return report(f'is a Python {kind}, which gather cannot join: "{said}".', _AS_TENSOR, error=said)
         if isinstance(first, (dict, list, tuple)) and not isinstance(first, torch.Size):
             return self._join_parts(values, path, key, report)
         try:
@@ -73,10 +77,11 @@ class Outputs:
         on_cpu = next((tensor for tensor in tensors if self.gpus.place(tensor) is None), None)
         if on_cpu is not None:
             return report(
-                'is a CPU tensor, which gather rejects: "Gather function not implemented for CPU tensors".',
+                f'is a CPU tensor, which gather rejects: "{ON_THE_CPU}".',
                 "Make it with device=x.device, or keep it on the GPU and call .cpu() after DataParallel has gathered "
                 "it.",
                 made=self.made_at(on_cpu),
+                error=ON_THE_CPU,
             )
         dim, shapes = self.dim, " and ".join(str(list(tensor.shape)) for tensor in tensors[:4])
         if len({(t.dim(), t.shape[:dim], t.shape[dim + 1 :]) for t in tensors}) > 1 or 0 < tensors[0].dim() <= dim:

@@ -15,7 +15,7 @@ from ddp_notebook._data_parallel import aliases, lines
 from ddp_notebook._data_parallel.call import Call, Explained
 from ddp_notebook._data_parallel.devices import Devices, Rehearsal
 from ddp_notebook._data_parallel.host import Host
-from ddp_notebook._findings import Finding
+from ddp_notebook._findings import Finding, exception_name
 from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._pretend_gpus import cuda
 
@@ -144,6 +144,7 @@ def _after_mending(error: Exception) -> Finding:
         "Mend the outputs first. If this error stays, it is one of its own.",
         locations=lines.present(at),
         traceback=lines.format_error(error),
+        raised=exception_name(error),
     )
 
 

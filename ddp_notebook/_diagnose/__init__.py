@@ -2,53 +2,45 @@
 
 from collections.abc import Sequence
 
-from ddp_notebook._diagnose.faults import (
-    crossed,
-    data,
-    deaths,
-    divergence,
-    exceptions,
-    mismatch,
-    model_mismatch,
-    non_finite,
-    nothing_ran,
-    rank_count,
-    reduction,
-    separate_copies,
-    stall,
-)
-from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._diagnose.faults import FAULTS, stall
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay
+from ddp_notebook._diagnose.state.history import Asked, History
+from ddp_notebook._diagnose.state.parting import parting
 from ddp_notebook._findings import Finding
+from ddp_notebook._protocol.events import Event
 from ddp_notebook._results.trial import Outcome
 
 
-def diagnose(history: History, outcome: Outcome, lost: Sequence[Finding] = ()) -> tuple[Finding, ...]:
-    """Root cause first. A fault's consequences, such as the mismatch that follows a crash, are not repeated.
+class Diagnosis:
+    """Takes in the events of one trial or recording."""
 
-    `lost` names the machines that vanished, of which the ranks' events can only show the effects.
-    """
-    if miscounted := rank_count.find(history):
-        return tuple(miscounted)
-    different_models = model_mismatch.find(history)
-    unreduced = different_models or reduction.find(history)
-    parting = mismatch.parting(history, final=outcome != "running")
-    explained = parting.involved if parting and parting.is_certain else frozenset()
-    if different_models:
-        explained = frozenset(range(len(history.ranks))) if parting or history.failed_in_setup() else explained
-    crashes = [*exceptions.find(history, explained, parting, bool(unreduced)), *deaths.find(history, explained)]
-    ending = [*unreduced, *crashes, *lost]
-    if parting and not ending:
-        ending = [mismatch.explain(history, parting)]
-    if not ending and outcome in ("timed-out", "stopped"):
-        ending = stall.find(history, outcome)
-    ending = exceptions.with_aftermath(history, ending)
-    if not ending and outcome == "finished" and not any(finding.severity == "error" for finding in history.found()):
-        ending = nothing_ran.find(history) or separate_copies.find(history)
-    broken = non_finite.find(history)
-    drifts = [] if unreduced or crossed.mixed_gradients(history) else divergence.find(history)
-    silent = [*crossed.find(history), *drifts, *data.find(history)]
-    findings = (*broken, *ending, *history.found(), *silent, *exceptions.in_cleanup(history, ending))
-    return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
+    def __init__(self, size: int, asked: Asked | None = None) -> None:
+        self.history = History(size, asked)
+        self._faults = {kind: kind(self.history) for kind in FAULTS}
+        self._hearers: dict[type[Event], list[Fault]] = {}
+        for fault in self._faults.values():
+            for kind in fault.hears:
+                self._hearers.setdefault(kind, []).append(fault)
+
+    def add(self, rank: int, event: Event) -> None:
+        for heard in (event, *self.history.add(rank, event)):
+            for fault in self._hearers.get(type(heard), ()):
+                fault.hear(rank, heard)
+
+    def findings(self, outcome: Outcome, lost: Sequence[Finding] = ()) -> tuple[Finding, ...]:
+        """Root cause first. A fault's consequences, such as the mismatch that follows a crash, are not repeated."""
+        parted = parting(self.history, final=outcome != "running")
+        explained = parted.involved if parted and parted.is_certain else frozenset()
+        inquiry = Inquiry(self._faults, outcome, parted, lost, explained)
+        for kind, fault in self._faults.items():
+            if not inquiry.is_ruled_out(fault):
+                inquiry.found[kind] = fault.find(inquiry)
+        findings = (finding for found in inquiry.found.values() for finding in found)
+        return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
+
+
+def replay_of(kind: str) -> Replay:
+    return next((fault.replays[kind] for fault in FAULTS if kind in fault.replays), Replay())
 
 
 def excuse_the_outlasted(history: History) -> None:
@@ -66,4 +58,4 @@ def excuse_the_outlasted(history: History) -> None:
 
 def is_deadlocked(history: History) -> bool:
     """Whether it is proven that the trial cannot end well."""
-    return mismatch.parting(history, final=False) is not None
+    return parting(history, final=False) is not None

@@ -1,7 +1,8 @@
 """Turns what the ranks have said into the `Rank`s of a result."""
 
-from ddp_notebook._diagnose.faults import mismatch, stall, wording
+from ddp_notebook._diagnose.faults import stall, wording
 from ddp_notebook._diagnose.state.history import History, RankHistory
+from ddp_notebook._diagnose.state.parting import parting
 from ddp_notebook._findings import name_ranks
 from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._results.trial import Collective, Rank, RankState, Stack
@@ -11,8 +12,8 @@ _BEATS_TO_SHOW_A_WAIT = 2
 
 def ranks(history: History, *, final: bool) -> list[Rank]:
     """Without what only the caller knows: node, seconds, log and value."""
-    parting = mismatch.parting(history, final=final)
-    parted = {(call.channel, call.number) for call in parting.calls.values()} if parting else set()
+    found = parting(history, final=final)
+    parted = {(call.channel, call.number) for call in found.calls.values()} if found else set()
     awaited = stall.awaited(history, _BEATS_TO_SHOW_A_WAIT)
     activities = {id(absent): _waiting_for(history, absent) for absent in {id(a): a for a in awaited.values()}.values()}
     return [

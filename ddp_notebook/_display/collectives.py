@@ -2,7 +2,8 @@
 
 from ddp_notebook._display import trials
 from ddp_notebook._display.blocks import Block, Section, Table, Text
-from ddp_notebook._display.wording import alike, clip, count
+from ddp_notebook._display.wording import alike, clip
+from ddp_notebook._findings import count
 from ddp_notebook._results.trial import Collective, Rank, Trial
 
 _MOST_COLUMNS = 4

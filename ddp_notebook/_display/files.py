@@ -4,9 +4,10 @@ import contextlib
 import os
 
 from ddp_notebook._display.blocks import Block, Text, Verbatim
-from ddp_notebook._display.wording import count, printable
+from ddp_notebook._display.wording import printable
 from ddp_notebook._files.changes import Files
 from ddp_notebook._files.stores import DAYS_KEPT
+from ddp_notebook._findings import count
 
 _MOST_NAMED = 6  # of each sort
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 from ddp_notebook._display import colours, plain
 from ddp_notebook._display.blocks import Block, Findings, Headline, Image, Section, Table, Text, Tone, Verbatim
-from ddp_notebook._display.wording import count, printable
-from ddp_notebook._findings import Finding
+from ddp_notebook._display.wording import printable
+from ddp_notebook._findings import Finding, count
 
 _SIGNS: dict[Tone, str] = {"good": "✓", "bad": "✕", "warn": "!", "busy": "●"}
 _QUOTED_CODE = re.compile(r"`([^`\n]+)`")

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import graphviz
 
 from ddp_notebook._display.folding import Folding
-from ddp_notebook._display.wording import alike, clip, count, size
+from ddp_notebook._display.wording import alike, clip, size
 from ddp_notebook._errors import WrongCall, require_choice
+from ddp_notebook._findings import count
 from ddp_notebook._results.report import Report, Status, Tree
 
 _INK, _FAINT_INK, _EDGE, _LINK = "#1f2328", "#57606a", "#8c959f", "#1a9ca6"

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text, Verbatim
-from ddp_notebook._display.wording import count, printable
-from ddp_notebook._findings import Finding
+from ddp_notebook._display.wording import printable
+from ddp_notebook._findings import Finding, count
 
 MOST_FINDINGS = 50
 

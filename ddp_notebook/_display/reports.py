@@ -1,8 +1,8 @@
 """A check's report as blocks: the verdict, what to change, and what changed since an earlier report."""
 
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text
-from ddp_notebook._display.wording import clip, count, listing
-from ddp_notebook._findings import Finding
+from ddp_notebook._display.wording import clip, listing
+from ddp_notebook._findings import Finding, count
 from ddp_notebook._results.report import Changes, Report
 
 _MOST_ROWS = 50

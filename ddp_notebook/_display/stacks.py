@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ddp_notebook._code import sources
 from ddp_notebook._display import trials
 from ddp_notebook._display.blocks import Block, Section, Text, Verbatim
-from ddp_notebook._display.wording import alike, clip, count
-from ddp_notebook._findings import Location
+from ddp_notebook._display.wording import alike, clip
+from ddp_notebook._findings import Location, count
 from ddp_notebook._results.trial import Trial
 
 _MOST_STACKS = 12

@@ -7,7 +7,7 @@ from statistics import fmean, median
 
 from ddp_notebook._display import trials
 from ddp_notebook._display.blocks import Block, Image, Section, Text
-from ddp_notebook._display.wording import count
+from ddp_notebook._findings import count
 from ddp_notebook._results.trial import Rank, StepTime, Trial
 
 _FILLS = {"data": "#e8a33d", "compute": "#3b82e6", "waiting": "url(#hatch)"}

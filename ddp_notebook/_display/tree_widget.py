@@ -8,7 +8,8 @@ from ddp_notebook._display import markup, picture, reports
 from ddp_notebook._display.blocks import Text, Verbatim
 from ddp_notebook._display.folding import Folding
 from ddp_notebook._display.widget import Widget
-from ddp_notebook._display.wording import clip, count, printable, size
+from ddp_notebook._display.wording import clip, printable, size
+from ddp_notebook._findings import count
 from ddp_notebook._results.report import Report, Tree
 
 _MOST_LINKS = 12
@@ -111,6 +112,6 @@ class TreeWidget(Widget):
         facts.append(f"{count(node.omitted, 'child', 'children')} not drawn" if node.omitted else "")
         finding = findings[node.finding] if node.finding is not None and 0 <= node.finding < len(findings) else None
         detail = markup.render([Text(" · ".join(clip(fact, 200) for fact in facts if fact), "quiet")])
-        if node.error and not (finding and node.error.partition(": ")[2] in finding.message):
+        if node.error and (finding is None or (finding.errors and node.error not in finding.errors)):
             detail += markup.render([Verbatim("", node.error)])
         return detail + (markup.finding(finding) if finding else "")

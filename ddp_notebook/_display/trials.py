@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ddp_notebook._display import files, screen
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text, Tone, Verbatim
-from ddp_notebook._display.wording import alike, clip, count, duration, size
-from ddp_notebook._findings import Location, spans
+from ddp_notebook._display.wording import alike, clip, duration, size
+from ddp_notebook._findings import Location, count, spans
 from ddp_notebook._results.trial import Rank, RankState, Trial
 
 FEW_RANKS = 8  # up to here, every rank has a row and a tab of its own

@@ -24,10 +24,6 @@ def clip(text: str, width: int) -> str:
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def listing(words: Iterable[str], conjunction: str = "and") -> str:
     *others, last = words
     return f"{', '.join(others)} {conjunction} {last}" if others else last

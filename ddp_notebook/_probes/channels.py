@@ -1,15 +1,15 @@
 """Names process groups, and pairs of ranks, in a way that every rank arrives at by itself."""
 
 import collections
+import dataclasses
 import functools
 
 import torch.distributed as dist
 
-from ddp_notebook._findings import spans
-from ddp_notebook._protocol import channels
+from ddp_notebook._protocol.channels import Channel, Meeting
 
-_generation = 0  # the default group can be destroyed and made again, and torch then reuses its names
-_counts: collections.Counter[str] = collections.Counter()
+_generation = 0
+_counts: collections.Counter[Channel] = collections.Counter()
 
 
 def start_generation() -> None:
@@ -18,33 +18,35 @@ def start_generation() -> None:
     of_group.cache_clear()
 
 
-def next_meeting(channel: str) -> channels.Meeting:
-    _counts[channel] += 1
-    return channel, _counts[channel]
+def next_meeting(channel: Channel) -> Meeting:
+    number = _counts[channel] = _counts[channel] + 1
+    return channel, number
 
 
-def is_counted(channel: str) -> bool:
+def is_counted(channel: Channel) -> bool:
     return channel in _counts
 
 
 @functools.lru_cache(maxsize=256)
-def of_group(group: dist.ProcessGroup) -> tuple[str, tuple[int, ...]]:
+def of_group(group: dist.ProcessGroup) -> tuple[Channel, tuple[int, ...]]:
     """The group's channel, and its members by their rank in it."""
     members = tuple(dist.get_process_group_ranks(group))
-    name = "default" if group == dist.group.WORLD else f"group {group.group_name}"
-    return channels.channel(f"{name}.{_generation}", spans(members)), members
+    name = None if group == dist.group.WORLD else group.group_name
+    return Channel("group", tuple(sorted(members)), name, _generation), members
 
 
-def of_pair(channel: str, ends: tuple[int, int], tag: int) -> str:
-    source, destination = ends
-    return channels.channel(
-        f"pair {source}>{destination}#{tag} {channel.partition('@')[0]}", spans({source, destination})
-    )
+@functools.lru_cache(maxsize=4096)
+def of_pair(group: Channel, ends: tuple[int, int], tag: int) -> Channel:
+    return dataclasses.replace(group, kind="pair", members=tuple(sorted(set(ends))), ends=ends, tag=tag)
 
 
-def of_any_source(channel: str) -> str:
-    return f"any {channel}"
+def of_any_source(group: Channel) -> Channel:
+    return dataclasses.replace(group, kind="any")
 
 
-def of_new_group(name: str, members: list[int]) -> str:
-    return channels.channel(f"new_group {name}.{_generation}", spans(members))
+def of_models(group: dist.ProcessGroup) -> Channel:
+    return dataclasses.replace(of_group(group)[0], kind="model")
+
+
+def of_new_group(name: str, members: list[int]) -> Channel:
+    return Channel("new_group", tuple(sorted(members)), name, _generation)

@@ -12,29 +12,31 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._findings import spans
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import callers, channels, seams, signatures
+from ddp_notebook._probes.base import Probe, Watch
 from ddp_notebook._probes.models import Models
-from ddp_notebook._probes.waits import Waits
+from ddp_notebook._probes.optimizers import Optimizers
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Meeting
-from ddp_notebook._protocol.channels import channel as named_channel
+from ddp_notebook._protocol.channels import Channel, Meeting
 from ddp_notebook._protocol.events import CROSSABLE, RETURN, Called, Failure
+from ddp_notebook._protocol.terms import Terms
 from ddp_notebook._stacks import failures, threads
 
 PROBE = "collective"
-_Channel = tuple[str, tuple[int, ...]]  # its name and its members
+_Channel = tuple[Channel, tuple[int, ...]]  # with its members by their rank in it
 _MAX_BUCKETS = 4096
 _MAX_TAGS = 1024  # for each pair of ranks; some programs tag every message with its step
 _LONGEST_BOUNDED = 60_000  # milliseconds; a ring of waits is still a deadlock if it takes longer to time out
 
 
-class Collectives:
-    def __init__(self, waits: Waits, models: Models, round_: Callable[[], int]) -> None:
-        self._waits, self._models, self._round = waits, models, round_
+class Collectives(Probe):
+    name = PROBE
+
+    def __init__(self, watch: Watch) -> None:
+        self._waits, self._models, self._optimizers = watch.waits, watch.probe(Models), watch.probe(Optimizers)
         self._order = threading.RLock()
-        self._tags: collections.Counter[str] = collections.Counter()
+        self._tags: collections.Counter[Channel] = collections.Counter()
         self._buckets: dict[object, signatures.Signature] = {}
         self._exchanged = False
         self._handled: tuple[int, Failure] | None = None
@@ -51,7 +53,7 @@ class Collectives:
     @contextlib.contextmanager
     def after_returning(self, size: int) -> Iterator[None]:
         """A rank that stands in for a script's own process waits here, where that process would have ended."""
-        meeting = channels.next_meeting(named_channel("spawned", spans(range(size))))
+        meeting = channels.next_meeting(Channel("spawned", tuple(range(size))))
         outbox.send(Called(*meeting, RETURN, RETURN, 0))
         with self._waits.blocking_on(meeting):
             yield
@@ -108,6 +110,9 @@ class Collectives:
             "branch": callers.branches(stack) if crossable else (),
             **vars(signatures.signature(operator, arguments, members)),
         }
+
+    def _round(self) -> int:
+        return 1 + self._optimizers.steps + sum(model.gradients.latest[0] for model in self._models.living())
 
     def _describe_bucket(
         self, arguments: dict[str, Any], bucket: torch.Tensor, members: tuple[int, ...]
@@ -173,7 +178,14 @@ class Collectives:
             return None
         meeting = channels.next_meeting(channels.of_new_group(arguments["group_name"], members))
         outbox.send(
-            Called(*meeting, "new_group", "new_group", threads.site(), terms=spans(members), handling=self._handling())
+            Called(
+                *meeting,
+                "new_group",
+                "new_group",
+                threads.site(),
+                terms=Terms(members=meeting[0].members),
+                handling=self._handling(),
+            )
         )
         return meeting
 

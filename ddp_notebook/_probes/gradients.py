@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 import torch
 
+from ddp_notebook._diagnose.faults.non_finite import NonFinite
+from ddp_notebook._diagnose.faults.reduction import ReadyTwice, Unused
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import callers, definitions, digests, seams
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
-from ddp_notebook._protocol.events import NonFinite, ReadyTwice, Unused
 from ddp_notebook._stacks import threads
 
 PROBE = "gradient"

@@ -12,12 +12,13 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ddp_notebook._code import frames
+from ddp_notebook._diagnose.faults.data import Epoch
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import digests, seams, shards
-from ddp_notebook._probes.clock import Clock
+from ddp_notebook._probes.base import Probe, Watch
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
-from ddp_notebook._protocol.events import Epoch, Idle
+from ddp_notebook._protocol.events import Idle
 from ddp_notebook._stacks import threads
 
 PROBE = "data"
@@ -100,9 +101,11 @@ def _serial(dataset: object) -> int:
     return _serials[key]
 
 
-class Loaders:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+class Loaders(Probe):
+    name = PROBE
+
+    def __init__(self, watch: Watch) -> None:
+        self._clock = watch.clock
         self.batches = 0
         self._has_told_of_an_empty_one = False
         self._made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -135,8 +138,7 @@ class Loaders:
             if passing.is_full() and passing.trained >= _MAX_DIGESTS:
                 self._close(passing)
 
-    @seams.guarded(PROBE)
-    def finish(self) -> None:
+    def finish(self, *, failed: bool) -> None:
         for passing in list(self._open):
             self._close(passing)
 

@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_notebook._diagnose.faults.model_mismatch import Slot, Wrapped
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import channels, digests, seams, signatures
+from ddp_notebook._probes.base import Probe, Watch
 from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._probes.replica import Replica
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
-from ddp_notebook._protocol.events import Slot, Wrapped
 from ddp_notebook._stacks import threads
 
 PROBE = "model"
@@ -38,9 +39,11 @@ class Model:
         outbox.unwatched(f"The replica-divergence probe stood down: {reason}.")
 
 
-class Models:
-    def __init__(self, loaders: Loaders) -> None:
-        self._loaders = loaders
+class Models(Probe):
+    name = PROBE
+
+    def __init__(self, watch: Watch) -> None:
+        self._loaders = watch.probe(Loaders)
         self._by_wrapper: dict[int, Model] = {}
         self._sees_forward = False
         self.has_told_of_one = False  # it has said that it leaves some model unwatched
@@ -67,7 +70,6 @@ class Models:
         for model in self.living():
             model.gradients.settle()
 
-    @seams.guarded(PROBE)
     def finish(self, *, failed: bool) -> None:
         if failed and self._by_wrapper:
             self._latest().gradients.blame_latest()
@@ -102,7 +104,7 @@ class Models:
             slots += [
                 Slot(n, signatures.describe(b), "buffer") for n, b in buffers if not torch.nn.parameter.is_lazy(b)
             ]
-        key = channels.next_meeting(f"model {channels.of_group(group)[0]}")
+        key = channels.next_meeting(channels.of_models(group))
         outbox.send(Wrapped(key, tuple(slots), threads.site()))
         return key
 

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import definitions, digests, seams
-from ddp_notebook._probes.clock import Clock
+from ddp_notebook._probes.base import Probe, Watch
 from ddp_notebook._probes.models import Model, Models
 from ddp_notebook._probes.replica import Stream
 from ddp_notebook._protocol import outbox
@@ -32,9 +32,11 @@ class _Plan:
     is_loose: bool  # it trains no DDP model
 
 
-class Optimizers:
-    def __init__(self, models: Models, clock: Clock) -> None:
-        self._models, self._clock = models, clock
+class Optimizers(Probe):
+    name = PROBE
+
+    def __init__(self, watch: Watch) -> None:
+        self._models, self._clock = watch.probe(Models), watch.clock
         self._plans: weakref.WeakKeyDictionary[Any, _Plan] = weakref.WeakKeyDictionary()
         self._timed, self._untimed_steps = 0, _STEPS_TO_HAND_OVER
         self.steps = 0  # of all optimizers

@@ -5,6 +5,7 @@ import torch
 
 from ddp_notebook._code import frames
 from ddp_notebook._probes import Probes
+from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Beat
 from ddp_notebook._stacks import threads
@@ -27,5 +28,5 @@ class Pulse:
             del stack  # a frame that is held keeps its variables alive after it returns
         gpu_memory = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
         memory = self._process.memory_info().rss
-        batches = self.probes.batches if self.probes else 0
+        batches = self.probes.probe(Loaders).batches if self.probes else 0
         outbox.send(Beat(threads.site_of(places), memory, gpu_memory, blocked, threaded, batches))

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import torch
 
+from ddp_notebook._diagnose.faults.divergence import Tracked, Weights
+from ddp_notebook._diagnose.faults.non_finite import NonFinite
 from ddp_notebook._probes import digests
 from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
-from ddp_notebook._protocol.events import NonFinite, Tracked, Weights
 from ddp_notebook._stacks import threads
 
 _SETTINGS = ("lr", "momentum", "weight_decay", "betas", "eps")

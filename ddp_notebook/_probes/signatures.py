@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ddp_notebook._internals import torch_distributed
+from ddp_notebook._protocol.terms import Terms
 
 _SHOWN = 3
 # Operator: its torch.distributed name, and the argument whose size must be the same on every rank.
@@ -37,7 +38,7 @@ OPERATORS = {
 @dataclass(frozen=True)
 class Signature:
     tensors: str
-    terms: str
+    terms: Terms
     shape: tuple[int, ...]
     sends: tuple[int, ...]
     receives: tuple[int, ...]
@@ -50,16 +51,15 @@ def compared_tensors(operator: str, arguments: Mapping[str, Any]) -> list[torch.
 def signature(operator: str, arguments: Mapping[str, Any], members: Sequence[int]) -> Signature:
     tensors = compared_tensors(operator, arguments)
     sends, receives = _exchange(operator, arguments, len(members))
-    terms = sorted({_dtype(tensor) for tensor in tensors})
-    if tensors and not sends:
-        terms.append(f"{sum(tensor.numel() for tensor in tensors)} elements")
-    if "root_rank" in arguments:
-        terms.append(f"root {members[arguments['root_rank']]}")
-    if "reduce_op" in arguments:
-        terms.append(torch_distributed.reduction_name(arguments["reduce_op"]))
+    terms = Terms(
+        tuple(sorted({_dtype(tensor) for tensor in tensors})),
+        sum(tensor.numel() for tensor in tensors) if tensors and not sends else None,
+        members[arguments["root_rank"]] if "root_rank" in arguments else None,
+        torch_distributed.reduction_name(arguments["reduce_op"]) if "reduce_op" in arguments else "",
+    )
     shown = ", ".join(map(describe, tensors[:_SHOWN])) + (", ..." if len(tensors) > _SHOWN else "")
     shape = tuple(size for size in tensors[0].shape if size != 1) if len(tensors) == 1 and not sends else ()
-    return Signature(shown, ", ".join(filter(None, terms)), shape, sends, receives)
+    return Signature(shown, terms, shape, sends, receives)
 
 
 def describe(tensor: torch.Tensor) -> str:

@@ -5,18 +5,37 @@ No event carries a time of day: nothing is concluded from comparing two machines
 
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from ddp_notebook import _json
 from ddp_notebook._findings import Finding, Location
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import Channel, Meeting
+from ddp_notebook._protocol.terms import Terms
 
 Phase = Literal["load", "run", "thread", "cleanup", "return"]
 Origin = Literal["user", "gradients", "buffers", "setup", "buckets", "join"]
 
 
+_BY_TAG: dict[str, type["Event"]] = {}
+
+
 class Event:
-    pass
+    """An event that only one fault needs is defined in that fault's file."""
+
+    tag: ClassVar[str]  # its name in a recording, which never changes
+    is_frequent: ClassVar[bool]  # a long recording keeps only the first and the last of these
+
+    def __init_subclass__(cls, *, tag: str, is_frequent: bool = False) -> None:
+        if _BY_TAG.setdefault(tag, cls).__qualname__ != cls.__qualname__:
+            raise TypeError(f"{cls.__name__} takes the tag of {_BY_TAG[tag].__name__}. Give it another.")
+        cls.tag, cls.is_frequent = tag, is_frequent
+
+
+@dataclass(frozen=True)
+class Unknown(Event, tag="Unknown"):
+    """Stands for an event that a later release wrote."""
+
+    written_as: str
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,7 @@ class Failure:
     traceback: str
     frames: tuple[Location, ...] = ()
     disconnected: bool = False  # it only says that a peer went away
+    missing_module: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,7 +63,7 @@ class Thread:
 
 
 @dataclass(frozen=True)
-class Site(Event):
+class Site(Event, tag="Site"):
     """Numbers a stack of the user's frames, so that later events need only the number. Site 0 is unknown."""
 
     id: int
@@ -51,12 +71,12 @@ class Site(Event):
 
 
 @dataclass(frozen=True)
-class Started(Event):
+class Started(Event, tag="Started"):
     device: str
 
 
 @dataclass(frozen=True)
-class Beat(Event):
+class Beat(Event, tag="Beat", is_frequent=True):
     """Sent a few times a second from a side thread."""
 
     site: int
@@ -68,61 +88,61 @@ class Beat(Event):
 
 
 @dataclass(frozen=True)
-class Stacks(Event):
+class Stacks(Event, tag="Stacks"):
     threads: tuple[Thread, ...]
     of_workers: bool = False
     is_dumped: bool = False  # the rank did not answer, so they were read from outside
 
 
 @dataclass(frozen=True)
-class Note(Event):
+class Note(Event, tag="Note"):
     text: str
     unwatched: bool = False  # it says what no probe covers
 
 
 @dataclass(frozen=True)
-class Found(Event):
+class Found(Event, tag="Found"):
     """A finding that a rank can make alone."""
 
     finding: Finding
 
 
 @dataclass(frozen=True)
-class ReplicaOutput(Event):
+class ReplicaOutput(Event, tag="ReplicaOutput"):
     replica: int
     text: str
 
 
 @dataclass(frozen=True)
-class Raised(Event):
+class Raised(Event, tag="Raised"):
     failure: Failure
     phase: Phase
 
 
 @dataclass(frozen=True)
-class Returned(Event):
+class Returned(Event, tag="Returned"):
     summary: str
 
 
 @dataclass(frozen=True)
-class Interrupted(Event):
+class Interrupted(Event, tag="Interrupted"):
     """The rank is ending because it was told to."""
 
 
 @dataclass(frozen=True)
-class Counted(Event):
+class Counted(Event, tag="Counted", is_frequent=True):
     """The rank has finished this many steps of its first optimizer."""
 
     steps: int
 
 
 @dataclass(frozen=True)
-class Sufficed(Event):
+class Sufficed(Event, tag="Sufficed"):
     """The rank has taken the steps that it was asked to. What it does from here on is our doing, and no evidence."""
 
 
 @dataclass(frozen=True)
-class Idle(Event):
+class Idle(Event, tag="Idle"):
     """A reason why no step was taken, in case none is."""
 
     cause: Literal["trainer", "exit", "loader"]
@@ -132,7 +152,7 @@ class Idle(Event):
 
 
 @dataclass(frozen=True)
-class WantsRanks(Event):
+class WantsRanks(Event, tag="WantsRanks"):
     """The script starts its own processes, and not as many as the trial has."""
 
     count: int
@@ -140,7 +160,7 @@ class WantsRanks(Event):
 
 
 @dataclass(frozen=True)
-class Sealed(Event):
+class Sealed(Event, tag="Sealed"):
     """Ends both of a recorded rank's files of events, with the sizes that they had before it."""
 
     rare: int
@@ -149,20 +169,20 @@ class Sealed(Event):
 
 
 @dataclass(frozen=True)
-class Exited(Event):
+class Exited(Event, tag="Exited"):
     code: int | None  # None when a recording cannot tell
     last: Thread | None = None  # where it was, if it could still say
 
 
 @dataclass(frozen=True)
-class Debugging(Event):
+class Debugging(Event, tag="Debugging"):
     active: bool
     output: str = ""
     prompt: str = ""  # not empty when pdb waits for a line
 
 
 @dataclass(frozen=True)
-class Profiled(Event):
+class Profiled(Event, tag="Profiled"):
     table: str
     trace: str
 
@@ -170,21 +190,22 @@ class Profiled(Event):
 # What the probes see.
 
 
+_NO_TERMS = Terms()
 RETURN = "return"  # the primitive for the end of a function that a script spawned
 CROSSABLE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter")
 
 
 @dataclass(frozen=True)
-class Called(Event):
+class Called(Event, tag="Called", is_frequent=True):
     """Sent before a rank enters a collective, since a mismatch can abort it there."""
 
-    channel: str
+    channel: Channel
     number: int
     operation: str  # by its torch.distributed name
     primitive: str  # what the backend is asked for; `all_gather_object` makes two `all_gather`s
     site: int
     tensors: str = ""
-    terms: str = ""  # all else that the ranks must agree on, such as the root, dtype and element count
+    terms: Terms = _NO_TERMS
     shape: tuple[int, ...] = ()
     sends: tuple[int, ...] = ()  # elements for each peer in an all-to-all
     receives: tuple[int, ...] = ()
@@ -199,134 +220,37 @@ class Called(Event):
 
 
 @dataclass(frozen=True)
-class GaveUp(Event):
+class GaveUp(Event, tag="GaveUp", is_frequent=True):
     """A wait with a timeout of its own has raised."""
 
     meeting: Meeting
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A parameter or buffer that DDP pairs with its peers' by position."""
-
-    name: str
-    tensor: str
-    role: Literal["parameter", "frozen parameter", "buffer"]
-
-
-@dataclass(frozen=True)
-class Wrapped(Event):
-    """Sent before DDP's constructor runs. `model` is its group's channel and its place among that group's models."""
-
-    model: Meeting
-    slots: tuple[Slot, ...]
-    site: int
-
-
-@dataclass(frozen=True)
-class Unused(Event):
-    """Parameters that DDP still waits for after backward. With no names, it withdraws the last one."""
-
-    model: Meeting
-    step: int
-    names: tuple[str, ...]
-    site: int
-    definitions: tuple[Location, ...] = ()
-    frozen: bool = False  # they stopped requiring gradients after DDP took them
-
-
-@dataclass(frozen=True)
-class ReadyTwice(Event):
-    names: tuple[str, ...]
-    site: int
-    taken_for_unused: bool = False
-
-
-@dataclass(frozen=True)
-class Tracked(Event):
-    """Names the parameters whose digests a stream of `Weights` will carry."""
-
-    model: Meeting
-    stream: str
-    names: tuple[str, ...]
-    outside: tuple[str, ...] = ()  # those that DDP does not hold
-
-
-@dataclass(frozen=True)
-class Weights(Event):
-    """Digests of parameters that should be equal on every rank at the same `number` of a stream."""
-
-    model: Meeting
-    stream: str
-    number: int
-    step: int
-    moment: Literal["forward", "step", "end"]
-    digests: tuple[int, ...]
-    whole: bool  # False when large parameters were sampled
-    site: int = 0
-    settings: tuple[tuple[str, str], ...] = ()  # the optimizer's `lr` and the like
-    unreduced: Literal["", "no_sync", "bypassed"] = ""
-    backward_site: int = 0
-
-
-@dataclass(frozen=True)
-class NonFinite(Event):
-    model: Meeting
-    step: int
-    names: tuple[str, ...]
-    site: int
-    source: Literal["input", "gradient", "weights"]
-    applied: bool = True  # False when the run raised before the optimizer stepped
-
-
-@dataclass(frozen=True)
-class Epoch(Event):
-    """The start of one pass over a loader that fed a DDP model's training."""
-
-    model: Meeting
-    loader: int  # the same for passes that begin on the same line
-    sites: tuple[int, ...]  # where its sampler and the loader were made, and where it is iterated
-    sampler: str
-    dataset: int  # the same for a rank's passes over one data set
-    indices: tuple[int, ...]
-    batches: tuple[int, ...]  # digests of what the loader gave
-    fed: tuple[int, ...]  # digests of what the model was given
-    shuffled: bool = False
-    settings: tuple[tuple[str, int], ...] = ()  # a DistributedSampler's seed, epoch, rank and num_replicas
-    share: tuple[int, int] | None = None  # the size of this rank's shard, and of the whole that it was cut from
-    rows: tuple[tuple[float, ...], ...] = ()  # for each tensor in a shard's batches, a sum for each index
-    seed: int | None = None  # torch's, unless the order is fixed or comes from a generator of the loader's own
-
-
-@dataclass(frozen=True)
-class Alone(Event):
-    """At its end, the rank has stepped an optimizer at `site` and has exchanged no tensor."""
-
-    site: int
-
-
-@dataclass(frozen=True)
-class Stepped(Event):
+class Stepped(Event, tag="Stepped", is_frequent=True):
     data: float
     compute: float
     waiting: float
 
 
-_BY_NAME = {kind.__name__: kind for kind in Event.__subclasses__()}
-_ENCODER = json.JSONEncoder(separators=(",", ":"), default=vars, allow_nan=False, check_circular=False)
+def _plain(value: Any) -> Any:
+    return value.text if isinstance(value, _json.Textual) else vars(value)
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_plain, allow_nan=False, check_circular=False)
 
 
 def to_line(event: Event) -> bytes:
     try:
-        line = _ENCODER.encode([type(event).__name__, event])
+        line = _ENCODER.encode([event.tag, event])
     except ValueError:  # a NaN or an infinity, which needs the slower way
-        line = _ENCODER.encode([type(event).__name__, _json.encode(event)])
+        line = _ENCODER.encode([event.tag, _json.encode(event)])
     return line.encode() + b"\n"
 
 
 def from_line(line: bytes) -> Event:
-    """Raises ValueError for anything that `to_line` did not write."""
+    """Raises ValueError for anything that no release's `to_line` would write."""
     match json.loads(line):
-        case [str(name), fields] if name in _BY_NAME:
-            return _json.decode(_BY_NAME[name], fields)
+        case [str(tag), dict(fields)] if tag.isidentifier():
+            return _json.decode(_BY_TAG[tag], fields) if tag in _BY_TAG else Unknown(tag)
     raise ValueError("it is not an event")

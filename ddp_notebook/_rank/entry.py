@@ -19,6 +19,7 @@ from ddp_notebook import _frameworks, _json
 from ddp_notebook._internals import interpreter, torch_distributed
 from ddp_notebook._payload import inbound, outbound, settings, targets, tensors
 from ddp_notebook._probes import Probes, pulse, signatures
+from ddp_notebook._probes.collectives import Collectives
 from ddp_notebook._probes.counting import Counter
 from ddp_notebook._probes.profiling import Profiler
 from ddp_notebook._protocol import outbox, wire
@@ -114,7 +115,7 @@ class RankProcess:
 
     def _meeting(self) -> contextlib.AbstractContextManager[None]:
         probes = self._pulse.probes
-        return probes.after_returning(self._launch.nprocs) if probes else contextlib.nullcontext()
+        return probes.probe(Collectives).after_returning(self._launch.nprocs) if probes else contextlib.nullcontext()
 
     def _before_ending(self) -> None:
         self._finish_watching(failed=False)

@@ -16,7 +16,7 @@ from ddp_notebook._diagnose import snapshot
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import MAX_RANKS, Channel, Meeting
 from ddp_notebook._protocol.events import Called, Event, Exited, Raised, Sealed, Stacks, Stepped, Thread, from_line
 from ddp_notebook._recording import tape
 from ddp_notebook._results import trial
@@ -34,12 +34,13 @@ def read(folder: Path) -> Trial:
     first = _header(min(folder.glob(tape.HEADERS), key=lambda file: (len(file.name), file.name)))
     files = [tape.Files(folder, rank) for rank in range(first.world_size)]
     headers = {own.rank: _header(own.header) for own in files if own.header.exists()}
-    history = History(first.world_size)
+    diagnosis = _diagnose.Diagnosis(first.world_size)
+    history = diagnosis.history
     records = {rank: _Record(files[rank]) for rank in headers}
     for events in itertools.zip_longest(*(record.events() for record in records.values())):
         for rank, event in zip(headers, events, strict=True):
             if event is not None:
-                history.add(rank, event)
+                diagnosis.add(rank, event)
     passed = set[Meeting]().union(*(record.passed for record in records.values()))
     behind = {rank for meeting in passed for rank in history.ledger.absent(meeting)}
     cut = {rank: file for rank, record in records.items() if (file := record.cut_short(history, behind))}
@@ -57,7 +58,7 @@ def read(folder: Path) -> Trial:
         for rank in snapshot.ranks(history, final=True)
     ]
     # With a rank's record missing, who waited for whom is unknown.
-    findings = _diagnose.diagnose(history, "failed" if missing or cut else outcome)
+    findings = diagnosis.findings("failed" if missing or cut else outcome)
     return Trial(
         first.script,
         "ddp",
@@ -87,7 +88,7 @@ def _header(file: Path) -> tape.Header:
         version = data.get("version") if isinstance(data, dict) else None
         if type(version) is not int or version <= tape.VERSION:
             header = _json.decode(tape.Header, data)
-            if header.format == tape.FORMAT and 0 <= header.rank < header.world_size <= tape.MAX_RANKS:
+            if header.format == tape.FORMAT and 0 <= header.rank < header.world_size <= MAX_RANKS:
                 return header
             raise ValueError("it is not a rank's header")
     except (OSError, ValueError) as error:
@@ -102,8 +103,8 @@ class _Record:
         self._files, self._parts = files, (files.events, *files.segments())
         self._broken: list[Path] = []  # they end in the middle of a line
         self._seal: Sealed | None = None
-        self._entered: dict[str, int] = {}
-        self._passed: collections.deque[dict[str, int]] = collections.deque([{}], maxlen=3)
+        self._entered: dict[Channel, int] = {}
+        self._passed: collections.deque[dict[Channel, int]] = collections.deque([{}], maxlen=3)
 
     def events(self) -> Iterator[Event]:
         for file in filter(Path.exists, self._parts):

@@ -8,25 +8,12 @@ from pathlib import Path
 
 from ddp_notebook import _json
 from ddp_notebook._protocol import wire
-from ddp_notebook._protocol.events import (
-    Beat,
-    Called,
-    Counted,
-    Event,
-    Exited,
-    GaveUp,
-    Sealed,
-    Stepped,
-    Weights,
-    to_line,
-)
+from ddp_notebook._protocol.events import Event, Exited, Sealed, to_line
 
 FORMAT, VERSION = "ddp_notebook recording", 2
 HEADERS = "rank-*.json"
-MAX_RANKS = 1_000_000
 SEGMENT_BYTES = 4 * 2**20
 _LAST_SEGMENTS_KEPT = 3  # and the first, since most faults are there from the start
-_FREQUENT = (Called, Beat, Weights, Stepped, Counted, GaveUp)
 
 
 @dataclass(frozen=True)
@@ -65,8 +52,8 @@ class Tape:
         self._rare, self._frequent = _open(files.events), _open(files.segment(0))
 
     def write(self, events: list[Event]) -> None:
-        rare = b"".join(to_line(event) for event in events if not isinstance(event, _FREQUENT))
-        frequent = b"".join(to_line(event) for event in events if isinstance(event, _FREQUENT))
+        rare = b"".join(to_line(event) for event in events if not event.is_frequent)
+        frequent = b"".join(to_line(event) for event in events if event.is_frequent)
         wire.write_all(self._rare, rare)
         wire.write_all(self._frequent, frequent)
         self._written += len(frequent)

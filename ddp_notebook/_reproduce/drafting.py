@@ -11,7 +11,6 @@ from typing import Any
 from ddp_notebook import _display, _environment, _json
 from ddp_notebook._code import sources
 from ddp_notebook._files.changes import Files
-from ddp_notebook._findings import errors_in
 from ddp_notebook._payload.targets import FILLED_IN
 from ddp_notebook._reproduce import endings, scrubbing, slicing, subject, surroundings
 from ddp_notebook._reproduce.documents import Account
@@ -79,13 +78,14 @@ class Drafter:
             _display.svg(failure, endings.transport_of(failure)) if has_tree and isinstance(failure, Report) else ""
         )
         traceback = next((finding.traceback for finding in failure.findings if finding.traceback), "")
+        errors = [error for finding in failure.findings for error in finding.errors]
         rows = tuple((name, scrub(value)) for name, value in self._environment.rows)
         remarks = [scrub(remark) for remark in (*draft.program.caveats, *self._gaps(draft), *remarks)]
         left_out = [scrub(file) for file in draft.around.data_files]
         return Account(
             headline=findings.partition("\n")[0],
             findings=findings,
-            traceback=traceback or "\n".join(dict.fromkeys(errors_in(failure.findings)[:10])),
+            traceback=traceback or "\n".join(dict.fromkeys(errors[:10])),
             picture=picture,
             environment=dataclasses.replace(self._environment, rows=rows).markdown(),
             badges=badges,

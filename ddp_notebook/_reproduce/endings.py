@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook import _frameworks
+from ddp_notebook import _diagnose, _frameworks
 from ddp_notebook._check.transports import TRANSPORTS, cloud
 from ddp_notebook._payload.targets import FILLED_IN, fill_in
 from ddp_notebook._protocol import wire
@@ -70,7 +70,7 @@ def _for_data_parallel(trial: Trial, origin: Origin, subject: Subject, kept: Seq
     else:
         run = "rank, local_rank, world_size = 0, 0, 1\n" * any(name in run for name in FILLED_IN) + run
     caveat = f"This failure needs {'two' if count == 2 else count} GPUs: with fewer, DataParallel makes no replicas."
-    rehearsed = " It was found in a rehearsal on fewer." * ("rehearsal" in trial.placement)
+    rehearsed = " It was found in a rehearsal on fewer." * trial._is_rehearsed
     return Program((*_cells(kept), snippets.DP_START.format(count=count) + run), files, (caveat + rehearsed,), count)
 
 
@@ -87,7 +87,8 @@ def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[St
     kind = next((finding.kind for finding in trial.findings), "")
     hangs = trial.outcome in ("deadlocked", "timed-out", "stopped")
     seconds = max(math.ceil(trial.seconds * 2), _LEAST_SECONDS) if hangs else math.ceil(trial.seconds * 10) + 120
-    watch, verdict = snippets.SILENT.get(kind, ("", "")) if not hangs else ("", "")
+    replay = _diagnose.replay_of(kind)
+    watch, verdict = ("", "") if hangs else (replay.before, replay.after)
     manages_group = "_process_group" in "".join((code, run, local_code, *files.values()))
     script = snippets.RANK.format(
         backend=wire.backends(trial.backend or "gloo"),

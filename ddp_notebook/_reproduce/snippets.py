@@ -81,66 +81,6 @@ rank_model = ({{model}}).to(rank_device)
 rank_batch = {TRAINING}.to_device(share({{arguments}}), rank_device)
 {TRAINING}.train(rank_model, torch.nn.parallel.DistributedDataParallel(rank_model), rank_batch, {{steps}})"""
 
-_WATCH_BATCHES = """\
-
-# Plain torch says nothing about this fault, so note each pass over a loader.
-passes, iterate = [], torch.utils.data.DataLoader.__iter__
-
-
-def noting(loader):
-    passes.append(batches := [])
-    for batch in iterate(loader):
-        parts = batch.values() if hasattr(batch, "values") and not torch.is_tensor(batch) else batch
-        first = batch if torch.is_tensor(batch) else next(iter(parts))
-        batches.append([repr(row.tolist() if torch.is_tensor(row) else row) for row in first])
-        yield batch
-
-
-torch.utils.data.DataLoader.__iter__ = noting
-"""
-_GATHER = "on_ranks = [None] * world_size\ntorch.distributed.all_gather_object(on_ranks, {})\n"
-
-# For each fault that raises nothing: code to run before the target, and a check to run after it.
-SILENT = {
-    "replica-divergence": (
-        """\
-
-# Plain torch says nothing about this fault, so note the weights after each step.
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-sums = []
-register_optimizer_step_post_hook(
-    lambda optimizer, *_: sums.append([p.sum().item() for group in optimizer.param_groups for p in group["params"]])
-)
-""",
-        _GATHER.format("sums")
-        + 'assert all(other == sums for other in on_ranks), "replica-divergence: the ranks\' weights differ"\n',
-    ),
-    "non-finite": (
-        """\
-
-# Plain torch says nothing about this fault, so look at the weights after each step.
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-finite = []
-register_optimizer_step_post_hook(
-    lambda optimizer, *_: finite.extend(p.isfinite().all() for group in optimizer.param_groups for p in group["params"])
-)
-""",
-        'assert all(finite), "non-finite: a weight is NaN or infinite"\n',
-    ),
-    "duplicate-data": (
-        _WATCH_BATCHES,
-        _GATHER.format("{row for batch in max(passes, key=len) for row in batch}")
-        + "repeated = sum(map(len, on_ranks)) - len(set().union(*on_ranks))\n"
-        + 'assert repeated < world_size, f"duplicate-data: {repeated} samples were seen by several ranks"\n',
-    ),
-    "stale-shuffle": (
-        _WATCH_BATCHES,
-        'assert passes.count(max(passes, key=len)) == 1, "stale-shuffle: two epochs had the same order"\n',
-    ),
-}
-
 TORCHRUN = """\
 import os
 import re

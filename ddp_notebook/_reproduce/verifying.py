@@ -14,9 +14,8 @@ from typing import IO, Any
 
 import psutil
 
-from ddp_notebook._diagnose.faults import reduction
+from ddp_notebook import _diagnose
 from ddp_notebook._errors import WrongCall
-from ddp_notebook._findings import errors_in
 from ddp_notebook._reproduce import documents
 from ddp_notebook._reproduce.endings import Program
 from ddp_notebook._reproduce.history import COLOUR
@@ -25,14 +24,6 @@ from ddp_notebook._results.trial import Trial
 
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+|<[A-Z]+_?\d*>")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_SIGNS = {
-    "unused-parameter": reduction.UNFINISHED.pattern,
-    "marked-ready-twice": reduction.TWICE.pattern,
-    "model-mismatch": "DDP expects same model|appears not to match|EnforceNotMet",
-    "killed": r"Signal \d+|Fatal Python error|exitcode\s*: -?[1-9]",
-    "collective-mismatch": "Timeout \\(|closed by peer|reset by peer|EnforceNotMet",
-    "stall": r"Timeout \(|EOFError",
-}
 
 
 @dataclass(frozen=True)
@@ -70,22 +61,20 @@ def _is_same(run: Run, failed: Report | Trial, program: Program) -> bool:
     finding = failed.findings[0]
     if isinstance(failed, Report) or not failed.ranks:
         # The real transport stops at the first culprit that it meets, which may be any of them.
-        errors = errors_in(failed.findings)
+        errors = [error for each in failed.findings for error in each.errors]
         if isinstance(failed, Report):
             errors += [node.error for tree in failed.trees for node in tree.nodes if node.error]
-        return any(_gist(error) in _plain(seen) for error in errors) or bool(_quoted(finding.message, seen))
+        return any(_gist(error) in _plain(seen) for error in errors)
     if failed.strategy == "dp":
-        return "This failure needs" not in run.error and any(at.source in seen for at in finding.locations) | bool(
-            _quoted(finding.message, seen)
-        )
+        signs = (*(at.source for at in finding.locations), *finding.errors)
+        return "This failure needs" not in run.error and any(sign in seen for sign in signs)
     at_the_line = not finding.locations or bool({at.source for at in finding.locations} & _lines(seen, program))
     if finding.kind == "exception":
-        raised = re.search(r"raised (?:\w+\.)*(\w+)", finding.message)
         hidden = failed.outcome == "deadlocked" and "Timeout (" in seen  # behind a collective, as it was
-        return hidden or (at_the_line and raised is not None and raised[1] in seen)
-    if finding.kind in ("collective-mismatch", "stall") and not at_the_line:
-        return False
-    return re.search(_SIGNS.get(finding.kind, f"AssertionError: {re.escape(finding.kind)}"), seen) is not None
+        return hidden or (at_the_line and bool(finding.raised) and finding.raised.rpartition(".")[2] in seen)
+    replay = _diagnose.replay_of(finding.kind)
+    sign = replay.sign or f"AssertionError: {re.escape(finding.kind)}"
+    return (at_the_line or not replay.shows_its_line) and re.search(sign, seen) is not None
 
 
 def _plain(text: str) -> str:
@@ -95,10 +84,6 @@ def _plain(text: str) -> str:
 def _gist(error: str) -> str:
     """An error's message, without its class, whose module another process may name differently."""
     return _plain(error.partition(": ")[2] or error).rstrip(".…")[:80]
-
-
-def _quoted(message: str, seen: str) -> list[str]:
-    return [words for words in re.findall(r'"([^"\n]{12,})"', message) if words in seen]
 
 
 def _lines(seen: str, program: Program) -> set[str]:

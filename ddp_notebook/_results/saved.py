@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from ddp_notebook import _json
 from ddp_notebook._errors import WrongCall
@@ -47,12 +48,19 @@ def read(path: Path) -> Result:
 def _parse(path: Path, raw: bytes) -> object:
     text = _text(raw)
     try:
-        return json.loads(text)
+        return json.loads(text, object_hook=_with_errors)
     except (ValueError, RecursionError) as error:
         if _OUR_HEAD.match(text) or _SHORTEST_HEAD.startswith("".join(text[:200].split())):
             state = "truncated or damaged" if text.strip() else "empty, so it was truncated or never written"
             raise WrongCall(f"{path} is {state} ({error}). Copy or save it again.") from error
         raise _foreign(path) from error
+
+
+def _with_errors(fields: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1 saved a finding's errors only inside its message."""
+    if "errors" not in fields and "severity" in fields and isinstance(message := fields.get("message"), str):
+        fields["errors"] = re.findall(" fails with (.*)", message)
+    return fields
 
 
 def _text(raw: bytes) -> str:

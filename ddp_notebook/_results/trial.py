@@ -120,6 +120,7 @@ class Trial(Result):
     unwatched: tuple[str, ...] = ()  # what no probe covered
     files: Files = field(default_factory=Files)
     _is_counted: bool = False  # a result that an earlier release saved does not know its steps
+    _is_rehearsed: bool = False  # DataParallel ran on pretend GPUs
 
     @property
     def ok(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from ddp_notebook._code import frames, syntax
+from ddp_notebook._findings import exception_name
 from ddp_notebook._protocol.events import Failure
 from ddp_notebook._stacks import threads
 
@@ -22,19 +23,19 @@ _CLEANUP_FUNCTIONS = ("__exit__", "__aexit__")
 
 
 def describe(error: BaseException) -> Failure:
-    kind, message = type(error), _text(error)
+    message = _text(error)
     places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in _walk(error)]
     # A DataLoader raises a worker's exception again with the worker's traceback as its text.
     if "Original Traceback" in message:
         places += [(file, int(line), name) for file, line, name in _FRAME.findall(message)]
         message = f"{message.strip().splitlines()[-1].partition(': ')[2] or message} ({_worker(message)})"
-    name = kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
     return Failure(
-        type=name,
+        type=exception_name(error),
         message=_shorten(message, _MAX_MESSAGE),
         traceback=_shorten("".join(_fold(whole_traceback(error))), _MAX_TRACEBACK),
         frames=threads.thread("", places).users,
         disconnected=is_disconnection(error),
+        missing_module=(error.name or "") if isinstance(error, ModuleNotFoundError) else "",
     )
 
 

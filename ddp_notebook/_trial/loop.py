@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 
 from ddp_notebook import _diagnose
-from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._protocol import events, wire
 from ddp_notebook._protocol.wire import Command, Frame, Kind
 from ddp_notebook._results.live import Output, Request
@@ -28,11 +27,13 @@ Show = Callable[[Sequence[Output]], Sequence[Request]]
 
 
 class Loop:
-    def __init__(self, links: Sequence[Link], history: History, logs: int, interrupts: Interrupts) -> None:
+    def __init__(
+        self, links: Sequence[Link], diagnosis: _diagnose.Diagnosis, logs: int, interrupts: Interrupts
+    ) -> None:
         """There are more `logs` than ranks when one process holds several replicas."""
-        self.history = history
+        self.diagnosis, self.history = diagnosis, diagnosis.history
         self.logs = [Log(rank) for rank in range(logs)]
-        self.values: list[list[bytes]] = [[] for _ in history.ranks]
+        self.values: list[list[bytes]] = [[] for _ in self.history.ranks]
         self.lost: list[Link] = []
         self._links, self._interrupts = links, interrupts
         self._prompts = Prompts(self.history)
@@ -192,7 +193,7 @@ class Loop:
                 self._handle(frame.rank, events.from_line(line))
 
     def _handle(self, rank: int, event: events.Event) -> None:
-        self.history.add(rank, event)
+        self.diagnosis.add(rank, event)
         match event:
             case events.Started():
                 self._started[rank] = time.monotonic()

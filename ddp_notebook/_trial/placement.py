@@ -17,6 +17,7 @@ class Placement:
     device: str
     backend: str
     reason: str
+    is_rehearsed: bool = False
 
 
 def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
@@ -37,7 +38,7 @@ def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
         if device == "cuda" and gpus >= nprocs:
             return Placement(nprocs, device, "gloo", f"nn.DataParallel with {replicas} {where}")
         where = where if device == "cpu" else "on one GPU, since there are too few for the real thing"
-        return Placement(nprocs, device, "gloo", f"a rehearsal of nn.DataParallel with {replicas} {where}")
+        return Placement(nprocs, device, "gloo", f"a rehearsal of nn.DataParallel with {replicas} {where}", True)
     ranks = count(nprocs, "rank") + (f" on each of {count(len(options.nodes), 'node')}," if options.nodes else "")
     if device == "cpu":
         return Placement(nprocs, device, "gloo", f"{ranks} with gloo {where}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import sys
 import time
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from ddp_notebook import _diagnose
 from ddp_notebook._code import frames, sources
 from ddp_notebook._diagnose import snapshot
 from ddp_notebook._diagnose.faults import stall
-from ddp_notebook._diagnose.state.history import Asked, History
+from ddp_notebook._diagnose.state.history import Asked
 from ddp_notebook._environment.versions import versions
 from ddp_notebook._findings import Finding
 from ddp_notebook._payload import inbound, parcel
@@ -109,11 +108,13 @@ class _Running:
     def __init__(self, blank: Trial, job: Job, launched: launch.Launched, interrupts: Interrupts) -> None:
         placed, self._links = launched.placement, launched.links
         backend = placed.backend if blank.strategy == "ddp" else ""
-        self._blank = dataclasses.replace(blank, placement=placed.reason, device=placed.device, backend=backend)
+        self._blank = dataclasses.replace(
+            blank, placement=placed.reason, device=placed.device, backend=backend, _is_rehearsed=placed.is_rehearsed
+        )
         size = sum(len(link.ranks) for link in self._links)
         self._shown = max(size, placed.nprocs)
         self._recent, self._stale_at = self._blank, 0.0
-        self.loop = Loop(self._links, History(size, _asked(job)), self._shown, interrupts)
+        self.loop = Loop(self._links, _diagnose.Diagnosis(size, _asked(job)), self._shown, interrupts)
 
     def recent(self) -> Trial:
         """Making a snapshot takes a core from the ranks, so one serves for a moment."""
@@ -148,11 +149,10 @@ class _Running:
 
     def result(self, outcome: Outcome, lost: list[Finding], call: Call, packed: Packed) -> Trial:
         history, trial = self.loop.history, self.snapshot(outcome)
-        findings = [*_diagnose.diagnose(history, outcome, lost)]
-        if unloaded := [entry.failure for record in history.ranks for entry in record.raised if entry.phase == "load"]:
-            missing = re.search(r"No module named '([\w.]+)'", unloaded[0].message)
-            if causes := shipping.explain(call, missing[1] if missing else ""):
-                findings = causes + [finding for finding in findings if finding.kind != "exception"]
+        findings = [*self.loop.diagnosis.findings(outcome, lost)]
+        unloaded = [entry.failure for record in history.ranks for entry in record.raised if entry.phase == "load"]
+        if unloaded and (causes := shipping.explain(call, unloaded[0].missing_module)):
+            findings = causes + [finding for finding in findings if finding.kind != "exception"]
         values = [self._value(rank, packed, findings) for rank in range(len(history.ranks))]
         ranks: list[Rank] = [
             dataclasses.replace(rank, log=log.close(), log_file=log.file, value=values[rank.rank % len(values)])

@@ -112,7 +112,7 @@ def explain(call: Call, missing_module: str = "") -> list[Finding]:
             framework = _frameworks.of_trainer(type(part))
             if framework and any(map(framework.is_left_behind, finding.paths)):
                 continue
-            is_missing = missing_module and missing_module in finding.message
+            is_missing = missing_module and f"{finding.missing_module}.".startswith(f"{missing_module}.")
             if finding.severity == "error" and (finding.kind != "not-importable" or is_missing):
                 findings[finding.paths] = dataclasses.replace(finding, transports=())
     return list(findings.values())

@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-from ddp_notebook import _diagnose
 from ddp_notebook._diagnose import snapshot
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -18,9 +17,9 @@ def seconds(size):
     stream, times = list(job(size, odd=size // 2)), []
     for _ in range(9):
         start = time.perf_counter()
-        history = replay(size, stream)
-        assert _diagnose.diagnose(history, "deadlocked")[0].ranks == (size // 2,)
-        snapshot.ranks(history, final=True)
+        diagnosis = replay(size, stream)
+        assert diagnosis.findings("deadlocked")[0].ranks == (size // 2,)
+        snapshot.ranks(diagnosis.history, final=True)
         times.append(time.perf_counter() - start)
     return min(times)
 

@@ -7,7 +7,7 @@ from ddp_notebook._check.advice import checkpoints, forking, hooks, names, resou
 from ddp_notebook._check.advice.case import Case, listing
 from ddp_notebook._check.blame import causes
 from ddp_notebook._check.objects import definitions
-from ddp_notebook._findings import FAILS_WITH, Finding
+from ddp_notebook._findings import Finding
 
 __all__ = ["Case", "finding"]
 
@@ -22,8 +22,9 @@ def finding(case: Case) -> Finding:
     kind = case.first.kind
     advice = _ADVISERS[kind](case)
     lines = [_heading(case), advice.why]
-    if case.fault.error and kind not in causes.UNDECIDED and kind != "crash":
-        lines.append(f"{'Loading' if case.fault.stage == 'load' else 'It'}{FAILS_WITH}{case.fault.error}")
+    has_error = bool(case.fault.error) and kind not in causes.UNDECIDED and kind != "crash"
+    if has_error:
+        lines.append(f"{'Loading' if case.fault.stage == 'load' else 'It'} fails with {case.fault.error}")
     if others := case.paths[1:]:
         lines.append(f"Also at {listing(others, 3)}.")
     return Finding(
@@ -33,6 +34,8 @@ def finding(case: Case) -> Finding:
         fix=advice.fix,
         paths=tuple(case.paths),
         locations=tuple(dict.fromkeys(place for place in (*advice.locations, case.fault.location) if place)),
+        errors=(case.fault.error,) if has_error else (),
+        missing_module=names.module_of(case) if kind == "not-importable" else "",
     )
 
 

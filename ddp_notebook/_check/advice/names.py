@@ -158,10 +158,14 @@ def _misnamed(case: Case) -> Advice:
     return Advice(why + _in_trials(case), fix, _locations(case))
 
 
+def module_of(case: Case) -> str:
+    return case.fault.detail or str(getattr(case.source, "__module__", ""))
+
+
 def _not_importable(case: Case) -> Advice:
     source = case.source
     is_module = anatomy.is_a(source, types.ModuleType)
-    module = case.fault.detail or str(getattr(source, "__module__", ""))
+    module = module_of(case)
     subject = f"The module {module}" if is_module else _subject(case)
     file = anatomy.namespace(sys.modules.get(module)).get("__file__")
     places = () if is_module else _locations(case)

@@ -1,1 +1,37 @@
-"""One file for each fault."""
+"""One file for each fault. They are looked for and told in the order of this list, with errors before warnings."""
+
+from ddp_notebook._diagnose.faults.base import Fault
+from ddp_notebook._diagnose.faults.crossed import CrossedCollectives
+from ddp_notebook._diagnose.faults.data import RepeatedData
+from ddp_notebook._diagnose.faults.deaths import Deaths
+from ddp_notebook._diagnose.faults.divergence import ReplicaDivergence
+from ddp_notebook._diagnose.faults.exceptions import Aftermath, CleanupErrors, Exceptions
+from ddp_notebook._diagnose.faults.mismatch import CollectiveMismatch
+from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
+from ddp_notebook._diagnose.faults.non_finite import NonFiniteNumbers
+from ddp_notebook._diagnose.faults.nothing_ran import NothingRan
+from ddp_notebook._diagnose.faults.rank_count import RankCount
+from ddp_notebook._diagnose.faults.reduction import Reduction
+from ddp_notebook._diagnose.faults.reported import FoundByRanks, LostNodes
+from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
+from ddp_notebook._diagnose.faults.stall import Stall
+
+FAULTS: tuple[type[Fault], ...] = (
+    RankCount,
+    NonFiniteNumbers,
+    ModelMismatch,
+    Reduction,
+    Exceptions,
+    Deaths,
+    LostNodes,
+    CollectiveMismatch,
+    Stall,
+    Aftermath,
+    NothingRan,
+    SeparateCopies,
+    FoundByRanks,
+    CrossedCollectives,
+    ReplicaDivergence,
+    RepeatedData,
+    CleanupErrors,
+)

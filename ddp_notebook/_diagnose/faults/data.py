@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import MAX_KEPT, Fault, Inquiry, Replay
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, Location, name_ranks
-from ddp_notebook._protocol.channels import Meeting, members
-from ddp_notebook._protocol.events import Epoch
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Event
 
-Epochs = Mapping[int, Epoch]  # by rank
 Pair = tuple[tuple[int, int], tuple[int, int]]  # two samples, each as its rank and its position there
 _CHANCE = 1e-5
 _NO_COINCIDENCE = 12  # indices; two honest shuffles of so many agree once in 479 million times
@@ -19,15 +20,79 @@ _SAMPLER = (
 )
 
 
-def find(history: History) -> list[Finding]:
-    passes: dict[tuple[Meeting, int], dict[int, Epoch]] = {}
-    for rank, record in enumerate(history.ranks):
-        counts: dict[Meeting, int] = {}
-        for epoch in record.epochs:
-            counts[epoch.model] = counts.get(epoch.model, 0) + 1
-            passes.setdefault((epoch.model, counts[epoch.model]), {})[rank] = epoch
-    duplicates = (_same_batches(history, epochs) or _overlap(history, epochs) for epochs in passes.values())
-    return [finding for finding in (next(filter(None, duplicates), None), _stale(history)) if finding]
+_BEFORE = """\
+
+# Plain torch says nothing about this fault, so note each pass over a loader.
+passes, iterate = [], torch.utils.data.DataLoader.__iter__
+
+
+def noting(loader):
+    passes.append(batches := [])
+    for batch in iterate(loader):
+        parts = batch.values() if hasattr(batch, "values") and not torch.is_tensor(batch) else batch
+        first = batch if torch.is_tensor(batch) else next(iter(parts))
+        batches.append([repr(row.tolist() if torch.is_tensor(row) else row) for row in first])
+        yield batch
+
+
+torch.utils.data.DataLoader.__iter__ = noting
+"""
+_NO_DUPLICATES = """\
+on_ranks = [None] * world_size
+torch.distributed.all_gather_object(on_ranks, {row for batch in max(passes, key=len) for row in batch})
+repeated = sum(map(len, on_ranks)) - len(set().union(*on_ranks))
+assert repeated < world_size, f"duplicate-data: {repeated} samples were seen by several ranks"
+"""
+_NOT_STALE = 'assert passes.count(max(passes, key=len)) == 1, "stale-shuffle: two epochs had the same order"\n'
+
+
+@dataclass(frozen=True)
+class Epoch(Event, tag="Epoch"):
+    """The start of one pass over a loader that fed a DDP model's training."""
+
+    model: Meeting
+    loader: int  # the same for passes that begin on the same line
+    sites: tuple[int, ...]  # where its sampler and the loader were made, and where it is iterated
+    sampler: str
+    dataset: int  # the same for a rank's passes over one data set
+    indices: tuple[int, ...]
+    batches: tuple[int, ...]  # digests of what the loader gave
+    fed: tuple[int, ...]  # digests of what the model was given
+    shuffled: bool = False
+    settings: tuple[tuple[str, int], ...] = ()  # a DistributedSampler's seed, epoch, rank and num_replicas
+    share: tuple[int, int] | None = None  # the size of this rank's shard, and of the whole that it was cut from
+    rows: tuple[tuple[float, ...], ...] = ()  # for each tensor in a shard's batches, a sum for each index
+    seed: int | None = None  # torch's, unless the order is fixed or comes from a generator of the loader's own
+
+
+Epochs = Mapping[int, Epoch]  # by rank
+
+
+class RepeatedData(Fault):
+    hears = (Epoch,)
+    replays = {
+        "duplicate-data": Replay(before=_BEFORE, after=_NO_DUPLICATES),
+        "stale-shuffle": Replay(before=_BEFORE, after=_NOT_STALE),
+    }
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._heard: list[list[Epoch]] = [[] for _ in history.ranks]
+
+    def hear(self, rank: int, event: Epoch) -> None:
+        if len(self._heard[rank]) < MAX_KEPT:
+            self._heard[rank].append(event)
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        history = self.history
+        passes: dict[tuple[Meeting, int], dict[int, Epoch]] = {}
+        for rank, heard in enumerate(self._heard):
+            counts: dict[Meeting, int] = {}
+            for epoch in heard:
+                counts[epoch.model] = counts.get(epoch.model, 0) + 1
+                passes.setdefault((epoch.model, counts[epoch.model]), {})[rank] = epoch
+        duplicates = (_same_batches(history, epochs) or _overlap(history, epochs) for epochs in passes.values())
+        return [finding for finding in (next(filter(None, duplicates), None), _stale(history, self._heard)) if finding]
 
 
 def _same_batches(history: History, epochs: Epochs) -> Finding | None:
@@ -70,7 +135,7 @@ def _overlap(history: History, epochs: Epochs) -> Finding | None:
     """Only shards that claim to partition one data set are judged: independent draws may overlap."""
     shares = [epoch.share for epoch in epochs.values() if epoch.share]
     some = next(iter(epochs.values()))
-    if len(shares) != len(members(some.model[0])) or len({whole for _, whole in shares}) > 1:
+    if len(shares) != len(some.model[0].members) or len({whole for _, whole in shares}) > 1:
         return None
     padding = sum(size for size, _ in shares) - shares[0][1]
     if abs(padding) >= len(shares):
@@ -130,11 +195,11 @@ def _is_same_data(epochs: Epochs, shared: list[Pair]) -> bool:
     return False
 
 
-def _stale(history: History) -> Finding | None:
+def _stale(history: History, by_rank: list[list[Epoch]]) -> Finding | None:
     stale: dict[int, list[Epoch]] = {}
-    for rank, record in enumerate(history.ranks):
+    for rank, heard in enumerate(by_rank):
         loaders: dict[tuple[Meeting, int], list[Epoch]] = {}
-        for epoch in record.epochs:
+        for epoch in heard:
             loaders.setdefault((epoch.model, epoch.loader), []).append(epoch)
         if repeating := next(filter(_repeats, loaders.values()), None):
             stale[rank] = repeating

@@ -3,6 +3,7 @@
 import signal
 
 from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._findings import Finding, Location, name_ranks
 
@@ -24,13 +25,18 @@ _FIXES = {
 }
 
 
-def find(history: History, explained: frozenset[int]) -> list[Finding]:
-    dead = [rank for rank, record in enumerate(history.ranks) if record.has_died and rank not in explained]
-    alike: dict[tuple[int | None, tuple[Location, ...]], list[int]] = {}
-    for rank in history.in_order_of_failure(dead):
-        record = history.ranks[rank]
-        alike.setdefault((record.exited.code if record.exited else None, _last_frames(record)), []).append(rank)
-    return [_finding(history, code, frames, ranks) for (code, frames), ranks in list(alike.items())[:_MAX_FINDINGS]]
+class Deaths(Fault):
+    role = Role.CAUSE
+    replays = {"killed": Replay(r"Signal \d+|Fatal Python error|exitcode\s*: -?[1-9]")}
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        history, explained = self.history, inquiry.explained
+        dead = [rank for rank, record in enumerate(history.ranks) if record.has_died and rank not in explained]
+        alike: dict[tuple[int | None, tuple[Location, ...]], list[int]] = {}
+        for rank in history.in_order_of_failure(dead):
+            record = history.ranks[rank]
+            alike.setdefault((record.exited.code if record.exited else None, _last_frames(record)), []).append(rank)
+        return [_finding(history, code, frames, ranks) for (code, frames), ranks in list(alike.items())[:_MAX_FINDINGS]]
 
 
 def _last_frames(record: RankHistory) -> tuple[Location, ...]:

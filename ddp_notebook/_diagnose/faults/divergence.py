@@ -1,13 +1,136 @@
 """`replica-divergence`: weights that should be equal on every rank, and are not."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
 from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay
+from ddp_notebook._diagnose.faults.crossed import CrossedCollectives
+from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
+from ddp_notebook._diagnose.faults.reduction import Reduction
 from ddp_notebook._diagnose.state.history import History
-from ddp_notebook._diagnose.state.replicas import Drift
 from ddp_notebook._findings import Finding, name_ranks
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Event
+
+_MAX_PENDING = 4096
+_BEFORE = """\
+
+# Plain torch says nothing about this fault, so note the weights after each step.
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+sums = []
+register_optimizer_step_post_hook(
+    lambda optimizer, *_: sums.append([p.sum().item() for group in optimizer.param_groups for p in group["params"]])
+)
+"""
+_AFTER = """\
+on_ranks = [None] * world_size
+torch.distributed.all_gather_object(on_ranks, sums)
+assert all(other == sums for other in on_ranks), "replica-divergence: the ranks' weights differ"
+"""
 
 
-def find(history: History) -> list[Finding]:
-    return [_finding(history, drift) for drift in history.replicas.drifts.values()]
+@dataclass(frozen=True)
+class Tracked(Event, tag="Tracked"):
+    """Names the parameters whose digests a stream of `Weights` will carry."""
+
+    model: Meeting
+    stream: str
+    names: tuple[str, ...]
+    outside: tuple[str, ...] = ()  # those that DDP does not hold
+
+
+@dataclass(frozen=True)
+class Weights(Event, tag="Weights", is_frequent=True):
+    """Digests of parameters that should be equal on every rank at the same `number` of a stream."""
+
+    model: Meeting
+    stream: str
+    number: int
+    step: int
+    moment: Literal["forward", "step", "end"]
+    digests: tuple[int, ...]
+    whole: bool  # False when large parameters were sampled
+    site: int = 0
+    settings: tuple[tuple[str, str], ...] = ()  # the optimizer's `lr` and the like
+    unreduced: Literal["", "no_sync", "bypassed"] = ""
+    backward_site: int = 0
+
+
+@dataclass(frozen=True)
+class Drift:
+    tracked: Tracked
+    weights: Mapping[int, Weights]  # by rank
+    names: tuple[str, ...]
+
+    @property
+    def some(self) -> Weights:
+        return next(iter(self.weights.values()))
+
+    @property
+    def has_different_settings(self) -> bool:
+        return len({weights.settings for weights in self.weights.values()}) > 1
+
+
+class ReplicaDivergence(Fault):
+    """Compares the ranks' digests as they arrive, and keeps only where they first came apart."""
+
+    yields_to = (ModelMismatch, Reduction)
+    hears = (Tracked, Weights)
+    replays = {"replica-divergence": Replay(before=_BEFORE, after=_AFTER)}
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._drifts: dict[Meeting, Drift] = {}
+        self._tracked: dict[tuple[Meeting, str], Tracked] = {}
+        self._pending: dict[tuple[Meeting, str, int], dict[int, Weights]] = {}
+        self._resynced: set[Meeting] = set()
+
+    def hear(self, rank: int, event: Tracked | Weights) -> None:
+        if isinstance(event, Tracked):
+            self._tracked[event.model, event.stream] = event
+            return
+        if self.history.ranks[rank].has_sufficed:
+            return
+        key = event.model, event.stream, event.number
+        by_rank = self._pending.setdefault(key, {})
+        by_rank[rank] = event
+        if len(by_rank) == len(event.model[0].members):
+            del self._pending[key]
+            if tracked := self._tracked.get((event.model, event.stream)):
+                self._compare(tracked, by_rank)
+        elif len(self._pending) > _MAX_PENDING:
+            del self._pending[next(iter(self._pending))]
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        if inquiry.state_of(CrossedCollectives).has_mixed_gradients:
+            return []
+        return [_finding(self.history, drift) for drift in self._drifts.values()]
+
+    def _compare(self, tracked: Tracked, by_rank: Mapping[int, Weights]) -> None:
+        some, model = next(iter(by_rank.values())), tracked.model
+        columns = zip(*{weights.digests for weights in by_rank.values()}, strict=False)
+        names = tuple(name for name, column in zip(tracked.names, columns, strict=False) if len(set(column)) > 1)
+        earlier = self._drifts.get(model)
+        if earlier is None:
+            drift = Drift(tracked, by_rank, names)
+            # After training, one rank may rightly load or convert its weights; so the end only clears.
+            if names and some.moment != "end" and (model not in self._resynced or drift.has_different_settings):
+                self._drifts[model] = drift
+        elif self._has_healed(earlier, tracked, names, some):
+            # The user brings the replicas together themselves, as local SGD does.
+            del self._drifts[model]
+            self._resynced.add(model)
+
+    @staticmethod
+    def _has_healed(drift: Drift, tracked: Tracked, differing: tuple[str, ...], now: Weights) -> bool:
+        # A layer that was replaced after wrapping has the names of the one that DDP still holds.
+        namesakes = set(drift.tracked.outside) - set(tracked.outside)
+        equal = set(tracked.names) - set(differing) - namesakes
+        sees_as_much = now.whole or not drift.some.whole
+        return sees_as_much and equal.issuperset(drift.names) and not drift.has_different_settings
 
 
 def _finding(history: History, drift: Drift) -> Finding:

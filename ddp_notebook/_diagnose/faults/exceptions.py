@@ -4,8 +4,7 @@ import dataclasses
 import re
 
 from ddp_notebook._diagnose.faults import reduction, wording
-from ddp_notebook._diagnose.faults.mismatch import Parting
-from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Role
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._protocol.events import Failure
 
@@ -25,73 +24,91 @@ _ADVICE = (
 )
 
 
-def find(history: History, explained: frozenset[int], parting: Parting | None, has_cause: bool) -> list[Finding]:
-    """`explained` ranks failed because of a fault that is reported otherwise. `has_cause`: so did DDP's reducer."""
-    failures = {
-        rank: record.failure
-        for rank, record in enumerate(history.ranks)
-        if record.failure
-        and not record.failure.disconnected
-        and rank not in explained
-        and not (has_cause and reduction.is_reducers_error(record.failure))
-    }
-    calls = parting.calls if parting else {}
-    hidden = {rank: call.handling for rank, call in calls.items() if call.handling and rank not in failures}
-    alike: dict[tuple[object, ...], list[int]] = {}
-    failures |= hidden
-    for rank in history.in_order_of_failure(failures):
-        alike.setdefault((failures[rank].type, failures[rank].frames), []).append(rank)
-    findings = []
-    for ranks in list(alike.values())[:_MAX_FINDINGS]:
-        finding = _finding(failures[ranks[0]], ranks)
-        if ranks[0] in hidden:
-            call = calls[ranks[0]]
-            frames = history.ranks[ranks[0]].at(call.site)
-            finding = dataclasses.replace(
-                finding,
-                message=f"{finding.message}\nOn its way out, the rank entered {call.operation}{wording.at(frames)}, "
-                "which its peers never match. In a real job that hides the exception for ever.",
-                fix=f"Mend the exception, and keep collectives out of `finally` and `except` blocks. {_INSPECT}",
-            )
-        findings.append(finding)
-    return findings
+class Exceptions(Fault):
+    role = Role.CAUSE
 
-
-def with_aftermath(history: History, findings: list[Finding]) -> list[Finding]:
-    """Folds the failures that no finding is about beneath the first. With no finding, they are all there is."""
-    told = {rank for finding in findings if finding.kind in ("exception", "killed") for rank in finding.ranks}
-    rest = {rank: record.failure for rank, record in enumerate(history.ranks) if record.failure and rank not in told}
-    if not rest:
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        history, explained, parting = self.history, inquiry.explained, inquiry.parting
+        has_cause = bool(inquiry.endings)  # for the errors of DDP's reducer
+        failures = {
+            rank: record.failure
+            for rank, record in enumerate(history.ranks)
+            if record.failure
+            and not record.failure.disconnected
+            and rank not in explained
+            and not (has_cause and reduction.is_reducers_error(record.failure))
+        }
+        calls = parting.calls if parting else {}
+        hidden = {rank: call.handling for rank, call in calls.items() if call.handling and rank not in failures}
+        alike: dict[tuple[object, ...], list[int]] = {}
+        failures |= hidden
+        for rank in history.in_order_of_failure(failures):
+            alike.setdefault((failures[rank].type, failures[rank].frames), []).append(rank)
+        findings = []
+        for ranks in list(alike.values())[:_MAX_FINDINGS]:
+            finding = _finding(failures[ranks[0]], ranks)
+            if ranks[0] in hidden:
+                call = calls[ranks[0]]
+                frames = history.ranks[ranks[0]].at(call.site)
+                finding = dataclasses.replace(
+                    finding,
+                    message=f"{finding.message}\nOn its way out, the rank entered {call.operation}"
+                    f"{wording.at(frames)}, which its peers never match. In a real job that hides the exception for "
+                    "ever.",
+                    fix=f"Mend the exception, and keep collectives out of `finally` and `except` blocks. {_INSPECT}",
+                )
+            findings.append(finding)
         return findings
-    if not findings:
-        first = history.in_order_of_failure(rest)[0]
-        findings = [_finding(rest.pop(first), [first])]
-    # Addresses and ports would keep like errors apart.
-    texts = {rank: re.sub(r"\[[\d.:a-f]+\]:\d+", "", f"{f.type}: {f.message}") for rank, f in rest.items()}
-    lines = [f"{name_ranks(ranks)}: {text[:_MAX_AFTERMATH]}" for text, ranks in wording.sides(texts).items()]
-    return [dataclasses.replace(findings[0], aftermath="\n".join(lines[:_MAX_FINDINGS])), *findings[1:]]
 
 
-def in_cleanup(history: History, told: list[Finding]) -> list[Finding]:
+class Aftermath(Fault):
+    """Folds the failures that no finding is about beneath the first. With no finding, they are all there is."""
+
+    role = Role.CAUSE
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        history, findings = self.history, inquiry.endings
+        told = {rank for finding in findings if finding.kind in ("exception", "killed") for rank in finding.ranks}
+        rest = {
+            rank: record.failure for rank, record in enumerate(history.ranks) if record.failure and rank not in told
+        }
+        if not rest:
+            return []
+        own = []
+        if not findings:
+            first = history.in_order_of_failure(rest)[0]
+            own.append(_finding(rest.pop(first), [first]))
+        # Addresses and ports would keep like errors apart.
+        texts = {rank: re.sub(r"\[[\d.:a-f]+\]:\d+", "", f"{f.type}: {f.message}") for rank, f in rest.items()}
+        lines = [f"{name_ranks(ranks)}: {text[:_MAX_AFTERMATH]}" for text, ranks in wording.sides(texts).items()]
+        holder = own or next(found for fault, found in inquiry.found.items() if found and fault.role is not Role.ASIDE)
+        holder[0] = dataclasses.replace(holder[0], aftermath="\n".join(lines[:_MAX_FINDINGS]))
+        return own
+
+
+class CleanupErrors(Fault):
     """Errors in `finally` blocks and exit handlers: beside the real failure, never in its place."""
-    alike: dict[tuple[object, ...], tuple[Failure, list[int]]] = {}
-    for rank, record in enumerate(history.ranks):
-        for failure in (entry.failure for entry in record.raised if entry.phase == "cleanup"):
-            # An exception that was stuck behind a collective comes out once more when its rank is stopped.
-            if not any(rank in each.ranks and _is_about(each, failure) for each in told):
-                alike.setdefault((failure.type, failure.frames), (failure, []))[1].append(rank)
-    return [
-        dataclasses.replace(
-            _finding(failure, ranks, "While cleaning up, "),
-            severity="warning",
-            fix="Make this `finally` block or exit handler safe to run however far the training got.",
-        )
-        for failure, ranks in list(alike.values())[:_MAX_FINDINGS]
-    ]
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        history, told = self.history, inquiry.endings
+        alike: dict[tuple[object, ...], tuple[Failure, list[int]]] = {}
+        for rank, record in enumerate(history.ranks):
+            for failure in (entry.failure for entry in record.raised if entry.phase == "cleanup"):
+                # An exception that was stuck behind a collective comes out once more when its rank is stopped.
+                if not any(rank in each.ranks and _is_about(each, failure) for each in told):
+                    alike.setdefault((failure.type, failure.frames), (failure, []))[1].append(rank)
+        return [
+            dataclasses.replace(
+                _finding(failure, ranks, "While cleaning up, "),
+                severity="warning",
+                fix="Make this `finally` block or exit handler safe to run however far the training got.",
+            )
+            for failure, ranks in list(alike.values())[:_MAX_FINDINGS]
+        ]
 
 
 def _is_about(finding: Finding, failure: Failure) -> bool:
-    return f"raised {failure.type}" in finding.message and finding.locations[:1] == failure.frames[-1:]
+    return finding.raised == failure.type and finding.locations[:1] == failure.frames[-1:]
 
 
 def _finding(failure: Failure, ranks: list[int], opening: str = "") -> Finding:
@@ -113,4 +130,5 @@ def _finding(failure: Failure, ranks: list[int], opening: str = "") -> Finding:
         ranks=tuple(sorted(set(ranks))),
         locations=wording.locations([frames]),
         traceback=failure.traceback,
+        raised=failure.type,
     )

@@ -1,16 +1,19 @@
 """`collective-mismatch`: ranks that disagree on a collective, wait in a ring, or wait for one that has left."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import fields
 
 from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
 from ddp_notebook._diagnose.state import ledger, waiting
 from ddp_notebook._diagnose.state.history import History
-from ddp_notebook._findings import Finding, Location, name_ranks
-from ddp_notebook._protocol.channels import Meeting
-from ddp_notebook._protocol.events import RETURN, Called
+from ddp_notebook._diagnose.state.parting import Parting
+from ddp_notebook._findings import Finding, Location, name_ranks, spans
+from ddp_notebook._protocol.channels import Channel, Meeting
+from ddp_notebook._protocol.events import Called
+from ddp_notebook._protocol.terms import Terms
 
+_OPTIONS = {"root", "reduction"}  # the terms that the description of the tensors does not show
 _AGREE = "    dist.all_reduce(stop, op=dist.ReduceOp.MAX)"
 _ORIGINS = {
     "gradients": "DDP averages gradients in backward",
@@ -21,63 +24,17 @@ _ORIGINS = {
 }
 
 
-@dataclass(frozen=True)
-class Parting:
-    how: Literal["clash", "left", "ring"]
-    meeting: Meeting
-    calls: Mapping[int, Called]
-    left: tuple[int, ...] = ()
+class CollectiveMismatch(Fault):
+    role = Role.LAST_RESORT
+    replays = {
+        "collective-mismatch": Replay(r"Timeout \(|closed by peer|reset by peer|EnforceNotMet", shows_its_line=True)
+    }
 
-    @property
-    def involved(self) -> frozenset[int]:
-        return frozenset(self.calls)
-
-    @property
-    def is_certain(self) -> bool:
-        """Whether it came before, and so explains, any failure of the ranks in it."""
-        return self.how == "clash"
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        return [_explain(self.history, inquiry.parting)] if inquiry.parting else []
 
 
-def parting(history: History, *, final: bool) -> Parting | None:
-    """Where the ranks went separate ways, if that is proven. With `final`, no more will be heard from them."""
-    book = history.ledger
-    if book.clash:
-        return Parting("clash", book.clash, book.open[book.clash])
-    stuck = waiting.stuck(history, trust_threads=not final)
-    if deserted := _deserted(history, set(stuck.values())):
-        return deserted
-    calls = {rank: call for rank, meeting in stuck.items() if (call := waiting.call_at(history, rank, meeting))}
-    if returned := tuple(rank for rank, call in calls.items() if call.primitive == RETURN):
-        waiters = {rank: call for rank, call in calls.items() if rank not in returned}
-        return Parting("left", stuck[min(waiters)], waiters, returned) if waiters else None
-    return Parting("ring", stuck[min(calls)], calls) if calls else None
-
-
-def _deserted(history: History, waited_at: set[Meeting]) -> Parting | None:
-    """The first collective that a rank entered and a peer left without."""
-    records = history.ranks
-    cut_off = {rank for rank, record in enumerate(records) if record.failure and record.failure.disconnected}
-    if not cut_off and not any(record.has_left for record in records):
-        return None
-    for meeting, calls in history.ledger.open.items():
-        is_felt = meeting in waited_at or any(records[rank].recent[-1] is calls[rank] for rank in cut_off & set(calls))
-        # A message or a group that nobody waits for does no harm.
-        if not history.ledger.is_matchable(meeting[0]) or (meeting[0].startswith(("pair ", "new_")) and not is_felt):
-            continue
-        if not is_felt and all(_may_give_up(history, rank, call) for rank, call in calls.items()):
-            continue
-        absent = history.ledger.absent(meeting)
-        left = [rank for rank in absent if records[rank].has_left]
-        if left:
-            return Parting("left", meeting, calls, tuple(left))
-    return None
-
-
-def _may_give_up(history: History, rank: int, call: Called) -> bool:
-    return call.is_bounded or (call.channel, call.number) in history.ranks[rank].gave_up
-
-
-def explain(history: History, found: Parting) -> Finding:
+def _explain(history: History, found: Parting) -> Finding:
     disputed = _disputed_terms(found)
     rows = {rank: _row(history, rank, found, disputed) for rank in found.calls}
     if found.how == "left":
@@ -112,7 +69,7 @@ def _odd_ranks(found: Parting, views: Mapping[int, tuple[object, ...]]) -> list[
 
 def _view(call: Called, found: Parting) -> tuple[object, ...]:
     if found.how == "ring":
-        return call.primitive, call.channel if not call.channel.startswith("pair ") else ""
+        return call.primitive, call.channel if call.channel.kind != "pair" else None
     return ledger.terms(call), call.shape if len(call.shape) > 1 else ()
 
 
@@ -129,41 +86,40 @@ def _headline(found: Parting, odd: list[int]) -> str:
 
 def _position(meeting: Meeting) -> str:
     channel, number = meeting
-    if channel.startswith("pair "):
-        return "message {} from rank {} to rank {}".format(number, *ledger.ends(channel))
+    if channel.kind == "pair":
+        return "message {} from rank {} to rank {}".format(number, *channel.ends)
     name = wording.group_name(channel)
-    if channel.startswith("new_group"):
-        return f"the making of a group of ranks {channel.rpartition('@')[2]}"
+    if channel.kind == "new_group":
+        return f"the making of a group of ranks {spans(channel.members)}"
     return f"collective {number} of the {'default group' if name == 'default' else f'group of {name}'}"
 
 
 def _disputed_terms(found: Parting) -> set[str] | None:
-    """None unless the ranks made one kind of collective, and so can only differ in its terms."""
+    """None unless the ranks made one kind of collective, and so can only differ in these fields of its terms."""
     if found.how != "clash" or len({ledger.terms(call)[0] for call in found.calls.values()}) > 1:
         return None
-    parts = [set(call.terms.split(", ")) for call in found.calls.values()]
-    return set.union(*parts) - set.intersection(*parts)
+    every = {call.terms for call in found.calls.values()}
+    return {field.name for field in fields(Terms) if len({getattr(terms, field.name) for terms in every}) > 1}
 
 
 def _row(history: History, rank: int, found: Parting, disputed: set[str] | None) -> tuple[str, ...]:
     call = found.calls[rank]
     details = [call.operation, call.tensors]
-    if call.channel.startswith("pair "):
-        source, destination = ledger.ends(call.channel)
+    if call.channel.kind == "pair":
+        source, destination = call.channel.ends
         details.append(f"to rank {destination}" if rank == source else f"from rank {source}")
-    elif call.primitive == "new_group" or (found.how == "ring" and not call.channel.startswith(("default", "any "))):
-        details.append(f"of ranks {call.channel.rpartition('@')[2]}")
+    elif call.primitive == "new_group" or (found.how == "ring" and not _is_implied(call.channel)):
+        details.append(f"of ranks {spans(call.channel.members)}")
     elif disputed is not None:
-        details += [term for term in call.terms.split(", ") if term in disputed and _is_option(term)]
+        details.append(Terms(**{name: getattr(call.terms, name) for name in disputed & _OPTIONS}).text)
         details += [f"sends {list(call.sends)}, expects {list(call.receives)}"] if call.sends else []
     made_by = f"in {call.library}" if call.library else ""
     remark = _ORIGINS.get(call.origin) or (f"for {call.subject!r}" if call.subject else made_by)
     return " ".join(filter(None, details)), *wording.line_cells(history.ranks[rank].at(call.site)), remark
 
 
-def _is_option(term: str) -> bool:
-    """A root or a reduction, which the description of the tensors does not show."""
-    return term.startswith("root") or term.isupper()
+def _is_implied(channel: Channel) -> bool:
+    return channel.kind == "any" or (channel.kind == "group" and channel.group is None)
 
 
 def _last_agreed(history: History, found: Parting) -> str:
@@ -221,9 +177,9 @@ def _fix(found: Parting, disputed: set[str] | None) -> str:
 
 
 def _fix_for_terms(call: Called, disputed: set[str]) -> str:
-    if any(map(_is_option, disputed)):
+    if disputed & _OPTIONS:
         return "Pass the same src, dst and op on every rank."
-    if any(not term.endswith("elements") for term in disputed):
+    if "dtypes" in disputed:
         return "Give the tensor the same dtype on every rank, as in torch.tensor(values, dtype=torch.float32)."
     if call.sends:
         return "What a rank sends to a peer must be what that peer expects. Exchange the sizes first."

@@ -1,27 +1,67 @@
 """`model-mismatch`: DDP pairs parameters and buffers by position, so every rank must list the same ones."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.events import Slot
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Event
 
 
-def find(history: History) -> list[Finding]:
-    for by_rank in history.wrapped.values():
-        slots = {rank: event.slots for rank, event in by_rank.items()}
-        if len(set(slots.values())) == 1:
-            continue
-        odd = wording.odd_ranks(slots)
-        stacks = [history.ranks[rank].at(by_rank[rank].site) for rank in odd]
-        difference, rows, fix = _difference(slots)
-        message = (
-            f"The model that DDP wraps{wording.at(stacks[0])} differs on {name_ranks(odd)}: {difference}.\n"
-            f"DDP pairs parameters and buffers by their position, not by their name.\n\n{wording.table(rows)}"
-        )
-        return [Finding("model-mismatch", "error", message, fix, (), tuple(odd), wording.locations(stacks))]
-    return []
+@dataclass(frozen=True)
+class Slot:
+    """A parameter or buffer that DDP pairs with its peers' by position."""
+
+    name: str
+    tensor: str
+    role: Literal["parameter", "frozen parameter", "buffer"]
+
+
+@dataclass(frozen=True)
+class Wrapped(Event, tag="Wrapped"):
+    """Sent before DDP's constructor runs. `model` is its group's channel and its place among that group's models."""
+
+    model: Meeting
+    slots: tuple[Slot, ...]
+    site: int
+
+
+class ModelMismatch(Fault):
+    role = Role.CAUSE
+    hears = (Wrapped,)
+    replays = {"model-mismatch": Replay("DDP expects same model|appears not to match|EnforceNotMet")}
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._unsettled: dict[Meeting, dict[int, Wrapped]] = {}  # a model that all ranks agree on is forgotten
+
+    def hear(self, rank: int, event: Wrapped) -> None:
+        by_rank = self._unsettled.setdefault(event.model, {})
+        by_rank[rank] = event
+        if len(by_rank) == len(event.model[0].members) and len({each.slots for each in by_rank.values()}) == 1:
+            del self._unsettled[event.model]
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        history = self.history
+        for by_rank in self._unsettled.values():
+            slots = {rank: event.slots for rank, event in by_rank.items()}
+            if len(set(slots.values())) == 1:
+                continue
+            if inquiry.parting or history.failed_in_setup():
+                inquiry.explained = frozenset(range(len(history.ranks)))
+            odd = wording.odd_ranks(slots)
+            stacks = [history.ranks[rank].at(by_rank[rank].site) for rank in odd]
+            difference, rows, fix = _difference(slots)
+            message = (
+                f"The model that DDP wraps{wording.at(stacks[0])} differs on {name_ranks(odd)}: {difference}.\n"
+                f"DDP pairs parameters and buffers by their position, not by their name.\n\n{wording.table(rows)}"
+            )
+            return [Finding("model-mismatch", "error", message, fix, (), tuple(odd), wording.locations(stacks))]
+        return []
 
 
 def _difference(slots: Mapping[int, tuple[Slot, ...]]) -> tuple[str, dict[int, tuple[str, ...]], str]:

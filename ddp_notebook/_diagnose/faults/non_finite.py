@@ -1,10 +1,15 @@
 """`non-finite`: the rank on which a NaN or an infinity arose, before the all-reduce gave it to every rank."""
 
 import re
+from dataclasses import dataclass
+from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import MAX_KEPT, Fault, Inquiry, Replay
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, name_ranks
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Event
 
 _ABOUT_NUMBERS = re.compile(r"\bnan\b|\binf\b|finite", re.IGNORECASE)
 _FIXES = {
@@ -15,26 +20,62 @@ _FIXES = {
 }
 
 
-def find(history: History) -> list[Finding]:
-    # Gradients that never reached the weights only matter if they are what the run stopped for.
-    complained = any(record.failure and _ABOUT_NUMBERS.search(record.failure.message) for record in history.ranks)
-    seen = [(r, e) for r, record in enumerate(history.ranks) for e in record.non_finite if e.applied or complained]
-    if not seen:
-        return []
-    _, first = min(seen, key=lambda pair: (pair[1].step, pair[1].source == "weights"))
-    is_gradient = first.source != "weights"
-    origins = {r: e for r, e in seen if e.step == first.step and (e.source != "weights") == is_gradient}
-    stacks = [history.ranks[rank].at(event.site) for rank, event in origins.items()]
-    what = f"the gradient of {wording.listing(first.names)}" if is_gradient else wording.listing(first.names)
-    spread = "The all-reduce then spread it to every rank." if is_gradient else "Its gradients were still finite."
-    return [
-        Finding(
-            "non-finite",
-            "error",
-            f"A NaN or an infinity arose on {name_ranks(origins)} in step {first.step}, in {what}"
-            f"{wording.at(stacks[0])}.{wording.quote(stacks[0])}\n{spread}",
-            _FIXES[first.source],
-            ranks=tuple(origins),
-            locations=wording.locations(stacks),
-        )
-    ]
+_BEFORE = """\
+
+# Plain torch says nothing about this fault, so look at the weights after each step.
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+finite = []
+register_optimizer_step_post_hook(
+    lambda optimizer, *_: finite.extend(p.isfinite().all() for group in optimizer.param_groups for p in group["params"])
+)
+"""
+_AFTER = 'assert all(finite), "non-finite: a weight is NaN or infinite"\n'
+
+
+@dataclass(frozen=True)
+class NonFinite(Event, tag="NonFinite"):
+    model: Meeting
+    step: int
+    names: tuple[str, ...]
+    site: int
+    source: Literal["input", "gradient", "weights"]
+    applied: bool = True  # False when the run raised before the optimizer stepped
+
+
+class NonFiniteNumbers(Fault):
+    hears = (NonFinite,)
+    replays = {"non-finite": Replay(before=_BEFORE, after=_AFTER)}
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._heard: list[list[NonFinite]] = [[] for _ in history.ranks]
+
+    def hear(self, rank: int, event: NonFinite) -> None:
+        if len(self._heard[rank]) < MAX_KEPT:
+            self._heard[rank].append(event)
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        history = self.history
+        # Gradients that never reached the weights only matter if they are what the run stopped for.
+        complained = any(record.failure and _ABOUT_NUMBERS.search(record.failure.message) for record in history.ranks)
+        seen = [(r, e) for r, heard in enumerate(self._heard) for e in heard if e.applied or complained]
+        if not seen:
+            return []
+        _, first = min(seen, key=lambda pair: (pair[1].step, pair[1].source == "weights"))
+        is_gradient = first.source != "weights"
+        origins = {r: e for r, e in seen if e.step == first.step and (e.source != "weights") == is_gradient}
+        stacks = [history.ranks[rank].at(event.site) for rank, event in origins.items()]
+        what = f"the gradient of {wording.listing(first.names)}" if is_gradient else wording.listing(first.names)
+        spread = "The all-reduce then spread it to every rank." if is_gradient else "Its gradients were still finite."
+        return [
+            Finding(
+                "non-finite",
+                "error",
+                f"A NaN or an infinity arose on {name_ranks(origins)} in step {first.step}, in {what}"
+                f"{wording.at(stacks[0])}.{wording.quote(stacks[0])}\n{spread}",
+                _FIXES[first.source],
+                ranks=tuple(origins),
+                locations=wording.locations(stacks),
+            )
+        ]

@@ -1,6 +1,7 @@
 """`nothing-ran`: every rank ended well, and none took an optimizer step that was expected of it."""
 
 from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import MAX_KEPT, Fault, Inquiry, Role
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._findings import Finding
 from ddp_notebook._protocol.events import Idle
@@ -14,31 +15,48 @@ _UNKNOWN = Idle(
 )
 
 
-def find(history: History) -> list[Finding]:
-    if any(record.steps for record in history.ranks):
-        return []
-    reasons = {rank: idle for rank, record in enumerate(history.ranks) if (idle := _reason(history, record))}
-    asked = history.asked.steps
-    first = min(reasons.values(), key=lambda idle: _MOST_TELLING.index(idle.cause), default=_UNKNOWN)
-    if not asked and (not reasons or first.cause == "loader"):
-        return []
-    frames = first.frames[::-1] or history.asked.frames[::-1]
-    opening = "The Trainer took no optimizer step" if first.cause == "trainer" else "No optimizer step was taken"
-    opening += f", of the {asked} that were asked for" if asked and asked > 1 else ""
-    return [
-        Finding(
-            "nothing-ran",
-            "error" if asked or first.cause == "trainer" else "warning",
-            f"{opening}. {first.why}" + (f"\nAt {frames[0]}:{wording.quote(frames)}" if frames else ""),
-            first.fix,
-            ranks=tuple(rank for rank in range(len(history.ranks)) if reasons.get(rank, _UNKNOWN).why == first.why),
-            locations=wording.locations([frames]),
-        )
-    ]
+class NothingRan(Fault):
+    role = Role.LAST_RESORT
+    hears = (Idle,)
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._idle: list[list[Idle]] = [[] for _ in history.ranks]
+
+    def hear(self, rank: int, event: Idle) -> None:
+        if len(self._idle[rank]) < MAX_KEPT:
+            self._idle[rank].append(event)
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        history = self.history
+        if not inquiry.has_ended_well(history) or any(record.steps for record in history.ranks):
+            return []
+        reasons = {
+            rank: idle
+            for rank, record in enumerate(history.ranks)
+            if (idle := _reason(history, record, self._idle[rank]))
+        }
+        asked = history.asked.steps
+        first = min(reasons.values(), key=lambda idle: _MOST_TELLING.index(idle.cause), default=_UNKNOWN)
+        if not asked and (not reasons or first.cause == "loader"):
+            return []
+        frames = first.frames[::-1] or history.asked.frames[::-1]
+        opening = "The Trainer took no optimizer step" if first.cause == "trainer" else "No optimizer step was taken"
+        opening += f", of the {asked} that were asked for" if asked and asked > 1 else ""
+        return [
+            Finding(
+                "nothing-ran",
+                "error" if asked or first.cause == "trainer" else "warning",
+                f"{opening}. {first.why}" + (f"\nAt {frames[0]}:{wording.quote(frames)}" if frames else ""),
+                first.fix,
+                ranks=tuple(rank for rank in range(len(history.ranks)) if reasons.get(rank, _UNKNOWN).why == first.why),
+                locations=wording.locations([frames]),
+            )
+        ]
 
 
-def _reason(history: History, record: RankHistory) -> Idle | None:
-    told = list(record.idle)
+def _reason(history: History, record: RankHistory, heard: list[Idle]) -> Idle | None:
+    told = list(heard)
     if history.asked.is_script and record.exited and not record.returned:
         fix = "See the end of the rank's log for why it did."
         told.append(Idle("exit", "The script left by os._exit.", fix, record.sites.get(record.beat.site, ())))

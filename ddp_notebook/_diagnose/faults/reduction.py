@@ -1,15 +1,18 @@
 """`unused-parameter` and `marked-ready-twice`: DDP waits for exactly one gradient for each parameter."""
 
 import re
+from dataclasses import dataclass
 
 from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
+from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
 from ddp_notebook._diagnose.state.history import History
-from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.channels import members
-from ddp_notebook._protocol.events import Failure, Unused
+from ddp_notebook._findings import Finding, Location, name_ranks
+from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.events import Event, Failure
 
-TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
-UNFINISHED = re.compile(r"Expected to have finished reduction|has parameters that were not used in producing")
+_TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
+_UNFINISHED = re.compile(r"Expected to have finished reduction|has parameters that were not used in producing")
 _TWO_GRADIENTS = (
     "got two gradients for one forward pass",
     "DDP reduces each parameter once. A second gradient comes from a layer that runs under several reentrant "
@@ -26,20 +29,56 @@ _TAKEN_FOR_UNUSED = (
 )
 
 
+@dataclass(frozen=True)
+class Unused(Event, tag="Unused"):
+    """Parameters that DDP still waits for after backward. With no names, it withdraws the last one."""
+
+    model: Meeting
+    step: int
+    names: tuple[str, ...]
+    site: int
+    definitions: tuple[Location, ...] = ()
+    frozen: bool = False  # they stopped requiring gradients after DDP took them
+
+
+@dataclass(frozen=True)
+class ReadyTwice(Event, tag="ReadyTwice"):
+    names: tuple[str, ...]
+    site: int
+    taken_for_unused: bool = False
+
+
+class Reduction(Fault):
+    role = Role.CAUSE
+    yields_to = (ModelMismatch,)
+    hears = (Unused, ReadyTwice)
+    replays = {"unused-parameter": Replay(_UNFINISHED.pattern), "marked-ready-twice": Replay(_TWICE.pattern)}
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._unused: list[dict[Meeting, Unused]] = [{} for _ in history.ranks]
+        self._twice: dict[int, ReadyTwice] = {}
+
+    def hear(self, rank: int, event: Unused | ReadyTwice) -> None:
+        if isinstance(event, ReadyTwice):
+            self._twice[rank] = event
+        elif not (self.history.is_frozen or self.history.ranks[rank].has_sufficed):
+            self._unused[rank][event.model] = event
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        return _ready_twice(self.history, self._twice) or _unused(self.history, self._unused)
+
+
 def is_reducers_error(failure: Failure) -> bool:
-    return bool(TWICE.search(failure.message) or UNFINISHED.search(failure.message))
+    return bool(_TWICE.search(failure.message) or _UNFINISHED.search(failure.message))
 
 
-def find(history: History) -> list[Finding]:
-    return _ready_twice(history) or _unused(history)
-
-
-def _ready_twice(history: History) -> list[Finding]:
+def _ready_twice(history: History, heard: dict[int, ReadyTwice]) -> list[Finding]:
     """A second gradient is only a fault where DDP objects: with static_graph it does not."""
     twice = {
-        rank: record.ready_twice
+        rank: heard[rank]
         for rank, record in enumerate(history.ranks)
-        if record.ready_twice and record.failure and TWICE.search(record.failure.message)
+        if rank in heard and record.failure and _TWICE.search(record.failure.message)
     }
     if not twice:
         return []
@@ -51,15 +90,15 @@ def _ready_twice(history: History) -> list[Finding]:
     return [Finding("marked-ready-twice", "error", message, fix, (), tuple(twice), wording.locations(stacks))]
 
 
-def _unused(history: History) -> list[Finding]:
-    events = [(rank, e) for rank, record in enumerate(history.ranks) for e in record.unused.values() if e.names]
+def _unused(history: History, heard: list[dict[Meeting, Unused]]) -> list[Finding]:
+    events = [(rank, e) for rank, by_model in enumerate(heard) for e in by_model.values() if e.names]
     if not events:
         return []
     first = min((event for _, event in events), key=lambda event: event.step)
     by_rank = {rank: event for rank, event in events if (event.model, event.step) == (first.model, first.step)}
     stacks = [history.ranks[rank].at(event.site) for rank, event in by_rank.items()]
     names = list(dict.fromkeys(name for event in by_rank.values() for name in event.names))
-    rows = {r: (wording.listing(by_rank[r].names) if r in by_rank else "none seen",) for r in members(first.model[0])}
+    rows = {r: (wording.listing(by_rank[r].names) if r in by_rank else "none seen",) for r in first.model[0].members}
     differs = len(set(rows.values())) > 1
     made = f"\nThe layer is made{wording.at(first.definitions)}.{wording.quote(first.definitions)}"
     made = made if first.definitions else ""

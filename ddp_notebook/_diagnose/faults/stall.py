@@ -3,6 +3,7 @@
 import re
 
 from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
 from ddp_notebook._diagnose.state import waiting
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._findings import Finding, Location, name_ranks
@@ -14,6 +15,14 @@ _IN_A_COLLECTIVE = re.compile(r"distributed_c10d\.py|distributed/utils\.py|paral
 _SLOW = "If it is only slow, raise the timeout. Otherwise see why that line does not end."
 
 
+class Stall(Fault):
+    role = Role.LAST_RESORT
+    replays = {"stall": Replay(r"Timeout \(|EOFError", shows_its_line=True)}
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        return _find(self.history, inquiry.outcome) if inquiry.outcome in ("timed-out", "stopped") else []
+
+
 def awaited(history: History, beats: int = waiting.STEADY_BEATS) -> dict[int, list[int]]:
     """For each waiting rank, the ranks that have yet to join it."""
     waits = waiting.blocked(history, beats)
@@ -22,7 +31,7 @@ def awaited(history: History, beats: int = waiting.STEADY_BEATS) -> dict[int, li
     # NCCL's calls return at once and the wait comes later, in CUDA, so there a rank waits by being ahead.
     for meeting, calls in history.ledger.open.items():
         ahead = [rank for rank in calls if rank not in found and _is_idle_on_gpu(history.ranks[rank], beats)]
-        if ahead and not meeting[0].startswith(("pair ", "new_")):
+        if ahead and meeting[0].kind not in ("pair", "new_group"):
             found |= dict.fromkeys(ahead, history.ledger.absent(meeting))
     return found
 
@@ -31,7 +40,7 @@ def _is_idle_on_gpu(record: RankHistory, beats: int) -> bool:
     return record.device.startswith("cuda") and record.steady_beats >= beats and record.returned is None
 
 
-def find(history: History, outcome: Outcome) -> list[Finding]:
+def _find(history: History, outcome: Outcome) -> list[Finding]:
     running = [rank for rank, record in enumerate(history.ranks) if record.interrupted or record.exited is None]
     running = [rank for rank in running if not history.ranks[rank].has_sufficed]
     waits = awaited(history)

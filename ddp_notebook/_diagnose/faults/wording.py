@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from ddp_notebook._findings import Location, name_ranks
+from ddp_notebook._findings import Location, name_ranks, spans
+from ddp_notebook._protocol.channels import Channel
 
 T = TypeVar("T", bound=Hashable)
 _MAX_NAMES, _MAX_ROWS, _MAX_LOCATIONS = 6, 8, 8
@@ -75,10 +76,9 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def group_name(channel: str) -> str:
-    kind, _, members = channel.rpartition("@")
-    if kind.startswith(("pair ", "any ")):
+def group_name(channel: Channel) -> str:
+    if channel.kind in ("pair", "any"):
         return "point to point"
-    if kind.startswith("new_group"):
+    if channel.kind == "new_group":
         return "new groups"
-    return "default" if kind.startswith("default") else f"ranks {members}"
+    return "default" if channel.kind == "group" and channel.group is None else f"ranks {spans(channel.members)}"

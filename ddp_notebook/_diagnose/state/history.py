@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 
 from ddp_notebook._diagnose.state.ledger import Ledger
 from ddp_notebook._diagnose.state.pace import Pace
-from ddp_notebook._diagnose.state.replicas import Replicas
 from ddp_notebook._diagnose.state.timings import Timings
 from ddp_notebook._findings import Finding, Location
-from ddp_notebook._protocol import channels, events
+from ddp_notebook._protocol import events
 from ddp_notebook._protocol.channels import Meeting
 
 _RECENT_CALLS = 12
-_MAX_KEPT = 64  # of each sort of thing that a program could make without end
+MAX_KEPT = 64  # of each sort of thing that a program could make without end
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,6 @@ class RankHistory:
     exited: events.Exited | None = None
     interrupted: bool = False
     debugging: bool = False
-    unused: dict[Meeting, events.Unused] = field(default_factory=dict)
-    ready_twice: events.ReadyTwice | None = None
-    non_finite: list[events.NonFinite] = field(default_factory=list)
-    epochs: list[events.Epoch] = field(default_factory=list)
     found: list[Finding] = field(default_factory=list)
     profile: events.Profiled | None = None
     timings: Timings = field(default_factory=Timings)
@@ -55,9 +50,7 @@ class RankHistory:
     counted: int = 0
     has_sufficed: bool = False  # it was ended after its `steps`, or needed a rank that was
     is_outlasted: bool = False  # the latter
-    idle: list[events.Idle] = field(default_factory=list)
-    alone: events.Alone | None = None
-    gave_up: collections.deque[Meeting] = field(default_factory=lambda: collections.deque(maxlen=_MAX_KEPT))
+    gave_up: collections.deque[Meeting] = field(default_factory=lambda: collections.deque(maxlen=MAX_KEPT))
     is_silent: bool = False  # it did not answer when it was asked for its stacks
     is_cut_short: bool = False  # its recording lacks its end
 
@@ -92,9 +85,7 @@ class History:
     def __init__(self, size: int, asked: Asked | None = None) -> None:
         self.asked = asked or Asked()
         self.ranks = [RankHistory() for _ in range(size)]
-        self.ledger = Ledger(self._frames)
-        self.replicas = Replicas()
-        self.wrapped: dict[Meeting, dict[int, events.Wrapped]] = {}
+        self.ledger = Ledger()
         self.notes: dict[str, None] = {}
         self.unwatched: dict[str, None] = {}
         self.wanted: events.WantsRanks | None = None
@@ -107,23 +98,22 @@ class History:
         for record in self.ranks:
             record.interrupted |= record.exited is None and record.failure is None and not record.has_sufficed
 
-    def add(self, rank: int, event: events.Event) -> None:
+    def add(self, rank: int, event: events.Event) -> tuple[events.Event, ...]:
+        """Returns the events that follow from it."""
         record = self.ranks[rank]
         match event:
-            case events.Called() | events.Beat() | events.Stacks() | events.Unused() if self.is_frozen:
+            case events.Called() | events.Beat() | events.Stacks() if self.is_frozen:
                 pass
-            case events.Called() | events.Raised() | events.Weights() | events.Unused() if record.has_sufficed:
+            case events.Called() | events.Raised() if record.has_sufficed:
                 pass
             case events.Called():
                 record.calls, record.steady_beats = record.calls + 1, 0
                 record.recent.append(event)
                 record.pace.mark()
-                self.ledger.enter(rank, event)
+                return self.ledger.enter(rank, event)
             case events.Counted():
                 record.counted = event.steps
                 record.pace.mark(ends_a_step=True)
-            case events.Weights() | events.Tracked():
-                self.replicas.add(rank, event)
             case events.Stepped():
                 record.timings.add(event)
             case events.Beat():
@@ -138,23 +128,23 @@ class History:
                 record.workers = event.threads
             case events.Stacks():
                 record.threads, record.is_silent = event.threads, event.is_dumped
-            case events.Unused():
-                record.unused[event.model] = event
-            case events.Wrapped():
-                self._add_model(rank, event)
             case events.Note():
                 self.notes[event.text] = None
                 self.unwatched.update({event.text: None} if event.unwatched else {})
+            case events.Unknown() if len(self.notes) < MAX_KEPT:
+                skipped = f"Events of the kind {event.written_as[:40]} were skipped. Upgrade ddp_notebook to read them."
+                self.notes[skipped] = None
             case events.WantsRanks():
                 self.wanted = event
             case _:
                 self._add_rare(record, event)
+        return ()
 
     def _add_rare(self, record: RankHistory, event: events.Event) -> None:
         match event:
             case events.Started():
                 record.device = event.device
-            case events.Raised() if len(record.raised) < _MAX_KEPT or event.phase != "thread":
+            case events.Raised() if len(record.raised) < MAX_KEPT or event.phase != "thread":
                 if not record.interrupted or event.phase == "cleanup":
                     record.raised.append(event)
                     self._note_failure(record, event.phase == "run")
@@ -167,37 +157,18 @@ class History:
                 record.interrupted = record.failure is None
             case events.Debugging():
                 record.debugging = event.active
-            case events.ReadyTwice():
-                record.ready_twice = event
-            case events.NonFinite() if len(record.non_finite) < _MAX_KEPT:
-                record.non_finite.append(event)
-            case events.Epoch() if len(record.epochs) < _MAX_KEPT:
-                record.epochs.append(event)
             case events.Found():
                 record.found.append(event.finding)
             case events.Profiled():
                 record.profile = event
             case events.Sufficed():
                 record.has_sufficed = True
-            case events.Idle() if len(record.idle) < _MAX_KEPT:
-                record.idle.append(event)
-            case events.Alone():
-                record.alone = event
             case events.GaveUp():
                 record.gave_up.append(event.meeting)
 
     def _note_failure(self, record: RankHistory, has_failed: bool) -> None:
         if has_failed and not record.failed_as:
             self._failures = record.failed_as = self._failures + 1
-
-    def _add_model(self, rank: int, event: events.Wrapped) -> None:
-        by_rank = self.wrapped.setdefault(event.model, {})
-        by_rank[rank] = event
-        if len(by_rank) == len(channels.members(event.model[0])) and len({e.slots for e in by_rank.values()}) == 1:
-            del self.wrapped[event.model]
-
-    def _frames(self, rank: int, site: int) -> tuple[Location, ...]:
-        return self.ranks[rank].at(site)
 
     def found(self) -> list[Finding]:
         """The findings that ranks made themselves, each once."""

@@ -1,7 +1,6 @@
 """Who waits for whom, and which of those waits can never end."""
 
 from ddp_notebook._diagnose.state.history import History
-from ddp_notebook._protocol import channels
 from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._protocol.events import Called
 
@@ -27,7 +26,7 @@ def absentees(history: History, waits: dict[int, Meeting]) -> dict[Meeting, list
     return {
         meeting: ledger.absent(meeting)
         for meeting in set(waits.values())
-        if ledger.is_matchable(meeting[0]) and not meeting[0].startswith("any ")
+        if ledger.is_matchable(meeting[0]) and meeting[0].kind != "any"
     }
 
 
@@ -58,4 +57,4 @@ def call_at(history: History, rank: int, meeting: Meeting) -> Called | None:
 
 
 def _has_no_sender(history: History, rank: int, meeting: Meeting, hopeless: set[int]) -> bool:
-    return meeting[0].startswith("any ") and hopeless | {rank} >= set(channels.members(meeting[0]))
+    return meeting[0].kind == "any" and hopeless | {rank} >= set(meeting[0].members)

@@ -1,0 +1,80 @@
+"""The record of a fault: what it keeps of the ranks' events, its rule, its precedence and its reproduction."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, TypeVar, cast
+
+from ddp_notebook._diagnose.state.history import MAX_KEPT, History
+from ddp_notebook._diagnose.state.parting import Parting
+from ddp_notebook._findings import Finding
+from ddp_notebook._protocol.events import Event
+from ddp_notebook._results.trial import Outcome
+
+__all__ = ["MAX_KEPT", "Fault", "Inquiry", "Replay", "Role"]
+
+F = TypeVar("F", bound="Fault")
+
+
+class Role(enum.Enum):
+    REFUSAL = "If it is found, nothing else is looked for"
+    CAUSE = "It explains how the trial ended"
+    LAST_RESORT = "It explains how the trial ended, if no earlier fault has"
+    ASIDE = "It holds however the trial ended"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How a finding shows under plain torch, for a reproduction."""
+
+    sign: str = ""  # a pattern in the ranks' output; by default, an AssertionError that starts with the kind
+    shows_its_line: bool = False  # that output points at one of the finding's lines
+    before: str = ""  # for a fault that raises nothing: code to run before the target,
+    after: str = ""  # and a check to run after it
+
+
+class Fault:
+    """One instance serves one trial. Its state must not grow with the length of the run."""
+
+    role = Role.ASIDE
+    yields_to: tuple[type["Fault"], ...] = ()  # earlier faults, of which it would only be a consequence
+    hears: tuple[type[Event], ...] = ()
+    replays: Mapping[str, Replay] = MappingProxyType({})  # by the finding's kind
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+
+    def hear(self, rank: int, event: Any) -> None:
+        """Called with each event of a type that it `hears`."""
+
+    def find(self, inquiry: "Inquiry") -> list[Finding]:
+        raise NotImplementedError
+
+
+@dataclass
+class Inquiry:
+    """One diagnosis, as it passes down the list of faults."""
+
+    faults: Mapping[type[Fault], Fault]
+    outcome: Outcome
+    parting: Parting | None
+    lost: Sequence[Finding]  # machines that vanished, of which the ranks' events can only show the effects
+    explained: frozenset[int]  # the ranks whose failure follows from a fault that is reported otherwise
+    found: dict[type[Fault], list[Finding]] = field(default_factory=dict)
+
+    def has_ended_well(self, history: History) -> bool:
+        return self.outcome == "finished" and not any(finding.severity == "error" for finding in history.found())
+
+    def state_of(self, fault: type[F]) -> F:
+        return cast(F, self.faults[fault])
+
+    @property
+    def endings(self) -> list[Finding]:
+        return [finding for fault, found in self.found.items() if fault.role is not Role.ASIDE for finding in found]
+
+    def is_ruled_out(self, fault: Fault) -> bool:
+        earlier = [kind for kind, found in self.found.items() if found]
+        return (fault.role is Role.LAST_RESORT and bool(self.endings)) or any(
+            kind.role is Role.REFUSAL or kind in fault.yields_to for kind in earlier
+        )
