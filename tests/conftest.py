@@ -3,12 +3,13 @@ import sys
 
 import cloudpickle
 import pytest
+import trials
 
 
 @pytest.fixture(autouse=True)
 def _ship_test_functions_by_value(request):
     """A rank cannot import a test module, so its functions travel the way a cell's do."""
-    is_trial_test = request.path.parent.name in ("trial", "diagnose") and request.module.__name__ in sys.modules
+    is_trial_test = getattr(request.module, "run", None) is trials.run and request.module.__name__ in sys.modules
     if is_trial_test:
         cloudpickle.register_pickle_by_value(request.module)
     yield

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from live_kernel import Kernel
 from trials import is_gone, wait_for
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ddp_notebook._diagnose import snapshot
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from generated import job, replay
 
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from live_kernel import Kernel
 
 ROUNDS = 12

@@ -148,6 +148,6 @@ def test_users_text_never_becomes_markup_or_control_codes():
 
 def test_text_needs_neither_ipython_nor_graphviz_nor_torch():
     program = "import sys, display_samples as s; str(s.report()), str(s.deadlock()); print(*sys.modules)"
-    tests = Path(__file__).parents[1]
-    loaded = subprocess.run([sys.executable, "-c", program], cwd=tests, capture_output=True, text=True, check=True)
+    support = Path(__file__).parents[1] / "support"
+    loaded = subprocess.run([sys.executable, "-c", program], cwd=support, capture_output=True, text=True, check=True)
     assert not {"IPython", "graphviz", "pygraphviz", "anywidget", "torch"} & set(loaded.stdout.split())

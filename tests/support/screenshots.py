@@ -1,4 +1,4 @@
-"""Takes the pictures in docs/images from the tutorials, in JupyterLab: `python tests/screenshots.py`."""
+"""Takes the pictures in docs/images from the tutorials, in JupyterLab: `python tests/support/screenshots.py`."""
 
 import tempfile
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import browsers
 import nbformat
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 RUNNING = """
 import time
 from tqdm import trange
