@@ -12,6 +12,8 @@ import h5py
 import pytest
 from real_transports import check
 
+pytestmark = pytest.mark.slow
+
 THREADED = """
 import multiprocessing, torch, ddp_notebook as dn
 

@@ -9,6 +9,8 @@ import check_objects as c
 import pytest
 from real_transports import arrives, check
 
+pytestmark = pytest.mark.slow
+
 SUSPECTS = [
     threading.Lock,
     threading.RLock,

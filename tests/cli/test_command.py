@@ -10,6 +10,8 @@ import pytest
 
 import ddp_notebook
 
+pytestmark = pytest.mark.slow
+
 JOB = """
 import os, threading, types
 print("importing")

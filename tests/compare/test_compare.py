@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader
 
 import ddp_notebook
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _by_value():

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from trials import assert_healthy, run
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["all_reduce", "broadcast", "all_gather", "reduce", "barrier", "message", "async"]
 
 

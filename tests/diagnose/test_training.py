@@ -9,6 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from trials import assert_healthy, only, replica, run, sources, values
 
+pytestmark = pytest.mark.slow
+
 
 def steps(model, optimizer, count=3, between=lambda step: None, **inputs):
     for step in range(count):

@@ -7,6 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 from trials import assert_healthy, only, run, values
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 

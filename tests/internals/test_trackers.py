@@ -11,6 +11,8 @@ from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from torch.utils.data import DataLoader
 from trials import assert_healthy, contents, run, train, values
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def offline(folder, monkeypatch):

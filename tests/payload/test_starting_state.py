@@ -13,6 +13,8 @@ import torch
 from torch.utils.data import DataLoader
 from trials import only, replica, run, values
 
+pytestmark = pytest.mark.slow
+
 
 def draw():
     return torch.rand(()).item(), np.random.rand(), random.random()

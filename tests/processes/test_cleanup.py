@@ -4,9 +4,12 @@ import sys
 import textwrap
 
 import psutil
+import pytest
 import torch
 from torch.utils.data import DataLoader
 from trials import is_gone, run, values
+
+pytestmark = pytest.mark.slow
 
 # In a process of its own, with its own temporary folder, so that other tests' doings are not counted.
 REPEATED = """

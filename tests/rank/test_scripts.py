@@ -9,7 +9,7 @@ from trials import assert_healthy, only, run, sources
 
 from ddp_notebook import _cli
 
-pytestmark = pytest.mark.usefixtures("folder")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder")]
 
 WORK = """\
 import os, sys, torch, torch.distributed as dist, torch.multiprocessing as mp

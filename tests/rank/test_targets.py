@@ -18,6 +18,8 @@ import ddp_notebook as dn
 from ddp_notebook._api.trial import cell_target
 from ddp_notebook._environment import machine
 
+pytestmark = pytest.mark.slow
+
 
 def test_rank_parameters_are_filled_in_around_the_given_arguments():
     def train(first, rank, second, *, world_size, third, local_rank):

@@ -15,6 +15,8 @@ import ddp_notebook as dn
 from ddp_notebook._protocol import events
 from ddp_notebook._recording import tape
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """\
 import os, pathlib, sys, time, torch, torch.distributed as dist
 dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=int(os.environ["RANK"]), world_size=2)

@@ -101,3 +101,9 @@ def test_what_an_earlier_format_recorded_is_still_diagnosed(folder):
     trial = dn.load(folder)
     assert [finding.kind for finding in trial.findings] == ["replica-divergence", "duplicate-data"]
     assert [rank.log for rank in trial.ranks] == ["trained\n", "trained\n"]
+
+
+def test_a_first_release_report_gets_the_errors_that_its_messages_hold():
+    finding = dn.load(RELEASED / "1" / "report.json").findings[0]
+    assert finding.errors
+    assert all(f"fails with {error}" in finding.message for error in finding.errors)

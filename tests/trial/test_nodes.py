@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from trials import is_gone, only, replica, run, wait_for
 
+pytestmark = pytest.mark.slow
+
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # reserved for documentation, and only inside our own namespaces
 
 

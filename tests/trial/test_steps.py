@@ -18,7 +18,7 @@ from trials import assert_healthy, contents, only, replica, run, sources, train,
 
 import ddp_notebook as dn
 
-pytestmark = pytest.mark.usefixtures("folder")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder")]
 ROWS = torch.linspace(0, 1, 256).reshape(64, 4)
 
 

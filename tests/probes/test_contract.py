@@ -1,0 +1,71 @@
+"""What every probe promises. Each test starts an unwatched trial, and installs probes inside its ranks."""
+
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from trials import replica, run, values
+
+from ddp_notebook._probes import PROBES, Probes
+
+each_probe = pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.name)
+
+
+def train():
+    """All that it computed and drew, and weak references to all that it made."""
+    rows = TensorDataset(torch.randn(16, 4))
+    model, optimizer = replica(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1)))
+    loader = DataLoader(rows, 4, sampler=DistributedSampler(rows))
+    for (batch,) in loader:
+        optimizer.zero_grad()
+        (loss := model(batch).square().mean()).backward()
+        optimizer.step()
+        dist.all_reduce(total := loss.detach())
+    weights = [tensor.tolist() for tensor in model.state_dict().values()]
+    collectives = dist.group.WORLD._get_sequence_number_for_group()
+    made = (rows, loader, batch, loss, total, model, optimizer, *model.parameters())
+    return (weights, total.item(), collectives, torch.rand(()).item(), random.random()), list(map(weakref.ref, made))
+
+
+def watched(*kinds):
+    gc.disable()
+    probes = Probes(kinds)
+    result, made = train()
+    alive = [type(reference()).__name__ for reference in made if reference() is not None]
+    probes.finish(failed=False)
+    return result, alive
+
+
+@each_probe
+def test_it_changes_no_result_and_keeps_nothing_alive(probe):
+    unwatched, with_it = (run(watched, *kinds, watch=False) for kinds in ((), (probe,)))
+    assert values(with_it) == values(unwatched)
+    assert with_it.unwatched == unwatched.unwatched
+
+
+def broken(*args, **kwargs):
+    raise LookupError("planted")
+
+
+@each_probe
+@pytest.mark.parametrize("moment", ["install", "finish", "every guarded hook"])
+def test_its_failure_is_reported_and_the_training_goes_on(probe, moment):
+    hooks = [name for name, method in vars(probe).items() if hasattr(method, "__wrapped__")]
+    if moment == "every guarded hook" and "install" not in vars(probe):
+        pytest.skip("it installs no hook")
+
+    def job():
+        if moment in ("install", "finish"):
+            setattr(probe, moment, broken)
+        for name in hooks if moment == "every guarded hook" else ():
+            getattr(probe, name).__wrapped__.__code__ = broken.__code__
+        return watched(probe)[0]
+
+    trial = run(job, watch=False)
+    assert values(trial) == [result for result, _ in values(run(watched, watch=False))]
+    assert f"The {probe.name} probe stood down: LookupError: planted." in trial.unwatched
