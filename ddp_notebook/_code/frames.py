@@ -51,6 +51,11 @@ def reading_other_threads() -> Iterator[None]:
                 gc.enable()
 
 
+def of_other_threads() -> dict[int, FrameType]:
+    """Each one's innermost frame. With the caller's own among them, a cycle would keep all their variables alive."""
+    return {thread: frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()}
+
+
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 

@@ -1,7 +1,6 @@
 """Hears of each change to a file before it happens, in this process and in those that multiprocessing starts."""
 
 import functools
-import multiprocessing.spawn
 import os
 import sys
 import threading
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import wrapt
 
 from ddp_notebook._files.keeping import Change, Keeper
+from ddp_notebook._internals.processes import run_in_spawned
 
 Changes = Iterator[tuple[Change, str]]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -44,7 +44,7 @@ def install(watch: Watch, mark: Callable[[Callable[..., Any]], Callable[..., Any
     sys.addaudithook(mark(hear))
     for module, name, changes in _NATIVE_WRITERS:
         wrapt.register_post_import_hook(functools.partial(_wrap, keep, name, changes), module)
-    _pass_on_to_spawned(watch)
+    run_in_spawned(__name__, f"install({watch!r})")
 
 
 def _opened(path: Any, mode: str | None, flags: int) -> Changes:
@@ -136,6 +136,7 @@ _AUDITED: dict[str, Callable[..., Changes]] = {
 _NATIVE_WRITERS: tuple[tuple[str, str, Callable[..., Changes]], ...] = (
     ("torch", "_C.PyTorchFileWriter.__init__", _rewritten(1, "file_name")),
     ("torch", "_C.ScriptModule.save", _rewritten(1, "filename")),
+    ("torch", "_C._autograd._ProfilerResult.save", _rewritten(1, "path")),
     ("safetensors.torch", "serialize_file", _rewritten(1, "filename")),
     ("safetensors.numpy", "serialize_file", _rewritten(1, "filename")),
     ("pyarrow.parquet", "ParquetWriter.__init__", _rewritten(1, "where")),
@@ -145,8 +146,11 @@ _NATIVE_WRITERS: tuple[tuple[str, str, Callable[..., Changes]], ...] = (
 
 def _wrap(keep: Callable[[Changes], None], dotted: str, changes: Callable[..., Changes], module: object) -> None:
     *owners, name = dotted.split(".")
-    owner = functools.reduce(getattr, owners, module)
-    original = getattr(owner, name)
+    try:
+        owner = functools.reduce(getattr, owners, module)
+        original = getattr(owner, name)
+    except AttributeError:  # in another version, or in the user's own module of that name
+        return
 
     @functools.wraps(original)
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -154,19 +158,3 @@ def _wrap(keep: Callable[[Changes], None], dotted: str, changes: Callable[..., C
         return original(*args, **kwargs)
 
     setattr(owner, name, guarded)
-
-
-class _Installer(NamedTuple):
-    watch: Watch
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """It is loaded before the new process has its `sys.path`."""
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        return exec, (
-            f"import sys; sys.path[:] = {path!r}\nfrom {__name__} import Watch, install\ninstall({self.watch!r})",
-        )
-
-
-def _pass_on_to_spawned(watch: Watch) -> None:
-    prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {__name__: _Installer(watch)}

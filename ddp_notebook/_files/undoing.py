@@ -139,7 +139,8 @@ class _Undo:
         is_back = dataclasses.replace(now, inode=entry.was.inode) == entry.was
         if is_back and not (is_kept and now == change.after and _earlier(self._store, entry.path).exists()):
             return now.kind == "folder"  # its time is about to change
-        is_the_trials = now == change.after or now.kind == "none" or now.kind == change.after.kind == "folder"
+        is_a_folder_too = now.kind == "folder" and "folder" in (entry.was.kind, change.after.kind)
+        is_the_trials = now == change.after or now.kind == "none" or is_a_folder_too
         if entry.was.kind != "file":
             can_return = True
         elif is_kept:  # a link changes with the file's other names

@@ -115,6 +115,9 @@ class Framework:
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         """Makes every Trainer keep to the budget. With `is_quiet`, it publishes nothing."""
 
+    def use_the_ranks(self, *, may_spawn: bool) -> None:
+        """Keeps objects that are built from now on from starting processes of their own, other than by `may_spawn`."""
+
     def adapt(self, shipped: Sequence[Any], place: Place) -> None:
         """Makes this framework's objects from the notebook take part in the trial."""
 

@@ -1,13 +1,15 @@
-"""The private parts of multiprocessing with which a trial's ranks stand in for the processes of a script."""
+"""The private parts of multiprocessing with which ranks stand in for a script's processes, or reach their own."""
 
 import contextlib
 import multiprocessing
 import multiprocessing.context
 import multiprocessing.resource_sharer
+import multiprocessing.spawn
+import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def work_of(process: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -43,3 +45,20 @@ def as_if_spawning() -> Iterator[None]:
 def reducers() -> dict[type, Any]:
     """Those with which tensors and connections cross to another process."""
     return ForkingPickler._extra_reducers  # type: ignore[attr-defined,no-any-return]
+
+
+def run_in_spawned(module: str, call: str) -> None:
+    """Each process that is spawned from now on first evaluates `call` among the module's names."""
+    prepare = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {module: _Call(module, call)}
+
+
+class _Call(NamedTuple):
+    module: str
+    call: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is loaded before the new process has its `sys.path`."""
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        names = f"vars(importlib.import_module({self.module!r}))"
+        return exec, (f"import importlib, sys; sys.path[:] = {path!r}; eval({self.call!r}, {names})",)

@@ -80,7 +80,11 @@ def library(stack: Sequence[FrameType]) -> str:
         if frames.is_users(file):
             break
         package = module.partition(".")[0]
-        if package != "torch" and package not in sys.stdlib_module_names and not frames.is_plumbing(file):
+        if (
+            package not in ("torch", "__main__")
+            and package not in sys.stdlib_module_names
+            and not frames.is_plumbing(file)
+        ):
             called.append((module, frame.f_code.co_name))
     if not called:
         return ""

@@ -1,7 +1,6 @@
 """Knows when the main thread cannot go on until a collective completes. Entering one is not enough: it may be async."""
 
 import contextlib
-import sys
 import threading
 import time
 import weakref
@@ -77,7 +76,7 @@ class Waits:
         return native[0] if native and native[1:] == (id(top), top.f_lasti) else None
 
     def other_threads_may_call(self) -> bool:
-        tops = sys._current_frames()
+        tops = frames.of_other_threads()
         return any(
             thread.ident in self._callers
             or isinstance(thread, threading.Timer)

@@ -25,7 +25,7 @@ class Terms(Textual):
     @classmethod
     @functools.lru_cache(maxsize=4096)
     def from_text(cls, text: str) -> "Terms":
-        if text[:1].isdigit():
+        if text[:1].isdigit() and "elements" not in text:
             return cls(members=read_spans(text))
         dtypes, elements, root, reduction = [], None, None, ""
         for term in text.split(", ") if text else ():

@@ -18,7 +18,7 @@ from typing import NamedTuple, NoReturn
 from ddp_notebook import _frameworks, _json
 from ddp_notebook._internals import interpreter, torch_distributed
 from ddp_notebook._payload import inbound, outbound, settings, targets, tensors
-from ddp_notebook._probes import Probes, pulse, signatures
+from ddp_notebook._probes import Probes, children, pulse, signatures
 from ddp_notebook._probes.collectives import Collectives
 from ddp_notebook._probes.counting import Counter
 from ddp_notebook._probes.profiling import Profiler
@@ -52,6 +52,7 @@ class RankProcess:
         self._leaving = threading.Lock()
         self._stopping = False
         self._counter = Counter(launch.steps)
+        self._children: children.Steps | None = None
         self._must_end_by = math.inf
 
     def live(self, payload: int) -> NoReturn:
@@ -81,6 +82,8 @@ class RankProcess:
         if launch.watch and launch.strategy == "ddp":
             self._pulse.probes = Probes()
         self._count_steps()
+        for framework in _frameworks.FRAMEWORKS if launch.strategy == "ddp" else ():
+            framework.use_the_ranks(may_spawn=not launch.has_group)  # a script's own spawn is stood in for
         if launch.has_group:  # first, since a module that the target imports may want it
             group.start()
         self._phase = "load"
@@ -112,6 +115,7 @@ class RankProcess:
         counter.install()
         for framework in _frameworks.FRAMEWORKS:
             framework.count_steps(counter, is_quiet=self._launch.is_quiet)
+        self._children = children.Steps(self._scratch, counter.limit)
 
     def _meeting(self) -> contextlib.AbstractContextManager[None]:
         probes = self._pulse.probes
@@ -122,12 +126,15 @@ class RankProcess:
         outbox.send(Sufficed())
         self._must_end_by = time.monotonic() + _SECONDS_TO_UNWIND
 
-    def _end_in_place(self) -> NoReturn:
-        outbox.note("The code went on after its last step, so the trial ended it where it stood.")
+    def _end_in_place(self, why: str = "The code went on after its last step") -> NoReturn:
+        """Without exit handlers, which would wait for the very work that is being ended."""
+        outbox.note(f"{why}, so the trial ended it where it stood.")
         outbox.send(Returned("None"))
-        self._leave(0)
+        os._exit(0)
 
     def _finish_watching(self, *, failed: bool) -> None:
+        if self._children:
+            self._children.report(self._counter.count)
         if self._pulse.probes and not self._counter.has_ended:
             self._pulse.probes.finish(failed=failed)
         if self._profiler:
@@ -205,6 +212,10 @@ class RankProcess:
                     self._obey(wire.loads(wire.Command, wire.read(self._pipes.commands).body))
                 elif time.monotonic() > self._must_end_by:
                     self._end_in_place()
+                elif self._children and self._children.are_spent:
+                    self._children.report(self._counter.count)
+                    outbox.send(Sufficed())
+                    self._end_in_place("A process that the code started has taken the last step")
                 else:
                     self._pulse.beat()
         except (EOFError, OSError):  # the supervisor is gone

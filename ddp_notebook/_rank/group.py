@@ -64,6 +64,7 @@ class DefaultGroup:
             return original(*args, **kwargs)
         self.before_init(asked.get("world_size"))
         self.was_joined = True
+        self._groups.append(asked.get("store"))  # a FileStore that is freed removes its file
         for name, actual in (("world_size", self.size), ("rank", self.rank)):
             if asked.get(name, -1) not in (-1, None, actual):
                 raise ValueError(

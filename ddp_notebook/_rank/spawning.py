@@ -63,7 +63,7 @@ class Spawns:
     ) -> None:
         """Ranks wait for each other inside `meeting`. `fail` ends the rank, past any handler of the script's."""
         self._launch, self._group, self._scratch, self._meeting, self._fail = launch, group, scratch, meeting, fail
-        self._jobs, self._is_loaded, self._in_part = 0, False, False
+        self._jobs, self._in_part, self._is_importing, self._is_refused = 0, False, False, False
         self._started: list[Any] = []
         self._imported_with: state.States | None = None
 
@@ -77,7 +77,6 @@ class Spawns:
             order = self._await(f"order {self._jobs}", _SECONDS_HELD_BACK if "RANK" in script.text else math.inf)
             if order not in (None, _RUN_THE_SCRIPT):
                 return self._serve()
-        self._is_loaded = True
         try:
             script(*argv)
             if self._started:
@@ -86,14 +85,26 @@ class Spawns:
             pass
         finally:
             if not self._group.rank and outbox.is_open():
-                self._group.store.set(f"order {self._jobs}", _END if self._jobs else _RUN_THE_SCRIPT)
+                self._group.store.set(
+                    f"order {self._jobs}", _END if self._jobs or self._is_refused else _RUN_THE_SCRIPT
+                )
         return None
 
     def _is_launching(self) -> bool:
         """Processes that a rank starts once it is in a group are its helpers."""
+        if self._is_importing:
+            raise RuntimeError(
+                "Each spawned process imports the script, and would start processes in its turn. Put this line under "
+                '`if __name__ == "__main__":`.'
+            )
         return outbox.is_open() and not self._in_part and (self._jobs > 0 or not self._group.was_joined)
 
     def _on_init(self, world_size: int | None) -> None:
+        if self._started and not self._in_part:
+            self._refuse(
+                "The script is itself one of the ranks that it starts, and a trial cannot stand in for those.",
+                "Start every rank with torch.multiprocessing.spawn.",
+            )
         if not self._in_part and not self._group.rank and not self._jobs:
             self._group.store.set("order 0", _RUN_THE_SCRIPT)
         elif self._in_part and world_size not in (None, -1, self._group.size):
@@ -116,8 +127,8 @@ class Spawns:
 
     def _on_start(self, original: Callable[..., None], process: Any) -> None:
         """For `Process(target=...)` in a loop. They run together, once there is one for each rank."""
-        target = processes.work_of(process)[0]
-        if not self._is_launching() or not _joins_a_group(target):
+        target, args, kwargs = processes.work_of(process)
+        if not _joins_a_group(target, *args, *kwargs.values()) or not self._is_launching():
             return original(process)
         self._started.append(process)
         processes.pretend_started(process, lambda: self._ask_for(len(self._started)) if self._started else None)
@@ -145,6 +156,11 @@ class Spawns:
         while True:  # the trial starts again, or is refused
             time.sleep(60)
 
+    def _refuse(self, message: str, fix: str) -> NoReturn:
+        outbox.send(Found(Finding("undecided", "warning", message, fix, locations=frames.users()[::-1])))
+        self._is_refused = True
+        raise _Served
+
     def _pack(self, part: Part, is_forked: bool) -> bytes:
         with processes.as_if_spawning():
             if not is_forked:
@@ -153,8 +169,10 @@ class Spawns:
             try:
                 _ForFork(file).dump(part)
             except Exception as error:  # the user's reducers ran
-                outbox.send(Found(_not_inherited(error)))
-                raise _Served from None
+                self._refuse(
+                    f"The script forks its ranks, and a trial's ranks cannot inherit what it gives them: {error}",
+                    'Start them with torch.multiprocessing.spawn, and make queues and locks with get_context("spawn").',
+                )
             return file.getvalue()
 
     def _serve(self) -> None:
@@ -163,15 +181,16 @@ class Spawns:
             os.environ.update(job.environment)
             os.chdir(job.folder)
             multiprocessing.current_process().authkey = job.key
-            if not self._is_loaded and not job.is_forked:
-                self._is_loaded = True
-                self._script(*self._argv, name="__mp_main__")
-            sys.path[:] = job.path
             self._take_part(job, None)
 
     def _take_part(self, job: _Job, own: Part | None) -> None:
         number, self._jobs, self._in_part = self._jobs, self._jobs + 1, True
+        parent = sys.modules["__main__"]
+        os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # the script's own rendezvous, as for RPC, has no agent
         try:
+            if not job.is_forked:
+                self._import_the_script()
+            sys.path[:] = job.path
             self._seed(job, number)
             function, args, kwargs = own or pickle.loads(job.parts[self._group.rank])
             with frames.from_here():
@@ -189,6 +208,15 @@ class Spawns:
         if dist.is_initialized():
             dist.destroy_process_group()
         self._in_part = False
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = parent
+
+    def _import_the_script(self) -> None:
+        """A spawned process has none of what its parent made under the main guard, so neither has rank 0's part."""
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+        self._is_importing = True
+        with frames.from_here():
+            self._script(*self._argv, name="__mp_main__")
+        self._is_importing = False
 
     def _seed(self, job: _Job, number: int) -> None:
         """A spawned process has the seeds that importing the script sets, and none from under its main guard."""
@@ -220,9 +248,9 @@ class _ForFork(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table: ClassVar = collections.ChainMap(processes.reducers(), cloudpickle.Pickler.dispatch_table)
 
 
-def _joins_a_group(target: object) -> bool:
-    """Whether the function, or one of the user's that it names, names `init_process_group`."""
-    waiting, seen = [target], set()
+def _joins_a_group(*given: object) -> bool:
+    """Whether a function among these, or one of the user's that it names, names `init_process_group`."""
+    waiting, seen = list(given), set()
     while waiting:
         function = waiting.pop()
         if isinstance(function, types.FunctionType) and function not in seen:
@@ -232,13 +260,3 @@ def _joins_a_group(target: object) -> bool:
             if frames.is_users(function.__code__.co_filename):
                 waiting += map(function.__globals__.get, function.__code__.co_names)
     return False
-
-
-def _not_inherited(error: Exception) -> Finding:
-    return Finding(
-        "undecided",
-        "warning",
-        f"The script forks its ranks, and a trial's ranks cannot inherit what it gives them: {error}",
-        'Start them with torch.multiprocessing.spawn, and make queues and locks with get_context("spawn").',
-        locations=frames.users()[::-1],
-    )

@@ -1,7 +1,6 @@
 """A rank's stacks as events."""
 
 import itertools
-import sys
 import threading
 import traceback
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from ddp_notebook._code.frames import (
     current_stack,
     is_plumbing,
     is_users,
+    of_other_threads,
     outward,
     place,
     reading_other_threads,
@@ -60,7 +60,7 @@ def stacks_at(error: BaseException) -> Stacks:
 
 @reading_other_threads()
 def stacks() -> Stacks:
-    tops = sys._current_frames()
+    tops = of_other_threads()
     threads = [
         thread(
             "main" if running is threading.main_thread() else running.name,

@@ -132,7 +132,14 @@ def by_parquet(path):
     pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), path)
 
 
+def by_the_profiler(path):
+    with torch.profiler.profile() as profile:
+        torch.ones(1)
+    profile.export_chrome_trace(path)
+
+
 WRITERS = {
+    "the profiler": by_the_profiler,
     "torch.save": lambda path: torch.save(1, path),
     "torch.save of old": lambda path: torch.save(1, Path(path), _use_new_zipfile_serialization=False),
     "TorchScript": lambda path: torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(path),

@@ -68,6 +68,16 @@ def test_a_trainer_built_in_the_function_for_one_device_is_not_passed_off_as_ddp
     assert only(trial, "separate-copies").severity == "warning"
 
 
+@pytest.mark.parametrize("strategy", ["ddp_notebook", "ddp_spawn"])
+def test_a_trainer_built_in_the_function_uses_the_ranks_whatever_it_would_start(strategy):
+    def train():
+        options = {"accelerator": "cpu", "devices": 2, "strategy": strategy, "max_epochs": 99}
+        lightning.Trainer(**options, **QUIET).fit(Mean(), numbers())
+
+    trial = run(train, steps=3)
+    assert (trial.ok, trial.findings, trial.steps) == (True, (), 3)
+
+
 def test_lightning_names_the_unused_parameter():
     trial = run(lightning.Trainer(accelerator="cpu", max_epochs=1, **QUIET).fit, Mean(spare=True), numbers())
     assert "spare.weight" in only(trial, "unused-parameter").message

@@ -25,10 +25,10 @@ def train():
         optimizer.zero_grad()
         (loss := model(batch).square().mean()).backward()
         optimizer.step()
-        dist.all_reduce(total := loss.detach())
+        dist.all_reduce(total := loss.detach().clone())  # gloo itself holds this one for a while
     weights = [tensor.tolist() for tensor in model.state_dict().values()]
     collectives = dist.group.WORLD._get_sequence_number_for_group()
-    made = (rows, loader, batch, loss, total, model, optimizer, *model.parameters())
+    made = (rows, loader, batch, loss, model, optimizer, *model.parameters())
     return (weights, total.item(), collectives, torch.rand(()).item(), random.random()), list(map(weakref.ref, made))
 
 

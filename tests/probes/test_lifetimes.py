@@ -1,6 +1,7 @@
 """What the user's code lets go of is freed at once, as it is unwatched. On a GPU, anything later costs memory."""
 
 import gc
+import time
 import weakref
 
 import pytest
@@ -40,6 +41,15 @@ def a_model_beside_an_optimizer_of_other_parameters():
     return reference()
 
 
+def a_variable_beside_a_long_wait():
+    def wait(activations):
+        time.sleep(0.5 * dist.get_rank())
+        dist.barrier()
+        return weakref.ref(activations)
+
+    return wait(torch.ones(3))()
+
+
 def a_trained_model():
     model, optimizer = replica()
     reference = weakref.ref(model.module.head.weight)
@@ -73,6 +83,7 @@ def a_data_set():
         a_variable_beside_a_collective,
         a_variable_beside_a_loop_over_metrics,
         a_model_beside_an_optimizer_of_other_parameters,
+        a_variable_beside_a_long_wait,
         a_trained_model,
         a_batch_after_its_step,
         a_data_set,

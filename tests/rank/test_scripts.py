@@ -40,6 +40,9 @@ LAUNCHES = {
     "fork": "mp.start_processes(lambda rank: work(rank, 2), nprocs=2, start_method='fork')",
     "processes": "ranks = [mp.Process(target=work, args=(rank, 2)) for rank in range(2)]\n"
     "for rank in ranks: rank.start()\nfor rank in ranks: rank.join()\nassert not any(r.exitcode for r in ranks)",
+    "a function as an argument": "def call(function, rank): function(rank, 2)\n"
+    "ranks = [mp.get_context('fork').Process(target=call, args=(work, rank)) for rank in range(2)]\n"
+    "for rank in ranks: rank.start()\nfor rank in ranks: rank.join()",
     "a queue": "results = mp.get_context('spawn').SimpleQueue()\nmp.spawn(work, args=(2, results), nprocs=2)\n"
     "assert {results.get(), results.get()} == {0, 1}",
 }
@@ -78,6 +81,58 @@ def test_the_script_chooses_the_number_of_ranks_unless_the_user_has():
     assert_healthy(trial)
     assert len(trial.ranks) == 3
     assert "starts 3" in only(run(job, nprocs=2), "rank-count").message
+
+
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [
+        ('if __name__ == "__main__":\n    size = 2\n    mp.spawn(show, nprocs=2)', "NameError"),
+        ("size = 2\nmp.spawn(show, nprocs=2)", "Put this line under"),
+    ],
+)
+def test_what_would_fail_in_a_spawned_process_fails_on_rank_0_too(ending, said):
+    Path("job.py").write_text(f"import torch.multiprocessing as mp\ndef show(rank):\n    rank or print(size)\n{ending}")
+    assert said in only(run("job.py"), "exception").message
+
+
+def test_a_script_that_is_one_of_its_own_ranks_is_undecided():
+    only(run(script("mp.Process(target=work, args=(1, 2)).start()\nwork(0, 2)")), "undecided")
+
+
+HOGWILD = """\
+import sys, torch, torch.multiprocessing as mp
+
+def train(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(int(sys.argv[2])):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+
+if __name__ == "__main__":
+    child = mp.get_context(sys.argv[1]).Process(target=train, args=(torch.nn.Linear(4, 1).share_memory(),))
+    child.start()
+    child.join()
+"""
+
+
+@pytest.mark.parametrize(("method", "length", "steps"), [("fork", 4, None), ("fork", 10**9, 4), ("spawn", 10**9, 4)])
+def test_steps_that_a_ranks_own_processes_take_are_counted_bounded_and_unwatched(method, length, steps):
+    Path("job.py").write_text(HOGWILD)
+    trial = run("job.py", method, length, steps=steps, nprocs=1, timeout=None)
+    assert_healthy(trial)
+    assert (trial.steps, len(trial.unwatched)) == (4, 1)
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_steps_ends_a_lightning_script_that_starts_its_own_ranks(strategy):
+    Path("job.py").write_text(
+        "import lightning\nfrom lightning.pytorch.demos.boring_classes import BoringModel\n"
+        "if __name__ == '__main__':\n"
+        f"    lightning.Trainer(max_epochs=999, accelerator='cpu', devices=2, strategy={strategy!r}).fit(BoringModel())"
+    )
+    trial = run("job.py", steps=3)
+    assert_healthy(trial)
+    assert trial.steps == 3
 
 
 def test_a_script_may_spawn_twice():

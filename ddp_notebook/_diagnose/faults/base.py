@@ -64,7 +64,8 @@ class Inquiry:
     found: dict[type[Fault], list[Finding]] = field(default_factory=dict)
 
     def has_ended_well(self, history: History) -> bool:
-        return self.outcome == "finished" and not any(finding.severity == "error" for finding in history.found())
+        has_a_reason = any(finding.severity == "error" or finding.kind == "undecided" for finding in history.found())
+        return self.outcome == "finished" and not has_a_reason
 
     def state_of(self, fault: type[F]) -> F:
         return cast(F, self.faults[fault])

@@ -40,7 +40,7 @@ class NothingRan(Fault):
         first = min(reasons.values(), key=lambda idle: _MOST_TELLING.index(idle.cause), default=_UNKNOWN)
         if not asked and (not reasons or first.cause == "loader"):
             return []
-        frames = first.frames[::-1] or history.asked.frames[::-1]
+        frames = first.frames[::-1] or (() if history.asked.is_script else history.asked.frames[::-1])
         opening = "The Trainer took no optimizer step" if first.cause == "trainer" else "No optimizer step was taken"
         opening += f", of the {asked} that were asked for" if asked and asked > 1 else ""
         return [

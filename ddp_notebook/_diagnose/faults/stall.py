@@ -105,7 +105,7 @@ def _looks_blocked(record: RankHistory) -> bool:
 
 def _doing(history: History, rank: int, waiters: set[int]) -> str:
     recent = history.ranks[rank].recent
-    return "is elsewhere" if rank not in waiters else f"waits in {recent[-1].operation}" if recent else "waits"
+    return "elsewhere" if rank not in waiters else f"waits in {recent[-1].operation}" if recent else "waits"
 
 
 def _cause(record: RankHistory) -> tuple[str, str, tuple[Location, ...]]:

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from ddp_notebook._frameworks.base import Budget, Checkpoint, FirstBatch, Framework, Hyperparameters, Modules, Place
+from ddp_notebook._frameworks.fabric import launch_no_processes
 from ddp_notebook._frameworks.lightning import budget as budgets
 from ddp_notebook._frameworks.lightning import loggers, names, source, state
 from ddp_notebook._frameworks.lightning import trainer as trainers
@@ -35,6 +36,10 @@ class Lightning(Framework):
 
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         budgets.install(budget)
+
+    def use_the_ranks(self, *, may_spawn: bool) -> None:
+        for package in names.PACKAGES:
+            launch_no_processes(package, may_spawn)
 
     def adapt(self, shipped: Sequence[Any], place: Place) -> None:
         for trainer in shipped:

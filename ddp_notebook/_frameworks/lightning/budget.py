@@ -19,22 +19,28 @@ def install(budget: Budget) -> None:
 
 
 def _install(budget: Budget, package: str, module: Any) -> None:
-    original = module.Trainer.fit
+    def bound(name: str, *, when_spawning: bool) -> None:
+        original = getattr(module.Trainer, name)
 
-    @functools.wraps(original)
-    def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        with budget.training(trainer, functools.partial(_idleness, trainer, budget)):
-            if budget.limit is None:
+        @functools.wraps(original)
+        def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if (getattr(trainer.strategy, "_start_method", "") == "spawn") != when_spawning:
                 return original(trainer, *args, **kwargs)
-            _make_room(trainer, budget.limit)
-            ending = _ending(importlib.import_module(package), budget)
-            trainer.callbacks.append(ending)
-            try:
-                return original(trainer, *args, **kwargs)
-            finally:
-                trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback is not ending]
+            with budget.training(trainer, functools.partial(_idleness, trainer, budget)):
+                if budget.limit is None:
+                    return original(trainer, *args, **kwargs)
+                _make_room(trainer, budget.limit)
+                ending = _ending(importlib.import_module(package), budget)
+                trainer.callbacks.append(ending)
+                try:
+                    return original(trainer, *args, **kwargs)
+                finally:
+                    trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback is not ending]
 
-    module.Trainer.fit = fit
+        setattr(module.Trainer, name, fit)
+
+    bound("fit", when_spawning=False)
+    bound("_fit_impl", when_spawning=True)  # it runs in the spawned processes, after the Trainer was pickled
 
 
 def _make_room(trainer: Any, steps: int) -> None:
