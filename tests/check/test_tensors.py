@@ -12,6 +12,8 @@ from real_transports import arrives, check, first_paths, paste
 from torch import nn
 from torch.utils.data import DataLoader
 
+pytestmark = pytest.mark.slow
+
 
 def locked_parameter():
     layer = nn.Linear(2, 2)
