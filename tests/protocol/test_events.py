@@ -3,9 +3,9 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import pytest
+from released import RELEASED, keeps
 
 import ddp_notebook as dn
 from ddp_notebook import _diagnose  # noqa: F401 (faults define events of their own)
@@ -13,14 +13,7 @@ from ddp_notebook._protocol import events
 from ddp_notebook._protocol.channels import Channel
 from ddp_notebook._protocol.terms import Terms
 
-RELEASED = Path(__file__).parents[1] / "results" / "released"
 LINES = (RELEASED / "1" / "every.events").read_bytes().splitlines()
-
-
-def keeps(old, new):
-    if isinstance(old, dict):
-        return all(keeps(value, new[key]) for key, value in old.items())
-    return len(old) == len(new) and all(map(keeps, old, new)) if isinstance(old, list) else old == new
 
 
 def test_the_sample_has_all_22_events_of_the_first_release():

@@ -4,11 +4,11 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 from generated import job
+from released import RELEASED
 from trials import assert_healthy, only, sources, wait_for
 
 import ddp_notebook as dn
@@ -149,7 +149,7 @@ def test_a_folder_that_cannot_be_read_says_why(tmp_path):
 @pytest.mark.parametrize("pattern", ["rank-1.*.steps", "rank-1.events"])
 @pytest.mark.parametrize("at_a_lines_end", [False, True])
 def test_a_file_that_was_cut_short_is_named_and_is_no_deadlock(tmp_path, pattern, at_a_lines_end):
-    folder = shutil.copytree(Path(__file__).parents[1] / "results/released/2/recording", tmp_path / "recording")
+    folder = shutil.copytree(RELEASED / "2" / "recording", tmp_path / "recording")
     (file,) = folder.glob(pattern)
     part = file.read_bytes()[: file.stat().st_size // 3]
     file.write_bytes(part[: part.rfind(b"\n") + 1] if at_a_lines_end else part)

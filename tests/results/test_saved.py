@@ -4,11 +4,10 @@ import pickle
 from pathlib import Path
 
 import pytest
+from released import RELEASED, keeps
 
 import ddp_notebook as dn
 from ddp_notebook._results.trial import Rank, StepTime
-
-RELEASED = Path(__file__).parent / "released"
 
 
 @pytest.fixture
@@ -81,12 +80,6 @@ def test_a_place_that_cannot_be_read_or_written_is_named(saved, tmp_path):
         dn.load(tmp_path / "absent.json")
     with pytest.raises(ValueError, match="Cannot write"):
         saved[0].save(tmp_path / "absent" / "trial.json")
-
-
-def keeps(old, new):
-    if isinstance(old, dict):
-        return all(key in new and keeps(value, new[key]) for key, value in old.items() if key != "version")
-    return len(old) == len(new) and all(map(keeps, old, new)) if isinstance(old, list) else old == new
 
 
 @pytest.mark.parametrize("file", sorted(RELEASED.glob("*/*.json")), ids=lambda file: f"{file.parent.name}/{file.stem}")

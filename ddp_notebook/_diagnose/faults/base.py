@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from ddp_notebook._diagnose.state.history import MAX_KEPT, History
 from ddp_notebook._diagnose.state.parting import Parting
@@ -12,8 +12,7 @@ from ddp_notebook._findings import Finding
 from ddp_notebook._protocol.events import Event
 from ddp_notebook._results.trial import Outcome
 
-__all__ = ["MAX_KEPT", "Fault", "Inquiry", "Replay", "Role"]
-
+E = TypeVar("E", bound=Event)
 F = TypeVar("F", bound="Fault")
 
 
@@ -50,6 +49,18 @@ class Fault:
 
     def find(self, inquiry: "Inquiry") -> list[Finding]:
         raise NotImplementedError
+
+
+class Collecting(Fault, Generic[E]):
+    """A fault that needs no more than each rank's first events."""
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self.heard: list[list[E]] = [[] for _ in history.ranks]
+
+    def hear(self, rank: int, event: E) -> None:
+        if len(self.heard[rank]) < MAX_KEPT:
+            self.heard[rank].append(event)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ddp_notebook._diagnose.faults import wording
-from ddp_notebook._diagnose.faults.base import MAX_KEPT, Fault, Inquiry, Replay
+from ddp_notebook._diagnose.faults.base import Collecting, Inquiry, Replay
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, Location, name_ranks
 from ddp_notebook._protocol.channels import Meeting
@@ -68,31 +68,23 @@ class Epoch(Event, tag="Epoch"):
 Epochs = Mapping[int, Epoch]  # by rank
 
 
-class RepeatedData(Fault):
+class RepeatedData(Collecting[Epoch]):
     hears = (Epoch,)
     replays = {
         "duplicate-data": Replay(before=_BEFORE, after=_NO_DUPLICATES),
         "stale-shuffle": Replay(before=_BEFORE, after=_NOT_STALE),
     }
 
-    def __init__(self, history: History) -> None:
-        super().__init__(history)
-        self._heard: list[list[Epoch]] = [[] for _ in history.ranks]
-
-    def hear(self, rank: int, event: Epoch) -> None:
-        if len(self._heard[rank]) < MAX_KEPT:
-            self._heard[rank].append(event)
-
     def find(self, inquiry: Inquiry) -> list[Finding]:
         history = self.history
         passes: dict[tuple[Meeting, int], dict[int, Epoch]] = {}
-        for rank, heard in enumerate(self._heard):
+        for rank, heard in enumerate(self.heard):
             counts: dict[Meeting, int] = {}
             for epoch in heard:
                 counts[epoch.model] = counts.get(epoch.model, 0) + 1
                 passes.setdefault((epoch.model, counts[epoch.model]), {})[rank] = epoch
         duplicates = (_same_batches(history, epochs) or _overlap(history, epochs) for epochs in passes.values())
-        return [finding for finding in (next(filter(None, duplicates), None), _stale(history, self._heard)) if finding]
+        return [finding for finding in (next(filter(None, duplicates), None), _stale(history, self.heard)) if finding]
 
 
 def _same_batches(history: History, epochs: Epochs) -> Finding | None:

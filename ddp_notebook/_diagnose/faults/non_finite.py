@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
-from ddp_notebook._diagnose.faults.base import MAX_KEPT, Fault, Inquiry, Replay
-from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._diagnose.faults.base import Collecting, Inquiry, Replay
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._protocol.events import Event
@@ -43,23 +42,15 @@ class NonFinite(Event, tag="NonFinite"):
     applied: bool = True  # False when the run raised before the optimizer stepped
 
 
-class NonFiniteNumbers(Fault):
+class NonFiniteNumbers(Collecting[NonFinite]):
     hears = (NonFinite,)
     replays = {"non-finite": Replay(before=_BEFORE, after=_AFTER)}
-
-    def __init__(self, history: History) -> None:
-        super().__init__(history)
-        self._heard: list[list[NonFinite]] = [[] for _ in history.ranks]
-
-    def hear(self, rank: int, event: NonFinite) -> None:
-        if len(self._heard[rank]) < MAX_KEPT:
-            self._heard[rank].append(event)
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         history = self.history
         # Gradients that never reached the weights only matter if they are what the run stopped for.
         complained = any(record.failure and _ABOUT_NUMBERS.search(record.failure.message) for record in history.ranks)
-        seen = [(r, e) for r, heard in enumerate(self._heard) for e in heard if e.applied or complained]
+        seen = [(r, e) for r, heard in enumerate(self.heard) for e in heard if e.applied or complained]
         if not seen:
             return []
         _, first = min(seen, key=lambda pair: (pair[1].step, pair[1].source == "weights"))

@@ -1,7 +1,7 @@
 """`nothing-ran`: every rank ended well, and none took an optimizer step that was expected of it."""
 
 from ddp_notebook._diagnose.faults import wording
-from ddp_notebook._diagnose.faults.base import MAX_KEPT, Fault, Inquiry, Role
+from ddp_notebook._diagnose.faults.base import Collecting, Inquiry, Role
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._findings import Finding
 from ddp_notebook._protocol.events import Idle
@@ -15,17 +15,9 @@ _UNKNOWN = Idle(
 )
 
 
-class NothingRan(Fault):
+class NothingRan(Collecting[Idle]):
     role = Role.LAST_RESORT
     hears = (Idle,)
-
-    def __init__(self, history: History) -> None:
-        super().__init__(history)
-        self._idle: list[list[Idle]] = [[] for _ in history.ranks]
-
-    def hear(self, rank: int, event: Idle) -> None:
-        if len(self._idle[rank]) < MAX_KEPT:
-            self._idle[rank].append(event)
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         history = self.history
@@ -34,7 +26,7 @@ class NothingRan(Fault):
         reasons = {
             rank: idle
             for rank, record in enumerate(history.ranks)
-            if (idle := _reason(history, record, self._idle[rank]))
+            if (idle := _reason(history, record, self.heard[rank]))
         }
         asked = history.asked.steps
         first = min(reasons.values(), key=lambda idle: _MOST_TELLING.index(idle.cause), default=_UNKNOWN)
