@@ -1,6 +1,7 @@
 """`steps=` ends any target well, and a result says what ran."""
 
 import itertools
+import os
 import sys
 import time
 from pathlib import Path
@@ -231,6 +232,7 @@ def hugging_face_trainer(**options):
 def test_a_hugging_face_trainer_takes_more_steps_evaluates_briefly_and_rotates_nothing_away():
     trainer = hugging_face_trainer(max_steps=8, save_steps=8, save_total_limit=1, eval_strategy="steps", eval_steps=8)
     trainer.train()
+    os.utime("out/checkpoint-8", (0, 0))  # rotation goes by age, unless all are of the same second
     before = contents()
     trial = run(trainer.train, steps=3)
     assert_healthy(trial)
