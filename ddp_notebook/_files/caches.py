@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import tempfile
 
 # Not all of ~/.cache, since programs keep checkpoints there too.
@@ -20,6 +21,7 @@ _BY_VARIABLE = {
 _BY_NAME = re.compile(
     r"^/(dev(?!/shm/)|proc|sys)/|/(__pycache__|(site|dist)-packages|torchinductor_[^/]+|\.locks|(models|datasets)--[^/]+)/"
 )
+_GENERATOR = "torch.distributed.nn.jit.instantiator"
 
 
 class Caches:
@@ -30,6 +32,9 @@ class Caches:
         folders += [os.path.join(home, name) for name in _IN_HOME]
         for variable, names in _BY_VARIABLE.items():
             folders += [os.path.join(os.environ[variable], name) for name in names if os.environ.get(variable)]
+        # torch 2.6 generates code into a temporary folder when it is imported, and removes that at exit.
+        generated = getattr(sys.modules.get(_GENERATOR), "INSTANTIATED_TEMPLATE_DIR_PATH", "")
+        folders += [generated] if generated else []
         # A variable that points at the project, or above it, must not leave the project unguarded.
         worked_in = [_as_folder(folder) for folder in (".", home, tempfile.gettempdir())]
         resolved = (_as_folder(os.path.expanduser(folder)) for folder in folders)
