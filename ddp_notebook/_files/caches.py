@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import tempfile
 
 # Not all of ~/.cache, since programs keep checkpoints there too.
 _IN_CACHE_HOME = (
@@ -36,7 +35,8 @@ class Caches:
         generated = getattr(sys.modules.get(_GENERATOR), "INSTANTIATED_TEMPLATE_DIR_PATH", "")
         folders += [generated] if generated else []
         # A variable that points at the project, or above it, must not leave the project unguarded.
-        worked_in = [_as_folder(folder) for folder in (".", home, tempfile.gettempdir())]
+        # tempfile.gettempdir would deadlock when the write being judged is its own.
+        worked_in = [_as_folder(folder) for folder in (".", home, os.environ.get("TMPDIR") or "/tmp")]
         resolved = (_as_folder(os.path.expanduser(folder)) for folder in folders)
         self._folders = tuple(f for f in resolved if not any(place.startswith(f) for place in worked_in))
         self._folders += tuple(map(_as_folder, ours))

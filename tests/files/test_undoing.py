@@ -162,6 +162,14 @@ def test_a_write_is_undone_whatever_makes_it(before, writer):
     assert contents() == before
 
 
+def test_a_spawned_process_may_begin_by_asking_for_a_temporary_folder():
+    def job():
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(tempfile.gettempdir)
+
+    assert_healthy(run(job, nprocs=1, timeout=30))
+
+
 def test_what_a_command_writes_in_a_folder_of_the_trials_making_is_new(before):
     def job():
         os.mkdir("frames")
