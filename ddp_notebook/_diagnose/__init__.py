@@ -46,9 +46,9 @@ def replay_of(kind: str) -> Replay:
 def excuse_the_outlasted(history: History) -> None:
     """A rank that needs a peer which was ended after its `steps` has had its last step too, and is at no fault."""
     ended = {rank for rank, record in enumerate(history.ranks) if record.has_sufficed}
-    failed = {rank: record.failure for rank, record in enumerate(history.ranks) if record.failure}
     if not ended or history.ledger.clash or any(record.has_died for record in history.ranks):
         return
+    failed = {rank: record.failure for rank, record in enumerate(history.ranks) if record.failure}
     if all(failure.disconnected for failure in failed.values()):
         awaited = stall.awaited(history)
         for rank in (*failed, *(rank for rank, absent in awaited.items() if not ended.isdisjoint(absent))):

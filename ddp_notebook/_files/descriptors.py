@@ -9,6 +9,7 @@ import sys
 import tempfile
 
 COPY_LIMIT = 1 << 24
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC  # an open with any of these can change a file
 
 
 def all_open() -> list[int]:

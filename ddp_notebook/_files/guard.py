@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import wrapt
 
+from ddp_notebook._files import descriptors
 from ddp_notebook._files.keeping import Change, Keeper
 from ddp_notebook._internals.processes import run_in_spawned
 
 Changes = Iterator[tuple[Change, str]]
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _H5PY_MODES: dict[str, Change] = {"w": "rewrite", "a": "edit", "r+": "edit", "x": "touch", "w-": "touch"}
 
 
@@ -48,9 +48,9 @@ def install(watch: Watch, mark: Callable[[Callable[..., Any]], Callable[..., Any
 
 
 def _opened(path: Any, mode: str | None, flags: int) -> Changes:
-    if not flags & _WRITING or isinstance(path, int):
+    if not flags & descriptors.WRITING or isinstance(path, int):
         return
-    if flags & os.O_EXCL or not flags & (_WRITING ^ os.O_CREAT):
+    if flags & os.O_EXCL or not flags & (descriptors.WRITING ^ os.O_CREAT):
         yield from _at("touch", path)
     elif flags & os.O_TRUNC:
         # The event does not say if os.open was given a dir_fd, and "rewrite" would empty a namesake here.

@@ -10,7 +10,6 @@ from typing import Any
 
 from ddp_notebook._files import descriptors
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _STAND_INS: dict[int, tuple[Any, Any]] = {}
 
 
@@ -29,7 +28,7 @@ class Overlay:
 
     def install(self) -> None:
         self._replace(builtins, "open", self._opener(io.open, lambda mode="r", *_, **__: bool(set(mode) & set("wax+"))))
-        self._replace(os, "open", self._opener(os.open, lambda flags, *_, **__: bool(flags & _WRITING)))
+        self._replace(os, "open", self._opener(os.open, lambda flags, *_, **__: bool(flags & descriptors.WRITING)))
         for name in ("mkdir", "truncate", "chmod", "utime"):
             self._replace(os, name, self._opener(getattr(os, name), lambda *_, **__: True))
         self._replace(os, "stat", self._opener(os.stat, lambda *_, **__: False))

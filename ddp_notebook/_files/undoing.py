@@ -84,8 +84,12 @@ def _unheard(folder: Path, journal: Journal) -> Iterator[Entry]:
 
 def _state(path: str) -> State:
     """Where a link has taken a folder's place, what was in that folder is gone, whatever the link leads to."""
+    return State() if _is_behind_a_link(path) else State.of(path)
+
+
+def _is_behind_a_link(path: str) -> bool:
     folder = os.path.dirname(path)
-    return State.of(path) if os.path.realpath(folder) == folder else State()
+    return os.path.realpath(folder) != folder
 
 
 def _earlier(folder: Path, path: str) -> Path:
@@ -184,7 +188,7 @@ class _Undo:
         path, was, earlier = entry.path, entry.was, _earlier(self._store, entry.path)
         if was.kind == "none":
             return
-        if os.path.realpath(os.path.dirname(path)) != os.path.dirname(path):
+        if _is_behind_a_link(path):
             raise NotADirectoryError(path)
         os.makedirs(path if was.kind == "folder" else os.path.dirname(path), exist_ok=True)
         if was.kind == "link":

@@ -8,7 +8,6 @@ import signal
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn, TypeVar
@@ -16,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 import psutil
 
 from ddp_notebook._files import descriptors
-from ddp_notebook._internals import torch_pickling
+from ddp_notebook._internals import forking, torch_pickling
 
 T = TypeVar("T")
 _SECONDS_IDLE = 10.0  # with no use of the processor, after which the child is taken to wait for a thread that it lacks
@@ -35,9 +34,7 @@ def run(work: Callable[[], T], output: int) -> T:
     reader, writer = Pipe(duplex=False)
     with reader, writer, tempfile.TemporaryDirectory(prefix="ddp_notebook-", ignore_cleanup_errors=True) as scratch:
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Python 3.12 warns of forking with threads; `_await` sees to that
-                pid = os.fork()
+            pid = forking.fork()
         except (OSError, RuntimeError) as error:
             raise Impossible(f"this process cannot fork ({error})") from error
         if not pid:

@@ -25,7 +25,7 @@ from ddp_notebook._payload.tensors import TensorPickler, same
 class Contents:
     """What the pickler met."""
 
-    cells: Mapping[str, tuple[str, str]]  # for `_sources.adopt_cells`
+    cells: Mapping[str, tuple[str, str]]  # for `sources.adopt_cells`
     launchers: tuple[str, ...]  # by their class's name
     has_trainer: bool
     copied_bytes: int  # that each rank needs of its own, beside what they share

@@ -19,7 +19,7 @@ import psutil
 from ddp_notebook import _frameworks
 from ddp_notebook._check.child import sandbox
 from ddp_notebook._check.child.watch import Accident, Watch
-from ddp_notebook._internals import torch_pickling
+from ddp_notebook._internals import forking, torch_pickling
 
 T = TypeVar("T")
 
@@ -66,10 +66,7 @@ class _Answer:
 
 def fork() -> int:
     try:
-        with warnings.catch_warnings():
-            # Python 3.12 warns of forking with threads. The child is watched for the hang that it means.
-            warnings.simplefilter("ignore")
-            return os.fork()
+        return forking.fork()
     except (AttributeError, OSError, RuntimeError) as error:
         raise NoFork(str(error)) from error
 

@@ -130,7 +130,8 @@ class History:
                 record.threads, record.is_silent = event.threads, event.is_dumped
             case events.Note():
                 self.notes[event.text] = None
-                self.unwatched.update({event.text: None} if event.unwatched else {})
+                if event.unwatched:
+                    self.unwatched[event.text] = None
             case events.Unknown() if len(self.notes) < MAX_KEPT:
                 skipped = f"Events of the kind {event.written_as[:40]} were skipped. Upgrade ddp_notebook to read them."
                 self.notes[skipped] = None
