@@ -52,6 +52,10 @@ class _RunsAHook(BaseException):
     """No `except Exception` in a reducer may swallow it."""
 
 
+class _MetALauncher(BaseException):
+    """The target will be refused for it, whatever else it holds."""
+
+
 @contextlib.contextmanager
 def _main_by_value() -> Iterator[None]:
     """A spawned process calls its script `__mp_main__`, which cloudpickle takes for a module that can be imported."""
@@ -67,19 +71,23 @@ def _main_by_value() -> Iterator[None]:
 
 
 @_main_by_value()
-def pack(content: object, file: BinaryIO, left_out: Collection[str], before_hooks: Callable[[], None]) -> Packed:
+def pack(
+    content: object, file: BinaryIO, left_out: Collection[str], before_hooks: Callable[[], None], *, distributed: bool
+) -> Packed:
     """`left_out` are globals that the notebook's functions go without. `before_hooks` runs in a child that packs.
 
-    Raises `apart.Failed`, or the error itself, for what cannot be pickled.
+    Raises `apart.Failed`, or the error itself, for what cannot be pickled. With `distributed`, it gets no further than
+    the first of `Contents.launchers`.
     """
+    new_pickler = functools.partial(_Pickler, file, left_out, _frameworks.launchers() if distributed else ())
     with contextlib.suppress(_RunsAHook):
-        pickler = _Pickler(file, left_out, may_run_hooks=False)
+        pickler = new_pickler(may_run_hooks=False)
         return Packed(file, pickler.write(content), _classes(pickler.definitions))
 
     def in_child() -> Contents:
         before_hooks()
         with _frameworks.without_runs():
-            _kept_by_child.append(pickler := _Pickler(file, left_out, may_run_hooks=True, may_read_gpus=False))
+            _kept_by_child.append(pickler := new_pickler(may_run_hooks=True, may_read_gpus=False))
             return pickler.write(content)
 
     on_gpus = torch_storage.on_gpus()
@@ -96,7 +104,7 @@ def pack(content: object, file: BinaryIO, left_out: Collection[str], before_hook
         if not on_gpus:
             raise
         why = "one of its hooks may need CUDA, which a fork cannot use"
-    pickler = _Pickler(file, left_out, may_run_hooks=True)
+    pickler = new_pickler(may_run_hooks=True)
     note = (
         f"The target's pickling hooks ran in the notebook itself, since {why}. Attributes that they set were put back."
     )
@@ -142,7 +150,13 @@ _kept_by_child: list[object] = []  # so that nothing that a hook lets go of is f
 
 class _Pickler(TensorPickler):
     def __init__(
-        self, file: BinaryIO, left_out: Collection[str], *, may_run_hooks: bool, may_read_gpus: bool = True
+        self,
+        file: BinaryIO,
+        left_out: Collection[str],
+        refused: tuple[type, ...],
+        *,
+        may_run_hooks: bool,
+        may_read_gpus: bool = True,
     ) -> None:
         self._stream, self._parcel = io.BytesIO(), parcel.Writer(file)
         self._unread: dict[int, int] = {}  # the identity of a storage, by the id of the buffer that stands for it
@@ -156,20 +170,24 @@ class _Pickler(TensorPickler):
         self.codes: list[types.CodeType] = []
         self.attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # of objects with hooks, and as they were
         self._left_out, self._may_run_hooks, self._may_read_gpus = left_out, may_run_hooks, may_read_gpus
+        self._refused = refused
         self._has_hook: dict[int, bool] = {}
         self._framework_types = _frameworks.process_bound_types()
         self._stand_ins: dict[int, object] = {}
         self._filenames: dict[str, str] = {}
 
     def write(self, content: object) -> Contents:
-        self.dump(content)
+        try:
+            self.dump(content)
+        except _MetALauncher as met:
+            return Contents({}, met.args, False, 0, (), ())
         # The pickler's memo outlives a dump, so this second pickle only refers to objects in the first.
         definitions, found = tuple(self.definitions), tuple(self.framework_objects)
         self.dump((definitions, found, self.global_names(), code.submodules_named(self.packages, self.codes)))
         self._parcel.finish(self._stream.getbuffer())
         return Contents(
             self.cells,
-            tuple(type(each).__name__ for each in found if isinstance(each, _frameworks.launchers())),
+            (),
             any(isinstance(each, _frameworks.trainers()) for each in found),
             self._stream.tell(),
             tuple(map(id, _classes(definitions))),
@@ -203,6 +221,8 @@ class _Pickler(TensorPickler):
             # cloudpickle 3.1.3 replaces every file name by "<dynamic-code>".
             return _rebuild_code, (*cloudpickle.Pickler.dispatch_table[kind](obj), self._ship(obj.co_filename))
         if issubclass(kind, self._framework_types):
+            if issubclass(kind, self._refused):
+                raise _MetALauncher(kind.__name__)
             self.framework_objects.append(obj)
             if framework := _frameworks.of_trainer(kind):
                 self._stand_ins |= framework.stand_ins(obj)

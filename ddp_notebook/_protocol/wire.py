@@ -72,6 +72,7 @@ class Command:
     verb: Literal["stacks", "stop", "kill", "input"]
     text: str = ""
     grace: float = 0.0  # seconds between "stop" and "kill"
+    is_last: bool = False  # for "stacks": a "stop" follows, and may reach a peer first
 
 
 @dataclass(frozen=True)

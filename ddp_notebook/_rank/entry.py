@@ -50,7 +50,7 @@ class RankProcess:
         self._phase: Phase = "run"
         self._interruptible = True
         self._leaving = threading.Lock()
-        self._stopping = False
+        self._stopping = self._expects_stop = False
         self._counter = Counter(launch.steps)
         self._children: children.Steps | None = None
         self._must_end_by = math.inf
@@ -154,7 +154,8 @@ class RankProcess:
             reporting.report_cleanup(later)
             outbox.send(Returned("None"))
             return 0
-        if self._stopping or isinstance(first, bdb.BdbQuit):
+        is_cut_off = self._expects_stop and failures.is_disconnection(first)
+        if self._stopping or is_cut_off or isinstance(first, bdb.BdbQuit):
             outbox.send(Interrupted())
             if self._stopping and not isinstance(first, KeyboardInterrupt):
                 later = [first, *later]
@@ -225,6 +226,7 @@ class RankProcess:
         if command.verb == "input":
             debugger.answers.put(command.text)
         elif command.verb == "stacks":
+            self._expects_stop |= command.is_last
             self._pulse.beat()
             outbox.send(threads.stacks())
         elif command.verb == "stop" and not self._stopping:

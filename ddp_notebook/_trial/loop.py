@@ -112,7 +112,7 @@ class Loop:
     def _stop(self, grace: float) -> None:
         records = self.history.ranks
         if self._heard:
-            self._ask_for_stacks()
+            self._ask_for_stacks(is_last=True)
             self._pump_until(
                 lambda: all(records[r].threads is not None and records[r].workers is not None for r in self._running()),
                 _FOR_STACKS,
@@ -130,10 +130,10 @@ class Loop:
             for link in self._links:
                 link.hang_up()
 
-    def _ask_for_stacks(self) -> None:
+    def _ask_for_stacks(self, *, is_last: bool = False) -> None:
         for rank in self._running():
             self.history.ranks[rank].threads = self.history.ranks[rank].workers = None
-        self._command(Command("stacks"))
+        self._command(Command("stacks", is_last=is_last))
 
     def _command(self, command: Command, rank: int = -1) -> None:
         for link in self._open():

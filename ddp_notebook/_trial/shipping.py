@@ -77,10 +77,10 @@ def pack(
 ) -> outbound.Packed | list[Finding]:
     def attempt(content: object, left_out: Collection[str] = ()) -> outbound.Packed | Finding | Exception:
         try:
-            packed = outbound.pack(content, file, left_out, before_hooks)
+            packed = outbound.pack(content, file, left_out, before_hooks, distributed=distributed)
         except Exception as error:  # the user's reducers ran
             return error.with_traceback(None)
-        return _built_here(packed.contents.launchers[0]) if distributed and packed.contents.launchers else packed
+        return _built_here(packed.contents.launchers[0]) if packed.contents.launchers else packed
 
     packed = attempt(call)
     if not isinstance(packed, outbound.Packed) and isinstance(cell := call.target, Cell):

@@ -135,6 +135,15 @@ def test_an_accelerator_built_here_is_refused():
     assert "inside the function" in only(run(lambda: accelerator.num_processes), "unshippable").fix
 
 
+def test_an_accelerator_is_refused_as_such_in_the_middle_of_an_epoch():
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(torch.utils.data.DataLoader(range(4)))
+    for number, _ in enumerate(loader):  # meanwhile it holds a weak reference, which cannot be pickled
+        if not number:
+            trial = run(lambda: accelerator.num_processes)
+    assert "inside the function" in only(trial, "unshippable").fix
+
+
 def hugging_face_trainer(folder, **options):
     config = transformers.BertConfig(
         vocab_size=32, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4
