@@ -22,7 +22,7 @@ class Parser(argparse.ArgumentParser):
         layout = functools.partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=100)
         options = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS, "formatter_class": layout, **options}
         super().__init__(prog.replace("%", "%%"), usage.replace("%", "%%"), **options)
-        self._name = prog
+        self.name = prog
 
     def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
         action = super().add_argument(*names, **options)
@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
         if name not in self.flags:
             typed = word.partition("=")[0]
             hint = suggestion(typed, self.flags) or f" It takes {', '.join(self.flags) or 'no flags'}."
-            raise WrongCall(f"{self._name} has no flag {typed}.{hint}")
+            raise WrongCall(f"{self.name} has no flag {typed}.{hint}")
         return self.flags[name]
 
     def read(self, words: Sequence[str]) -> dict[str, Any]:
@@ -48,8 +48,8 @@ class Parser(argparse.ArgumentParser):
         return vars(options)
 
     def error(self, message: str) -> NoReturn:
-        helper = f"{self._name}?" if self._name.startswith("%") else f"{self._name} --help"
-        raise WrongCall(f"{self._name}: {message}. See {helper}")
+        helper = f"{self.name}?" if self.name.startswith("%") else f"{self.name} --help"
+        raise WrongCall(f"{self.name}: {message}. See {helper}")
 
 
 class _Accepted(argparse.Action):

@@ -6,8 +6,14 @@ import pytest
 
 import ddp_notebook
 from ddp_notebook._errors import WrongCall
-from ddp_notebook._magics import PARSERS, line
+from ddp_notebook._magics import checks, comparisons, line, reproductions, trials
 
+PARSERS = {
+    "ddp_check": checks._CHECK,
+    "ddp_trial": trials._TRIAL,
+    "ddp_compare": comparisons._COMPARE,
+    "ddp_repro": reproductions._REPRO,
+}
 SCOPE = line.Scope({"a": 1, "x": 2, "train": print, "n": 4})
 
 

@@ -1,0 +1,83 @@
+"""What the magics share: how one is declared, how its line is read, and the last result."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from IPython.core.error import UsageError
+from IPython.core.magic import needs_local_scope, no_var_expand
+
+from ddp_notebook import _display
+from ddp_notebook._api import flags
+from ddp_notebook._api.trial import cell_target
+from ddp_notebook._errors import WrongCall
+from ddp_notebook._magics import line as lines
+from ddp_notebook._results.comparison import Comparison
+from ddp_notebook._results.report import Report
+from ddp_notebook._results.trial import Trial
+
+R = TypeVar("R", Report, Trial, Comparison)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass
+class Notebook:
+    shell: Any
+    last: Report | Trial | Comparison | None = None
+
+
+def parser_of(usage: str) -> flags.Parser:
+    return flags.Parser(usage.split()[0], usage, add_help=False)
+
+
+def magic(parser: flags.Parser, kind: str = "line") -> Callable[[F], F]:
+    """Add the flags to the help. Braces in an expression are Python's, so IPython must not expand the line."""
+
+    def declare(method: Any) -> Any:
+        method.__doc__ = f"{inspect.getdoc(method)}\n\n{parser.format_help()}"
+        method.magic_kind = kind
+        return no_var_expand(needs_local_scope(method))
+
+    return declare
+
+
+class Magics:
+    def __init__(self, notebook: Notebook) -> None:
+        self._notebook, self._shell = notebook, notebook.shell
+
+    def register(self) -> None:
+        for name, method in inspect.getmembers(self, lambda member: hasattr(member, "magic_kind")):
+            self._shell.register_magic_function(method, method.magic_kind, name)
+
+    @contextlib.contextmanager
+    def _reading(self, local_ns: dict[str, Any] | None) -> Iterator[lines.Scope]:
+        """IPython shows a `UsageError` as one line, with no traceback."""
+        names = self._shell.user_global_ns  # itself where possible: a cell shares it with the notebook's functions
+        if local_ns and local_ns is not names:
+            names = names | local_ns
+        try:
+            yield lines.Scope(names)
+        except WrongCall as mistake:
+            raise UsageError(str(mistake)) from None
+
+    def _call(
+        self, parser: flags.Parser, line: str, cell: str | None, scope: lines.Scope
+    ) -> tuple[dict[str, Any], lines.Typed]:
+        options, source = lines.parse(parser, line, scope, scripts=True)
+        name = parser.name
+        if cell is not None and source:
+            raise WrongCall(f"%{name} runs its cell, so {source!r} has no place. To run that, use {name} {source}")
+        if cell is not None:
+            return options, lines.Typed(cell_target(cell, scope.names), source=cell, form="cell")
+        if not source:
+            raise WrongCall(f"Name what to run, as in: {name} train, or {name} trainer.fit(model, loader)")
+        return options, lines.target(source, scope)
+
+    def _keep(self, result: R, typed: lines.Typed) -> R:
+        origin = dataclasses.replace(result._origin, source=typed.source, form=typed.form)
+        self._notebook.last = result = dataclasses.replace(result, _origin=origin)
+        # Shown here too, for a magic that is assigned or is not the last line of its cell.
+        _display.show(result)
+        return result
