@@ -11,9 +11,9 @@ from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
 
-Operator = Callable[..., Any]
-# An attribute that a probe wraps: its owner and its name.
-Seam = tuple[Any, str]
+from ddp_notebook._internals.wrapping import Seam
+
+Observer = Callable[[dict[str, Any], Callable[..., Any]], Any]
 
 GROUP_CONSTRUCTOR: Seam = (distributed_c10d, "_new_process_group_helper")
 BEFORE_FORWARD: Seam = (DistributedDataParallel, "_pre_forward")
@@ -26,6 +26,29 @@ DDP_FUNCTIONS: dict[str, Literal["setup", "buffers", "buckets"]] = {
     "_sync_buffers": "buffers",
     "_pre_forward": "buckets",
 }
+# Operator: its torch.distributed name, and the argument whose size must be the same on every rank.
+C10D_OPERATORS = {
+    "allreduce_": ("all_reduce", "tensors"),
+    "allreduce_coalesced_": ("all_reduce", "tensors"),
+    "broadcast_": ("broadcast", "tensors"),
+    "reduce_": ("reduce", "tensors"),
+    "allgather_": ("all_gather", "input_tensors"),
+    "_allgather_base_": ("all_gather", "input_tensor"),
+    "allgather_coalesced_": ("all_gather", "input_list"),
+    "allgather_into_tensor_coalesced_": ("all_gather", "inputs"),
+    "gather_": ("gather", "input_tensors"),
+    "scatter_": ("scatter", "output_tensors"),
+    "reduce_scatter_": ("reduce_scatter", "input_tensors"),
+    "_reduce_scatter_base_": ("reduce_scatter", "input_tensor"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "inputs"),
+    "alltoall_": ("all_to_all", "input_tensors"),
+    "alltoall_base_": ("all_to_all", "input"),
+    "barrier": ("barrier", ""),
+    "monitored_barrier_": ("monitored_barrier", ""),
+    "send": ("send", "tensors"),
+    "recv_": ("recv", "tensors"),
+    "recv_any_source_": ("recv", "tensors"),
+}
 # ProcessGroup's methods that return a Work. Which of them exist depends on the version.
 GROUP_METHODS = (
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "gather", "scatter", "barrier"),
@@ -33,10 +56,13 @@ GROUP_METHODS = (
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "reduce_scatter_tensor_coalesced"),
     *("alltoall", "alltoall_base", "all_to_all_single", "send", "recv", "recv_anysource"),
 )
+_observers: dict[str, list[Observer]] = {}
 
 
-def intercept(name: str, observer: Callable[[dict[str, Any], Callable[[], Any]], Any]) -> bool:
+def intercept(name: str, observer: Observer) -> bool:
     """Route the c10d operator `name` through `observer(arguments, proceed)`. False if torch has no such operator.
+
+    `proceed` takes changed arguments by name. A later observer is called first.
 
     Every collective passes through these operators, those that DDP makes from C++ too. No tensor
     carries the BackendSelect key and c10d leaves it free, so this displaces no kernel.
@@ -45,12 +71,33 @@ def intercept(name: str, observer: Callable[[dict[str, Any], Callable[[], Any]],
         return False
     operator, names = found
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    observers = _observers.setdefault(name, [])
+    observers.append(observer)
+
+    def proceed(keys: Any, arguments: dict[str, Any], left: int, **changed: Any) -> Any:
+        if changed:  # they may lie on another device
+            return _as_changed(operator, arguments | changed)
+        if left:
+            return observers[left - 1](arguments, functools.partial(proceed, keys, arguments, left - 1))
+        return operator.redispatch(keys & below, *arguments.values())
 
     def kernel(keys: Any, *args: Any) -> Any:
-        return observer(dict(zip(names, args, strict=False)), lambda: operator.redispatch(keys & below, *args))
+        return proceed(keys, dict(zip(names, args, strict=False)), len(observers))
 
-    _library().impl(name, untraced_callback(kernel), "BackendSelect", with_keyset=True)
+    if len(observers) == 1:
+        _library().impl(name, untraced_callback(kernel), "BackendSelect", with_keyset=True)
     return True
+
+
+def _as_changed(operator: Any, arguments: dict[str, Any]) -> Any:
+    first = next(iter(arguments.values()))
+    is_cuda = (first[0] if isinstance(first, list) else first).is_cuda
+    key = torch._C.DispatchKey.CUDA if is_cuda else torch._C.DispatchKey.CPU
+    return operator.redispatch(torch._C.DispatchKeySet(key), *arguments.values())
+
+
+def cpu_backend(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("cpu"))
 
 
 @functools.cache

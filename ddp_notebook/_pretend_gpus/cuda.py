@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from ddp_notebook._code import frames
+from ddp_notebook._pretend_gpus import demands
 
 if TYPE_CHECKING:
     from ddp_notebook._pretend_gpus.pretend import PretendGpus
@@ -34,35 +35,29 @@ def answering_for(gpus: "PretendGpus") -> Iterator[None]:
         "synchronize": for_users(cuda.synchronize, lambda device=None: None),
         "get_device_name": for_users(cuda.get_device_name, lambda device=None: "pretend GPU"),
     }
-    with mock.patch.multiple(cuda, **answers), mock.patch.object(torch, "Generator", _generator_on(gpus.real)):
+    with mock.patch.multiple(cuda, **answers), mock.patch.object(torch, "Generator", generator_on(gpus.real)):
         yield
 
 
 def needs_real_cuda(error: BaseException) -> bool:
     """Whether `error` says only that the rehearsal has no such GPU."""
-    signs = (
-        "not compiled with CUDA",
-        "CUDA enabled",
-        "no NVIDIA driver",
-        "No CUDA GPUs",
-        "invalid device ordinal",
-        "torch.cuda.",
-        "dummy base class",
-        "'CUDA' backend",
-        "ATen_cuda",
-        "linked with support for cuda",
-    )
-    return any(sign in str(error) for sign in signs)
+    text = str(error)
+    return demands.says_there_is_no_gpu(text) or "invalid device ordinal" in text or "torch.cuda." in text
 
 
-def _generator_on(real: torch.device) -> type:
-    original = torch.Generator
+def standing_for(original: type, make: Callable[..., Any]) -> type:
+    """A class whose call is `make`, and which takes the instances of `original` for its own."""
 
     class Kind(type):
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, original)
 
-        def __call__(cls, device: Any = "cpu") -> torch.Generator:
-            return original(device="cpu" if str(device) == "cpu" else real)
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs)
 
-    return Kind("Generator", (), {})
+    return Kind(original.__name__, (), {"__module__": "torch"})
+
+
+def generator_on(real: torch.device) -> type:
+    original = torch.Generator
+    return standing_for(original, lambda device="cpu": original(device="cpu" if str(device) == "cpu" else real))

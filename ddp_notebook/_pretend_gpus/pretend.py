@@ -1,17 +1,16 @@
 """Pretend GPUs: every tensor really lives on one device, and its memory carries the index of the GPU it stands for."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.overrides import TorchFunctionMode
 
 from ddp_notebook._code import frames
 from ddp_notebook._internals import torch_data_parallel as private
-from ddp_notebook._pretend_gpus import cuda, operations
+from ddp_notebook._pretend_gpus import cuda, operations, scripts
 from ddp_notebook._pretend_gpus.gpus import Gpus
 from ddp_notebook._pretend_gpus.operations import Place, tensors_in
 
@@ -181,18 +180,7 @@ def _is_meta(device: Any) -> bool:
 
 @contextlib.contextmanager
 def _scripts_as_operations() -> Iterator[None]:
-    """TorchScript runs unseen by function modes, so its results would seem to be on the CPU."""
-
-    def visible(call: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(call)
-        def through_modes(*args: Any, **kwargs: Any) -> Any:
-            if torch.overrides.has_torch_function(args):
-                return handle_torch_function(through_modes, (), *args, **kwargs)
-            return call(*args, **kwargs)
-
-        return through_modes
-
     with contextlib.ExitStack() as stack:
-        for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
-            stack.enter_context(mock.patch.object(kind, "__call__", visible(kind.__call__)))
+        for kind in scripts.KINDS:
+            stack.enter_context(mock.patch.object(kind, "__call__", scripts.visible(kind.__call__)))
         yield

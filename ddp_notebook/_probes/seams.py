@@ -8,24 +8,19 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from ddp_notebook._internals import torch_distributed
+from ddp_notebook._internals import torch_cuda, torch_distributed, wrapping
 from ddp_notebook._protocol import outbox
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _stood_down: set[str] = set()
 _unrecorded_threads: set[int] = set()
+_AS_IT_IS = contextlib.nullcontext()
 
 
-def wrap(seam: torch_distributed.Seam, around: Callable[..., Any]) -> None:
-    """Calls to the attribute become `around(original, *args, **kwargs)`."""
-    owner, name = seam
-    original = getattr(owner, name)
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, functools.wraps(original)(torch_distributed.untraced(wrapper)))
+def wrap(seam: wrapping.Seam, around: Callable[..., Any]) -> None:
+    """Calls to the attribute become `around(original, *args, **kwargs)`, which torch.compile leaves alone."""
+    wrapping.wrap(seam, around, torch_distributed.untraced)
 
 
 def step_hook(probe: str, function: Callable[..., None]) -> Callable[..., None]:
@@ -66,6 +61,11 @@ def _is_from_a_signal_handler(error: Exception) -> bool:
     return any(id(frame.f_code) in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+def _is_from_an_earlier_kernel(error: Exception) -> bool:
+    """A GPU reports a failed kernel to whoever next talks to it."""
+    return isinstance(error, RuntimeError) and str(error).startswith("CUDA error") and "out of memory" not in str(error)
+
+
 def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
     """Probes read the user's objects, which can do anything. An error turns the probe off, and is reported."""
 
@@ -75,12 +75,13 @@ def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
             if not is_up(probe):
                 return None
             try:
-                if not torch_distributed.is_profiling():
+                if not (torch_distributed.is_profiling() or torch_cuda.has_modes()):
                     return function(*args, **kwargs)
-                with _unrecorded():
+                # Past every function mode, a probe sees where tensors really are.
+                with torch_cuda.without_modes(), _unrecorded() if torch_distributed.is_profiling() else _AS_IT_IS:
                     return function(*args, **kwargs)
             except Exception as error:
-                if _is_from_a_signal_handler(error):
+                if _is_from_a_signal_handler(error) or _is_from_an_earlier_kernel(error):
                     raise
                 stand_down(probe, f"{type(error).__name__}: {str(error)[:200]}")
                 return None

@@ -28,6 +28,7 @@ class Options:
     steps: int | None = None
     seed: int | str | None = None
     files: str = "auto"
+    ignore: Sequence[str] = ()
     is_compared: bool = False  # it is one of `compare`'s runs
 
     @property

@@ -94,6 +94,7 @@ def _asked(job: Job) -> Asked:
         start.states.torch_seed if start.number is None else start.number,
         is_callers_seed=start.number is None,
         frames=tuple(sources.locate_as_typed(*place) for place in calling),
+        ignore=frozenset(job.options.ignore),
     )
 
 

@@ -25,6 +25,7 @@ class Asked:
     torch_seed: int | None = None  # that every rank started from
     is_callers_seed: bool = False  # and not one given as `seed=`
     frames: tuple[Location, ...] = ()  # of the call
+    ignore: frozenset[str] = frozenset()  # kinds of finding
 
 
 @dataclass

@@ -1,0 +1,100 @@
+"""The private names behind devices: the stack of function modes, CUDA's start, and the registry of groups."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.utils._device
+from torch.distributed import distributed_c10d
+
+from ddp_notebook._internals.wrapping import Seam
+
+START: Seam = (torch.cuda, "_lazy_init")  # C++ calls it too, before the first CUDA tensor
+THREAD_BODY: Seam = (threading.Thread, "_bootstrap_inner")
+ENGINE: Seam = (torch.autograd, "_engine_run_backward")
+STORAGE_MOVE: Seam = (torch.storage, "_to")
+DEFAULT_DEVICE_MODE: Seam = (torch.utils._device.DeviceContext, "__torch_function__")
+OBJECTS_DEVICE: Seam = (distributed_c10d, "_get_object_coll_device")
+# These hand a model's tensors to a group from C++, in copies that Python never sees.
+MODEL_COLLECTIVES: tuple[Seam, ...] = ((dist, "_verify_params_across_processes"), (dist, "_broadcast_coalesced"))
+
+has_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+without_modes: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+
+
+def is_entered(mode: object) -> bool:
+    """False inside an operation that the mode is handling, and in a thread that never entered it."""
+    return has_modes() and any(each is mode for each in torch.overrides._get_current_function_mode_stack())
+
+
+def enter(mode: Any) -> None:
+    """For this thread, with no end."""
+    mode.__enter__()
+
+
+def leave(mode: object) -> None:
+    """Takes a mode off this thread's stack, wherever in it the mode is."""
+    entered = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for each in reversed(entered):
+        if each is not mode:
+            torch.overrides._push_mode(each)
+
+
+def default_device(function: object) -> torch.device | None:
+    """What `set_default_device` or `with torch.device(...)` will give to this function."""
+    device = torch.utils._device.CURRENT_DEVICE
+    return device if device is not None and function in torch.utils._device._device_constructors() else None
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
+    """The device, dtype and memory format that `Tensor.to` reads from its arguments."""
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype, memory_format
+
+
+def inner_tensor(tensor: Any) -> torch.Tensor | None:
+    """What a wrapper, such as a DTensor, keeps its values in."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return next((inner for name in names if isinstance(inner := getattr(tensor, name), torch.Tensor)), None)
+
+
+def let_scripts_call(function: object, like: object) -> None:
+    """TorchScript knows torch's builtins by their identity, and cannot compile a wrapper around one."""
+    if operator := torch.jit._builtins._find_builtin(like):
+        torch.jit._builtins._register_builtin(function, operator)
+
+
+def backends_of(backend: str) -> dict[str, str]:
+    """By device type, what torch would make of this argument of `init_process_group`."""
+    return dict(distributed_c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map())
+
+
+def rename_backend(group: dist.ProcessGroup, backend: str) -> None:
+    """Changes what `get_backend` says, and so what new groups ask for."""
+    world = distributed_c10d._world
+    world.pg_map[group] = backend, world.pg_map[group][1]
+    world.pg_backend_config[group] = str(distributed_c10d.BackendConfig(dist.Backend(backend)))
+
+
+def uses_nccl(group: dist.ProcessGroup) -> bool:
+    return "cuda:nccl" in distributed_c10d._world.pg_backend_config.get(group, "")
+
+
+def finished_work(result: object) -> Any:
+    """For a c10d operator to return."""
+    future: torch.futures.Future[object] = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether work on this tensor is being recorded as a CUDA graph, and so is not being done."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def largest_magnitudes(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """One number for each tensor, NaN if it holds one, in a few kernels for all of them."""
+    return torch.stack(torch._foreach_norm(tensors, float("inf")))

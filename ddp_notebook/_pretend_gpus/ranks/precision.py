@@ -1,0 +1,55 @@
+"""Autocast for CUDA, done by the CPU's; and kernels that only CUDA has, written with those that the CPU has."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddp_notebook._internals import torch_cuda, wrapping
+from ddp_notebook._pretend_gpus import operations
+from ddp_notebook._pretend_gpus.ranks import batch_norm
+from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+
+_is_autocast_enabled = torch.is_autocast_enabled
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def install(mode: Pretence) -> None:
+    for name in ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"):
+        original = getattr(torch, name)
+        torch_cuda.let_scripts_call(wrapping.wrap((torch, name), _on_the_cpu), like=original)
+    torch.set_autocast_dtype("cpu", torch.float16)  # CUDA's default
+    wrapping.replace((torch,), get_autocast_gpu_dtype=functools.partial(torch.get_autocast_dtype, "cuda"))
+    mode.variants.append(_variant)
+
+
+def _on_the_cpu(original: Callable[..., Any], *args: Any) -> Any:
+    """With no device type, these mean CUDA."""
+    if args and isinstance(args[0], str):
+        return original("cpu" if args[0] == "cuda" else args[0], *args[1:])
+    return original("cpu", *args)
+
+
+def _variant(name: str) -> Callable[..., Any] | None:
+    if kernel := batch_norm.KERNELS.get(name):
+        return lambda run, func, gpu, args, kwargs: run(func if gpu is None else kernel, gpu, args, kwargs)
+    if name == "binary_cross_entropy":
+        return _unsafe_to_autocast
+    return _in_float32 if name in operations.AUTOCAST_TO_FLOAT32 else None
+
+
+def _in_float32(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The CPU's autocast leaves these in half precision, where they overflow."""
+    if gpu is not None and _is_autocast_enabled("cpu") and kwargs.get("dtype") is None and kwargs.get("out") is None:
+        args, kwargs = operations.with_tensors((args, kwargs), lambda t: t.float() if t.dtype in _HALVES else t)
+    return run(func, gpu, args, kwargs)
+
+
+def _unsafe_to_autocast(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    if gpu is not None and _is_autocast_enabled("cpu"):
+        raise RuntimeError(
+            "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast on a GPU. Leave out "
+            "the sigmoid, and use binary_cross_entropy_with_logits or BCEWithLogitsLoss."
+        )
+    return run(func, gpu, args, kwargs)

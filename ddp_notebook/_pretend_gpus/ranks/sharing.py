@@ -1,0 +1,40 @@
+"""Where a real GPU stands behind the pretend ones, whatever is asked of any of them is asked of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddp_notebook._internals import wrapping
+from ddp_notebook._pretend_gpus.cuda import generator_on, standing_for
+from ddp_notebook._pretend_gpus.ranks import answers
+from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+
+
+def install(mode: Pretence) -> None:
+    real = mode.devices.real
+
+    def translated(device: Any) -> Any:
+        return device if str(device) == "cpu" else real
+
+    def get_state(original: Callable[..., Any], device: Any = None) -> Any:
+        return original(real)
+
+    def set_state(original: Callable[..., Any], new_state: Any, device: Any = None) -> Any:
+        return original(new_state, real)
+
+    wrapping.replace(answers.modules(), _get_device_index=lambda *args, **kwargs: real.index)
+    wrapping.wrap((torch.cuda, "get_rng_state"), get_state)
+    wrapping.wrap((torch.cuda, "set_rng_state"), set_state)
+    stream = torch.Stream
+
+    def new_stream(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 or "stream_id" in kwargs:  # one that exists already
+            return stream(*args, **kwargs)
+        return stream(translated(args[0] if args else kwargs.pop("device", None)), **kwargs)
+
+    wrapping.replace(
+        (torch,),
+        Generator=generator_on(real),
+        Stream=standing_for(stream, new_stream),
+    )

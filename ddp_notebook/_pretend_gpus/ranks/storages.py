@@ -1,0 +1,59 @@
+"""Ways onto and off a GPU that no function mode sees: files, pickles, storages and the default device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddp_notebook._internals import torch_cuda, wrapping
+from ddp_notebook._pretend_gpus.ranks import marks
+from ddp_notebook._pretend_gpus.ranks.devices import named
+from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+
+_BEFORE_TORCHS_OWN = 5
+
+
+def install(mode: Pretence) -> None:
+    devices = mode.devices
+
+    def location(storage: Any) -> str | None:
+        """A file says which GPU it came from, so that loading it without `map_location` goes wrong as it would."""
+        gpu = getattr(getattr(storage, marks.ATTRIBUTE, None), "gpu", None)
+        return None if gpu is None else f"cuda:{gpu}"
+
+    def restore(storage: Any, saved_on: str) -> Any:
+        if not saved_on.startswith("cuda"):
+            return None
+        gpu = devices.place_of(torch.device(saved_on)) or 0
+        mode.on_landing(gpu, "loaded")
+        return land(storage, gpu)
+
+    def land(storage: Any, gpu: int) -> Any:
+        with torch_cuda.without_modes():
+            moved = move(storage, devices.real) if devices.are_real else storage
+        marks.put(moved, marks.OnGpu(gpu))
+        return moved
+
+    def to(original: Callable[..., Any], storage: Any, device: Any, non_blocking: bool = False) -> Any:
+        if (gpu := devices.place_of(named(device))) is None:
+            return original(storage, device, non_blocking)
+        mode.on_landing(gpu, "named")
+        return land(storage if devices.are_real else storage.clone(), gpu)
+
+    def from_numpy(original: Callable[..., Any], array: Any) -> Any:
+        marks.pass_on(tensor := original(array), marks.OnCpu(mode.origin()))
+        return tensor
+
+    def by_default(original: Any, context: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """This mode lies below ours, and so is also asked from inside operations."""
+        if context.device.type != "cuda":
+            return original(context, func, types, args, kwargs)
+        if torch_cuda.default_device(func) is not None and (kwargs or {}).get("device") is None:
+            kwargs = (kwargs or {}) | {"device": devices.real}
+        return func(*args, **(kwargs or {}))
+
+    move = getattr(*torch_cuda.STORAGE_MOVE)
+    torch.serialization.register_package(_BEFORE_TORCHS_OWN, location, restore)
+    wrapping.wrap(torch_cuda.STORAGE_MOVE, to)
+    wrapping.wrap((torch, "from_numpy"), from_numpy)
+    wrapping.wrap(torch_cuda.DEFAULT_DEVICE_MODE, by_default)
