@@ -49,7 +49,7 @@ def trial(
         kwargs: Its other arguments by name.
         strategy: "ddp", "dp" or "single".
         nprocs: Ranks on each node. The default is the number of GPUs, and 2 with fewer than two.
-        device: "auto", "cpu" or "cuda".
+        device: "auto", "cpu", "cuda", or "pretend" for code that will not start unless it sees GPUs.
         timeout: Seconds from when the ranks start, after which every rank's stack is reported.
         watch: False turns off the probes that explain hangs and silent faults.
         profile: Profile each rank's first steps; see `Trial.save_trace`.

@@ -60,6 +60,21 @@ def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
+def is_native(frame: FrameType) -> bool:
+    """For a frame outside the main thread: whether C++ started its thread."""
+    return list(outward(frame))[-1].f_code.co_name != "_bootstrap"
+
+
+def main_stack() -> list[FrameType]:
+    """Innermost first, from another thread. It begins with a hook of the user's that autograd is running for a GPU."""
+    stack, main = list(outward(main_frame())), threading.main_thread().ident
+    if stack and stack[0].f_code.co_name == "_engine_run_backward":
+        for thread, top in of_other_threads().items():
+            if thread != main and is_native(top) and any(map(runs_users_code, outward(top))):
+                return [*outward(top), *stack]
+    return stack
+
+
 def current_stack() -> list[FrameType]:
     """Innermost first. On a GPU, backward runs in a thread of its own, on behalf of the main one."""
     stack = [frame := sys._getframe(1)]

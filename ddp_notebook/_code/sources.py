@@ -19,7 +19,7 @@ _LIBRARIES = [
     for folder in (*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages())
 ]
 _NUMBERED_CELL = re.compile(r"<ipython-input-(\d+)-\w+>")
-_KERNEL_CELL = re.compile(r".*[/\\]ipykernel_\d+[/\\]\d+\.py")
+_KERNEL_CELL = re.compile(r".*[/\\](ipykernel_\d+[/\\]\d+|ipython-input-[\w-]+)\.py")  # the second is Colab's
 _adopted: dict[str, str] = {}
 
 

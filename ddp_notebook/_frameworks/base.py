@@ -112,6 +112,9 @@ class Framework:
 
     # In a rank.
 
+    def look_for_gpus_again(self) -> None:
+        """Makes it forget which GPUs it saw while a template imported it."""
+
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         """Makes every Trainer keep to the budget. With `is_quiet`, it publishes nothing."""
 

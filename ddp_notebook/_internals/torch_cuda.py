@@ -10,9 +10,14 @@ import torch.distributed as dist
 import torch.utils._device
 from torch.distributed import distributed_c10d
 
-from ddp_notebook._internals.wrapping import Seam
+from ddp_notebook._internals.wrapping import Seam, wrap
 
 START: Seam = (torch.cuda, "_lazy_init")  # C++ calls it too, before the first CUDA tensor
+CHOICES: tuple[Seam, ...] = tuple(
+    seam
+    for seam in ((torch.cuda, "set_device"), *((torch.accelerator, f"set_device_{end}") for end in ("index", "idx")))
+    if hasattr(*seam)
+)
 THREAD_BODY: Seam = (threading.Thread, "_bootstrap_inner")
 ENGINE: Seam = (torch.autograd, "_engine_run_backward")
 STORAGE_MOVE: Seam = (torch.storage, "_to")
@@ -20,9 +25,49 @@ DEFAULT_DEVICE_MODE: Seam = (torch.utils._device.DeviceContext, "__torch_functio
 OBJECTS_DEVICE: Seam = (distributed_c10d, "_get_object_coll_device")
 # These hand a model's tensors to a group from C++, in copies that Python never sees.
 MODEL_COLLECTIVES: tuple[Seam, ...] = ((dist, "_verify_params_across_processes"), (dist, "_broadcast_coalesced"))
+BEFORE_TORCHS_OWN = 5  # a priority among the ways to load a storage
 
 has_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_modes: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+
+
+def make_current(index: int) -> None:
+    """Unlike `set_device`, it takes no memory on that GPU for a context."""
+    torch.cuda._maybe_exchange_device(index)
+
+
+def hear_questions(on_question: Callable[[], None]) -> None:
+    """Of code that asks whether there are GPUs. torch.compile takes the answers for constants, and does not tell."""
+
+    def ask(original: Callable[[], object]) -> object:
+        if not torch.compiler.is_compiling():
+            on_question()
+        return original()
+
+    for module in (torch.cuda, torch.accelerator):
+        for name in ("is_available", "device_count"):
+            original = getattr(module, name)
+            let_scripts_call(wrap((module, name), ask), original)
+
+
+def hear_of_loads(on_load: Callable[[int], None]) -> None:
+    """Of each storage that unpickling puts on a GPU. With no `map_location`, that is the one it was saved from."""
+
+    def restore(storage: object, saved_on: str) -> None:
+        if saved_on.startswith("cuda:"):
+            on_load(int(saved_on[5:]))
+
+    torch.serialization.register_package(BEFORE_TORCHS_OWN, lambda storage: None, restore)
+
+
+def is_spoiled_by_fork() -> bool:
+    """Whether this process was forked from one that had started CUDA, and so cannot use it."""
+    return bool(torch.cuda._is_in_bad_fork())  # type: ignore[no-untyped-call]
+
+
+def raw_stream(index: int) -> int:
+    """The current stream's handle, which is 0 for the default one."""
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def is_entered(mode: object) -> bool:

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from ddp_notebook._code import frames
-from ddp_notebook._pretend_gpus import demands
+from ddp_notebook._protocol import demands
 
 if TYPE_CHECKING:
     from ddp_notebook._pretend_gpus.pretend import PretendGpus

@@ -52,7 +52,7 @@ def public_name(stack: Sequence[FrameType]) -> str:
         file, function = frame.f_code.co_filename, frame.f_code.co_name
         if file.endswith("distributed_c10d.py"):
             name = name if function.startswith(("_", "<")) else function
-        elif not file.endswith("c10d_logger.py"):
+        elif not (file.endswith(("c10d_logger.py", "torch/overrides.py")) or frames.is_plumbing(file)):
             break
     return name
 

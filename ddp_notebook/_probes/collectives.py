@@ -12,14 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._internals import torch_distributed
-from ddp_notebook._probes import callers, channels, seams, signatures
+from ddp_notebook._internals import torch_cuda, torch_distributed
+from ddp_notebook._probes import callers, channels, routes, seams, signatures
 from ddp_notebook._probes.base import Probe, Watch
 from ddp_notebook._probes.models import Models
 from ddp_notebook._probes.optimizers import Optimizers
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Channel, Meeting
-from ddp_notebook._protocol.events import CROSSABLE, RETURN, Called, Failure
+from ddp_notebook._protocol.events import CROSSABLE, RETURN, Awaited, Called, Destroying, Failure
 from ddp_notebook._protocol.terms import Terms
 from ddp_notebook._stacks import failures, threads
 
@@ -44,6 +44,8 @@ class Collectives(Probe):
     def install(self) -> None:
         self._waits.install()
         seams.wrap(torch_distributed.GROUP_CONSTRUCTOR, self._on_new_group)
+        seams.wrap((dist.distributed_c10d, "destroy_process_group"), self._on_destroy)
+        dist.destroy_process_group = dist.distributed_c10d.destroy_process_group
         for operator in signatures.OPERATORS:
             torch_distributed.intercept(operator, functools.partial(self._on_operator, operator))
 
@@ -72,7 +74,8 @@ class Collectives(Probe):
         tensors = signatures.compared_tensors(operator, arguments)
         if any(map(torch_distributed.is_traced, tensors)):
             return None
-        channel = self._channel(operator, arguments)
+        route = routes.of(operator, arguments)
+        channel = self._channel(operator, arguments | {"tag": 0} if route.device == "cuda" else arguments)
         if channel is None:
             return None
         caller = callers.innermost()
@@ -83,8 +86,12 @@ class Collectives(Probe):
         self._exchanged |= "barrier" not in operator and len(channel[1]) > 1
         details["is_bounded"] = _is_bounded(operator, arguments)
         meeting = channels.next_meeting(channel[0])
-        outbox.send(Called(*meeting, handling=self._handling(), **details))
-        self._waits.entered(meeting, caller)
+        outbox.send(
+            Called(*meeting, handling=self._handling(), device=route.device, is_queued=route.is_queued, **details)
+        )
+        self._waits.entered(meeting, caller, holds_the_gpu=route.holds_the_gpu)
+        if route.holds_the_gpu and arguments.get("async_op") is False:
+            outbox.post(Awaited(meeting))
         return meeting
 
     def _describe(self, operator: str, arguments: dict[str, Any], members: tuple[int, ...]) -> dict[str, Any]:
@@ -162,6 +169,15 @@ class Collectives(Probe):
         if self._handled is None or self._handled[0] != id(error):
             self._handled = id(error), failures.describe(failures.unwind(error)[0])
         return self._handled[1]
+
+    def _on_destroy(self, original: Callable[..., None], group: Any = None) -> None:
+        self._announce_end(group or dist.group.WORLD)
+        original(group)
+
+    @seams.guarded(PROBE)
+    def _announce_end(self, group: Any) -> None:
+        if isinstance(group, dist.ProcessGroup) and torch_cuda.uses_nccl(group):
+            outbox.send(Destroying(channels.of_group(group)[0], threads.site(), self._handling()))
 
     def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         meeting = self._announce_group(inspect.signature(original).bind(*args, **kwargs).arguments)

@@ -9,6 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from ddp_notebook._internals import torch_cuda
+from ddp_notebook._probes import backlog
+from ddp_notebook._probes.backlog import Reading
+
 _SAMPLE = 64  # each is a cache miss
 _ALWAYS_WHOLE = 1 << 18  # elements; reading this many costs less than picking samples from them
 _BATCH_SAMPLE = 4099  # a prime, so that a stride seldom falls on one column
@@ -29,19 +33,43 @@ class Parameters:
         self._addresses: list[int] = []
         self._groups: list[tuple[list[int], list[torch.Tensor], torch.Tensor]] = []
 
-    def take(self, *, whole: bool) -> tuple[tuple[int, ...], list[int]]:
-        """The digests, and the positions of the parameters in which a NaN or an infinity was seen."""
-        digests, broken = [0] * len(self._parameters), []
-        for positions, views, ends in self._plan():
-            joined = torch.cat(views)
-            running = _bits(joined).cumsum(0, dtype=torch.int64).take(ends).tolist()
-            for position, before, total in zip(positions, [0, *running], running, strict=False):
-                digests[position] = total - before
-            if not math.isfinite(joined.sum().item()):  # one operation, where `isfinite` takes five
-                broken += [at for at, view in zip(positions, views, strict=True) if not view.isfinite().all()]
+    def take(self, *, whole: bool) -> Reading[tuple[int, ...]]:
         if whole and not self.is_small:
-            digests = [_sum_of_bits(parameter) for parameter in self._parameters]
-        return tuple(digests), broken
+            totals = [_sum_of_bits(parameter) for parameter in self._parameters]
+            return Reading(totals, lambda: tuple(map(int, totals)))
+        groups = [
+            (positions, _bits(torch.cat(views)).cumsum(0, dtype=torch.int64).take(ends))
+            for positions, views, ends in self._plan()
+        ]
+
+        def read() -> tuple[int, ...]:
+            digests = [0] * len(self._parameters)
+            for positions, sums in groups:
+                running = sums.tolist()
+                for position, before, total in zip(positions, [0, *running], running, strict=False):
+                    digests[position] = total - before
+            return tuple(digests)
+
+        return Reading((sums for _, sums in groups), read)
+
+    def non_finite(self, *, whole: bool) -> Reading[list[int]]:
+        """The positions of the parameters in which a NaN or an infinity was seen. A GPU's are always read whole."""
+        sizes = []
+        for positions, views, ends in self._plan():
+            if whole or not ends.is_cpu:
+                tensors = [self._parameters[position].data for position in positions]
+                sizes.append((positions, torch_cuda.largest_magnitudes(tensors)))
+            elif not math.isfinite(torch.cat(views).sum().item()):  # one operation, where `isfinite` takes five
+                sizes.append((positions, torch_cuda.largest_magnitudes(views)))
+        return Reading(
+            (each for _, each in sizes),
+            lambda: sorted(
+                position
+                for positions, each in sizes
+                for position, size in zip(positions, each.tolist(), strict=True)
+                if not math.isfinite(size)
+            ),
+        )
 
     def _plan(self) -> list[tuple[list[int], list[torch.Tensor], torch.Tensor]]:
         """Views of the samples, by dtype and device. They stay valid until a parameter's memory moves."""
@@ -72,9 +100,9 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
-def _sum_of_bits(parameter: torch.Tensor) -> int:
+def _sum_of_bits(parameter: torch.Tensor) -> torch.Tensor:
     bits = _bits(_in_memory_order(parameter))
-    return int(bits.sum(dtype=bits.dtype))  # it wraps around; a wider sum would copy the parameter
+    return bits.sum(dtype=bits.dtype)  # it wraps around; a wider sum would copy the parameter
 
 
 def leaves(batch: object) -> list[object]:
@@ -96,23 +124,31 @@ def _leaves(batch: object, depth: int) -> Iterator[object]:
         yield from _leaves(child, depth - 1)
 
 
-def of_batch(batch: object) -> int:
+def of_batch(batch: object) -> Reading[int]:
     """0 when the batch holds nothing that can be read."""
-    digest = 0
+    pieces: list[bytes | torch.Tensor] = []
     for leaf in leaves(batch):
-        if isinstance(leaf, torch.Tensor) and is_plain(leaf) and not leaf.is_nested:
+        if isinstance(leaf, torch.Tensor) and is_plain(leaf) and not leaf.is_nested and backlog.may_compute_on(leaf):
             flat = leaf.detach().reshape(-1)
-            sample = flat[:: len(flat) // _BATCH_SAMPLE + 1].cpu().contiguous()
-            digest = zlib.crc32(ctypes.string_at(sample.data_ptr(), sample.nbytes) + b".", digest)
+            pieces.append(flat[:: len(flat) // _BATCH_SAMPLE + 1].clone(memory_format=torch.contiguous_format))
         elif type(leaf) in (str, bytes, int, float):
-            digest = zlib.crc32(ascii(leaf).encode(), digest)
+            pieces.append(ascii(leaf).encode())
         elif type(leaf).__module__ == "numpy" and hasattr(leaf, "tobytes"):
-            digest = zlib.crc32(leaf.tobytes(), digest)
-    return digest
+            pieces.append(leaf.tobytes())
+    samples = (piece for piece in pieces if isinstance(piece, torch.Tensor))
+    return Reading(samples, lambda: zlib.crc32(b"".join(map(_content, pieces))))
 
 
-def of_rows(batch: object, size: int) -> list[list[float]]:
+def _content(piece: bytes | torch.Tensor) -> bytes:
+    if isinstance(piece, bytes):
+        return piece
+    host = piece.cpu()
+    return ctypes.string_at(host.data_ptr(), host.nbytes) + b"."
+
+
+def of_rows(batch: object, size: int) -> Reading[list[list[float]]]:
     """For the first tensors that have a row for each sample, each row's sum."""
     tensors = [leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
     rows = [tensor.detach() for tensor in tensors if tensor.dim() and len(tensor) == size and not tensor.is_complex()]
-    return [tensor.reshape(size, -1).sum(1, dtype=torch.float32).tolist() for tensor in rows[:3]]
+    sums = [tensor.reshape(size, -1).sum(1, dtype=torch.float32) for tensor in rows[:3]]
+    return Reading(sums, lambda: [column.tolist() for column in sums])

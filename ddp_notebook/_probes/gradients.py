@@ -10,13 +10,15 @@ import torch
 from ddp_notebook._diagnose.faults.non_finite import NonFinite
 from ddp_notebook._diagnose.faults.reduction import ReadyTwice, Unused
 from ddp_notebook._internals import torch_distributed
-from ddp_notebook._probes import callers, definitions, digests, seams
+from ddp_notebook._probes import backlog, callers, definitions, digests, seams
+from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._stacks import threads
 
 PROBE = "gradient"
 _MAX_SUMS = 50_000  # micro-batches add to them until a step
+_ALL_FINITE: Reading[NonFinite | None] = Reading((), lambda: None)
 _ticks = itertools.count(1)
 
 
@@ -82,21 +84,30 @@ class Gradients:
         if self._in_pass and self._expecting == "any" and not self._reported_twice:
             outbox.post(ReadyTwice((self.latest[1],), self.backward_site, taken_for_unused=True))
 
-    def non_finite(self, *, applied: bool) -> NonFinite | None:
+    def non_finite(self, *, applied: bool) -> Reading[NonFinite | None]:
         """This rank's own gradients since the last step that were not finite before they were reduced."""
-        names = tuple(dict.fromkeys(name for name, total in self._sums if not total.isfinite()))
-        if not names:
-            return None
+        if not self._sums:
+            return _ALL_FINITE
+        by_device: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
+        for name, total in self._sums:
+            by_device.setdefault(total.device, []).append((name, total))
+        stacks = [
+            ([name for name, _ in sums], torch.stack([total for _, total in sums])) for sums in by_device.values()
+        ]
         fed = [leaf for leaf in digests.leaves(self._inputs) if isinstance(leaf, torch.Tensor)]
-        from_input = any(digests.is_plain(tensor) and tensor.isnan().any() for tensor in fed)
-        source: Literal["input", "gradient"] = "input" if from_input else "gradient"
-        return NonFinite(self._model, self.step, names, self.backward_site, source, applied)
+        nans = [tensor.isnan().any() for tensor in fed if digests.is_plain(tensor) and tensor.is_floating_point()]
+        step, site = self.step, self.backward_site
 
-    def all_finite(self) -> bool:
-        totals = [total for _, total in self._sums]
-        if len({total.device for total in totals}) != 1:
-            return all(math.isfinite(total.item()) for total in totals)
-        return bool(torch.stack(totals).isfinite().all())
+        def read() -> NonFinite | None:
+            totals = (pair for names, stack in stacks for pair in zip(names, stack.tolist(), strict=True))
+            names = tuple(dict.fromkeys(name for name, total in totals if not math.isfinite(total)))
+            return (
+                NonFinite(self._model, step, names, site, "input" if any(nans) else "gradient", applied)
+                if names
+                else None
+            )
+
+        return Reading((stack for _, stack in stacks), read)
 
     def _hook(self, name: str) -> Callable[..., Any]:
         def on_gradient(gradients: tuple[torch.Tensor | None, ...]) -> None:
@@ -117,6 +128,8 @@ class Gradients:
             self._reported_unused = False  # a second backward pass reached the rest
             outbox.post(Unused(self._model, self.step, (), 0))
         if gradient is not None and len(self._sums) < _MAX_SUMS and not (dtype := gradient.dtype).is_complex:
+            if not backlog.may_compute_on(gradient):
+                return
             values = torch_distributed.sparse_values(gradient) if gradient.is_sparse else gradient
             values = values.detach() if values.requires_grad else values
             total = values.sum(dtype=torch.float32) if dtype.itemsize < 4 else values.sum()

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.data import Epoch
 from ddp_notebook._internals import torch_distributed
-from ddp_notebook._probes import digests, seams, shards
+from ddp_notebook._probes import backlog, digests, seams, shards
+from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.base import Probe, Watch
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
@@ -38,9 +39,9 @@ class _Pass:
         self.sites, self.dataset = (*makers, self.site), _serial(loader.dataset)
         self.ordered: collections.deque[list[int]] = collections.deque(maxlen=_MAX_INDICES)
         self.indices: list[int] = []
-        self.batches: list[int] = []
-        self.fed: list[int] = []
-        self.rows: list[list[float]] | None = [] if self.plan.share else None
+        self.batches: list[Reading[int]] = []
+        self.fed: list[Reading[int]] = []
+        self.rows: list[Reading[list[list[float]]]] = []  # for each batch
         self.model: Meeting | None = None
         self.fetched = self.trained = 0
         self.is_exhausted = False
@@ -55,27 +56,26 @@ class _Pass:
             self.batches.append(digests.of_batch(batch))
         if self.ordered and len(self.indices) < _MAX_INDICES:
             indices = self.ordered.popleft()
-            if self.rows is not None and indices:
-                sums = digests.of_rows(batch, len(indices))
-                self.rows = self.rows if self.indices else [[] for _ in sums]
-                for column, more in zip(self.rows, sums, strict=False):
-                    column += more
+            if self.plan.share and indices:
+                self.rows.append(digests.of_rows(batch, len(indices)))
             self.indices += indices
 
-    def event(self) -> Epoch | None:
-        """None unless the pass trained a model: one batch that was only looked at, or validation, does not."""
-        if self.model is None or self.trained < (1 if self.is_exhausted and self.fetched == 1 else 2):
-            return None
-        columns = [tuple(column) for column in self.rows or () if len(column) == len(self.indices)]
+    def has_trained(self) -> bool:
+        """One batch that was only looked at, or validation, does not count."""
+        return self.trained >= (1 if self.is_exhausted and self.fetched == 1 else 2)
+
+    def event(self, model: Meeting) -> Epoch:
+        by_column = zip(*(sums.value for sums in self.rows), strict=False)
+        columns = [tuple(itertools.chain.from_iterable(column)) for column in by_column]
         return Epoch(
-            self.model,
+            model,
             self.site,
             self.sites,
             self.plan.sampler,
             self.dataset,
             tuple(self.indices),
-            tuple(self.batches),
-            tuple(self.fed),
+            tuple(digest.value for digest in self.batches),
+            tuple(digest.value for digest in self.fed),
             self.plan.shuffled,
             self.plan.settings,
             self.plan.share,
@@ -152,9 +152,11 @@ class Loaders(Probe):
     def _close(self, passing: _Pass) -> None:
         if passing in self._open:
             self._open.remove(passing)
-            if (event := passing.event()) and self._reported[event.loader, event.model] < _MAX_PASSES:
-                self._reported[event.loader, event.model] += 1
-                outbox.post(event)
+            model = passing.model
+            if model and passing.has_trained() and self._reported[passing.site, model] < _MAX_PASSES:
+                self._reported[passing.site, model] += 1
+                readings: list[Reading[Any]] = [*passing.batches, *passing.fed, *passing.rows]
+                backlog.after(readings, PROBE, lambda: outbox.post(passing.event(model)))
 
     def _on_init(self, original: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
         original(made, *args, **kwargs)

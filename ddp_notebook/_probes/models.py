@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._diagnose.faults.model_mismatch import Slot, Wrapped
 from ddp_notebook._internals import torch_distributed
-from ddp_notebook._probes import channels, digests, seams, signatures
+from ddp_notebook._probes import backlog, channels, digests, seams, signatures
 from ddp_notebook._probes.base import Probe, Watch
 from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._probes.loaders import Loaders
@@ -71,13 +71,14 @@ class Models(Probe):
             model.gradients.settle()
 
     def finish(self, *, failed: bool) -> None:
+        backlog.clear()
         if failed and self._by_wrapper:
             self._latest().gradients.blame_latest()
         for wrapper, model in list(self._by_wrapper.items()):
             if not failed:
                 model.gradients.settle()
                 self._release(wrapper)
-            elif event := model.gradients.non_finite(applied=False):
+            elif event := model.gradients.non_finite(applied=False).value:
                 outbox.post(event)
 
     def _on_init(self, original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:

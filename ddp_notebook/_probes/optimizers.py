@@ -111,5 +111,5 @@ def _streams(optimizer: torch.optim.Optimizer, models: list[Model]) -> tuple[lis
         return streams, False
     # A module of its own with an optimizer of its own may be meant to differ. It is only compared
     # between ranks on which it starts out the same, which the stream's name sees to.
-    start, _ = digests.Parameters(list(named.values())).take(whole=True)
+    start = digests.Parameters(list(named.values())).take(whole=True).value
     return [(models[-1], models[-1].replica.stream(f"loose {sum(start)}", named))], True

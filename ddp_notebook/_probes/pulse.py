@@ -7,6 +7,7 @@ from ddp_notebook._code import frames
 from ddp_notebook._probes import Probes
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._protocol import outbox
+from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._protocol.events import Beat
 from ddp_notebook._stacks import threads
 
@@ -17,16 +18,21 @@ class Pulse:
     def __init__(self) -> None:
         self.probes: Probes | None = None
         self._process = psutil.Process()
+        self._instruction: list[tuple[int, int]] = []
+        self._held = 0
 
     def beat(self) -> None:
-        waits = self.probes.waits if self.probes else None
         with frames.reading_other_threads():
-            stack = list(frames.outward(frames.main_frame()))
-            blocked = waits.blocked(stack[0]) if waits and stack else None
-            threaded = bool(waits and blocked and waits.other_threads_may_call())
-            places = frames.users_places(stack)
-            del stack  # a frame that is held keeps its variables alive after it returns
+            places, blocked, threaded = self._look()
         gpu_memory = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
         memory = self._process.memory_info().rss
         batches = self.probes.probe(Loaders).batches if self.probes else 0
-        outbox.send(Beat(threads.site_of(places), memory, gpu_memory, blocked, threaded, batches))
+        outbox.send(Beat(threads.site_of(places), memory, gpu_memory, blocked, threaded, batches, self._held))
+
+    def _look(self) -> tuple[tuple[frames.Place, ...], Meeting | None, bool]:
+        """It keeps no frame, which would keep its variables alive after it returns."""
+        waits, stack, top = self.probes.waits if self.probes else None, frames.main_stack(), frames.main_frame()
+        blocked = waits.blocked(top) if waits and top else None
+        before, self._instruction = self._instruction, [(id(frame), frame.f_lasti) for frame in stack[:1]]
+        self._held = self._held + 1 if before == self._instruction else 0
+        return frames.users_places(stack), blocked, bool(waits and blocked and waits.other_threads_may_call())

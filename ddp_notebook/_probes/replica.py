@@ -1,5 +1,6 @@
 """Reports digests of one DDP model's weights, so that the kernel can compare them between ranks."""
 
+import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -8,12 +9,14 @@ import torch
 
 from ddp_notebook._diagnose.faults.divergence import Tracked, Weights
 from ddp_notebook._diagnose.faults.non_finite import NonFinite
-from ddp_notebook._probes import digests
+from ddp_notebook._probes import backlog, digests
+from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._stacks import threads
 
+PROBE = "replica"
 _SETTINGS = ("lr", "momentum", "weight_decay", "betas", "eps")
 _MAX_GROUPS = 16
 _CLOSELY_WATCHED = 16  # steps
@@ -27,7 +30,7 @@ class Stream:
         self.digests = digests.Parameters(self.tensors)
         self.key = f"{kind} {zlib.crc32(ascii(self.names).encode())}"
         self.count = 0
-        self.broken_at_first = {at for at, tensor in enumerate(self.tensors) if not tensor.data.sum().isfinite()}
+        self.broken_at_first = self.digests.non_finite(whole=True)
         outbox.post(Tracked(model, self.key, self.names, outside))
 
 
@@ -37,7 +40,7 @@ class Replica:
         self._forwards = Stream(model, "forward", held, ())
         self._streams: dict[str, Stream] = {}
         self._local_steps = 0
-        self._previous, _ = self._forwards.digests.take(whole=False)
+        self._previous = self._forwards.digests.take(whole=False)
         self._is_broken = self._has_optimizer = False
         self.compares = True
 
@@ -60,9 +63,11 @@ class Replica:
             if is_routine and progress.bit_count() > 1:
                 return
             taken = self._report(self._forwards, "forward", None)
-            if not self._has_optimizer and taken != self._previous:  # the user updates the weights by hand
-                self._previous = taken
-                gradients.on_step()
+            if taken and not self._has_optimizer:  # the user may update the weights by hand
+                is_assumed = taken.is_pending and progress > _CLOSELY_WATCHED
+                if is_assumed or taken.value != self._previous.value:
+                    self._previous = taken
+                    gradients.on_step()
 
     def on_step(self, stream: Stream, optimizer: torch.optim.Optimizer) -> None:
         self._has_optimizer = True
@@ -72,51 +77,66 @@ class Replica:
 
     def finish(self) -> None:
         for stream in (self._forwards, *self._streams.values()) if self.compares else ():
-            taken, _ = stream.digests.take(whole=True)
-            outbox.post(Weights(self._model, stream.key, 0, self._gradients.step, "end", taken, whole=True))
+            self._report_the_end(stream)
 
-    def _report(self, stream: Stream, moment: Literal["forward", "step"], optimizer: Any) -> tuple[int, ...]:
-        if self._is_broken:
-            return ()
-        gradients = self._gradients
+    def _report_the_end(self, stream: Stream) -> None:
+        taken, step = stream.digests.take(whole=True), self._gradients.step
+        backlog.after(
+            [taken],
+            PROBE,
+            lambda: outbox.post(Weights(self._model, stream.key, 0, step, "end", taken.value, whole=True)),
+        )
+
+    def _report(
+        self, stream: Stream, moment: Literal["forward", "step"], optimizer: Any
+    ) -> Reading[tuple[int, ...]] | None:
+        if self._is_broken or not all(map(backlog.may_compute_on, stream.tensors[:1])):
+            return None
+        gradients, compares = self._gradients, self.compares
         # Samples miss a drift in a few rows, so all is read after steps 1, 2, 4, 8 and so on.
         whole = stream.digests.is_small or (moment == "step" and stream.count.bit_count() == 1)
-        taken, broken = stream.digests.take(whole=whole)
-        self._check_finite(stream, broken)
-        if self.compares and not self._is_broken:
-            outbox.post(
-                Weights(
-                    self._model,
-                    stream.key,
-                    stream.count,
-                    step=gradients.step,
-                    moment=moment,
-                    digests=taken,
-                    whole=whole,
-                    site=threads.site(),
-                    settings=_settings(optimizer) if optimizer else (),
-                    unreduced=gradients.unreduced,
-                    backward_site=gradients.backward_site,
-                )
-            )
+        taken, own, settings = (
+            stream.digests.take(whole=whole),
+            gradients.non_finite(applied=True),
+            _settings(optimizer),
+        )
+        broken = stream.digests.non_finite(whole=not own.is_pending and own.value is not None)
+        step, site = gradients.step, threads.site()
+        weights = functools.partial(
+            Weights,
+            self._model,
+            stream.key,
+            stream.count,
+            step=step,
+            moment=moment,
+            whole=whole,
+            site=site,
+            unreduced=gradients.unreduced,
+            backward_site=gradients.backward_site,
+        )
+
+        def tell() -> None:
+            # A bad gradient only counts once it reaches the weights: a scaler or the user may skip the step.
+            names = tuple(stream.names[at] for at in broken.value if at not in stream.broken_at_first.value)
+            if names and not self._is_broken:
+                self._is_broken = True
+                outbox.send(own.value or NonFinite(self._model, step, names, site, "weights"))
+            if compares and not self._is_broken:
+                outbox.post(weights(digests=taken.value, settings=settings.value))
+
+        backlog.after([taken, own, broken, settings], PROBE, tell)
         return taken
 
-    def _check_finite(self, stream: Stream, broken: list[int]) -> None:
-        """A bad gradient only counts once it reaches the weights: a scaler or the user may skip the step."""
-        gradients = self._gradients
-        if not gradients.all_finite():
-            broken = [at for at, tensor in enumerate(stream.tensors) if not tensor.data.isfinite().all()]
-        if names := tuple(stream.names[at] for at in broken if at not in stream.broken_at_first):
-            self._is_broken = True
-            own = gradients.non_finite(applied=True)
-            outbox.send(own or NonFinite(self._model, gradients.step, names, threads.site(), "weights"))
+
+def _settings(optimizer: torch.optim.Optimizer | None) -> Reading[tuple[tuple[str, str], ...]]:
+    groups = optimizer.param_groups[:_MAX_GROUPS] if optimizer else [{}]
+    now = {name: [_copy(group.get(name)) for group in groups] for name in _SETTINGS if name in groups[0]}
+    tensors = (value for values in now.values() for value in values if isinstance(value, torch.Tensor))
+    return Reading(tensors, lambda: tuple((name, ", ".join(map(_text, values))) for name, values in now.items()))
 
 
-def _settings(optimizer: torch.optim.Optimizer) -> tuple[tuple[str, str], ...]:
-    groups = optimizer.param_groups[:_MAX_GROUPS]
-    return tuple(
-        (name, ", ".join(_text(group.get(name)) for group in groups)) for name in _SETTINGS if name in groups[0]
-    )
+def _copy(value: object) -> object:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 def _text(value: object) -> str:

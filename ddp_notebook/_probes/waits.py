@@ -1,6 +1,8 @@
 """Knows when the main thread cannot go on until a collective completes. Entering one is not enough: it may be async."""
 
+import collections
 import contextlib
+import sys
 import threading
 import time
 import weakref
@@ -12,11 +14,13 @@ import torch.distributed as dist
 
 from ddp_notebook._code import frames, sources
 from ddp_notebook._internals import torch_distributed
-from ddp_notebook._probes import seams
+from ddp_notebook._probes import routes, seams
 from ddp_notebook._probes.clock import Clock
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
-from ddp_notebook._protocol.events import GaveUp
+from ddp_notebook._protocol.events import Awaited, GaveUp
+
+_MAX_IN_FLIGHT = 64
 
 
 class Waits:
@@ -27,7 +31,10 @@ class Waits:
         self._latest: dict[int, Meeting] = {}  # by thread, until the Work that it made is returned
         self._works: weakref.WeakKeyDictionary[object, Meeting] = weakref.WeakKeyDictionary()
         self._waiting: Meeting | None = None
-        self._native: tuple[Meeting, int, int] | None = None  # with the frame and instruction that called into C++
+        self._native: tuple[Meeting, int, int, int] | None = (
+            None  # with the thread, frame and instruction that called C++
+        )
+        self._holding: collections.deque[Meeting] = collections.deque(maxlen=_MAX_IN_FLIGHT)
         self._reducing: Meeting | None = None
         self._finalizing = False
 
@@ -37,22 +44,24 @@ class Waits:
             if hasattr(dist.ProcessGroup, name):
                 seams.wrap((dist.ProcessGroup, name), self._on_method)
 
-    def entered(self, meeting: Meeting, caller: FrameType) -> None:
+    def entered(self, meeting: Meeting, caller: FrameType, *, holds_the_gpu: bool = False) -> None:
         """`caller` is the innermost frame that is not ours."""
         thread = threading.get_ident()
         self._callers.add(thread)
         self._latest[thread] = meeting
+        if holds_the_gpu:
+            self._holding.append(meeting)
         if torch_distributed.in_backward() and torch_distributed.runs_the_engine(caller):
             # DDP queues its wait after its last bucket's all-reduce, so this callback runs just before it.
             self._reducing, self._finalizing = meeting, False
             torch_distributed.after_backward(self._before_finalize)
-        elif thread == self._main:
-            self._native, self._finalizing = (meeting, id(caller), caller.f_lasti), False
+        elif self._acts_for_main():
+            self._native, self._finalizing = (meeting, thread, id(caller), caller.f_lasti), False
 
     @contextlib.contextmanager
     def blocking_on(self, meeting: Meeting | None, *, gives_up: bool = False) -> Iterator[None]:
         """A wait that `gives_up` ends by itself, so it proves nothing."""
-        if threading.get_ident() != self._main:
+        if not self._acts_for_main():
             yield
             return
         start, self._waiting = time.perf_counter(), None if gives_up else meeting
@@ -72,8 +81,10 @@ class Waits:
             return waiting
         if self._finalizing and torch_distributed.runs_the_engine(top):
             return self._reducing
-        native = self._native
-        return native[0] if native and native[1:] == (id(top), top.f_lasti) else None
+        if not (native := self._native):
+            return None
+        caller = top if native[1] == self._main else frames.of_other_threads().get(native[1])
+        return native[0] if caller and native[2:] == (id(caller), caller.f_lasti) else None
 
     def other_threads_may_call(self) -> bool:
         tops = frames.of_other_threads()
@@ -92,17 +103,31 @@ class Waits:
         meeting = self._latest.pop(thread, None)
         if meeting and work is not None:
             self._works[work] = meeting
-        if thread == self._main:
+        if self._acts_for_main():
             self._native = None
         return work
 
     def _on_wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.blocking_on(self._works.get(work), gives_up=any((*args, *kwargs.values()))):
+        meeting, gives_up = self._works.get(work), any((*args, *kwargs.values()))
+        if not gives_up:
+            self._make_the_gpu_wait(meeting)
+        with self.blocking_on(meeting, gives_up=gives_up):
             return original(work, *args, **kwargs)
+
+    def _make_the_gpu_wait(self, meeting: Meeting | None) -> None:
+        if meeting and meeting in self._holding and routes.on_default_stream():
+            outbox.post(Awaited(meeting))
+
+    def _acts_for_main(self) -> bool:
+        """For a GPU, autograd runs in a thread of its own while the main one waits."""
+        return threading.get_ident() == self._main or (
+            torch_distributed.in_backward() and frames.is_native(sys._getframe())
+        )
 
     def _before_finalize(self) -> None:
         if not self._finalizing:
             self._finalizing, start = True, time.perf_counter()
+            self._make_the_gpu_wait(self._reducing)
 
             def after_finalize() -> None:
                 self._finalizing = False

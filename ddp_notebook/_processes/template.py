@@ -85,6 +85,10 @@ def _preload(names: list[str]) -> None:
     if not missing:
         return
     gc.disable()
+    while name := _first_to_start_cuda(missing):
+        print(f"{name} was not preloaded, since importing it starts CUDA.", file=sys.stderr)
+        _unimportable.add(name)
+        missing.remove(name)
     for name in missing:
         try:
             importlib.import_module(name)
@@ -95,6 +99,25 @@ def _preload(names: list[str]) -> None:
     importlib.invalidate_caches()  # so that ranks find modules that are written later
     gc.freeze()  # so that a rank's collector does not copy the pages that it shares with us
     gc.enable()
+
+
+def _first_to_start_cuda(names: list[str]) -> str:
+    """Found in a fork, since it cannot be taken back. bitsandbytes does so, and peft imports it."""
+    if not names or "torch" not in sys.modules or not sys.modules["torch"].cuda.device_count():
+        return ""
+    from ddp_notebook._internals import torch_cuda  # it imports torch
+
+    if (pid := os.fork()) == 0:
+        for position, name in enumerate(names):
+            with contextlib.suppress(BaseException):
+                importlib.import_module(name)
+            if (child := os.fork()) == 0:
+                os._exit(torch_cuda.is_spoiled_by_fork())
+            if os.waitpid(child, 0)[1]:
+                os._exit(min(position + 1, 255))
+        os._exit(0)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return names[code - 1] if code > 0 else ""
 
 
 def _supervise(link: int, payload: int, listening: int | None = None) -> NoReturn:

@@ -85,6 +85,7 @@ class Beat(Event, tag="Beat", is_frequent=True):
     blocked: Meeting | None = None  # what the main thread cannot get past until its peers join in
     threaded: bool = False  # another thread might yet make a collective
     batches: int = 0  # that DataLoaders have given so far
+    held: int = 0  # earlier beats in a row that found the main thread at this very instruction
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,18 @@ class WantsRanks(Event, tag="WantsRanks"):
 
 
 @dataclass(frozen=True)
+class WantsGpus(Event, tag="WantsGpus"):
+    """The code cannot go on without CUDA, and the trial may start again with pretend GPUs."""
+
+
+@dataclass(frozen=True)
+class LookedForGpus(Event, tag="LookedForGpus"):
+    """The user's code asked whether there is a GPU, and was told that there is none."""
+
+    frames: tuple[Location, ...]
+
+
+@dataclass(frozen=True)
 class Sealed(Event, tag="Sealed"):
     """Ends both of a recorded rank's files of events, with the sizes that they had before it."""
 
@@ -217,6 +230,24 @@ class Called(Event, tag="Called", is_frequent=True):
     statements: int = 0  # a digest of the statements that led to the call, however they are laid out
     round: int = 0  # for a call in a loop over names; it changes with each backward pass or optimizer step
     is_bounded: bool = False  # it gives up soon by itself, and the code may expect that
+    device: Literal["", "cpu", "cuda"] = ""  # of its tensors, where that is known and picks the backend
+    is_queued: bool = False  # NCCL runs it in its turn on the GPU, and the caller goes on
+
+
+@dataclass(frozen=True)
+class Awaited(Event, tag="Awaited", is_frequent=True):
+    """Nothing that the rank queues on its GPU from now on starts until this collective has completed."""
+
+    meeting: Meeting
+
+
+@dataclass(frozen=True)
+class Destroying(Event, tag="Destroying"):
+    """The rank has entered `destroy_process_group`, in which NCCL waits for its peers."""
+
+    channel: Channel  # the default group's stands for every group
+    site: int
+    handling: Failure | None = None
 
 
 @dataclass(frozen=True)

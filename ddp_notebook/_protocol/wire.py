@@ -12,6 +12,8 @@ from ddp_notebook import _json
 from ddp_notebook._protocol.state import Settings, Start
 
 T = TypeVar("T")
+# "on demand" is none, unless the code turns out to need some. "shared" are pretend ones with real ones behind them.
+Gpus = Literal["none", "on demand", "pretend", "shared", "real"]
 _HEAD = struct.Struct("!BiQ")
 CHUNK = 1 << 20
 SECONDS_OF_SILENCE = 8.0  # after which the kernel and a node, which ping each other, give each other up
@@ -42,7 +44,7 @@ class Launch:
 
     strategy: Literal["ddp", "dp", "single"]
     nprocs: int  # ranks on this node, or replicas
-    device: str
+    gpus: Gpus
     backend: str
     watch: bool
     profile: bool

@@ -24,7 +24,7 @@ from ddp_notebook._probes.counting import Counter
 from ddp_notebook._probes.profiling import Profiler
 from ddp_notebook._protocol import outbox, wire
 from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, Returned, Started, Sufficed, to_line
-from ddp_notebook._rank import debugger, process, running, spawning, values
+from ddp_notebook._rank import debugger, gpus, process, running, spawning, values
 from ddp_notebook._rank.group import DefaultGroup
 from ddp_notebook._stacks import dumps, failures, reporting, threads
 
@@ -46,6 +46,7 @@ class RankProcess:
         self._launch, self._pipes, self._scratch = launch, pipes, scratch
         self._pulse = pulse.Pulse()
         self._group: DefaultGroup | None = None
+        self._gpus = gpus.Gpus()
         self._profiler: Profiler | None = None
         self._phase: Phase = "run"
         self._interruptible = True
@@ -74,11 +75,13 @@ class RankProcess:
 
     def _run(self, payload: int) -> None:
         launch = self._launch
-        device = process.prepare(launch, self._scratch)
+        process.prepare(launch, self._scratch)
+        self._gpus = gpus.provide(launch)
+        device = self._gpus.device
         tensors.receive_on(device)
         debugger.install()
         reporting.watch_threads()
-        self._group = group = DefaultGroup(launch.backend)
+        self._group = group = DefaultGroup(launch.backend, self._gpus.leave_the_choice)
         if launch.watch and launch.strategy == "ddp":
             self._pulse.probes = Probes()
         self._count_steps()
@@ -94,7 +97,7 @@ class RankProcess:
         self._pulse.beat()
         outbox.send(Started(str(device)))
         if launch.profile:
-            self._profiler = Profiler(device, self._scratch)
+            self._profiler = Profiler(self._gpus.real, self._scratch)
         call = unpacked.content
         if isinstance(script := call.target, targets.Script):
             spawns = spawning.Spawns(launch, group, self._scratch, self._meeting, lambda e: self._leave(self._fail(e)))
@@ -102,7 +105,8 @@ class RankProcess:
         value = running.run(call, unpacked.framework_objects, launch, device, self._counter)
         self._finish_watching(failed=False)
         try:
-            data = inbound.pack(value, unpacked.classes)
+            with self._gpus.as_they_are():
+                data = inbound.pack(value, unpacked.classes)
         except Exception as error:  # the user's reducers ran
             values.explain(value, error)
         else:
@@ -135,6 +139,8 @@ class RankProcess:
     def _finish_watching(self, *, failed: bool) -> None:
         if self._children:
             self._children.report(self._counter.count)
+        if not failed and not self._counter.has_ended:
+            self._gpus.finish()
         if self._pulse.probes and not self._counter.has_ended:
             self._pulse.probes.finish(failed=failed)
         if self._profiler:
@@ -150,7 +156,10 @@ class RankProcess:
             return 0
         first, later = failures.unwind(error)
         if isinstance(first, SystemExit) and not self._stopping and not reporting.exit_code(first):
-            self._finish_watching(failed=False)
+            try:
+                self._finish_watching(failed=False)
+            except RuntimeError as late:  # of work that was still queued on a GPU
+                return self._fail(late.with_traceback(first.__traceback__))
             reporting.report_cleanup(later)
             outbox.send(Returned("None"))
             return 0
@@ -159,9 +168,12 @@ class RankProcess:
             outbox.send(Interrupted())
             if self._stopping and not isinstance(first, KeyboardInterrupt):
                 later = [first, *later]
+            if self._launch.backend == "nccl":  # whose groups are aborted by a stop
+                later = [each for each in later if not failures.is_from_torch_distributed(each)]
             reporting.report_cleanup(later)
             self._finish_watching(failed=True)
             return _STOPPED
+        self._gpus.on_failure(first)
         inspecting = self._launch.pdb and not isinstance(first, SystemExit) and not failures.is_disconnection(first)
         if inspecting:
             outbox.send(Debugging(True))  # before the exception, or the kernel would begin to stop the trial
@@ -181,6 +193,7 @@ class RankProcess:
                 self._wait_for_threads()
             reporting.watch_exit_handlers()
             interpreter.run_exit_handlers()
+            self._gpus.leave()
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     stream.flush()

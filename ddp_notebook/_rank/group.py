@@ -8,7 +8,6 @@ import os
 import socket
 import stat
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -18,10 +17,12 @@ from ddp_notebook._probes import seams
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.wire import backends
 
+_HONOURED_ON_GPUS = ("backend", "timeout", "device_id", "pg_options")
+
 
 class DefaultGroup:
-    def __init__(self, backend: str) -> None:
-        self._backend = backend
+    def __init__(self, backend: str, on_claim: Callable[[], None]) -> None:
+        self._backend, self._on_claim = backend, on_claim
         # Read now: tutorials overwrite these with a fixed port, which another notebook may hold.
         self._address, self._port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -71,9 +72,12 @@ class DefaultGroup:
                     f"init_process_group was given {name}={asked[name]}, but in this trial it is {actual}. "
                     f"Pass the function's own `{name}` argument, or change nprocs."
                 )
-        if self._backend not in str(asked.get("backend") or self._backend).lower():
+        self._on_claim()
+        on_gpus = self._backend == "nccl"
+        if not on_gpus and self._backend not in str(asked.get("backend") or self._backend).lower():
             outbox.note(f"init_process_group asked for {asked['backend']}; this trial uses {self._backend}.")
-        options = {name: asked[name] for name in ("timeout",) if asked.get(name) is not None}
+        names = _HONOURED_ON_GPUS if on_gpus else ("timeout",)
+        options = {name: asked[name] for name in names if asked.get(name) is not None}
         if self._unclaimed and dist.is_initialized():
             if options:
                 dist.destroy_process_group()
@@ -83,9 +87,10 @@ class DefaultGroup:
         self._unclaimed = False
         return None
 
-    def _connect(self, options: dict[str, timedelta]) -> None:
+    def _connect(self, options: dict[str, Any]) -> None:
         store = dist.PrefixStore(str(next(self._generations)), self.store)
-        self._initialise(backends(self._backend), store=store, rank=self.rank, world_size=self.size, **options)  # type: ignore[arg-type]
+        options = {"backend": backends(self._backend)} | options
+        self._initialise(store=store, rank=self.rank, world_size=self.size, **options)
 
     def _client(self) -> dist.Store:
         with self._noting_sockets():

@@ -27,9 +27,7 @@ from ddp_notebook._protocol.wire import Launch
 from ddp_notebook._rank.group import DefaultGroup
 
 
-def prepare(launch: Launch, scratch: str) -> torch.device:
-    """Returns this rank's device."""
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+def prepare(launch: Launch, scratch: str) -> None:
     sys.argv = [""]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     multiprocessing.set_start_method(None, force=True)
@@ -44,13 +42,6 @@ def prepare(launch: Launch, scratch: str) -> torch.device:
     seeds.apply(launch.start, int(os.environ.get("RANK", 0)))
     _protect_the_users_work(launch, scratch)
     _share_cores(launch.nprocs if launch.strategy == "ddp" else 1)
-    if launch.device == "cpu":
-        # Frameworks that choose for themselves must not take a GPU, nor conclude that they are alone.
-        os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
-        return torch.device("cpu")
-    device = torch.device("cuda", local_rank % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@
 
 import contextlib
 import faulthandler
+import itertools
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,6 +12,7 @@ import sys
 import threading
 import time
 import types
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,16 +31,37 @@ DEFAULT_PARENT = "ddp_notebook_records"
 def default_folder() -> Path:
     """Every rank of a job arrives at the same one by itself."""
     variables = os.environ
-    if "SLURM_JOB_ID" in variables:
-        job = f"slurm-{variables['SLURM_JOB_ID']}.{variables.get('SLURM_STEP_ID', 0)}"
-    elif variables.get("TORCHELASTIC_RUN_ID", "none") != "none":
-        job = variables["TORCHELASTIC_RUN_ID"].replace(os.sep, "-")
-    elif variables.get("WORLD_SIZE") == variables.get("LOCAL_WORLD_SIZE"):
-        job = f"job-{os.getppid()}"
-    else:
-        job = f"port-{variables.get('MASTER_PORT', 0)}"
     restarts = variables.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return Path(DEFAULT_PARENT, job if restarts == "0" else f"{job}-restart-{restarts}")
+    ending = "" if restarts == "0" else f"-restart-{restarts}"
+    if "SLURM_JOB_ID" not in variables:
+        return Path(DEFAULT_PARENT, _launch_name() + ending)
+    step = f"slurm-{variables['SLURM_JOB_ID']}.{variables.get('SLURM_STEP_ID', 0)}{ending}"
+    if "TORCHELASTIC_RUN_ID" not in variables:
+        return Path(DEFAULT_PARENT, step)
+    # One step can hold several launches, together or in turn.
+    folders = (Path(DEFAULT_PARENT, step + f"-launch-{number}" * (number > 1)) for number in itertools.count(1))
+    return next(filter(_claim, folders))
+
+
+def _launch_name() -> str:
+    variables = os.environ
+    if variables.get("TORCHELASTIC_RUN_ID", "none") != "none":
+        return variables["TORCHELASTIC_RUN_ID"].replace(os.sep, "-")
+    if variables.get("WORLD_SIZE") == variables.get("LOCAL_WORLD_SIZE"):
+        return f"job-{os.getppid()}"
+    return f"port-{variables.get('MASTER_PORT', 0)}"
+
+
+def _claim(folder: Path) -> bool:
+    """Whether the folder is this launch's. Of launches that reach it at once, one rename wins."""
+    mark = f".{_launch_name()}-on-{os.environ.get('MASTER_PORT')}-of-{os.environ.get('WORLD_SIZE')}"
+    (draft := folder.with_name(f".{uuid.uuid4().hex}")).mkdir(parents=True)
+    (draft / mark).touch()
+    try:
+        draft.rename(folder)
+    except OSError:
+        shutil.rmtree(draft)
+    return (folder / mark).exists() and not tape.Files(folder, int(os.environ["RANK"])).header.exists()
 
 
 def record(script: Script, argv: Sequence[str], folder: Path) -> None:

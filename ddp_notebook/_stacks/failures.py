@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from ddp_notebook._code import frames, syntax
+from ddp_notebook._code.frames import is_plumbing
 from ddp_notebook._findings import exception_name
 from ddp_notebook._protocol.events import Failure
 from ddp_notebook._stacks import threads
@@ -51,6 +52,11 @@ def is_disconnection(error: BaseException | None) -> bool:
         ):
             return True
     return False
+
+
+def is_from_torch_distributed(error: BaseException) -> bool:
+    files = [frame.f_code.co_filename for frame, _ in _walk(error) if not is_plumbing(frame.f_code.co_filename)]
+    return type(error).__name__ == "DistBackendError" or any("torch/distributed/" in file for file in files[-1:])
 
 
 def unwind(error: BaseException) -> tuple[BaseException, list[BaseException]]:

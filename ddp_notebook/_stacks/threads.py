@@ -12,6 +12,7 @@ from ddp_notebook._code.frames import (
     current_stack,
     is_plumbing,
     is_users,
+    main_stack,
     of_other_threads,
     outward,
     place,
@@ -61,12 +62,9 @@ def stacks_at(error: BaseException) -> Stacks:
 @reading_other_threads()
 def stacks() -> Stacks:
     tops = of_other_threads()
-    threads = [
-        thread(
-            "main" if running is threading.main_thread() else running.name,
-            reversed([place(frame) for frame in outward(tops.get(running.ident or 0))]),
-        )
-        for running in threading.enumerate()
-        if running.name != SIDE_THREAD
-    ]
+    others = (
+        each for each in threading.enumerate() if each is not threading.main_thread() and each.name != SIDE_THREAD
+    )
+    named = [("main", main_stack()), *((each.name, list(outward(tops.get(each.ident or 0)))) for each in others)]
+    threads = [thread(name, map(place, reversed(stack))) for name, stack in named]
     return Stacks(tuple(threads))

@@ -107,7 +107,7 @@ def _launch(job: Job, placed: Placement) -> Launch:
     return Launch(
         options.strategy,
         placed.nprocs,
-        placed.device,
+        placed.gpus,
         placed.backend,
         watch=bool(options.watch),
         profile=bool(options.profile),

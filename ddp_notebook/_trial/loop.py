@@ -69,7 +69,7 @@ class Loop:
             self._pump()
             if self._wants_stop or self._interrupts.count or any(record.interrupted for record in records):
                 return "stopped"
-            if self.history.wanted:
+            if self.history.wanted or self.history.wants_gpus:
                 return "failed"
             _diagnose.excuse_the_outlasted(self.history)
             if any(record.debugging for record in records):

@@ -30,6 +30,7 @@ class Options:
     files: str = "auto"
     ignore: Sequence[str] = ()
     is_compared: bool = False  # it is one of `compare`'s runs
+    is_demanded: bool = False  # the code, and not the caller, asked for the pretend GPUs
 
     @property
     def is_quiet(self) -> bool:
@@ -40,7 +41,7 @@ class Options:
         if not hasattr(os, "fork"):
             raise WrongCall("Trials need a system with fork, such as Linux or macOS. On Windows, use WSL.")
         require_choice("strategy", self.strategy, ("ddp", "dp", "single"))
-        require_choice("device", self.device, ("auto", "cpu", "cuda"))
+        require_choice("device", self.device, ("auto", "cpu", "cuda", "pretend"))
         require_choice("files", self.files, ("auto", "keep", "undo"))
         starts.require_seed(self.seed)
         if self.steps is not None and not _is_whole(self.steps, 1, math.inf):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import count
+from ddp_notebook._protocol.wire import Gpus
 from ddp_notebook._trial.options import Options
 
 # A rank's own pages after a DDP step on a tiny model; the rest it shares with the template.
@@ -11,41 +12,77 @@ _RANK_BYTES = 100 * 2**20
 _GIB = 2**30
 
 
+_UNSHOWN = "They cannot show speed, running out of GPU memory, the rounding of CUDA's kernels or NCCL's own failures."
+_CAVEATS = {
+    "pretend": f"The GPUs were pretend: every tensor was on the CPU, and gloo stood in for NCCL. {_UNSHOWN}",
+    "shared": "Each rank's own GPU was pretend: ranks shared the real ones, and gloo stood in for NCCL. That cannot "
+    "show speed, the memory that a rank would have alone, or NCCL's own failures.",
+}
+
+
 @dataclass(frozen=True)
 class Placement:
     nprocs: int  # on each node
-    device: str
+    gpus: Gpus
     backend: str
     reason: str
     is_rehearsed: bool = False
+
+    @property
+    def device(self) -> str:
+        return {"pretend": "pretend", "shared": "cuda", "real": "cuda"}.get(self.gpus, "cpu")
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        return (_CAVEATS[self.gpus],) if self.gpus in _CAVEATS else ()
 
 
 def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
     """`gpus` is the least that any node has."""
     if options.device == "cuda" and not gpus:
         where = "on every node" if options.nodes else "here"
-        raise WrongCall(f'device="cuda" needs a GPU, and torch finds none {where}. Use device="cpu" or "auto".')
+        raise WrongCall(f'device="cuda" needs a GPU, and torch finds none {where}. Use device="auto" or "pretend".')
     nprocs = 1 if options.strategy == "single" else int(options.nprocs or max(gpus, 2))
-    if options.device == "cpu" or not gpus:
-        device, why = "cpu", "as asked" if options.device == "cpu" else "since there is no GPU"
-        where = f"on the CPU, {why}"
-    else:
-        device, where = "cuda", f"on {count(min(gpus, nprocs), 'GPU')}"
+    kind, where = _gpus(options, gpus, nprocs)
     if options.strategy == "single":
-        return Placement(1, device, "gloo", f"one process {where}")
-    replicas = count(nprocs, "replica")
+        return Placement(1, kind, "gloo", f"one process {where}")
     if options.strategy == "dp":
-        if device == "cuda" and gpus >= nprocs:
-            return Placement(nprocs, device, "gloo", f"nn.DataParallel with {replicas} {where}")
-        where = where if device == "cpu" else "on one GPU, since there are too few for the real thing"
-        return Placement(nprocs, device, "gloo", f"a rehearsal of nn.DataParallel with {replicas} {where}", True)
+        return _for_data_parallel(nprocs, kind, gpus, where)
     ranks = count(nprocs, "rank") + (f" on each of {count(len(options.nodes), 'node')}," if options.nodes else "")
-    if device == "cpu":
-        return Placement(nprocs, device, "gloo", f"{ranks} with gloo {where}")
+    if kind == "pretend":
+        return Placement(nprocs, kind, "nccl", f"{ranks} with pretend NCCL {where}")
+    if kind != "real":
+        return Placement(nprocs, kind, "gloo", f"{ranks} with gloo {where}")
     if gpus >= nprocs and nccl:
-        return Placement(nprocs, device, "nccl", f"{ranks} with NCCL, since each has a GPU of its own")
+        return Placement(nprocs, kind, "nccl", f"{ranks} with NCCL, since each has a GPU of its own")
     why = "NCCL refuses ranks that share a GPU" if nccl else "this torch has no NCCL"
-    return Placement(nprocs, device, "gloo", f"{ranks} with gloo {where}, since {why}")
+    return Placement(
+        nprocs, "shared", "nccl", f"{ranks} with pretend NCCL and a pretend GPU each, {where}, since {why}"
+    )
+
+
+def _gpus(options: Options, gpus: int, nprocs: int) -> tuple[Gpus, str]:
+    if options.device == "pretend":
+        why = "since the code needs CUDA and there is no GPU" if options.is_demanded else "as asked"
+        return "pretend", f"on {count(nprocs, 'pretend GPU')}, {why}"
+    if options.device == "cpu":
+        return "none", "on the CPU, as asked"
+    return (
+        ("real", f"on {count(min(gpus, nprocs), 'GPU')}")
+        if gpus
+        else ("on demand", "on the CPU, since there is no GPU")
+    )
+
+
+def _for_data_parallel(nprocs: int, kind: Gpus, gpus: int, where: str) -> Placement:
+    """A rehearsal pretends GPUs of its own."""
+    replicas = f"nn.DataParallel with {count(nprocs, 'replica')}"
+    if kind != "real":
+        return Placement(nprocs, "none", "gloo", f"a rehearsal of {replicas} {where}", True)
+    if gpus >= nprocs:
+        return Placement(nprocs, kind, "gloo", f"{replicas} {where}")
+    reason = f"a rehearsal of {replicas} on one GPU, since there are too few for the real thing"
+    return Placement(nprocs, kind, "gloo", reason, True)
 
 
 def require_memory(processes: int, copied_bytes: int, available: int) -> None:

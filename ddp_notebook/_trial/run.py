@@ -11,7 +11,7 @@ from ddp_notebook import _diagnose
 from ddp_notebook._code import frames, sources
 from ddp_notebook._diagnose import snapshot
 from ddp_notebook._diagnose.faults import stall
-from ddp_notebook._diagnose.state.history import Asked
+from ddp_notebook._diagnose.state.history import Asked, History
 from ddp_notebook._environment.versions import versions
 from ddp_notebook._findings import Finding
 from ddp_notebook._payload import inbound, parcel
@@ -46,17 +46,16 @@ def run(call: Call, options: Options, view: View | None) -> Trial:
         if isinstance(packed, list):
             return _unstarted(blank, "failed", packed)
         with Interrupts() as interrupts:
-
-            def attempt(options: Options) -> tuple[Trial, int | None]:
+            while True:
                 guarded = writes.Writes(options, has_trainer=packed.contents.has_trainer)
-                return _attempt(Job(call, options, packed, start, guarded), blank, view, interrupts)
+                ended = _attempt(Job(call, options, packed, start, guarded), blank, view, interrupts)
+                if isinstance(ended, Trial):
+                    return ended
+                options = ended
 
-            trial, wanted = attempt(options)
-            return attempt(dataclasses.replace(options, nprocs=wanted))[0] if wanted else trial
 
-
-def _attempt(job: Job, blank: Trial, view: View | None, interrupts: Interrupts) -> tuple[Trial, int | None]:
-    """The result, or else the number of ranks with which to start again."""
+def _attempt(job: Job, blank: Trial, view: View | None, interrupts: Interrupts) -> Trial | Options:
+    """The result, or else the options with which to start again."""
     options = job.options
 
     def goes_on() -> bool:
@@ -66,18 +65,26 @@ def _attempt(job: Job, blank: Trial, view: View | None, interrupts: Interrupts) 
         pause = exits.enter_context(contextlib.ExitStack())  # so that it ends after the links do
         launched = launch.on_nodes(job, exits, goes_on) if options.nodes else launch.here(job, exits)
         if isinstance(launched, list):
-            return _unstarted(blank, "failed" if launched else "stopped", launched), None
+            return _unstarted(blank, "failed" if launched else "stopped", launched)
         running = _Running(blank, job, launched, interrupts)
         pause.callback(time.sleep, _SECONDS_FOR_ORPHANS)
         outcome = running.loop.run(options.timeout, lambda output: _show(view, running.recent(), output))
         lost = running.lost()
         if not lost and not any(link.is_open for link in launched.links):
             pause.pop_all()
-        wanted = running.loop.history.wanted
-        if wanted and options.nprocs is None and options.strategy == "ddp" and not options.nodes:
+        if again := _as_the_code_wants(options, running.loop.history):
             job.writes.undo_whatever_was_asked()
-            return blank, wanted.count
-    return job.writes.told_in(running.result(outcome, lost, job.call, job.packed)), None
+            return again
+    return job.writes.told_in(running.result(outcome, lost, job.call, job.packed))
+
+
+def _as_the_code_wants(options: Options, history: History) -> Options | None:
+    """Each of these can happen only once."""
+    if history.wants_gpus and options.device == "auto":
+        return dataclasses.replace(options, device="pretend", is_demanded=True)
+    if history.wanted and options.nprocs is None and options.strategy == "ddp" and not options.nodes:
+        return dataclasses.replace(options, nprocs=history.wanted.count)
+    return None
 
 
 def _unstarted(blank: Trial, outcome: Outcome, findings: list[Finding]) -> Trial:
@@ -110,7 +117,12 @@ class _Running:
         placed, self._links = launched.placement, launched.links
         backend = placed.backend if blank.strategy == "ddp" else ""
         self._blank = dataclasses.replace(
-            blank, placement=placed.reason, device=placed.device, backend=backend, _is_rehearsed=placed.is_rehearsed
+            blank,
+            notes=placed.caveats,
+            placement=placed.reason,
+            device=placed.device,
+            backend=backend,
+            _is_rehearsed=placed.is_rehearsed,
         )
         size = sum(len(link.ranks) for link in self._links)
         self._shown = max(size, placed.nprocs)
@@ -138,7 +150,7 @@ class _Running:
             outcome=outcome,
             ranks=tuple(ranks),
             seconds=loop.seconds(),
-            notes=snapshot.notes(loop.history),
+            notes=(*self._blank.notes, *snapshot.notes(loop.history)),
             steps=min(rank.steps_taken for rank in ranks),
             unwatched=(*self._blank.unwatched, *loop.history.unwatched),
         )

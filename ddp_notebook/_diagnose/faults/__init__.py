@@ -8,6 +8,7 @@ from ddp_notebook._diagnose.faults.divergence import ReplicaDivergence
 from ddp_notebook._diagnose.faults.exceptions import Aftermath, CleanupErrors, Exceptions
 from ddp_notebook._diagnose.faults.mismatch import CollectiveMismatch
 from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
+from ddp_notebook._diagnose.faults.needs_cuda import NeedsRealGpus
 from ddp_notebook._diagnose.faults.non_finite import NonFiniteNumbers
 from ddp_notebook._diagnose.faults.nothing_ran import NothingRan
 from ddp_notebook._diagnose.faults.rank_count import RankCount
@@ -15,9 +16,12 @@ from ddp_notebook._diagnose.faults.reduction import Reduction
 from ddp_notebook._diagnose.faults.reported import FoundByRanks, LostNodes
 from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
 from ddp_notebook._diagnose.faults.stall import Stall
+from ddp_notebook._diagnose.faults.wrong_device import StrayTensors, WrongDevice
 
 FAULTS: tuple[type[Fault], ...] = (
     RankCount,
+    NeedsRealGpus,
+    WrongDevice,
     NonFiniteNumbers,
     ModelMismatch,
     Reduction,
@@ -28,6 +32,7 @@ FAULTS: tuple[type[Fault], ...] = (
     Stall,
     Aftermath,
     NothingRan,
+    StrayTensors,
     SeparateCopies,
     FoundByRanks,
     CrossedCollectives,

@@ -2,7 +2,7 @@
 
 import signal
 
-from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults import stall, wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._findings import Finding, Location, name_ranks
@@ -30,7 +30,7 @@ class Deaths(Fault):
     replays = {"killed": Replay(r"Signal \d+|Fatal Python error|exitcode\s*: -?[1-9]")}
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
-        history, explained = self.history, inquiry.explained
+        history, explained = self.history, inquiry.explained | set(stall.aborted(self.history))
         dead = [rank for rank, record in enumerate(history.ranks) if record.has_died and rank not in explained]
         alike: dict[tuple[int | None, tuple[Location, ...]], list[int]] = {}
         for rank in history.in_order_of_failure(dead):

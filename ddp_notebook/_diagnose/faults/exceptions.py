@@ -5,19 +5,34 @@ import re
 
 from ddp_notebook._diagnose.faults import reduction, wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Role
+from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.events import Failure
+from ddp_notebook._protocol import demands
+from ddp_notebook._protocol.events import Called, Destroying, Failure
 
 _MAX_FINDINGS = 5
 _MAX_AFTERMATH = 300
+_OF_A_FAILURE = ("exception", "killed", "wrong-device", "undecided")
 _INSPECT = "To look around at the moment it is raised, run the trial again with --pdb (pdb=True)."
 _ADVICE = (
     (r"^EOFError", "A rank has no terminal to read input from. Pass the answer in as an argument instead."),
     (r"(cannot|Can't) pickle", "Find the part that cannot be pickled with %ddp_check on the object that is sent."),
-    (r"CUDA out of memory", "Use a smaller batch for each rank. Ranks that share a GPU also share its memory."),
+    (
+        r"CUDA out of memory|CUDA error: out of memory",
+        "If the batch is too large, make it smaller and accumulate gradients, or use autocast or activation "
+        "checkpointing. If the model and its optimizer are, shard them with FSDP: DDP keeps a whole copy on each GPU, "
+        "so more ranks do not help. If it grows with the steps, keep loss.item() and not loss. The notebook's own "
+        "tensors, and ranks that share a GPU, take from the same memory.",
+    ),
+    (
+        r"device-side assert|illegal memory access",
+        "A GPU reports a failed kernel late, so the cause may be before this line. It is most often an index or a "
+        "label out of range. Run the trial with --device pretend, which raises at the line itself.",
+    ),
     (
         r"invalid device ordinal",
-        "Ranks share a GPU here. Use torch.cuda.current_device(), not the rank, as the device.",
+        "Choose the GPU by the local rank, which starts from 0 on each machine. A trial has one GPU for each rank, "
+        "unless the machine has more.",
     ),
     (r"^NameError", "Ranks get the notebook's variables that the code names when the trial starts. Define it first."),
     (r"^ModuleNotFoundError", "Install the module, or put its folder on sys.path, where the ranks run."),
@@ -38,7 +53,10 @@ class Exceptions(Fault):
             and rank not in explained
             and not (has_cause and reduction.is_reducers_error(record.failure))
         }
-        calls = parting.calls if parting else {}
+        calls: dict[int, Called | Destroying] = {}
+        if parting:
+            quits = {rank: each for rank in parting.left if (each := history.ranks[rank].quit(parting.meeting[0]))}
+            calls = {**parting.calls, **quits}
         hidden = {rank: call.handling for rank, call in calls.items() if call.handling and rank not in failures}
         alike: dict[tuple[object, ...], list[int]] = {}
         failures |= hidden
@@ -47,16 +65,10 @@ class Exceptions(Fault):
         findings = []
         for ranks in list(alike.values())[:_MAX_FINDINGS]:
             finding = _finding(failures[ranks[0]], ranks)
+            if lack := _for_want_of_gpus(history, failures[ranks[0]]):
+                finding = dataclasses.replace(finding, fix=lack)
             if ranks[0] in hidden:
-                call = calls[ranks[0]]
-                frames = history.ranks[ranks[0]].at(call.site)
-                finding = dataclasses.replace(
-                    finding,
-                    message=f"{finding.message}\nOn its way out, the rank entered {call.operation}"
-                    f"{wording.at(frames)}, which its peers never match. In a real job that hides the exception for "
-                    "ever.",
-                    fix=f"Mend the exception, and keep collectives out of `finally` and `except` blocks. {_INSPECT}",
-                )
+                finding = _behind(finding, calls[ranks[0]], history.ranks[ranks[0]])
             findings.append(finding)
         return findings
 
@@ -68,7 +80,7 @@ class Aftermath(Fault):
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         history, findings = self.history, inquiry.endings
-        told = {rank for finding in findings if finding.kind in ("exception", "killed") for rank in finding.ranks}
+        told = {rank for finding in findings if finding.kind in _OF_A_FAILURE for rank in finding.ranks}
         rest = {
             rank: record.failure for rank, record in enumerate(history.ranks) if record.failure and rank not in told
         }
@@ -105,6 +117,34 @@ class CleanupErrors(Fault):
             )
             for failure, ranks in list(alike.values())[:_MAX_FINDINGS]
         ]
+
+
+def _behind(finding: Finding, call: Called | Destroying, record: RankHistory) -> Finding:
+    if isinstance(call, Called):
+        entered, why = call.operation, "which its peers never match"
+        fix = "keep collectives out of `finally` and `except` blocks"
+    else:
+        entered, why = "destroy_process_group", "in which NCCL waits for peers that are waiting for this rank"
+        fix = "call destroy_process_group only after the work has ended well, not in `finally`"
+    return dataclasses.replace(
+        finding,
+        message=f"{finding.message}\nOn its way out, the rank entered {entered}{wording.at(record.at(call.site))}, "
+        f"{why}. In a real job that hides the exception for ever.",
+        fix=f"Mend the exception, and {fix}. {_INSPECT}",
+    )
+
+
+def _for_want_of_gpus(history: History, failure: Failure) -> str:
+    """A guard looks for GPUs, and then exits, or raises with words about them."""
+    if history.ranks[0].device not in ("cpu", ""):
+        return ""
+    if demands.wants_gpus(failure.message):
+        return f"The code needs a GPU. {wording.PRETEND}"
+    looked, last = history.looked_for_gpus, failure.frames[-1:]
+    is_guard = failure.type == "SystemExit" or re.search(
+        r"(?i)cuda|gpu", failure.message + "".join(f.source for f in last)
+    )
+    return wording.pretend_after(looked.frames) if looked and is_guard else ""
 
 
 def _is_about(finding: Finding, failure: Failure) -> bool:

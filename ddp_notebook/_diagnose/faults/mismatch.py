@@ -40,12 +40,15 @@ def _explain(history: History, found: Parting) -> Finding:
     if found.how == "left":
         odd = list(found.left)
         some = next(iter(found.calls.values()))
+        quits = {rank: each for rank in odd if (each := history.ranks[rank].quit(found.meeting[0]))}
         headline = (
-            f"{wording.sentence(name_ranks(odd))} finished, while "
+            f"{wording.sentence(name_ranks(odd))} {'went on to destroy the group' if quits else 'finished'}, while "
             f"{wording.subject(list(found.calls), 'still waits', 'still wait')} in {some.operation} "
             f"({_position(found.meeting)})"
         )
         rows |= dict.fromkeys(odd, ("finished", "", "", ""))
+        for rank, each in quits.items():
+            rows[rank] = "destroy_process_group", *wording.line_cells(history.ranks[rank].at(each.site)), ""
     else:
         views = {rank: _view(call, found) for rank, call in found.calls.items()}
         odd = _odd_ranks(found, views)

@@ -35,12 +35,13 @@ class NothingRan(Collecting[Idle]):
         frames = first.frames[::-1] or (() if history.asked.is_script else history.asked.frames[::-1])
         opening = "The Trainer took no optimizer step" if first.cause == "trainer" else "No optimizer step was taken"
         opening += f", of the {asked} that were asked for" if asked and asked > 1 else ""
+        looked = history.looked_for_gpus if first.cause == "exit" else None
         return [
             Finding(
                 "nothing-ran",
                 "error" if asked or first.cause == "trainer" else "warning",
                 f"{opening}. {first.why}" + (f"\nAt {frames[0]}:{wording.quote(frames)}" if frames else ""),
-                first.fix,
+                f"{wording.pretend_after(looked.frames)}\nIf that is not why: {first.fix}" if looked else first.fix,
                 ranks=tuple(rank for rank in range(len(history.ranks)) if reasons.get(rank, _UNKNOWN).why == first.why),
                 locations=wording.locations([frames]),
             )

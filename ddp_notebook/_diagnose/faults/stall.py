@@ -20,7 +20,15 @@ class Stall(Fault):
     replays = {"stall": Replay(r"Timeout \(|EOFError", shows_its_line=True)}
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
-        return _find(self.history, inquiry.outcome) if inquiry.outcome in ("timed-out", "stopped") else []
+        is_cut_short = inquiry.outcome in ("timed-out", "stopped") or aborted(self.history)
+        return _find(self.history, inquiry.outcome) if is_cut_short else []
+
+
+def aborted(history: History) -> list[int]:
+    """The ranks that NCCL's watchdog ended for waiting too long."""
+    suspects = [rank for rank, record in enumerate(history.ranks) if waiting.may_have_timed_out(record)]
+    waits = awaited(history) if suspects else {}
+    return [rank for rank in suspects if rank in waits]
 
 
 def awaited(history: History, beats: int = waiting.STEADY_BEATS) -> dict[int, list[int]]:
@@ -28,16 +36,21 @@ def awaited(history: History, beats: int = waiting.STEADY_BEATS) -> dict[int, li
     waits = waiting.blocked(history, beats)
     absent = waiting.absentees(history, waits)
     found = {rank: absent[meeting] for rank, meeting in waits.items() if absent.get(meeting)}
-    # NCCL's calls return at once and the wait comes later, in CUDA, so there a rank waits by being ahead.
-    for meeting, calls in history.ledger.open.items():
-        ahead = [rank for rank in calls if rank not in found and _is_idle_on_gpu(history.ranks[rank], beats)]
-        if ahead and meeting[0].kind not in ("pair", "new_group"):
-            found |= dict.fromkeys(ahead, history.ledger.absent(meeting))
+    held = {rank for rank, record in enumerate(history.ranks) if rank not in found and _is_held(record, beats)}
+    # A send or a broadcast may complete without its peers, so being held after one proves nothing, but it is likely.
+    for meeting, calls in history.ledger.open.items() if held else ():
+        ahead = [rank for rank, call in calls.items() if rank in held and call.is_queued]
+        found |= dict.fromkeys(ahead, history.ledger.absent(meeting))
+    for rank in held:
+        record = history.ranks[rank]
+        if record.destroyed and (last := record.destroyed[-1]).site == record.beat.site:
+            peers = [peer for peer in last.channel.members if not history.ranks[peer].quit(last.channel)]
+            found |= {rank: peers} if peers else {}
     return found
 
 
-def _is_idle_on_gpu(record: RankHistory, beats: int) -> bool:
-    return record.device.startswith("cuda") and record.steady_beats >= beats and record.returned is None
+def _is_held(record: RankHistory, beats: int) -> bool:
+    return min(record.beat.held, record.steady_beats) >= beats and record.returned is None
 
 
 def _find(history: History, outcome: Outcome) -> list[Finding]:
@@ -65,8 +78,11 @@ def _find(history: History, outcome: Outcome) -> list[Finding]:
     else:
         headline = f"{wording.subject(culprits, 'was', 'were')} still running{wording.at(frames)}"
     opening = "At the time limit" if outcome == "timed-out" else "When the trial was stopped"
+    if victims := aborted(history):
+        opening = f"When NCCL's watchdog aborted {name_ranks(victims)}"
     rows = {
-        rank: (_doing(history, rank, waiters), *wording.line_cells(position(history.ranks[rank]))) for rank in running
+        rank: (_doing(history, rank, waiters), *wording.line_cells(position(history.ranks[rank])))
+        for rank in (*running, *victims)
     }
     dead_thread = next((e.failure for e in history.ranks[culprits[0]].raised if e.phase == "thread"), None)
     return [

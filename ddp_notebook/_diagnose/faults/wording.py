@@ -9,6 +9,7 @@ from ddp_notebook._protocol.channels import Channel
 T = TypeVar("T", bound=Hashable)
 _MAX_NAMES, _MAX_ROWS, _MAX_LOCATIONS = 6, 8, 8
 _MAX_CELL = 70
+PRETEND = 'To give it pretend GPUs, run the trial with --device pretend (device="pretend").'
 
 
 def sides(by_rank: Mapping[int, T]) -> dict[T, list[int]]:
@@ -74,6 +75,10 @@ def subject(ranks: Sequence[int], singular: str, plural: str) -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def pretend_after(looked: Sequence[Location]) -> str:
+    return f"The code looked for a GPU{at(looked[::-1])}, and found none. {PRETEND}"
 
 
 def group_name(channel: Channel) -> str:

@@ -10,9 +10,10 @@ from ddp_notebook._diagnose.state.pace import Pace
 from ddp_notebook._diagnose.state.timings import Timings
 from ddp_notebook._findings import Finding, Location
 from ddp_notebook._protocol import events
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import Channel, Meeting
 
 _RECENT_CALLS = 12
+_QUEUED = 256
 MAX_KEPT = 64  # of each sort of thing that a program could make without end
 
 
@@ -36,6 +37,10 @@ class RankHistory:
     steady_beats: int = 0  # in a row, with no collective entered in between
     calls: int = 0
     recent: collections.deque[events.Called] = field(default_factory=lambda: collections.deque(maxlen=_RECENT_CALLS))
+    queue: collections.deque[events.Called | events.Awaited] = field(
+        default_factory=lambda: collections.deque(maxlen=_QUEUED)
+    )
+    destroyed: collections.deque[events.Destroying] = field(default_factory=lambda: collections.deque(maxlen=MAX_KEPT))
     threads: tuple[events.Thread, ...] | None = None
     workers: tuple[events.Thread, ...] | None = None
     raised: list[events.Raised] = field(default_factory=list)
@@ -77,6 +82,11 @@ class RankHistory:
         is_ours = self.interrupted or self.has_sufficed
         return self.exited is not None and self.exited.code != 0 and not is_ours and self.failure is None
 
+    def quit(self, channel: Channel) -> events.Destroying | None:
+        """The call with which it gave up the channel's group, if it has."""
+        own = (each for each in self.destroyed if each.channel.generation == channel.generation)
+        return next((each for each in own if each.channel.group in (None, channel.group)), None)
+
     def at(self, site: int) -> tuple[Location, ...]:
         """The user's frames at `site`, innermost first."""
         return self.sites.get(site, ())[::-1]
@@ -90,6 +100,8 @@ class History:
         self.notes: dict[str, None] = {}
         self.unwatched: dict[str, None] = {}
         self.wanted: events.WantsRanks | None = None
+        self.wants_gpus = False
+        self.looked_for_gpus: events.LookedForGpus | None = None
         self.is_frozen = False
         self._failures = 0
 
@@ -103,15 +115,19 @@ class History:
         """Returns the events that follow from it."""
         record = self.ranks[rank]
         match event:
-            case events.Called() | events.Beat() | events.Stacks() if self.is_frozen:
+            case events.Called() | events.Beat() | events.Stacks() | events.Destroying() if self.is_frozen:
                 pass
-            case events.Called() | events.Raised() if record.has_sufficed:
+            case events.Called() | events.Raised() | events.Destroying() if record.has_sufficed:
                 pass
             case events.Called():
                 record.calls, record.steady_beats = record.calls + 1, 0
                 record.recent.append(event)
                 record.pace.mark()
+                if event.is_queued:
+                    record.queue.append(event)
                 return self.ledger.enter(rank, event)
+            case events.Awaited():
+                record.queue.append(event)
             case events.Counted():
                 record.counted = event.steps
                 record.pace.mark(ends_a_step=True)
@@ -138,6 +154,10 @@ class History:
                 self.notes[skipped] = None
             case events.WantsRanks():
                 self.wanted = event
+            case events.WantsGpus():
+                self.wants_gpus = True
+            case events.LookedForGpus():
+                self.looked_for_gpus = event
             case _:
                 self._add_rare(record, event)
         return ()
@@ -165,6 +185,8 @@ class History:
                 record.profile = event
             case events.Sufficed():
                 record.has_sufficed = True
+            case events.Destroying():
+                record.destroyed.append(event)
             case events.GaveUp():
                 record.gave_up.append(event.meeting)
 

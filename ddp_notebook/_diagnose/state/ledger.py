@@ -38,7 +38,8 @@ class Ledger:
         is_complete = len(calls) == len(call.channel.members)
         if self.clash is None and self.is_matchable(call.channel):
             first = next(iter(calls.values()))
-            if terms(call) != terms(first) or _transposed(call, first) or (is_complete and miscounted(calls)):
+            differ = terms(call) != terms(first) or _transposed(call, first) or _apart(call, first)
+            if differ or (is_complete and miscounted(calls)):
                 self.clash = meeting
             elif call.primitive == "new_group":
                 self._compare_groups(rank, call, calls)
@@ -90,3 +91,8 @@ def miscounted(calls: Calls) -> tuple[int, int] | None:
 def _transposed(one: Called, other: Called) -> bool:
     """Equal counts in different shapes go through, and mix up the elements. A flat buffer is fair."""
     return len(one.shape) == len(other.shape) > 1 and one.shape != other.shape
+
+
+def _apart(one: Called, other: Called) -> bool:
+    """One goes to gloo and the other to NCCL."""
+    return bool(one.device and other.device) and one.device != other.device

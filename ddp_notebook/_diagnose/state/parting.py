@@ -46,7 +46,7 @@ def _deserted(history: History, waited_at: set[Meeting]) -> Parting | None:
     """The first collective that a rank entered and a peer left without."""
     records = history.ranks
     cut_off = {rank for rank, record in enumerate(records) if record.failure and record.failure.disconnected}
-    if not cut_off and not any(record.has_left for record in records):
+    if not cut_off and not any(record.has_left or record.destroyed for record in records):
         return None
     for meeting, calls in history.ledger.open.items():
         is_felt = meeting in waited_at or any(records[rank].recent[-1] is calls[rank] for rank in cut_off & set(calls))
@@ -56,7 +56,7 @@ def _deserted(history: History, waited_at: set[Meeting]) -> Parting | None:
         if not is_felt and all(_may_give_up(history, rank, call) for rank, call in calls.items()):
             continue
         absent = history.ledger.absent(meeting)
-        left = [rank for rank in absent if records[rank].has_left]
+        left = [rank for rank in absent if records[rank].has_left or records[rank].quit(meeting[0])]
         if left:
             return Parting("left", meeting, calls, tuple(left))
     return None

@@ -1,6 +1,10 @@
 """Who waits for whom, and which of those waits can never end."""
 
-from ddp_notebook._diagnose.state.history import History
+import itertools
+import signal
+
+from ddp_notebook._diagnose.state.history import History, RankHistory
+from ddp_notebook._diagnose.state.streams import Streams
 from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._protocol.events import Called
 
@@ -9,25 +13,33 @@ STEADY_BEATS = 3
 
 
 def blocked(history: History, beats: int = STEADY_BEATS) -> dict[int, Meeting]:
-    """The ranks whose main thread has been held at one collective for `beats` beats."""
-    return {
-        rank: record.beat.blocked
+    """The ranks whose main thread has been held at one collective for `beats` beats, or whose GPU has."""
+    steady = {
+        rank: record
         for rank, record in enumerate(history.ranks)
-        if record.beat.blocked
-        and not record.is_cut_short
+        if not record.is_cut_short
         and record.steady_beats >= beats
-        and (record.interrupted or (record.exited is None and record.failure is None))
+        and (record.interrupted or (record.exited is None and record.failure is None) or may_have_timed_out(record))
     }
+    waits = {rank: record.beat.blocked for rank, record in steady.items() if record.beat.blocked}
+    if held := [rank for rank, record in steady.items() if record.queue and record.beat.held >= beats]:
+        streams = Streams(history)
+        waits |= {rank: gate for rank in held if (gate := streams.gate(rank))}
+    return waits
+
+
+def may_have_timed_out(record: RankHistory) -> bool:
+    """NCCL's watchdog aborts the rank that waited."""
+    return bool(record.queue and record.exited and record.exited.code == -signal.SIGABRT)
 
 
 def absentees(history: History, waits: dict[int, Meeting]) -> dict[Meeting, list[int]]:
-    """For each collective that is waited at, the ranks that have yet to enter it."""
-    ledger = history.ledger
-    return {
-        meeting: ledger.absent(meeting)
-        for meeting in set(waits.values())
-        if ledger.is_matchable(meeting[0]) and meeting[0].kind != "any"
-    }
+    """For each collective that is waited at, the ranks that have yet to begin it."""
+    meetings = [m for m in set(waits.values()) if history.ledger.is_matchable(m[0]) and m[0].kind != "any"]
+    if not meetings:
+        return {}
+    streams = Streams(history)
+    return {meeting: streams.absent(meeting) for meeting in meetings}
 
 
 def stuck(history: History, *, trust_threads: bool) -> dict[int, Meeting]:
@@ -35,16 +47,22 @@ def stuck(history: History, *, trust_threads: bool) -> dict[int, Meeting]:
 
     With `trust_threads`, a rank is not counted while another of its threads might still make the call.
     """
-    waits = blocked(history)
+    waits, records = blocked(history), history.ranks
     absent = absentees(history, waits)
-    left = {rank for rank, record in enumerate(history.ranks) if record.has_left}
+    left = {rank for rank, record in enumerate(records) if record.has_left}
+    deserted = {meeting for meeting, ranks in absent.items() if any(records[rank].quit(meeting[0]) for rank in ranks)}
+    queued = {
+        meeting for rank, meeting in waits.items() if (call := call_at(history, rank, meeting)) and call.is_queued
+    }
     while True:
-        hopeless = left | {rank for rank in waits if not (trust_threads and history.ranks[rank].beat.threaded)}
-        doomed = {meeting for meeting, ranks in absent.items() if not hopeless.isdisjoint(ranks)}
+        halted = left | {rank for rank in waits if not (trust_threads and records[rank].beat.threaded)}
+        # A rank of which only the GPU is known to wait may yet join in on the CPU.
+        hopeless = {rank for rank in halted if rank in left or records[rank].beat.blocked}
+        doomed = {m for m, ranks in absent.items() if not (halted if m in queued else hopeless).isdisjoint(ranks)}
         kept = {
             rank: meeting
             for rank, meeting in waits.items()
-            if meeting in doomed or _has_no_sender(history, rank, meeting, hopeless)
+            if meeting in doomed or meeting in deserted or _has_no_sender(history, rank, meeting, hopeless)
         }
         if len(kept) == len(waits):
             return kept
@@ -52,7 +70,8 @@ def stuck(history: History, *, trust_threads: bool) -> dict[int, Meeting]:
 
 
 def call_at(history: History, rank: int, meeting: Meeting) -> Called | None:
-    recent = (call for call in history.ranks[rank].recent if (call.channel, call.number) == meeting)
+    known = itertools.chain(history.ranks[rank].recent, history.ranks[rank].queue)
+    recent = (call for call in known if isinstance(call, Called) and (call.channel, call.number) == meeting)
     return history.ledger.open.get(meeting, {}).get(rank) or next(recent, None)
 
 

@@ -1,5 +1,6 @@
 """The Trainer of transformers."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,12 @@ class HuggingFace(Framework):
 
     def is_left_behind(self, path: str) -> bool:
         return trainers.is_left_behind(path)
+
+    def look_for_gpus_again(self) -> None:
+        answers = sys.modules.get("transformers.utils.import_utils")
+        for name, answer in vars(answers).items() if answers else ():
+            if name.startswith("is_torch_") and hasattr(answer, "cache_clear"):
+                answer.cache_clear()
 
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         budgets.install(budget, is_quiet=is_quiet)

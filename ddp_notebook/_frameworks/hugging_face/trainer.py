@@ -44,6 +44,7 @@ def join(trainer: Any) -> None:
     trainer.create_accelerator_and_postprocess()
     vars(trainer).pop("_eval_dataloaders", None)
     vars(trainer.model).pop("_is_accelerate_prepared", None)
+    trainer._train_batch_size = trainer.args.train_batch_size  # the notebook's was for all of its GPUs together
     trainer.model_wrapped = trainer.model
     if trainer.place_model_on_device:
         trainer.model.to(trainer.args.device)

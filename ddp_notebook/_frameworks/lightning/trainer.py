@@ -30,9 +30,8 @@ def join(trainer: Any, place: Place) -> None:
             strategy._start_method = "popen"  # the one launcher that accepts processes started by others
     else:
         strategy = strategies.DDPStrategy()
-    gpus = max(torch.cuda.device_count(), 1)
     strategy.parallel_devices = [
-        torch.device("cuda", index % gpus) if device.type == "cuda" else device for index in range(place.per_node)
+        torch.device("cuda", index) if device.type == "cuda" else device for index in range(place.per_node)
     ]
     _reconnect(trainer, device, strategy, [environments.TorchElasticEnvironment()], place.nodes)
     if model is not None:

@@ -8,9 +8,9 @@ import psutil
 import torch
 
 from ddp_notebook._internals import wrapping
-from ddp_notebook._pretend_gpus.demands import NeedsRealCuda
 from ddp_notebook._pretend_gpus.ranks import marks
 from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+from ddp_notebook._protocol.demands import NeedsRealCuda
 
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 

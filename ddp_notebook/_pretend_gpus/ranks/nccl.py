@@ -34,7 +34,7 @@ class _Group:
 
 class Nccl:
     def __init__(self, mode: Pretence) -> None:
-        self._mode = mode
+        self.mode = mode
         self._groups: dict[str, _Group] = {}
         self._messages = gloo.Messages()
         wrapping.wrap(torch_distributed.GROUP_CONSTRUCTOR, self._on_new_group)
@@ -65,7 +65,7 @@ class Nccl:
             torch_cuda.rename_backend(made, asked)
             self._groups[made.group_name] = _Group(store, takes_cpu="cpu" in backends)
             if device is not None:
-                self._mode.on_landing(device.index, "named")
+                self.mode.on_landing(device.index, "named")
                 self._claim(made, device.index)
         return made, store
 
@@ -77,7 +77,7 @@ class Nccl:
         options = kwargs.get("opts", args[0] if args else None)
         if isinstance(options, dist.BarrierOptions):
             if options.device_ids and group.group_name in self._groups:
-                self._mode.on_landing(self._mode.devices.require(options.device_ids[0]), "named")
+                self.mode.on_landing(self.mode.devices.require(options.device_ids[0]), "named")
                 self._claim(group, options.device_ids[0])
             options.device, options.device_ids = CPU, []
         return original(group, *args, **kwargs)
@@ -127,7 +127,7 @@ class Nccl:
             if gpu is None and self._groups[group.group_name].takes_cpu:
                 return False
             refusal = RuntimeError("No backend type associated with device type cpu")
-            raise self._mode.refuse(refusal if gpu is None else ValueError("Tensors must be CUDA and dense"), tensors)
+            raise self.mode.refuse(refusal if gpu is None else ValueError("Tensors must be CUDA and dense"), tensors)
         if gpu is not None:
             self._claim(group, gpu)
         return gpu is not None or not self._groups[group.group_name].takes_cpu
@@ -137,7 +137,7 @@ class Nccl:
         if gpu in known.claimed:
             return
         known.store.set(f"used by {me}", "")
-        name = f"{os.environ.get('GROUP_RANK', 0)} {self._mode.devices.names()[gpu]} {len(known.claimed)}"
+        name = f"{os.environ.get('GROUP_RANK', 0)} {self.mode.devices.names()[gpu]} {len(known.claimed)}"
         if (owner := known.store.compare_set(f"gpu {name}", "", me).decode()) != me:
             raise dist.DistBackendError(
                 f"NCCL error: invalid usage\nDuplicate GPU detected: rank {me} and rank {owner} are both on cuda:{gpu}"

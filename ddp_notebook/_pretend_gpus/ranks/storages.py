@@ -10,8 +10,6 @@ from ddp_notebook._pretend_gpus.ranks import marks
 from ddp_notebook._pretend_gpus.ranks.devices import named
 from ddp_notebook._pretend_gpus.ranks.mode import Pretence
 
-_BEFORE_TORCHS_OWN = 5
-
 
 def install(mode: Pretence) -> None:
     devices = mode.devices
@@ -53,7 +51,7 @@ def install(mode: Pretence) -> None:
         return func(*args, **(kwargs or {}))
 
     move = getattr(*torch_cuda.STORAGE_MOVE)
-    torch.serialization.register_package(_BEFORE_TORCHS_OWN, location, restore)
+    torch.serialization.register_package(torch_cuda.BEFORE_TORCHS_OWN, location, restore)
     wrapping.wrap(torch_cuda.STORAGE_MOVE, to)
     wrapping.wrap((torch, "from_numpy"), from_numpy)
     wrapping.wrap(torch_cuda.DEFAULT_DEVICE_MODE, by_default)

@@ -11,6 +11,8 @@ _WANTS_GPUS = re.compile(
     r"|ProcessGroupNCCL is only supported with GPUs|device_ids and output_device arguments only work"
     r"|SyncBatchNorm (layers only work|expected input tensor to be on GPU)|No pinned memory allocator"
     r"|FSDP needs a non-CPU accelerator|Accelerator expected|CUDA driver version is insufficient"
+    r"|No supported gpu backend|CUDAAccelerator` can not run|machine only has: \[\]"
+    r"|(fp16|bf16|FP16|BF16)\b.*\b(GPU|gpu|CUDA)|--tf32 requires|ZeroDivisionError: .*\n.*device_count\("
 )
 _WANTS_REAL_ONES = re.compile(
     r"CUDA_HOME|libcuda\w*\.so|libnvidia|libnvrtc|\bnvcc\b|[Tt]riton|active drivers|cudaError|NVML|nvidia-smi"

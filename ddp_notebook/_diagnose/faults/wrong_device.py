@@ -1,0 +1,157 @@
+"""`wrong-device`: a rank that uses a peer's GPU, or gives a CPU tensor to what takes only a GPU's."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import Collecting, Fault, Inquiry, Replay, Role
+from ddp_notebook._findings import Finding, Location, Severity, name_ranks
+from ddp_notebook._protocol.events import Event, Failure
+
+How = Literal["default", "named", "loaded"]
+
+_ON_THE_CPU = r"No backend type associated with device type cpu|Tensors must be CUDA and dense"
+_MIXED = (
+    r"Duplicate GPU detected|Expected all tensors to be on the same device|and weight type .* should be the same"
+    r"|Tensor found on device cuda:\d+ but backend constrained|indices should be either on cpu or on the same device"
+)
+_NCCL = "NCCL, which takes only a GPU's"
+_OWN_GPU = '    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))'
+_WHY: dict[How, tuple[str, str]] = {
+    "default": (
+        'A bare "cuda" means the current GPU, which is the first until the process chooses another.',
+        "Choose the rank's GPU before anything touches CUDA:\n"
+        '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))\nUnder mp.spawn, give it the rank.',
+    ),
+    "named": (
+        "The line names that GPU, whichever rank runs it.",
+        f"Name the rank's own GPU instead, and make it current:\n{_OWN_GPU}\n    torch.cuda.set_device(device)",
+    ),
+    "loaded": (
+        "A saved tensor goes back to the GPU that it was saved from, so that GPU holds a copy for every rank.",
+        'Say where the file is to go:\n    torch.load(path, map_location="cpu")',
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Landed(Event, tag="Landed"):
+    """The first tensor that a rank put on a GPU in this way."""
+
+    gpu: int  # as the rank numbers it
+    identity: str  # alike on every rank, whichever GPUs each one sees
+    how: How
+    is_local_ranks: bool
+    site: int
+
+
+@dataclass(frozen=True)
+class LeftBehind(Event, tag="LeftBehind"):
+    """Where the CPU tensor was made that an operation is about to refuse."""
+
+    origin: Location
+
+
+class WrongDevice(Collecting[Landed | LeftBehind]):
+    role = Role.CAUSE
+    hears = (Landed, LeftBehind)
+    replays = {"wrong-device": Replay(f"{_ON_THE_CPU}|{_MIXED}")}
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        failures = {
+            rank: record.failure
+            for rank, record in enumerate(self.history.ranks)
+            if record.failure and re.search(f"{_ON_THE_CPU}|{_MIXED}", record.failure.message)
+        }
+        on_cpu = {rank: failure for rank, failure in failures.items() if re.search(r"\bcpu\b|be CUDA", failure.message)}
+        if on_cpu:
+            inquiry.explained |= set(on_cpu)
+            failure = next(iter(on_cpu.values()))
+            ranks = [other for other, each in on_cpu.items() if each.frames == failure.frames]
+            taker = _NCCL if re.search(_ON_THE_CPU, failure.message) else "an operation on a GPU"
+            return [self._left_on_the_cpu(ranks, taker, failure.frames[::-1], failure.traceback)]
+        calls = inquiry.parting.calls if inquiry.parting and inquiry.parting.is_certain else {}
+        if {"cpu", "cuda"} <= {call.device for call in calls.values()}:
+            ranks = sorted(rank for rank, call in calls.items() if call.device == "cpu")
+            taker = f"{calls[ranks[0]].operation}, where its peers gave a GPU's"
+            return [self._left_on_the_cpu(ranks, taker, self.history.ranks[ranks[0]].at(calls[ranks[0]].site))]
+        strays = self.strays() or {rank: away for rank in failures if (away := self._away_from_home(rank))}
+        if not failures or not strays:
+            return []
+        inquiry.explained |= set(failures)
+        return [self.about(strays, "error", next(failures[rank] for rank in (*strays, *failures) if rank in failures))]
+
+    def strays(self) -> dict[int, Landed]:
+        """By rank, its first landing on a GPU that a peer has the better claim to."""
+        landings = [self._landings(rank) for rank in range(len(self.heard))]
+        claims: dict[str, list[tuple[bool, bool, int]]] = {}
+        for rank, own in enumerate(landings):
+            has_others = len({each.identity for each in own}) > 1
+            for each in own:
+                claims.setdefault(each.identity, []).append((not each.is_local_ranks, has_others, rank))
+        # A spare GPU that all of its users have beside their own, as for a teacher model, is shared on purpose.
+        owners = {gpu: best[2] for gpu, users in claims.items() if not all((best := min(users))[:2])}
+        firsts = (
+            (rank, next((each for each in own if owners.get(each.identity, rank) != rank), None))
+            for rank, own in enumerate(landings)
+        )
+        return {rank: first for rank, first in firsts if first}
+
+    def about(self, strays: dict[int, Landed], severity: Severity, failure: Failure | None = None) -> Finding:
+        rank, first = next(iter(strays.items()))
+        ranks = [other for other, landed in strays.items() if landed.how == first.how]
+        frames, (why, fix) = self.history.ranks[rank].at(first.site), _WHY[first.how]
+        verb = ("loads", "load") if first.how == "loaded" else ("puts", "put")
+        message = (
+            f"{wording.sentence(wording.subject(ranks, *verb))} tensors on cuda:{first.gpu}, another rank's GPU"
+            f"{',' * bool(frames)}{wording.at(frames)}.{wording.quote(frames)}\n{why}"
+        )
+        raised = failure.frames[::-1] if failure else ()
+        if failure:
+            said = next(line for line in failure.message.splitlines() if re.search(_MIXED, line))
+            message += f"\nThat ends{wording.at(raised)} in {failure.type}: {said}"
+        return Finding(
+            "wrong-device",
+            severity,
+            message,
+            fix,
+            ranks=tuple(ranks),
+            locations=wording.locations([frames, raised]),
+            traceback=failure.traceback if failure else "",
+        )
+
+    def _landings(self, rank: int) -> list[Landed]:
+        return [event for event in self.heard[rank] if isinstance(event, Landed)]
+
+    def _away_from_home(self, rank: int) -> Landed | None:
+        """For when the GPU's own rank never got as far as using it."""
+        return next((landed for landed in self._landings(rank) if not landed.is_local_ranks), None)
+
+    def _left_on_the_cpu(
+        self, ranks: list[int], taker: str, frames: tuple[Location, ...], traceback: str = ""
+    ) -> Finding:
+        origin = [event.origin for event in self.heard[ranks[0]] if isinstance(event, LeftBehind)][-1:]
+        made = (
+            f"\nIt was made{wording.at(origin)}:{wording.quote(origin)}" if origin not in ([], list(frames[:1])) else ""
+        )
+        return Finding(
+            "wrong-device",
+            "error",
+            wording.sentence(f"{name_ranks(ranks)} gave a CPU tensor to {taker}{',' * bool(frames)}")
+            + f"{wording.at(frames)}.{wording.quote(frames)}{made}",
+            "Make the tensor on the rank's GPU with device=torch.cuda.current_device(), or move it there with .cuda().",
+            ranks=tuple(ranks),
+            locations=wording.locations([origin, frames]),
+            traceback=traceback,
+        )
+
+
+class StrayTensors(Fault):
+    """The same, where nothing has raised."""
+
+    yields_to = (WrongDevice,)
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        landings = inquiry.state_of(WrongDevice)
+        return [landings.about(strays, "warning")] if (strays := landings.strays()) else []
