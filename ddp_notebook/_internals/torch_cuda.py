@@ -62,7 +62,7 @@ def hear_of_loads(on_load: Callable[[int], None]) -> None:
 
 def is_spoiled_by_fork() -> bool:
     """Whether this process was forked from one that had started CUDA, and so cannot use it."""
-    return bool(torch.cuda._is_in_bad_fork())  # type: ignore[no-untyped-call]
+    return bool(torch.cuda._is_in_bad_fork())
 
 
 def raw_stream(index: int) -> int:

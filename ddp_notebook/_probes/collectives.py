@@ -82,7 +82,7 @@ class Collectives(Probe):
         if operator == "allreduce_" and len(tensors) == 1 and torch_distributed.runs_the_engine(caller):
             details = self._describe_bucket(arguments, tensors[0], channel[1])
         else:
-            details = self._describe(operator, arguments, channel[1])
+            details = self._describe(operator, arguments, channel[1], route)
         self._exchanged |= "barrier" not in operator and len(channel[1]) > 1
         details["is_bounded"] = _is_bounded(operator, arguments)
         meeting = channels.next_meeting(channel[0])
@@ -94,7 +94,9 @@ class Collectives(Probe):
             outbox.post(Awaited(meeting))
         return meeting
 
-    def _describe(self, operator: str, arguments: dict[str, Any], members: tuple[int, ...]) -> dict[str, Any]:
+    def _describe(
+        self, operator: str, arguments: dict[str, Any], members: tuple[int, ...], route: routes.Route
+    ) -> dict[str, Any]:
         primitive, stack = signatures.OPERATORS[operator][0], callers.current()
         origin = callers.origin(stack)
         if origin == "user" and not torch_distributed.in_backward():
@@ -115,7 +117,7 @@ class Collectives(Probe):
             "round": self._round() if is_from_loop else 0,
             "statements": callers.statements(stack) if crossable else 0,
             "branch": callers.branches(stack) if crossable else (),
-            **vars(signatures.signature(operator, arguments, members)),
+            **vars(signatures.signature(operator, arguments, members, by_nccl=route.device == "cuda")),
         }
 
     def _round(self) -> int:

@@ -26,9 +26,11 @@ def compared_tensors(operator: str, arguments: Mapping[str, Any]) -> list[torch.
     return _flatten(arguments.get(OPERATORS[operator][1], []))
 
 
-def signature(operator: str, arguments: Mapping[str, Any], members: Sequence[int]) -> Signature:
+def signature(
+    operator: str, arguments: Mapping[str, Any], members: Sequence[int], *, by_nccl: bool = False
+) -> Signature:
     tensors = compared_tensors(operator, arguments)
-    sends, receives = _exchange(operator, arguments, len(members))
+    sends, receives = _exchange(operator, arguments, len(members), by_nccl)
     terms = Terms(
         tuple(sorted({_dtype(tensor) for tensor in tensors})),
         sum(tensor.numel() for tensor in tensors) if tensors and not sends else None,
@@ -52,7 +54,9 @@ def _flatten(nested: Any) -> list[torch.Tensor]:
     return [tensor for item in nested for tensor in _flatten(item)] if isinstance(nested, list) else [nested]
 
 
-def _exchange(operator: str, arguments: Mapping[str, Any], size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _exchange(
+    operator: str, arguments: Mapping[str, Any], size: int, by_nccl: bool
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The elements sent to and expected from each peer, where those may differ from peer to peer."""
     if operator == "alltoall_base_":
         return (
@@ -63,7 +67,7 @@ def _exchange(operator: str, arguments: Mapping[str, Any], size: int) -> tuple[t
         sent, received = (tuple(t.numel() for t in _flatten(arguments[n])) for n in ("input_tensors", "output_tensors"))
         if operator == "alltoall_":
             return sent, received
-        if len(set(received)) > 1 and arguments["input_tensors"][0].is_cuda:  # NCCL gathers uneven tensors
+        if len(set(received)) > 1 and by_nccl:  # NCCL gathers uneven tensors
             return sent * size, received
     return (), ()
 

@@ -89,11 +89,16 @@ def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[St
     seconds = max(math.ceil(trial.seconds * 2), _LEAST_SECONDS) if hangs else math.ceil(trial.seconds * 10) + 120
     replay = _diagnose.replay_of(kind)
     watch, verdict = ("", "") if hangs else (replay.before, replay.after)
-    manages_group = "_process_group" in "".join((code, run, local_code, *files.values()))
+    text = "".join((code, run, local_code, *files.values()))
+    if on_gpu and "init_process_group" in text:  # its choice of GPU and backend may be the fault
+        group = snippets.OWN_GROUP_ON_GPUS
+    else:
+        group = snippets.GROUP.format(backend=wire.backends(trial.backend or "gloo"))
+        group += snippets.OWN_GROUP * ("_process_group" in text)
+        device += "\ntorch.cuda.set_device(rank_device)" * on_gpu
     script = snippets.RANK.format(
-        backend=wire.backends(trial.backend or "gloo"),
-        device=device + "\ntorch.cuda.set_device(rank_device)" * on_gpu,
-        own_group=snippets.OWN_GROUP * manages_group,
+        group=group,
+        device=device,
         code=code,
         watch=watch,
         seconds=seconds,
@@ -109,6 +114,7 @@ def _for_ranks(trial: Trial, origin: Origin, subject: Subject, kept: Sequence[St
         caveats.append("The trial ran on several machines, and this runs all of its ranks on one.")
     gpus = ranks if trial.backend == "nccl" else int(on_gpu)
     caveats += [f"It needs {gpus} GPU{'s' * (gpus > 1)}."] * on_gpu
+    caveats += ["It was found on pretend ones."] * (trial.device == "pretend")
     return Program((launch,), files | {SCRIPT: script}, tuple(caveats), gpus, seconds)
 
 

@@ -38,10 +38,7 @@ import torch
 import torch.distributed
 
 faulthandler.enable()
-torch.distributed.init_process_group(
-    "{backend}", os.environ.get("INIT_METHOD"), rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])
-)
-{own_group}
+{group}
 # The notebook built these objects once, so every rank builds the same ones.
 random.seed(0)
 torch.manual_seed(0)
@@ -57,6 +54,23 @@ rank_device = {device}
 faulthandler.dump_traceback_later({seconds}, exit=True)  # a rank that hangs prints its stack, and exits
 {run}
 {verdict}"""
+
+GROUP = """\
+torch.distributed.init_process_group(
+    "{backend}", os.environ.get("INIT_METHOD"), rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])
+)
+"""
+
+OWN_GROUP_ON_GPUS = '''
+
+def init_process_group(backend=None, *args, device_id=None, start=torch.distributed.init_process_group, **kwargs):
+    """The code below starts the group itself. It gets the backend that it asks for, but not its port."""
+    ranks = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    start(backend, os.environ.get("INIT_METHOD"), device_id=device_id, **ranks)
+
+
+torch.distributed.init_process_group = init_process_group
+'''
 
 OWN_GROUP = """\
 # The code below starts or ends the group itself, perhaps on a port or a backend that this machine lacks.

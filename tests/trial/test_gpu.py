@@ -25,7 +25,7 @@ def test_ranks_use_the_gpus_after_this_process_has_and_return_cpu_tensors():
     trial = dn.trial(train, args=(module,), nprocs=2, timeout=120)
     assert_healthy(trial)
     (first, backend, _), (second, _, device) = values(trial)
-    assert (backend, device) == (("cpu:gloo,cuda:nccl", 1) if torch.cuda.device_count() > 1 else ("gloo", 0))
+    assert (backend, device) == ("cpu:gloo,cuda:nccl", 1)
     assert first.device.type == "cpu"
     assert torch.equal(first, second)
     assert torch.equal(module.weight, before)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._internals import wrapping
+from ddp_notebook._internals import torch_cuda, wrapping
 from ddp_notebook._pretend_gpus.cuda import generator_on, standing_for
 from ddp_notebook._pretend_gpus.ranks import answers
 from ddp_notebook._pretend_gpus.ranks.mode import Pretence
@@ -23,6 +23,12 @@ def install(mode: Pretence) -> None:
     def set_state(original: Callable[..., Any], new_state: Any, device: Any = None) -> Any:
         return original(new_state, real)
 
+    def group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """C++ names the real GPU, and optimizers move tensors to the one that it names."""
+        groups = original(*args, **kwargs).items()
+        return {(found[0][0][0].device, dtype): found for (_, dtype), found in groups}
+
+    wrapping.wrap(torch_cuda.GROUP_BY_DEVICE, group)
     wrapping.replace(answers.modules(), _get_device_index=lambda *args, **kwargs: real.index)
     wrapping.wrap((torch.cuda, "get_rng_state"), get_state)
     wrapping.wrap((torch.cuda, "set_rng_state"), set_state)
