@@ -20,6 +20,7 @@ CHOICES: tuple[Seam, ...] = tuple(
 )
 THREAD_BODY: Seam = (threading.Thread, "_bootstrap_inner")
 ENGINE: Seam = (torch.autograd, "_engine_run_backward")
+GROUP_BY_DEVICE: Seam = (torch._C, "_group_tensors_by_device_and_dtype")
 STORAGE_MOVE: Seam = (torch.storage, "_to")
 DEFAULT_DEVICE_MODE: Seam = (torch.utils._device.DeviceContext, "__torch_function__")
 OBJECTS_DEVICE: Seam = (distributed_c10d, "_get_object_coll_device")
@@ -104,6 +105,23 @@ def inner_tensor(tensor: Any) -> torch.Tensor | None:
     """What a wrapper, such as a DTensor, keeps its values in."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return next((inner for name in names if isinstance(inner := getattr(tensor, name), torch.Tensor)), None)
+
+
+def place_wrappers(device_for: Callable[[torch.device], torch.device]) -> None:
+    """A wrapper's class states its device to C++, unseen by any mode."""
+    make = torch.Tensor._make_wrapper_subclass
+
+    def make_there(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device") is not None:
+            kwargs["device"] = device_for(torch.device(kwargs["device"]))
+        return make(*args, **kwargs)
+
+    torch.Tensor._make_wrapper_subclass = staticmethod(make_there)  # type: ignore[method-assign]
+
+
+def give_nccl_a_timeout() -> None:
+    """A build without NCCL has no default for it, and warns."""
+    distributed_c10d.default_pg_nccl_timeout = distributed_c10d.default_pg_nccl_timeout or dist.default_pg_timeout
 
 
 def let_scripts_call(function: object, like: object) -> None:

@@ -1,5 +1,6 @@
 """What `torch.cuda` and `torch.accelerator` say of pretend GPUs."""
 
+import logging
 import sys
 import types
 from typing import Any, NoReturn
@@ -118,6 +119,7 @@ def install(mode: Pretence) -> None:
     wrapping.replace((torch.backends.cuda,), is_built=lambda: True)
     wrapping.replace((torch.backends.cudnn,), is_acceptable=lambda tensor: False)
     wrapping.replace((torch.version,), cuda=torch.version.cuda or "12.4")
+    logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in record.msg)
     wrapping.replace((torch._C,), _get_accelerator=lambda check=False: cuda)
     torch._C._cuda_clearCublasWorkspaces = _nothing
     for name in _LEGACY_TYPES:

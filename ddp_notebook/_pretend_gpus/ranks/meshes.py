@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import wrapt
 from torch.distributed.device_mesh import DeviceMesh
 
 from ddp_notebook._internals import wrapping
+from ddp_notebook._pretend_gpus import operations
 from ddp_notebook._pretend_gpus.ranks import generators
 from ddp_notebook._pretend_gpus.ranks.mode import Pretence
 
@@ -50,3 +52,29 @@ def install(mode: Pretence) -> None:
     DeviceMesh.device_type = property(device_type, lambda mesh, kind: setattr(mesh, "_device_type", kind))  # type: ignore[assignment,method-assign]
     wrapt.register_post_import_hook(track_random_numbers, "torch.distributed.tensor._random")
     wrapt.register_post_import_hook(admit_the_tracker, "torch.distributed.tensor._dispatch")
+    if not mode.devices.are_real:
+        mode.variants.append({"scaled_dot_product_attention": _attend}.get)
+
+
+def _attend(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    """DTensor knows how to split only CUDA's attention kernels. Rows and heads are independent of each other."""
+    sharded = list(operations.tensors_in([args, list(kwargs.values())]))
+    first: Any = sharded[0]
+    if not hasattr(first, "placements"):
+        return run(func, gpu, args, kwargs)
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = first.device_mesh
+    layout = [each if each.is_shard() and each.dim < first.dim() - 2 else Replicate() for each in first.placements]
+
+    def shard(tensor: Any) -> Any:
+        """A mask that is broadcast over rows or heads stays whole."""
+        if not isinstance(tensor, DTensor):
+            return tensor
+        is_full = tensor.dim() == first.dim()
+        own = [each if is_full and tensor.size(getattr(each, "dim", 0)) > 1 else Replicate() for each in layout]
+        return tensor.redistribute(mesh, own).to_local()
+
+    result = run(func, gpu, *operations.with_tensors((args, kwargs), shard)).contiguous()
+    whole = torch.empty(*first.shape[:-1], result.size(-1), device="meta")
+    return DTensor.from_local(result, mesh, layout, shape=whole.shape, stride=whole.stride())

@@ -1,4 +1,4 @@
-"""Ways onto and off a GPU that no function mode sees: files, pickles, storages and the default device."""
+"""Ways onto and off a GPU that no function mode sees: files, pickles, storages, wrappers and the default device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -54,4 +54,5 @@ def install(mode: Pretence) -> None:
     torch.serialization.register_package(torch_cuda.BEFORE_TORCHS_OWN, location, restore)
     wrapping.wrap(torch_cuda.STORAGE_MOVE, to)
     wrapping.wrap((torch, "from_numpy"), from_numpy)
+    torch_cuda.place_wrappers(lambda device: devices.real if device.type == "cuda" else device)
     wrapping.wrap(torch_cuda.DEFAULT_DEVICE_MODE, by_default)
