@@ -64,6 +64,16 @@ def test_a_sound_job_keeps_its_arguments_and_output(tmp_path):
     assert "rank 1 got" in trial.ranks[1].log
 
 
+def test_two_launches_in_one_slurm_step_keep_both_recordings(tmp_path):
+    step = {"SLURM_JOB_ID": "7", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
+    for name in ("first", "second"):
+        (tmp_path / "store").unlink(missing_ok=True)
+        for rank in start(tmp_path, name, step):
+            rank.communicate()
+    for folder, name in (("slurm-7.0", "first"), ("slurm-7.0-launch-2", "second")):
+        assert name in dn.load(tmp_path / "ddp_notebook_records" / folder).ranks[1].log
+
+
 def test_a_hung_job_is_diagnosed_after_it_was_killed(tmp_path):
     ranks = start(tmp_path, "sleep", {"WORLD_SIZE": "2"})
     try:

@@ -13,8 +13,8 @@ import ddp_notebook as dn
 UNSEEDED = "r00000001"  # ranks differ, whatever an earlier test has seeded in this process
 
 
-def run(target, *args, nprocs=2, timeout=60, seed=UNSEEDED, **options):
-    return dn.trial(target, args, nprocs=nprocs, device="cpu", timeout=timeout, seed=seed, **options)
+def run(target, *args, nprocs=2, timeout=60, seed=UNSEEDED, device="cpu", **options):
+    return dn.trial(target, args, nprocs=nprocs, device=device, timeout=timeout, seed=seed, **options)
 
 
 def values(trial):

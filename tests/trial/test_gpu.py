@@ -1,12 +1,14 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
-from trials import assert_healthy, only, replica, values
-
-import ddp_notebook as dn
+from gpus import two_gpus
+from trials import assert_healthy, only, replica, run, values
 
 pytestmark = pytest.mark.gpu
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 def train(module, poisoned=None):
@@ -22,7 +24,7 @@ def train(module, poisoned=None):
 def test_ranks_use_the_gpus_after_this_process_has_and_return_cpu_tensors():
     module = torch.nn.Linear(4, 1).cuda()
     before = module.weight.clone()
-    trial = dn.trial(train, args=(module,), nprocs=2, timeout=120)
+    trial = run(train, module, device="auto")
     assert_healthy(trial)
     (first, backend, _), (second, _, device) = values(trial)
     assert (backend, device) == ("cpu:gloo,cuda:nccl", 1)
@@ -32,7 +34,7 @@ def test_ranks_use_the_gpus_after_this_process_has_and_return_cpu_tensors():
 
 
 def test_a_nan_on_the_gpu_is_traced_to_its_rank():
-    assert only(dn.trial(train, args=(torch.nn.Linear(4, 1), 1), nprocs=2, timeout=120), "non-finite").ranks == (1,)
+    assert only(run(train, torch.nn.Linear(4, 1), 1, device="auto"), "non-finite").ranks == (1,)
 
 
 @two_gpus
@@ -43,7 +45,7 @@ def test_a_mismatch_under_nccl_is_proven():
         dist.broadcast(tensor, 0) if rank else dist.all_reduce(tensor)
         return tensor.sum().item()
 
-    assert dn.trial(part, nprocs=2, timeout=120).outcome == "deadlocked"
+    assert run(part, device="auto").outcome == "deadlocked"
 
 
 def test_tensors_that_stay_on_the_cpu_are_reduced_too():
@@ -51,8 +53,31 @@ def test_tensors_that_stay_on_the_cpu_are_reduced_too():
         dist.all_reduce(tensor := torch.ones(()))
         return tensor.item()
 
-    assert values(dn.trial(total, nprocs=2, timeout=120)) == [2, 2]
+    assert values(run(total, device="auto")) == [2, 2]
 
 
 def test_device_cpu_keeps_ranks_off_the_gpus():
-    assert values(dn.trial(torch.cuda.is_available, nprocs=2, device="cpu")) == [False, False]
+    assert values(run(torch.cuda.is_available)) == [False, False]
+
+
+def test_a_hugging_face_trainer_from_the_notebook_keeps_its_batch_size(folder):
+    from transformers import Trainer, TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels=None):
+            return {"loss": super().forward(x).square().mean()}
+
+    rows = [{"x": torch.randn(4), "labels": torch.randn(1)} for _ in range(16)]
+    arguments = TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=1, optim="sgd", report_to=[])
+    trial = run(Trainer(Model(4, 1), arguments, train_dataset=rows).train, device="auto", timeout=120)
+    assert_healthy(trial)
+    assert trial.steps == 4
+
+
+def test_a_library_that_starts_cuda_on_import_does_not_spoil_the_ranks(folder, monkeypatch):
+    (library := folder / "site-packages").mkdir()
+    (library / "eager_cuda.py").write_text("import torch\n\ntorch.cuda.init()\n")
+    monkeypatch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
+    probe = "import torch; from ddp_notebook._processes import template as t; print(t._first_to_start_cuda({}))"
+    command = [sys.executable, "-c", probe.format(["json", "eager_cuda", "csv"])]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "eager_cuda\n"
