@@ -5,6 +5,8 @@ python tests/benchmarks/pretending.py
 The trials alternate, and each ratio has the mean of the CPU trials on either side of it as its baseline.
 """
 
+import contextlib
+import io
 import statistics
 import time
 
@@ -31,7 +33,8 @@ def train(device, layers, width, rows):
 
 
 def step(device, *shape):
-    trial = dn.trial(train, ("cuda" if device == "pretend" else "cpu", *shape), device=device)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        trial = dn.trial(train, ("cuda" if device == "pretend" else "cpu", *shape), device=device)
     assert trial.ok, trial
     return trial.ranks[0].value
 

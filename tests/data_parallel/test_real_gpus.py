@@ -3,6 +3,7 @@
 import pytest
 import torch
 from dp_models import HEALTHY, RAISING, SILENT
+from gpus import is_simulated, two_gpus
 from torch import nn
 
 from ddp_notebook._training.batches import to_device
@@ -10,8 +11,15 @@ from ddp_notebook._training.steps import loss_of
 
 pytestmark = pytest.mark.gpu
 one_gpu = pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 CASES = {name: entry[0] for name, entry in (RAISING | SILENT).items()} | HEALTHY
+RECURRENT = {"batch-second output", "lengths on the gpu", "lstm", "padded to a total", "ragged output"}
+BEYOND_THE_SIMULATOR = RECURRENT | {"generator", "sparse embedding", "sparse matrix"}
+
+
+@pytest.fixture(autouse=True)
+def skip_what_the_simulator_lacks(name):
+    if is_simulated and name in BEYOND_THE_SIMULATOR:
+        pytest.skip("the simulator has no fused RNNs, sparse tensors or CUDA generators")
 
 
 def plain_data_parallel(case):

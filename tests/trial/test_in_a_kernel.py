@@ -48,6 +48,20 @@ def test_a_traceback_shows_the_cell_and_its_source(kernel):
     assert f'File "{file}", line 2, in train\n    return 1 / (rank - 1)' in kernel.value("finding.traceback")
 
 
+def test_a_cell_that_is_named_as_on_colab_is_still_told_by_its_number(kernel, folder):
+    kernel.run(
+        "compiler = get_ipython().compile\n"
+        f"compiler.get_code_name = lambda raw, code, number: f'{folder}/ipython-input-{{abs(hash(code))}}.py'"
+    )
+    try:
+        kernel.run("def on_colab(rank):\n    return 2 / (rank - 1)")
+    finally:
+        kernel.run("del compiler.get_code_name")
+    assert "ipython-input-" in kernel.value("on_colab.__code__.co_filename")
+    kernel.run("finding = dn.trial(on_colab, device='cpu').findings[0]")
+    assert kernel.value(kernel.value("finding.locations[0].file")).startswith("def on_colab")
+
+
 def test_a_cells_class_crosses_between_ranks_and_comes_back_untouched(kernel):
     kernel.run("@dataclasses.dataclass\nclass Score:\n    rank: int\n    def show(self): return self.rank")
     kernel.run(

@@ -138,7 +138,7 @@ def test_the_probes_read_nothing_while_a_graph_is_captured():
             optimizer.step()
 
     assert_healthy(trial := run(capture, device="cuda"))
-    assert not trial.unwatched
+    assert ["CUDA graph" in gap for gap in trial.unwatched] == [True]
 
 
 @pytest.mark.gpu
