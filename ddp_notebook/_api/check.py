@@ -7,13 +7,16 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ddp_notebook import _check, _display
-from ddp_notebook._check import changes
-from ddp_notebook._code import sources
-from ddp_notebook._errors import WrongCall, require_choice
-from ddp_notebook._results import saved
-from ddp_notebook._results.origin import Mention, Origin
-from ddp_notebook._results.report import Report
+from ddp_notebook._internals import interrupts
+
+with interrupts.held_back():
+    from ddp_notebook import _check, _display
+    from ddp_notebook._check import changes
+    from ddp_notebook._code import sources
+    from ddp_notebook._errors import WrongCall, require_choice
+    from ddp_notebook._results import saved
+    from ddp_notebook._results.origin import Mention, Origin
+    from ddp_notebook._results.report import Report
 
 
 def check(

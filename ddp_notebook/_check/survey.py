@@ -1,11 +1,12 @@
 """What one transport met in an object, and what went wrong where."""
 
+import dataclasses
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ddp_notebook._check.child.watch import KnownAccident, Watch
+from ddp_notebook._check.child.watch import KnownAccident, NeedsCopies, Watch
 from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.objects.anatomy import Step
 from ddp_notebook._code import sources
@@ -13,6 +14,7 @@ from ddp_notebook._findings import Location
 
 Stage = Literal["dump", "load"]
 _LONGEST_ERROR = 400
+_PLAIN_MISTAKES = ("TypeError", "AttributeError", "NameError", "KeyError", "NotImplementedError", "RecursionError")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,16 @@ class Survey:
             visit.swapped = True
             self.note("Code that uses the GPU while it is serialized was not run: the check's process cannot use CUDA.")
         else:
-            visit.fail(fault_from(error, stage, cause))
+            visit.fail(self._allowing_for_the_sandbox(fault_from(error, stage, cause)))
+
+    def _allowing_for_the_sandbox(self, fault: Fault) -> Fault:
+        inheritance = self.watch.inheritance
+        if inheritance is None or not fault.function:
+            return fault
+        if inheritance.has_read_only:
+            raise NeedsCopies
+        is_cut_off = inheritance.has_spoken() and not fault.error.startswith(_PLAIN_MISTAKES)
+        return dataclasses.replace(fault, cause="cut-off") if is_cut_off else fault
 
 
 def fault_from(error: BaseException, stage: Stage = "dump", cause: str = "raises") -> Fault:

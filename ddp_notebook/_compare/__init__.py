@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -58,7 +59,7 @@ def _check_spawn(call: Call, say: Callable[[str], None]) -> Report | None:
     if isinstance(call.target, Script):
         return None
     check = functools.partial(_check.check, transports=["spawn"], timeout=_SECONDS_FOR_CHECK, progress=say)
-    parts = [("variables", call.target.variables)] if isinstance(call.target, Cell) else shipping.parts(call)
+    parts = [("variables", _sent(call.target))] if isinstance(call.target, Cell) else shipping.parts(call)
     reports = [check(part, name=name) for name, part in parts if not (type(part) in (tuple, dict) and not part)]
     if not reports:
         return None
@@ -66,3 +67,8 @@ def _check_spawn(call: Call, say: Callable[[str], None]) -> Report | None:
     shown = next((report for report in reports if report.findings), reports[0])
     others = [finding for report in reports if report is not shown for finding in report.findings]
     return dataclasses.replace(shown, findings=(*shown.findings, *others))
+
+
+def _sent(cell: Cell) -> dict[str, Any]:
+    """A spawned process would import its modules, and not be sent them."""
+    return {name: value for name, value in cell.variables.items() if not issubclass(type(value), types.ModuleType)}

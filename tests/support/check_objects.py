@@ -152,3 +152,11 @@ def closure_over(part):
 
 def chain(length):
     return functools.reduce(lambda rest, _: Box(next=rest), range(length), None)
+
+
+class Acting(Box):
+    """Its `__getstate__` does something to what it holds, and sends nothing."""
+
+    def __getstate__(self):
+        self.action(self.held)
+        return {}

@@ -100,6 +100,16 @@ def _load_failure(case: Case) -> Advice:
     return Advice(why, "Build it inside the rank, and send the object without it:" + code(case.assign("None")))
 
 
+def _run_time_state(case: Case) -> Advice:
+    hook = definitions.users_method(type(case.source), "__setstate__", "__init__", "__new__")
+    why = (
+        f"It loads in a copy of this process, and not in a new one. {f'Its {titled(hook)}' if hook else 'Loading it'} "
+        "needs something that was registered or set here at run time."
+    )
+    fix = "Do that at the top of the module that defines its class, or send finished values that do not need it."
+    return Advice(why, fix, (hook and definitions.locate(hook),))
+
+
 def _constructor(case: Case, kind: type) -> Advice:
     if issubclass(kind, BaseException):
         why = f"An exception is rebuilt by calling its class with its `args`, and {titled(kind)} takes other arguments."
@@ -163,6 +173,7 @@ def _too_deep(case: Case) -> Advice:
 ADVISERS = {
     "failing-hook": _failing_hook,
     "load-failure": _load_failure,
+    "run-time-state": _run_time_state,
     "malformed": _malformed,
     "reduce-cycle": _reduce_cycle,
     "mutation": _mutation,

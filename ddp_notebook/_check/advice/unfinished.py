@@ -50,6 +50,14 @@ def _not_loaded(case: Case) -> Advice:
     return Advice(why, fix, (definitions.locate(type(case.source)),))
 
 
+def _cut_off(case: Case) -> Advice:
+    why = (
+        f"Its {case.fault.function} talks over a pipe or a socket of this process. The check lets nothing through, "
+        f"and it then raised {case.fault.error}"
+    )
+    return Advice(why, "Try it yourself, if that does no harm:" + code(case.transport.by_hand.format(case.path)))
+
+
 def _unavailable(case: Case) -> Advice:
     why, _, fix = case.fault.error.partition(". ")
     return Advice(why.rstrip(".") + ".", fix or f"Try the real {case.transport.name} on a small copy.")
@@ -62,5 +70,6 @@ ADVISERS = {
     "out-of-time": _out_of_time,
     "no-answer": _no_answer,
     "not-loaded": _not_loaded,
+    "cut-off": _cut_off,
     "unavailable": _unavailable,
 }

@@ -9,10 +9,10 @@ from ddp_notebook._check.survey import Fault
 from ddp_notebook._internals import torch_pickling
 
 BY_NAME = frozenset({"local-definition", "cell-definition", "main-guard", "redefined", "misnamed", "not-importable"})
-UNDECIDED = frozenset({"hang", "endless", "out-of-time", "not-loaded", "unavailable", "no-answer"})
+UNDECIDED = frozenset({"hang", "endless", "out-of-time", "not-loaded", "cut-off", "unavailable", "no-answer"})
 WARNINGS = frozenset(
     {"changes-itself", "started-threads", "shared-handle", "torch-threads"}
-    | {"out-of-time", "not-loaded", "unavailable", "no-answer"}
+    | {"out-of-time", "not-loaded", "cut-off", "unavailable", "no-answer"}
 )
 
 

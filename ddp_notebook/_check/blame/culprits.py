@@ -225,5 +225,20 @@ def _mends(outer: Culprit, inner: Culprit) -> bool:
     if outer.kind == "unpicklable":
         return same or outer.target is outer.source
     if outer.kind == "failing-hook" and not definitions.has_users_hook(outer.target.obj):
-        return same or (inner.kind in causes.BY_NAME and not is_users_object(inner.source.obj))
+        return same or _comes_with_refusal(outer, inner)
     return same and (inner.is_handle or outer.kind in ("failing-hook", "malformed", inner.kind))
+
+
+def _comes_with_refusal(outer: Culprit, inner: Culprit) -> bool:
+    """A library that makes an object refuse also puts its machinery inside, and treats the object's parts alike."""
+    if inner.kind == "failing-hook":
+        return inner.fault.error == outer.fault.error
+    if is_users_object(inner.source.obj):
+        return False
+    hook = anatomy.lookup(type(outer.target.obj), "__deepcopy__") or anatomy.lookup(
+        type(outer.target.obj), "__getstate__"
+    )
+    library = str(getattr(hook, "__module__", "")).partition(".")[0]
+    return inner.kind in causes.BY_NAME or (
+        inner.is_handle and definitions.package_of(type(inner.target.obj)) == library
+    )

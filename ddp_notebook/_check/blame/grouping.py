@@ -15,7 +15,9 @@ _MOST_PATHS = 100
 _FEW_KEYS = 8
 _HELD = frozenset({"unpicklable", "non-leaf-tensor", "temporary-tensor", "local-definition", "misnamed"})
 _MISSING_THERE = frozenset({"cell-definition", "main-guard", "not-importable"})
-_IN_A_CLASS = frozenset({"failing-hook", "load-failure", "malformed", "changes-itself", "crash", *causes.UNDECIDED})
+_IN_A_CLASS = frozenset(
+    {"failing-hook", "load-failure", "run-time-state", "malformed", "changes-itself", "crash", *causes.UNDECIDED}
+)
 
 
 def group(culprits: list[Culprit]) -> list[list[Culprit]]:

@@ -5,21 +5,23 @@ import faulthandler
 import gc
 import math
 import os
+import select
 import signal
+import socket
 import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection, Pipe
+from collections.abc import Callable
+from multiprocessing.connection import Pipe
 from typing import Any, NoReturn, TypeVar
 
 import psutil
 
 from ddp_notebook import _frameworks
-from ddp_notebook._check.child import sandbox
-from ddp_notebook._check.child.watch import Accident, Watch
-from ddp_notebook._internals import forking, torch_pickling
+from ddp_notebook._check.child import inheritance, sandbox
+from ddp_notebook._check.child.watch import Accident, NeedsCopies, Watch
+from ddp_notebook._internals import forking, interrupts, linux_calls, multiprocessing_state, torch_pickling
 
 T = TypeVar("T")
 
@@ -40,13 +42,19 @@ def run(work: Callable[[Watch], T], seconds: float, on_steps: Callable[[int], No
     """`work(watch)` in a child. After an accident it starts again, and that step raises `KnownAccident`."""
     deadline = time.monotonic() + seconds
     accidents: dict[int, Accident] = {}
+    copies_all = False
     with tempfile.TemporaryDirectory(prefix="ddp_notebook-", ignore_cleanup_errors=True) as scratch:
         while (left := deadline - time.monotonic()) > 0:
             watch = Watch(left * _SURVEY_SHARE, accidents, isolated=True)
-            with _child(work, watch, scratch, left) as (pid, pipe):
-                outcome = _await(pid, pipe, watch, deadline, on_steps)
+            with contextlib.ExitStack() as stack:
+                child = _Child(stack, watch)
+                child.start(work, scratch, left, copies_all)
+                outcome = _await(child, deadline, on_steps)
                 step, _ = watch.position
             if isinstance(outcome, _Answer):
+                if outcome.needs_copies:
+                    copies_all = True
+                    continue
                 if outcome.error:
                     raise NoAnswer(f"The check itself failed, which is a bug in ddp_notebook:\n{outcome.error}")
                 result: T = outcome.value
@@ -60,8 +68,8 @@ def run(work: Callable[[Watch], T], seconds: float, on_steps: Callable[[int], No
 
 
 class _Answer:
-    def __init__(self, value: Any = None, error: str = "") -> None:
-        self.value, self.error = value, error
+    def __init__(self, value: Any = None, error: str = "", needs_copies: bool = False) -> None:
+        self.value, self.error, self.needs_copies = value, error, needs_copies
 
 
 def fork() -> int:
@@ -80,32 +88,57 @@ def end(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-@contextlib.contextmanager
-def _child(work: Callable[[Watch], Any], watch: Watch, scratch: str, seconds: float) -> Iterator[tuple[int, Any]]:
-    reader, writer = Pipe(duplex=False)
-    with reader, writer:
-        pid = fork()
-        if not pid:
-            _serve(work, watch, scratch, seconds, writer)
+class _Child:
+    """All that it holds is released by `stack`."""
+
+    def __init__(self, stack: contextlib.ExitStack, watch: Watch) -> None:
+        self._stack, self.watch = stack, watch
+        self.pipe, self._writer = (stack.enter_context(each) for each in Pipe(duplex=False))
+        self._desk, self._far_desk = (stack.enter_context(each) for each in socket.socketpair())
+
+    def start(self, work: Callable[[Watch], Any], scratch: str, seconds: float, copies_all: bool) -> None:
+        with interrupts.held_back():  # or the child could be left running, or run on as if it were the kernel
+            self.pid = fork()
+            if not self.pid:
+                self._serve(work, scratch, seconds, copies_all)
+            self._stack.callback(end, self.pid)
+        self._writer.close()
+        self._far_desk.close()
+        self._poll = select.poll()
+        for each in (self.pipe, self._desk):
+            self._poll.register(each, select.POLLIN)
+
+    def has_answered(self) -> bool:
+        """Waits a moment, and meanwhile keeps the child from removing a file that this process has open."""
+        for descriptor, event in self._poll.poll(_POLL_SECONDS * 1000):
+            if descriptor == self.pipe.fileno():
+                return True
+            if descriptor == self._desk.fileno():
+                self._poll.unregister(descriptor)
+                for listener in socket.recv_fds(self._desk, 1, 1)[1]:
+                    self._stack.callback(os.close, listener)
+                    self._poll.register(listener, select.POLLIN)
+            elif event & select.POLLIN:
+                linux_calls.answer(descriptor, inheritance.is_open_here)
+        return False
+
+    def _serve(self, work: Callable[[Watch], Any], scratch: str, seconds: float, copies_all: bool) -> NoReturn:
         try:
-            writer.close()
-            yield pid, reader
+            try:
+                gc.disable()  # a collection would run finalizers of the kernel's garbage, and copy every page
+                _detach(seconds)
+                sandbox.enter(scratch, self.watch, self._writer, self._far_desk, copies_all=copies_all)
+                torch_pickling.use_one_thread()
+                with _frameworks.without_runs():
+                    answer = _Answer(work(self.watch))
+            except NeedsCopies:
+                answer = _Answer(needs_copies=True)
+            multiprocessing_state.clean_up()
+            self._writer.send(answer)
+        except BaseException:
+            self._writer.send(_Answer(error=traceback.format_exc(limit=-8)))
         finally:
-            end(pid)
-
-
-def _serve(work: Callable[[Watch], Any], watch: Watch, scratch: str, seconds: float, pipe: Connection) -> NoReturn:
-    try:
-        gc.disable()  # a collection would run finalizers of the kernel's garbage, and copy every page
-        _detach(seconds)
-        sandbox.enter(scratch)
-        torch_pickling.use_one_thread()
-        with _frameworks.without_runs():
-            pipe.send(_Answer(work(watch)))
-    except BaseException:
-        pipe.send(_Answer(error=traceback.format_exc(limit=-8)))
-    finally:
-        os._exit(0)  # no exit handler or __del__ may run: they belong to the kernel
+            os._exit(0)  # no exit handler or __del__ may run: they belong to the kernel
 
 
 def _detach(seconds: float) -> None:
@@ -120,13 +153,12 @@ def _detach(seconds: float) -> None:
     warnings.showwarning = lambda *arguments, **keywords: None
 
 
-def _await(
-    pid: int, pipe: Connection, watch: Watch, deadline: float, on_steps: Callable[[int], None]
-) -> _Answer | Accident | None:
+def _await(child: _Child, deadline: float, on_steps: Callable[[int], None]) -> _Answer | Accident | None:
+    pid, pipe, watch = child.pid, child.pipe, child.watch
     position, since = watch.position, time.monotonic()
     patience = (deadline - since) * _STALL_SHARE
     memory_limit = 0
-    while not pipe.poll(_POLL_SECONDS):
+    while not child.has_answered():
         now = time.monotonic()
         if now > deadline:
             return None

@@ -1,9 +1,12 @@
 """Lets the kernel see which object a check is working on, so that a crash or a hang can be named."""
 
+import ctypes
 import mmap
 import time
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
+
+from ddp_notebook._check.child.inheritance import Inheritance
 
 
 class Accident(NamedTuple):
@@ -29,6 +32,10 @@ class OutOfTime(Unwind):
     pass
 
 
+class NeedsCopies(Unwind):
+    """A hook may have failed only because a large file was read-only. The next attempt copies it."""
+
+
 class Watch:
     """Numbers the steps that run user code, in memory that a forked child shares with its parent.
 
@@ -44,6 +51,16 @@ class Watch:
         self._accidents = accidents
         self._by_type: dict[int, list[Accident]] = {}
         self._shared = memoryview(mmap.mmap(-1, 16)).cast("q")
+        self.inheritance: Inheritance | None = None  # in the child
+
+    @property
+    def address(self) -> int:
+        """That of the shared memory."""
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._shared))
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
 
     @property
     def position(self) -> tuple[int, int]:

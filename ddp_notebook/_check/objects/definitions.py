@@ -62,7 +62,8 @@ def _is_users_class(kind: type) -> bool:
 
 def users_method(kind: type, *names: str) -> types.FunctionType | None:
     """The first of these methods that `kind` has from the user's own code."""
-    methods = (anatomy.lookup(kind, name) for name in names)
+    found = (anatomy.lookup(kind, name) for name in names)
+    methods = (each.__func__ if type(each) is staticmethod else each for each in found)
     return next((method for method in methods if type(method) is types.FunctionType and is_users(method)), None)
 
 
@@ -74,6 +75,13 @@ def has_users_hook(obj: object) -> bool:
 @functools.cache
 def _has_users_hook(kind: type) -> bool:
     return users_method(kind, *HOOKS) is not None
+
+
+@functools.cache
+def has_users_loader(kind: type) -> bool:
+    """Whether rebuilding an instance runs a method of the user's."""
+    filling = ("__setitem__",) if issubclass(kind, dict) else ("extend",) if issubclass(kind, list) else ()
+    return users_method(kind, "__setstate__", "__new__", *filling) is not None
 
 
 def _methods(kind: type) -> Iterator[types.FunctionType]:

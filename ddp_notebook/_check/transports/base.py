@@ -1,5 +1,7 @@
 """What all transports share: skipping bulk, noticing mutation, and the order of work."""
 
+import contextlib
+import pickle
 import random
 import sys
 from collections.abc import Callable
@@ -21,7 +23,7 @@ class Transport:
     name: str
     snippet: str  # plain Python that sends `{obj}` this way, for a reproduction
     caveat = ""  # what that cannot show
-    by_hand = "pickle.loads(pickle.dumps({}))"  # an expression with which the user can try an object themselves
+    by_hand = "import pickle\npickle.loads(pickle.dumps({}))"  # code with which the user can try an object themselves
     sends_code = False  # functions and classes from cells travel by value, to a process with a path of its own
     writes_text = False  # what it writes should be plain values
 
@@ -99,8 +101,11 @@ class Transport:
             self._changed.append((after, before))
 
 
-def beneath(obj: object) -> list[Any]:
+def beneath(visit: Visit) -> list[Any]:
     """What to try inside an object that failed, so that it hides no other culprit."""
+    obj = visit.obj
+    if visit.fault and visit.fault.cause == "cut-off":  # its hook may well leave them out
+        return []
     if definitions.is_definition(obj) or anatomy.is_a(obj, type(sys)):
         return []
     return [value for _, value in anatomy.parts(obj)]
@@ -119,6 +124,9 @@ def stand_in(obj: Any) -> Any:
     """What a loaded copy gets in place of a swapped object: the object, unless its memory is shared."""
     if torch_pickling.is_dense(obj) or torch_pickling.is_storage(obj):
         return torch_pickling.private_copy(obj, _COPY_LIMIT)
+    if type(obj) is pickle.PickleBuffer:
+        with contextlib.suppress(BufferError, ValueError):  # then it is a culprit
+            return (bytes if obj.raw().readonly else bytearray)(obj.raw())
     if not is_numeric_array(obj) or obj.flags.owndata:
         return obj
     return obj.copy() if obj.nbytes <= _COPY_LIMIT else sys.modules["numpy"].zeros(obj.shape, obj.dtype)

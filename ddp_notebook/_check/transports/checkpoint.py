@@ -9,7 +9,7 @@ from ddp_notebook._check.child.watch import KnownAccident
 from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.objects.anatomy import Step
 from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
-from ddp_notebook._check.transports import base
+from ddp_notebook._check.transports import base, loading
 from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._code import syntax
 from ddp_notebook._frameworks.base import Unavailable
@@ -62,6 +62,8 @@ class Checkpoint(Pickle):
     def judge_name(self, module: str, name: str) -> Fault | None:
         if torch_pickling.weights_only_unpickler() is None:
             return None
+        if loading.has_extension_code(module, name):
+            return Fault("refused-global", "UnpicklingError: Unsupported operand, for an extension code", "load")
         try:
             torch_pickling.load_weights_only(b"\x80\x02c%s\n%s\n." % (module.encode(), name.encode()), None)
         except pickle.UnpicklingError as error:

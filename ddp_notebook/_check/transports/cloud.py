@@ -30,7 +30,8 @@ if child.returncode:
 class Cloudpickle(Pickle):
     name = "cloudpickle"
     snippet = _SNIPPET
-    sends_code = True
+    sends_code = starts_afresh = True
+    pickler = cloudpickle.Pickler
     protocol = cloudpickle.DEFAULT_PROTOCOL
 
     def __init__(self, survey: Survey) -> None:
@@ -49,6 +50,8 @@ class Cloudpickle(Pickle):
         value = super().reduce(obj)
         if by_name and len(value[1]) == 1 and (fault := self.judge_name(obj.__name__, "")):
             self.visits[id(obj)].fail(fault)
+        elif by_name:
+            self.modules[obj.__name__] = None
         return value
 
     def takes_class(self, kind: type) -> bool:
@@ -63,6 +66,8 @@ class Cloudpickle(Pickle):
 
 class ForTrial(Cloudpickle):
     """With what a trial's own pickler can send besides."""
+
+    starts_afresh = False  # the trial itself finds out
 
     def reduce(self, obj: Any) -> Any:
         return extras.reduce(obj) or super().reduce(obj)

@@ -55,7 +55,7 @@ class _Memo(dict[Any, Any]):
 class Deepcopy(Recursive):
     name = "deepcopy"
     snippet = "import copy\n\ncopy.deepcopy({obj})"
-    by_hand = "copy.deepcopy({})"
+    by_hand = "import copy\ncopy.deepcopy({})"
     added_frames = 6
 
     def __init__(self, survey: Survey) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.survey import Fault
 from ddp_notebook._code import sources
+from ddp_notebook._internals import multiprocessing_state
 
 _ASK_FINDERS = """
 import importlib.util, json, sys
@@ -30,8 +31,8 @@ def missing(module: str, name: str, *, inherits: bool) -> Fault | None:
     """Why `module.name` would not load elsewhere. A spawned process `inherits` sys.path and the main script."""
     top = name.partition(".")[0]
     if module in sources.MAIN_MODULES:
-        script = _main_script() if inherits else None
-        if script and _may_bind(script, top):
+        script = main_script() if inherits else None
+        if script and _binds(script, top) is not False:
             return None
         error = f"AttributeError: Can't get attribute {name!r} on <module '__main__'>"
         return Fault("main-guard" if script else "cell-definition", error, "load", name)
@@ -39,13 +40,28 @@ def missing(module: str, name: str, *, inherits: bool) -> Fault | None:
     if isinstance(file, Fault):
         return file
     loaded = anatomy.namespace(sys.modules.get(module)).get("__file__")
-    if top and file and (file != loaded or sources.is_users(file)) and not _may_bind(file, top):
+    if top and file and (file != loaded or sources.is_users(file)) and _binds(file, top) is False:
         error = f"AttributeError: Can't get attribute {name!r} on <module {module!r} from {file!r}>"
         return Fault("not-importable", error, "load", module)
     return None
 
 
-def _main_script() -> str | None:
+def is_doubtful(module: str, name: str) -> bool:
+    """Whether the user's own source leaves open if importing it defines the name."""
+    file = anatomy.namespace(sys.modules.get(module)).get("__file__")
+    return isinstance(file, str) and sources.is_users(file) and _binds(file, name.partition(".")[0]) is None
+
+
+def inherited_path() -> list[str]:
+    """The sys.path of a spawned process."""
+    return [str(folder) or multiprocessing_state.first_folder() for folder in sys.path]
+
+
+def has_main_guard(script: str) -> bool:
+    return any(map(_is_main_guard, _parse(script).body))
+
+
+def main_script() -> str | None:
     """The file that spawn runs again to rebuild `__main__`, by the rules of `multiprocessing.spawn`."""
     main = anatomy.namespace(sys.modules.get("__main__"))
     name, file = getattr(main.get("__spec__"), "name", None), main.get("__file__")
@@ -57,7 +73,7 @@ def _main_script() -> str | None:
 def _find(module: str, inherits: bool) -> str | Fault | None:
     """The file that a new process would load, if it has one."""
     name, *rest = module.split(".")
-    found = _find_top(name, inherits, tuple(sys.path))
+    found = _find_top(name, inherits, tuple(inherited_path() if inherits else sys.path))
     for part in rest:
         if found is None:
             break
@@ -101,32 +117,40 @@ def _is_users_module(name: str) -> bool:
     return sources.is_users(anatomy.namespace(sys.modules.get(name)).get("__file__") or "")
 
 
-def _may_bind(file: str, name: str) -> bool:
-    names = _bound_on_import(file)
-    return names is None or name in names or bool(names & _BINDS_ANYTHING)
+def _binds(file: str, name: str) -> bool | None:
+    """Whether importing `file` defines `name`; None if its source cannot say."""
+    sure, possible = _bound_on_import(file)
+    return name in sure or (None if name in possible or (sure | possible) & _BINDS_ANYTHING else False)
 
 
 @functools.cache
-def _bound_on_import(file: str) -> frozenset[str] | None:
-    """The names that importing `file` may define; None if its source cannot say."""
+def _parse(file: str) -> ast.Module:
     try:
         with tokenize.open(file) as source:
-            tree = ast.parse(source.read())
+            return ast.parse(source.read())
     except (OSError, SyntaxError, ValueError):
-        return None
-    nodes = list(_run_on_import(tree))
-    names = {name for node in nodes for name in _names_bound(node)}
+        return ast.parse("from unknown import *")
+
+
+@functools.cache
+def _bound_on_import(file: str) -> tuple[set[str], set[str]]:
+    nodes = list(_run_on_import(_parse(file)))
+    sure, possible = {name for node in nodes for name in _names_bound(node)}, set[str]()
     # A function that runs on import may bind more, and so may those that it calls.
     functions = {node.name: node for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
     while nodes:
         node = nodes.pop()
         if isinstance(node, ast.Global):
-            names.update(node.names)
+            possible.update(node.names)
         elif isinstance(node, ast.Name) and node.id in functions:
             nodes += ast.walk(functions.pop(node.id))
         elif _reaches_globals(node):
-            names.add("*")
-    return frozenset(names)
+            possible.add("*")
+    return sure, possible
+
+
+def _is_main_guard(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) in ("__name__ == '__main__'", "'__main__' == __name__")
 
 
 def _reaches_globals(node: ast.AST) -> bool:
@@ -140,7 +164,7 @@ def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
     children = list(ast.iter_child_nodes(node))
     if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
         children = list(node.decorator_list)
-    elif isinstance(node, ast.If) and ast.unparse(node.test) in ("__name__ == '__main__'", "'__main__' == __name__"):
+    elif isinstance(node, ast.If) and _is_main_guard(node):
         children = list(node.orelse)
     for child in children:
         yield from _run_on_import(child)

@@ -1,8 +1,8 @@
 """Loads what was dumped, and traces each failure back to the object that the copy was to become."""
 
 import contextlib
+import copyreg
 import io
-import multiprocessing
 import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ddp_notebook._check.child.watch import Unwind
 from ddp_notebook._check.survey import fault_from
 from ddp_notebook._check.transports import base
+from ddp_notebook._internals import multiprocessing_state
 
 if TYPE_CHECKING:
     from ddp_notebook._check.transports.pickling import Pickle
@@ -40,14 +41,19 @@ def globals_in(payload: bytes) -> list[tuple[str, str]]:
             names.append((module, name))
             return lambda *arguments: None
 
+    copyreg.clear_extension_cache()  # it would answer in the spy's place, and then remember the spy's answer
     Spy(io.BytesIO(payload)).load()
+    copyreg.clear_extension_cache()
     return names
+
+
+def has_extension_code(module: str, name: str) -> bool:
+    return (module, name) in vars(copyreg)["_extension_registry"]
 
 
 def load(transport: "Pickle", payload: Payload) -> bool:
     """True if something failed. It is then swapped out, and what failed after it deserves another run."""
-    # As in a spawned child, this stops a Manager's proxies from counting a reference that nobody gives back.
-    vars(multiprocessing.current_process())["_inheriting"] = True
+    multiprocessing_state.set_arriving(True)
     transport.leave_process_state()
     unpickler = _Tracer(transport, payload)
     transport.survey.keep.append(unpickler)
@@ -60,8 +66,28 @@ class _Cascade(Unwind):
     """A different failure after the first, which may only be its consequence."""
 
 
+def _append(unpickler: Any) -> None:
+    target, item = unpickler.stack[-2], unpickler.stack.pop()
+    if extend := getattr(target, "extend", None):
+        extend([item])
+    else:
+        target.append(item)
+
+
+def _build(unpickler: Any) -> None:
+    target, state = unpickler.stack[-2:]
+    attributes, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, {})
+    if not (isinstance(attributes, dict | None) and isinstance(slots, dict)) and not hasattr(target, "__setstate__"):
+        raise pickle.UnpicklingError("state is not a dictionary")
+    _PythonUnpickler.dispatch[pickle.BUILD[0]](unpickler)
+
+
+# Where the C unpickler, which really does the loading, differs from the Python one.
+_AS_IN_C = {pickle.APPEND: _append, pickle.BUILD: _build}
+
+
 def _traced(code: bytes, consumed: int | None) -> Callable[["_Tracer"], None]:
-    instruction = _PythonUnpickler.dispatch[code[0]]
+    instruction = _AS_IN_C.get(code) or _PythonUnpickler.dispatch[code[0]]
     creates = code in _CREATING
 
     def run(self: "_Tracer") -> None:

@@ -6,6 +6,7 @@ once, and swap it out by persistent id if that fails. So one run meets every cul
 
 import collections
 import copyreg
+import io
 import pickle
 import types
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from typing import Any
 from ddp_notebook._check.child.watch import KnownAccident, Unwind
 from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
-from ddp_notebook._check.transports import base, depth, loading, reduction
+from ddp_notebook._check.transports import base, depth, importability, loading, newcomer, reduction
 from ddp_notebook._files import overlay
 from ddp_notebook._internals import torch_pickling
 
@@ -28,11 +29,15 @@ class Pickle(base.Transport):
     snippet = "import pickle\n\npickle.loads(pickle.dumps({obj}))"
     protocol = pickle.DEFAULT_PROTOCOL
     atoms = anatomy.ATOMS | {bytearray}
+    pickler: type[pickle.Pickler] = pickle.Pickler
+    starts_afresh = False  # a new interpreter does the loading
 
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
         self.table: Mapping[type, Callable[[Any], Any]] = copyreg.dispatch_table
         self.loads = self.watch.isolated
+        self.modules: dict[str, None] = {}  # that loading imports
+        self.doubtful: list[Visit] = []  # definitions that only a new interpreter can be sure to find
         self._doomed: dict[type, Fault] = {}
         self._rejected: collections.Counter[type] = collections.Counter()
         self._samples: dict[tuple[type, Any], Fault | None] = {}
@@ -43,6 +48,10 @@ class Pickle(base.Transport):
     def judge_name(self, module: str, name: str) -> Fault | None:
         """Why the loading side would refuse or miss this global."""
         return None
+
+    def real_pickler(self, file: io.BytesIO, stand_in: Callable[[Any], Any]) -> pickle.Pickler:
+        """One that writes real values, but for those to which `stand_in` gives a persistent id."""
+        return type("Real", (self.pickler,), {"persistent_id": staticmethod(stand_in)})(file, self.protocol)  # type: ignore[no-any-return]
 
     def reduce(self, obj: Any) -> Any:
         """The reduce value, in pickle's own order of asking; a string for what goes by name."""
@@ -67,6 +76,10 @@ class Pickle(base.Transport):
             visit.parts = ()
         elif base.is_numeric_array(obj):
             visit.parts = (type(obj),)
+        elif type(obj) is pickle.PickleBuffer and self.protocol >= 5:  # the pickler writes it by itself
+            obj.raw()  # raises unless it is in one piece
+            visit.swapped = True
+            return True
         else:
             return False
         visit.swapped = True
@@ -124,7 +137,7 @@ class Pickle(base.Transport):
             if isinstance(error, Unwind) or (isinstance(error, RecursionError) and self._pickling):
                 raise
             self.survey.blame(visit, error)
-            visit.parts = base.beneath(visit.obj)
+            visit.parts = base.beneath(visit)
 
     def _take_apart(self, visit: Visit) -> None:
         obj = visit.obj
@@ -149,6 +162,12 @@ class Pickle(base.Transport):
         for module, name in names:
             if fault := self.judge_name(module, name):
                 visit.fail(fault)
+            elif loading.has_extension_code(module, name):
+                self.doubtful.append(visit)
+            else:
+                self.modules[module] = None
+                if self.starts_afresh and importability.is_doubtful(module, name):
+                    self.doubtful.append(visit)
 
     def send(self, obj: object) -> None:
         while True:
@@ -157,6 +176,8 @@ class Pickle(base.Transport):
                 break
         if not self.watch.isolated:
             self._doubt_loading()
+        elif self.starts_afresh and self.loads:
+            newcomer.ask(self)
 
     def dump(self, obj: object) -> loading.Payload | None:
         """None if it failed, in which case something new has been swapped out."""
@@ -186,7 +207,7 @@ class Pickle(base.Transport):
         visit = hooked if hooked and not hooked.swapped else self._last
         if visit is None or visit.swapped:
             raise error
-        visit.parts = base.beneath(visit.obj)
+        visit.parts = base.beneath(visit)
         self.reject(visit, fault_from(error, cause="mutation" if visit is hooked else "malformed"))
 
     def reject(self, visit: Visit, fault: Fault) -> None:

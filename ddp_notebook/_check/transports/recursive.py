@@ -93,7 +93,7 @@ class Recursive(base.Transport):
                 raise _TooDeep(head, error)
         self.survey.blame(visit, error, stage)
         if visit.parts is not None and stage == "dump":
-            visit.parts = [*met, *base.beneath(visit.obj)]
+            visit.parts = [*met, *base.beneath(visit)]
 
     def stage_of(self, error: BaseException) -> Stage:
         return "dump"

@@ -60,6 +60,7 @@ finally:
 class Spawn(Pickle):
     name = "spawn"
     snippet = _SNIPPET
+    starts_afresh = True
 
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
