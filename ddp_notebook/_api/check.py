@@ -1,6 +1,7 @@
 """`ddp_notebook.check`."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -16,7 +17,7 @@ with interrupts.held_back():
     from ddp_notebook._errors import WrongCall, require_choice
     from ddp_notebook._results import saved
     from ddp_notebook._results.origin import Mention, Origin
-    from ddp_notebook._results.report import Report
+    from ddp_notebook._results.report import Mender, Mending, Report
 
 
 def check(
@@ -45,7 +46,14 @@ def check(
     if before is not None:
         since = "the earlier report" if isinstance(against, Report) else str(against)
         report = dataclasses.replace(report, changes=changes.between(before, report, since))
-    return dataclasses.replace(report, _origin=Origin(Mention.of(obj), cell=sources.cell_number()))
+    has_errors = any(finding.severity == "error" for finding in report.findings)
+    mender = Mender(functools.partial(_mend, obj, name, transports, float(timeout))) if has_errors else None
+    return dataclasses.replace(report, _origin=Origin(Mention.of(obj), cell=sources.cell_number()), _mender=mender)
+
+
+def _mend(obj: object, name: str, transports: list[str], timeout: float) -> Mending:
+    with _display.progress(f"Proving a fix for {name}") as say:
+        return _check.mend(obj, name=name, transports=transports, timeout=timeout, progress=say)
 
 
 def _transports(transport: object) -> list[str]:

@@ -1,6 +1,6 @@
 """The result of a check."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -49,6 +49,30 @@ class Changes:
     versions: tuple[tuple[str, str, str], ...] = ()  # package, then, now; empty text where it was absent
 
 
+@dataclass(frozen=True)
+class Mending:
+    """A proven cell, or why there is none."""
+
+    cell: str = ""
+    left: tuple[tuple[str, str], ...] = ()  # the path of each thing that still fails, and why
+    notes: tuple[str, ...] = ()
+
+
+class Mender:
+    """Works a cell out on request. It holds the checked object, so no copy of a report has one."""
+
+    def __init__(self, work: Callable[[], Mending]) -> None:
+        self._work = work
+        self.latest: Mending | None = None
+
+    def again(self) -> Mending:
+        self.latest = self._work()
+        return self.latest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 @dataclass(frozen=True, repr=False)
 class Report(Result):
     """What `check` found: `findings`, and a tree of the object for each transport."""
@@ -62,6 +86,15 @@ class Report(Result):
     versions: Mapping[str, str] = field(default_factory=dict)
     changes: Changes | None = None
     _origin: Any = field(default=None, compare=False, metadata=_json.UNSAVED)  # for `reproduce`
+    _mender: Any = field(default=None, compare=False, metadata=_json.UNSAVED)
+
+    @property
+    def fix_cell(self) -> str:
+        """Source to run in the notebook, proven to mend all that it can; "" if there is nothing to offer.
+
+        It is worked out when it is first asked for. A report that was saved or pickled has none.
+        """
+        return (self._mender.latest or self._mender.again()).cell if self._mender else ""
 
     def graph(self, transport: str | None = None) -> "graphviz.Digraph":
         """The tree as it first opens: the paths to the culprits, with healthy branches folded."""

@@ -51,7 +51,7 @@ def culprits(graph: Graph) -> list[Culprit]:
     sites = [entry for place in faulty for entry in _sites(place) if not _is_proxy_of_known(entry[0].target.obj, graph)]
     if not sites:
         return []
-    holders = _holders_of_work(graph)
+    holders = holders_of_work(graph)
     chains = [list(_library_owners(site, edge, holders)) for site, edge in sites]
     leaves: dict[Place, set[Place]] = collections.defaultdict(set)
     for (site, _), chain in zip(sites, chains, strict=True):
@@ -167,7 +167,7 @@ def _is_sealed(owner: Place, step: Step, site: Culprit, leaves: int) -> bool:
     return step.attribute.startswith("_") and not detachable
 
 
-def _holders_of_work(graph: Graph) -> set[Place]:
+def holders_of_work(graph: Graph) -> set[Place]:
     """The places that are, or contain, the user's training: nobody would drop those."""
     holders: set[Place] = set()
     verdicts: dict[type, bool] = {}

@@ -57,14 +57,14 @@ def _is_users_class(kind: type) -> bool:
     for name in (str(kind.__module__), package):
         if file := anatomy.namespace(sys.modules.get(name)).get("__file__"):
             return sources.is_users(file)
-    return any(is_users(method) for method in _methods(kind))
+    return any(is_users(method) for method in methods(kind))
 
 
 def users_method(kind: type, *names: str) -> types.FunctionType | None:
     """The first of these methods that `kind` has from the user's own code."""
     found = (anatomy.lookup(kind, name) for name in names)
-    methods = (each.__func__ if type(each) is staticmethod else each for each in found)
-    return next((method for method in methods if type(method) is types.FunctionType and is_users(method)), None)
+    functions = (each.__func__ if type(each) is staticmethod else each for each in found)
+    return next((method for method in functions if type(method) is types.FunctionType and is_users(method)), None)
 
 
 def has_users_hook(obj: object) -> bool:
@@ -84,7 +84,7 @@ def has_users_loader(kind: type) -> bool:
     return users_method(kind, "__setstate__", "__new__", *filling) is not None
 
 
-def _methods(kind: type) -> Iterator[types.FunctionType]:
+def methods(kind: type) -> Iterator[types.FunctionType]:
     for value in list(vars(kind).values()):
         if type(value) is functools.partialmethod:
             value = value.func
@@ -101,14 +101,14 @@ def assigner(kind: type, attribute: str) -> type | None:
 
 @functools.cache
 def _assigned(kind: type) -> frozenset[str]:
-    instructions = (step for method in _methods(kind) for step in dis.get_instructions(method))
+    instructions = (step for method in methods(kind) for step in dis.get_instructions(method))
     return frozenset(step.argval for step in instructions if step.opname == "STORE_ATTR")
 
 
 def takes_argument(kind: type, attribute: str) -> bool:
     """Whether a constructor of `kind` has a parameter named like `attribute`."""
     for base in kind.__mro__:
-        for method in _methods(base):
+        for method in methods(base):
             code = method.__code__
             parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
             if code.co_name == "__init__" and attribute.strip("_s") in (name.strip("_s") for name in parameters):
@@ -126,7 +126,7 @@ def locate(definition: Any, *, superseded: bool = False) -> Location | None:
         return locate(wrapped) if type(wrapped) is types.FunctionType else None
     name = name_of(definition)
     heading = re.compile(rf"\s*(class\s+{re.escape(name)}\b|{re.escape(name)}\s*=.*['\"]{re.escape(name)}['\"])")
-    for method in _methods(definition):
+    for method in methods(definition):
         code = method.__code__
         if lines := [line for line in _matches(heading, code.co_filename) if line <= code.co_firstlineno]:
             return sources.locate(code.co_filename, lines[-1], name)

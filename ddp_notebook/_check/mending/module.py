@@ -1,0 +1,86 @@
+"""The one module that a fix cell writes, for definitions that another process has to import."""
+
+import dataclasses
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ddp_notebook._check.assigning import Cannot
+
+_ORDER = ("import", "value", "definition", "saved")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What binds one name. A "saved" value has no source: `text` is its expression in the notebook."""
+
+    kind: Literal["import", "value", "definition", "saved"]
+    text: str
+    needs: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()  # those of `needs` that it uses as it is defined
+    live: str = ""  # in the notebook, the object that takes the place of this copy
+
+
+@dataclass
+class Module:
+    """It only grows. Of its entries, a cell writes those that its patches need."""
+
+    name: str
+    entries: dict[str, Entry] = field(default_factory=dict)
+    moved: dict[object, str] = field(default_factory=dict)  # by id, which is the same in each of the check's children
+
+    def copy(self) -> "Module":
+        return dataclasses.replace(self, entries=dict(self.entries), moved=dict(self.moved))
+
+    def bind(self, name: str, entry: Entry) -> str:
+        if self.entries.setdefault(name, entry).text != entry.text:
+            raise Cannot(f"Two of the definitions that must move mean different things by {name}.")
+        return name
+
+    def reserve(self, key: object, wish: str, taken: Collection[str] = ()) -> str:
+        name = self.moved[key] = free(wish, {*taken, *self.entries, *self.moved.values()})
+        return name
+
+    def select(self, names: Iterable[str]) -> dict[str, Entry]:
+        """These entries and all that they need, in an order in which they can run."""
+        needed, pending = set(), list(names)
+        while pending:
+            if (name := pending.pop()) not in needed:
+                needed.add(name)
+                pending += self.entries[name].needs
+        chosen: dict[str, Entry] = {}
+
+        def take(name: str) -> None:
+            if name in needed:
+                needed.remove(name)
+                for earlier in self.entries[name].after:
+                    take(earlier)
+                chosen[name] = self.entries[name]
+
+        for name in sorted(self.entries, key=lambda name: _ORDER.index(self.entries[name].kind)):
+            take(name)
+        return chosen
+
+
+def text(entries: dict[str, Entry]) -> str:
+    def of(kind: str) -> list[str]:
+        return [entry.text for entry in entries.values() if entry.kind == kind]
+
+    imports = {*of("import"), *(["import pathlib", "import pickle"] if of("saved") else [])}
+    head = sorted(imports, key=lambda line: ("__future__" not in line, line.startswith("from"), line))
+    blocks = ["\n\n".join(filter(None, ["\n".join(head), "\n".join(of("value"))])), *of("definition")]
+    if of("saved"):
+        names = ", ".join(name for name, entry in entries.items() if entry.kind == "saved")
+        blocks.append(
+            f'if (_values := pathlib.Path(__file__).with_suffix(".pickle")).exists():  # {names}\n'
+            "    globals().update(pickle.loads(_values.read_bytes()))"
+        )
+    return "\n\n\n".join(filter(None, blocks)) + "\n"
+
+
+def free(wish: str, taken: Collection[str]) -> str:
+    name, number = wish, 1
+    while name in taken:
+        number += 1
+        name = f"{wish}_{number}"
+    return name

@@ -1,0 +1,89 @@
+"""Source for a value, where a short expression makes an equal one."""
+
+import argparse
+import logging
+import math
+import pathlib
+import re
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ddp_notebook._check.assigning import Cannot
+from ddp_notebook._check.blame import causes
+from ddp_notebook._check.objects import anatomy
+from ddp_notebook._check.transports import importability
+from ddp_notebook._code import sources
+
+LOCKS: dict[type, str] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_LONGEST, _MOST_ITEMS, _DEEPEST = 1000, 100, 6
+
+
+def is_constant(value: Any) -> bool:
+    """Whether nothing can change it, so that an equal one will do."""
+    if type(value) in (tuple, frozenset):
+        return len(value) <= _MOST_ITEMS and all(map(is_constant, value))
+    return type(value) in anatomy.ATOMS or any(anatomy.is_from(value, "torch", name) for name in ("dtype", "device"))
+
+
+def expression(value: Any, use: Callable[[str], str], depth: int = _DEEPEST) -> str:
+    """`use` imports a module, and gives its name."""
+    if not depth or (type(value) in (*anatomy.CONTAINERS,) and len(value) > _MOST_ITEMS):
+        raise Cannot
+    text = _spell(value, use, lambda part: expression(part, use, depth - 1))
+    if len(text) > _LONGEST:
+        raise Cannot
+    return text
+
+
+def _spell(value: Any, use: Callable[[str], str], inner: Callable[[Any], str]) -> str:
+    kind = type(value)
+    if kind is float and not math.isfinite(value):
+        return f'float("{value}")'
+    if (kind in anatomy.ATOMS and (kind is not int or value.bit_length() < _LONGEST)) or kind is range:
+        return repr(value)
+    if kind is dict:
+        return "{" + ", ".join(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
+    if kind in anatomy.CONTAINERS:
+        items = ", ".join(map(inner, value))
+        forms = {list: f"[{items}]", tuple: f"({items}{',' * (len(value) == 1)})"}
+        return forms.get(kind) or f"{kind.__name__}([{items}])"
+    if kind in (argparse.Namespace, types.SimpleNamespace) and all(map(str.isidentifier, vars(value))):
+        fields = ", ".join(f"{name}={inner(item)}" for name, item in vars(value).items())
+        return f"{use(kind.__module__)}.{kind.__name__}({fields})"
+    if kind is type(pathlib.Path()):
+        return f"{use('pathlib')}.Path({str(value)!r})"
+    if kind is re.Pattern:
+        return f"{use('re')}.compile({value.pattern!r}, {value.flags})"
+    if issubclass(kind, logging.Logger):
+        return f"{use('logging')}.getLogger({value.name!r})"
+    if anatomy.is_from(value, "torch", "dtype"):
+        return use("torch") + str(value).removeprefix("torch")
+    if anatomy.is_from(value, "torch", "device"):
+        return f"{use('torch')}.device({str(value)!r})"
+    if home := home_of(value):
+        return home[1] if home[0] == "builtins" else f"{use(home[0])}.{home[1]}"
+    raise Cannot
+
+
+def home_of(value: Any) -> tuple[str, str] | None:
+    """The shortest module and name by which another process can import a function or class."""
+    if not callable(value) or anatomy.is_from(value, "torch.nn", "Module"):
+        return None
+    module = value.__module__ if _has_own_name(value) else anatomy.namespace(value).get("__module__")
+    if not isinstance(module, str) or module in sources.MAIN_MODULES:
+        return None
+    name = causes.qualified_name(value)
+    if type(value) is types.BuiltinFunctionType:
+        module, name = module.lstrip("_") if module.lstrip("_") in sys.modules else module, value.__name__
+    parts = module.split(".")
+    for candidate in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
+        if anatomy.namespace(sys.modules.get(candidate)).get(name) is value:
+            return None if importability.missing(candidate, name, inherits=True) else (candidate, name)
+    return None
+
+
+def _has_own_name(value: Any) -> bool:
+    return anatomy.is_a(value, (type, types.FunctionType, types.BuiltinFunctionType))
