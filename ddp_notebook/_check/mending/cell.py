@@ -67,21 +67,9 @@ def write(patches: Sequence[Patch], shared: Module, workspace: Workspace, *, is_
             f'{use("pathlib")}.Path("{shared.name}.pickle").write_bytes({use("pickle")}.dumps({{{saved}}}));',
         ]
         blocks.append(_Block("\n".join(lines), needy))
-    head = [_Block("\n".join(sorted(imports)), [])] * bool(imports) + [
-        _Block(f"\n{text}\n", []) for text in helpers.values()
-    ]
+    head = [_Block(text + "\n", []) for text in ("\n".join(sorted(imports)), *helpers.values()) if text]
     joined = [(line, block.authors) for block in (*head, *blocks) for line in (*block.text.split("\n"), "")]
-    tidy = [
-        each
-        for n, each in enumerate(joined)
-        if each[0] or not _follows_gap(joined, n, len(head) and sum(b.text.count("\n") + 2 for b in head))
-    ]
-    return Cell("\n".join(line for line, _ in tidy).rstrip("\n") + "\n", [authors for _, authors in tidy], source)
-
-
-def _follows_gap(lines: list[tuple[str, list[int]]], number: int, end: int) -> bool:
-    """Whether this blank line of the cell's head is its first line, or the third in a row."""
-    return number < end and not any(line for line, _ in lines[max(number - 2, 0) : number])
+    return Cell("\n".join(line for line, _ in joined).rstrip("\n") + "\n", [authors for _, authors in joined], source)
 
 
 def _with_publishing(patch: Patch, publish: str, name: str, done: set[str]) -> Patch:

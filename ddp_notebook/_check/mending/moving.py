@@ -201,11 +201,8 @@ def _class(draft: Draft, kind: type) -> str:
         }
         for method in methods:
             for node in written.node.body:
-                if isinstance(node, source.Function) and node.name == method.__code__.co_name:
-                    if node.end_lineno and method.__code__.co_firstlineno in range(
-                        node.lineno - 20, node.end_lineno + 1
-                    ):
-                        keep_defaults(node, method, needs)
+                if isinstance(node, source.Function) and source.is_of(node, method):
+                    keep_defaults(node, method, needs)
         later = _set_later(kind, written.node, methods, home, needs)
     needs.postpone_annotations(methods)
     text = "\n\n\n".join([written.text, *(["\n".join(later)] if later else [])])

@@ -100,7 +100,8 @@ class _Search:
         return self._result(written.text if patches else "", patches, outcome.problems)
 
     def _attempt(self, text: str) -> Outcome:
-        deadline, problems = time.monotonic() + self.timeout, {}
+        deadline = time.monotonic() + self.timeout
+        problems: dict[str, tuple[type[Transport], list[Problem]]] = {}
         for transport in self.workspace.transports:
             circumstances = transport.prepare(self.subject.obj)
             work = functools.partial(proof.attempt, self.subject, text, self.module, transport, circumstances)

@@ -38,6 +38,11 @@ def _first_line(node: Any) -> int:
     return int(min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))))
 
 
+def is_of(node: Function | ast.Lambda, function: types.FunctionType) -> bool:
+    code = function.__code__
+    return _first_line(node) == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name
+
+
 def _nodes(file: str) -> Iterator[ast.AST]:
     """From a new tree, which the caller may edit."""
     try:
@@ -49,13 +54,7 @@ def _nodes(file: str) -> Iterator[ast.AST]:
 def of_function(function: types.FunctionType) -> Written:
     code = function.__code__
     file = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    nodes = [
-        node
-        for node in _nodes(file)
-        if isinstance(node, _SCOPES)
-        and _first_line(node) == code.co_firstlineno
-        and getattr(node, "name", "<lambda>") == code.co_name
-    ]
+    nodes = [node for node in _nodes(file) if isinstance(node, _SCOPES) and is_of(node, function)]
     # One line may hold several lambdas, and a file may have changed since it ran.
     compiled = [
         each for each in _codes(file) if (each.co_name, each.co_firstlineno) == (code.co_name, code.co_firstlineno)
@@ -125,7 +124,7 @@ def of_class(kind: type, *, is_current: bool) -> Written:
     """A `class` statement, or an assignment such as `Point = namedtuple("Point", "x y")`."""
     name = definitions.name_of(kind)
     if methods := own_methods(kind):
-        file = [of_function(method) for method in methods][0].file  # each of them must be as it was
+        file, *_ = [of_function(method).file for method in methods]  # each of them must be as it was
         line = methods[0].__code__.co_firstlineno
         around = [n for n in _nodes(file) if _makes(n, name) and n.lineno <= line <= n.end_lineno]  # type: ignore[attr-defined]
         if around:
@@ -167,7 +166,8 @@ def _fits(node: ast.AST, kind: type) -> bool:
 
 def globals_in(text: str) -> list[str]:
     """The names that a statement takes from its module."""
-    tables, found = [symtable.symtable(text, "<source>", "exec")], {}
+    tables = [symtable.symtable(text, "<source>", "exec")]
+    found: dict[str, None] = {}
     for table in tables:
         tables += table.get_children()
         for symbol in table.get_symbols():

@@ -48,7 +48,7 @@ def _spell(value: Any, use: Callable[[str], str], inner: Callable[[Any], str]) -
         return "{" + ", ".join(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
     if kind in anatomy.CONTAINERS:
         items = ", ".join(map(inner, value))
-        forms = {list: f"[{items}]", tuple: f"({items}{',' * (len(value) == 1)})"}
+        forms: dict[type, str] = {list: f"[{items}]", tuple: f"({items}{',' * (len(value) == 1)})"}
         return forms.get(kind) or f"{kind.__name__}([{items}])"
     if kind in (argparse.Namespace, types.SimpleNamespace) and all(map(str.isidentifier, vars(value))):
         fields = ", ".join(f"{name}={inner(item)}" for name, item in vars(value).items())

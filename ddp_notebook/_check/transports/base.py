@@ -25,6 +25,7 @@ class Transport:
     caveat = ""  # what that cannot show
     by_hand = "import pickle\npickle.loads(pickle.dumps({}))"  # code with which the user can try an object themselves
     sends_code = False  # functions and classes from cells travel by value, to a process with a path of its own
+    starts_afresh = False  # a new interpreter does the loading
     writes_text = False  # what it writes should be plain values
 
     atoms: frozenset[type] = anatomy.ATOMS

@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 import os
+import pathlib
 import pickle
 import subprocess
 import sys
@@ -16,7 +17,6 @@ import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import ddp_notebook
 from ddp_notebook._check.child import arrival
 from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.survey import Fault, Visit
@@ -59,7 +59,8 @@ def ask(transport: "Pickle") -> None:
 
 
 def _runs_users_code(visit: Visit) -> bool:
-    kind, maker = type(visit.obj), visit.reduction.parts[0] if visit.reduction.parts else None
+    kind: type = type(visit.obj)
+    maker: Any = visit.reduction.parts[0] if visit.reduction and visit.reduction.parts else None
     if type(maker) is types.MethodType:
         maker = maker.__func__
     if definitions.is_definition(visit.obj):
@@ -119,7 +120,7 @@ def _load_elsewhere(transport: "Pickle", parcels: list[_Parcel], script: str | N
         parcels=[(parcel.content, parcel.count) for parcel in parcels],
         folder=folder,
     )
-    home = os.path.dirname(os.path.dirname(ddp_notebook.__file__))
+    home = str(pathlib.Path(__file__).parents[__name__.count(".")])
     command = [sys.executable, "-B", "-c", arrival.START, home, arrival.__file__]
     with contextlib.suppress(subprocess.TimeoutExpired):
         seconds = max(transport.watch.seconds_left * 0.9, 0)

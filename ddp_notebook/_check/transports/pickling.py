@@ -30,7 +30,6 @@ class Pickle(base.Transport):
     protocol = pickle.DEFAULT_PROTOCOL
     atoms = anatomy.ATOMS | {bytearray}
     pickler: type[pickle.Pickler] = pickle.Pickler
-    starts_afresh = False  # a new interpreter does the loading
 
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)

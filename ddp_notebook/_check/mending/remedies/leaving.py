@@ -58,7 +58,8 @@ def _user_of(holder: Place, attribute: str) -> str:
         holder, attribute = holder.parent, holder.step.attribute
     if definitions.is_definition(holder.obj) or type(holder.obj) is functools.partial:
         return definitions.name_of(holder.obj)
-    return _reader(type(holder.obj), attribute)
+    kind: type = type(holder.obj)
+    return _reader(kind, attribute)
 
 
 @functools.cache

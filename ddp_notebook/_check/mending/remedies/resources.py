@@ -72,7 +72,7 @@ def _constructor_arguments(obj: Any) -> tuple[Any, ...]:
 def _location(file: Any) -> str:
     if file.closed or not isinstance(getattr(file, "name", None), (str, os.PathLike)) or not os.path.exists(file.name):
         raise Cannot
-    return os.path.abspath(file.name)
+    return str(os.path.abspath(file.name))
 
 
 def _is_log(file: Any) -> bool:
@@ -137,7 +137,7 @@ def wrap(draft: Draft, culprit: Culprit) -> None:
 
 def weak_reference(draft: Draft, culprit: Culprit) -> None:
     place = culprit.target
-    if type(place.obj) is not weakref.ref or place.obj.__callback__:
+    if type(place.obj) is not weakref.ref or place.obj.__callback__ is not None:
         raise Cannot
     if (referent := place.obj()) is None:
         draft.put(place, "type(None)", "The reference is dead. Called, this gives None as well.")
