@@ -190,19 +190,16 @@ def _not_replicated(holding: Holding, where: str, used: Location | None) -> Find
     name = holding.attribute.rpartition(".")[2]
     if holding.through is not None:
         what = f"holds layers ({type(holding.through).__name__}) that are not registered as submodules"
-        fix = (
-            "Hold them in an nn.ModuleList or nn.ModuleDict, so that the optimizer sees them too:\n"
-            f"    self.{name} = nn.ModuleList(...)"
-        )
+        fix = f"Make self.{name} an nn.ModuleList or nn.ModuleDict, so that the optimizer sees them too."
     elif isinstance(holding.tensor, nn.Parameter):
         what = "holds parameters that are not registered"
-        fix = f"Hold them in an nn.ParameterList or nn.ParameterDict:\n    self.{name} = nn.ParameterList(...)"
+        fix = f"Make self.{name} an nn.ParameterList or nn.ParameterDict."
     else:
         what = "is a plain tensor" if holding.path == holding.attribute else f"holds a plain tensor, {holding.path}"
         what += ", neither a parameter nor a buffer"
         fix = (
-            "Register it as a buffer, or as an nn.Parameter if it is trained:\n"
-            f'    self.register_buffer("{name}", ..., persistent=False)'
+            f'Register it with self.register_buffer("{name}", tensor, persistent=False), '
+            "or as an nn.Parameter if it is trained."
         )
     return _error(
         "not-replicated",

@@ -10,12 +10,12 @@ from ddp_notebook._display.terminal import TerminalView
 from ddp_notebook._display.waiting import progress
 from ddp_notebook._results.base import Result
 from ddp_notebook._results.live import View
-from ddp_notebook._results.report import Report
+from ddp_notebook._results.report import Mending, Report
 
 if TYPE_CHECKING:
     import graphviz
 
-__all__ = ["graph", "live_view", "progress", "show", "svg", "text"]
+__all__ = ["graph", "live_view", "progress", "show", "show_mending", "svg", "text"]
 
 
 def text(result: Result) -> str:
@@ -32,6 +32,14 @@ def show(result: Result) -> None:
         _show_tree(result)
     else:
         notebook.publish(text(result), markup.page(markup.render(outline(result))))
+
+
+def show_mending(report: Report, mending: Mending | None) -> None:
+    blocks = reports.mending(report, mending, "The cell below")
+    if notebook.kernel() is None:
+        plain.write(plain.render(blocks) + "\n")
+    else:
+        notebook.publish(plain.render(blocks), markup.page(markup.render(blocks)))
 
 
 def graph(report: Report, transport: str | None = None) -> "graphviz.Digraph":

@@ -1,12 +1,19 @@
 """Which of a tree's nodes are on show."""
 
+import re
+
 from ddp_notebook._results.report import Tree
 
 _FAULTY = ("culprit", "cloudpickle-only", "undecided")
+_REGISTRIES = ("getattr", "_modules", "_parameters", "_buffers")  # in a path, and not in the name that torch gives
 _PAGE = 12  # children that one unfolding adds
 _FIRST_VIEW = 40  # nodes
 _FAULTY_SIBLINGS = 6
 _PATH_ENDS = 4  # of a very long path, only this many nodes at each end are shown
+
+
+def _steps(path: str) -> list[str]:
+    return [word for word in re.findall(r"\w+", path.casefold()) if word not in _REGISTRIES]
 
 
 class Folding:
@@ -62,12 +69,17 @@ class Folding:
         self.shown = {each for each in self.shown if index not in self.ancestors(each)}
 
     def search(self, words: str) -> list[int]:
-        """Nodes whose own name or type holds `words`, and the node that has them as its path."""
+        """Nodes whose own name or type holds `words`, or whose path ends in them.
+
+        Punctuation does not count in a path, so `layers.3.linear1`, as torch names it, finds `layers[3].linear1`.
+        """
         wanted = words.strip().casefold()
+        steps = _steps(wanted)
         return [
             index
             for index, node in enumerate(self.nodes)
-            if wanted and (wanted in f"{node.label}\n{node.type}".casefold() or node.path.casefold().endswith(wanted))
+            if (wanted and wanted in f"{node.label}\n{node.type}".casefold())
+            or (steps[1:] and steps[-1] in node.path.casefold() and _steps(node.path)[-len(steps) :] == steps)
         ]
 
     def _open_on_culprits(self) -> None:

@@ -1,9 +1,10 @@
 """A check's report as blocks: the verdict, what to change, and what changed since an earlier report."""
 
+from ddp_notebook._display import notebook
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text
 from ddp_notebook._display.wording import clip, listing
 from ddp_notebook._findings import Finding, count
-from ddp_notebook._results.report import Changes, Report
+from ddp_notebook._results.report import Changes, Mending, Report
 
 _MOST_ROWS = 50
 
@@ -24,7 +25,7 @@ def headline(report: Report) -> Headline:
     )
 
     def by(findings: list[Finding], conjunction: str) -> str:
-        met = [each for each in transports if any(_meets(finding, each) for finding in findings)] or transports
+        met = [each for each in transports if any(meets(finding, each) for finding in findings)] or transports
         return f" by {listing(met, conjunction)}" if met else ""
 
     if errors:
@@ -40,10 +41,36 @@ def details(report: Report) -> list[Block]:
         blocks.append(_by_transport(report))
     if report.changes:
         blocks.append(_changes(report.changes))
-    return [*blocks, Findings(report.findings), *(Text(note, "quiet") for note in report.notes)]
+    offer = "For a cell that mends what it can, run %ddp_fix, or read the report's fix_cell."
+    notes = [*report.notes, *([offer] if report._mender and notebook.kernel() else [])]
+    return [*blocks, Findings(report.findings), *(Text(note, "quiet") for note in notes)]
 
 
-def _meets(finding: Finding, transport: str) -> bool:
+def mending(report: Report, result: Mending | None, cell: str) -> list[Block]:
+    """What a fix cell does and leaves, and what to change for good. `cell` is what to call it."""
+    name = clip(report.name, 80)
+    if result is None or not (result.cell or result.left or result.notes):
+        return [Headline(f"{name} can be sent as it is: nothing to fix", "good")]
+    if not result.cell:
+        blocks: list[Block] = [Headline(f"No cell was found that mends {name}", "bad")]
+    elif result.left:
+        blocks = [Headline(f"{cell} mends part of {name}, and leaves {count(len(result.left), 'thing')}", "warn")]
+    else:
+        blocks = [
+            Headline(f"{cell} mends {name}: it was run in a copy of this process, and {name} went through", "good")
+        ]
+    if result.left:
+        rows: list[list[Text | str]] = [[Text(clip(at, 80), code=True), why] for at, why in result.left[:_MOST_ROWS]]
+        blocks.append(Table(["left", "why"], rows))
+    blocks += [Text(note, "quiet") for note in result.notes]
+    errors = [finding for finding in report.findings if finding.severity == "error"][:_MOST_ROWS]
+    if result.cell:
+        blocks.append(Text("Read it, then run it. It changes the live objects only. In the source, for good:"))
+    advice = [finding.fix.partition("\n")[0].rstrip(":.") + "." for finding in errors]
+    return [*blocks, Table(["", ""], list(zip(map(_subject, errors), advice, strict=True)))]
+
+
+def meets(finding: Finding, transport: str) -> bool:
     return transport in finding.transports or not finding.transports
 
 
@@ -57,17 +84,18 @@ def _subject(finding: Finding) -> Text:
 def _by_transport(report: Report) -> Table:
     transports = [tree.transport for tree in report.trees]
     rows: dict[Text, dict[str, Text]] = {}
-    # Last first, so that the gravest finding about an object has the last word on it.
-    for finding in reversed(report.findings[:_MOST_ROWS]):
+    for finding in sorted(report.findings, key=lambda finding: finding.severity != "error"):
         if finding.kind == "undecided":
             verdict = Text("undecided", "warn")
         else:
             verdict = Text("fails", "bad") if finding.severity == "error" else Text("warning", "warn")
-        rows.setdefault(_subject(finding), {}).update({each: verdict for each in transports if _meets(finding, each)})
-    return Table(
-        ["culprit", *transports],
-        [[path, *(row.get(each, Text("ok", "quiet")) for each in transports)] for path, row in reversed(rows.items())],
-    )
+        row = rows.setdefault(_subject(finding), {})
+        row.update({each: verdict for each in transports if meets(finding, each) and each not in row})
+    listed = [[path, *(row.get(each, Text("ok", "quiet")) for each in transports)] for path, row in rows.items()]
+    if rest := list(rows.values())[_MOST_ROWS:]:
+        gravest = (next((row[each] for row in rest if each in row), Text("ok", "quiet")) for each in transports)
+        listed[_MOST_ROWS:] = [[Text(f"{len(rest):,} more"), *gravest]]
+    return Table(["culprit", *transports], listed)
 
 
 def _changes(changes: Changes) -> Section:

@@ -15,9 +15,15 @@ from ddp_notebook._results.report import Report, Tree
 _MOST_LINKS = 12
 
 
-def _tab_title(tree: Tree) -> str:
-    status = tree.nodes[0].status if tree.nodes else "undecided"
-    return f"{picture.LOOKS[status if status in ('fine', 'undecided') else 'culprit'].sign} {tree.transport}"
+def _tab_title(report: Report, tree: Tree) -> str:
+    met = [finding for finding in report.findings if reports.meets(finding, tree.transport)]
+    if any(finding.severity == "error" and finding.kind != "undecided" for finding in met):
+        sign = picture.LOOKS["culprit"].sign
+    elif not tree.nodes or any(finding.kind == "undecided" for finding in met):
+        sign = picture.LOOKS["undecided"].sign
+    else:
+        sign = "⚠" if met else picture.LOOKS["fine"].sign
+    return f"{sign} {tree.transport}"
 
 
 class TreeWidget(Widget):
@@ -25,6 +31,8 @@ class TreeWidget(Widget):
     transports: Any = traitlets.Dict().tag(sync=True)  # each one's name, and the title of its tab
     legend: Any = traitlets.List().tag(sync=True)
     drawing: Any = traitlets.Dict().tag(sync=True)
+    can_fix = traitlets.Bool().tag(sync=True)
+    fix: Any = traitlets.Dict().tag(sync=True)
 
     def __init__(self, report: Report) -> None:
         self._report = report
@@ -34,9 +42,10 @@ class TreeWidget(Widget):
         super().__init__(
             "tree.js",
             headline=markup.render([reports.headline(report)]),
-            transports={tree.transport: _tab_title(tree) for tree in report.trees},
+            transports={tree.transport: _tab_title(report, tree) for tree in report.trees},
             legend=[[status, f"{look.sign} {look.meaning}"] for status, look in picture.LOOKS.items()],
             drawing=self._draw(),
+            can_fix=report._mender is not None,
         )
         self.on_msg(self._answer)
 
@@ -59,7 +68,15 @@ class TreeWidget(Widget):
                 found = "no match"
                 if matches := folding.search(words):
                     folding.reveal(select := matches[step % len(matches)])
-                    found = f"{step % len(matches) + 1:,} of {len(matches):,}"
+                    found = f"{step % len(matches) + 1:,} of {len(matches):,}" + ", Enter for the next" * bool(
+                        matches[1:]
+                    )
+                if omitted := sum(node.omitted for node in folding.nodes):
+                    found += f" ({count(omitted, 'branch', 'branches')} too large to draw, and not searched)"
+            case {"do": "fix"} if self.can_fix:
+                mending = self._report._mender.again()
+                told = markup.render(reports.mending(self._report, mending, "This cell"))
+                self.fix = {"answer": self._answers, "told": told, "cell": mending.cell}
             case {"do": "switch", "transport": str(transport)} if transport in self.transports:
                 self._transport = transport
             case {"do": "reset"}:
@@ -98,6 +115,7 @@ class TreeWidget(Widget):
                     "open": bool(hanging[index]),
                     "more": bool(folding.hidden(index)),
                     "faulty": node.finding is not None,
+                    "finding": node.finding,
                     "detail": self._detail(folding, index),
                     "links": [[clip(label, 40), clip(folding.nodes[to].path, 80), to] for label, to in links],
                 }

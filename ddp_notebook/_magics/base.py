@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -36,9 +37,17 @@ def magic(parser: flags.Parser, kind: str = "line") -> Callable[[F], F]:
     """Add the flags to the help. Braces in an expression are Python's, so IPython must not expand the line."""
 
     def declare(method: Any) -> Any:
-        method.__doc__ = f"{inspect.getdoc(method)}\n\n{parser.format_help()}"
-        method.magic_kind = kind
-        return no_var_expand(needs_local_scope(method))
+        @functools.wraps(method)
+        def run(self: Any, line: str, *cell: str, **scope: Any) -> Any:
+            line = lines.without_semicolon(line)
+            if lines.asks_for_help(line):
+                print(run.__doc__)
+                return None
+            return method(self, line, *cell, **scope)
+
+        run.__doc__ = f"{inspect.getdoc(method)}\n\n{parser.format_help()}"
+        vars(run)["magic_kind"] = kind
+        return no_var_expand(needs_local_scope(run))
 
     return declare
 

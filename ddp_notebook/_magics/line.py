@@ -17,6 +17,7 @@ from ddp_notebook._results.origin import Form
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _QUOTED = re.compile(r"""(["']).*?\1""")
 _FLAG_OR_COMMENT = re.compile(r"\s+(?=--?[A-Za-z]|#)")
+_DOLLAR = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 _FILLED_IN = ("rank", "local_rank", "world_size")
 _TOO_DEEP = "The expression is nested too deeply. Assign its parts to variables first."
 
@@ -84,7 +85,7 @@ def parse(parser: flags.Parser, line: str, scope: Scope, scripts: bool = False) 
     words = list(_WORD.finditer(line))
     taken = flags.split_leading(parser, [word[0] for word in words])
     start = words[taken].start() if taken < len(words) else len(line)
-    target, trailing = line[start:].strip(), ""
+    target, trailing = _without_dollars(line[start:].strip(), scope, scripts), ""
     if target.startswith("#"):
         target = ""
     elif not (scripts and is_script(target, scope)):
@@ -93,6 +94,37 @@ def parse(parser: flags.Parser, line: str, scope: Scope, scripts: bool = False) 
         end = next(ends, len(target))
         target, trailing = target[:end], target[end:]
     return parser.read(scope.words(line[:start]) + scope.words(trailing)), target
+
+
+def _without_dollars(target: str, scope: Scope, scripts: bool) -> str:
+    """`$name` is the variable. Where it holds text, IPython's users mean that text: a script's path, or a name."""
+    if not (found := _DOLLAR.match(target)):
+        return target
+    name, rest = found[1] or found[2], target[found.end() :]
+    value = scope.names.get(name)
+    if isinstance(value, (str, os.PathLike)) and not rest[:1].strip():
+        text = str(value)
+        if scripts and text.endswith(".py"):
+            return shlex.quote(text) + rest
+        if _parses(text) and re.split(r"\W", text)[0] in scope.names:
+            return text + rest
+    return name + rest
+
+
+def without_semicolon(line: str) -> str:
+    """It may stand before a comment."""
+    comment = next((word.start() for word in _WORD.finditer(line) if word[0].startswith("#")), len(line))
+    return line[:comment].rstrip().rstrip(";") if line[:comment].rstrip().endswith(";") else line
+
+
+def asks_for_help(line: str) -> bool:
+    """After a script's name, the flag is the script's."""
+    for word in _WORD.findall(line):
+        if word in ("-h", "--help"):
+            return True
+        if word.startswith("#") or word in flags.MODULE or _unquoted(word).endswith(".py"):
+            break
+    return False
 
 
 def is_script(target: str, scope: Scope) -> bool:

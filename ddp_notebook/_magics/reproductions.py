@@ -29,6 +29,8 @@ class Reproductions(Magics):
         Secrets are replaced by placeholders, and nothing is uploaded. --verify and --minimise run your code again.
         """
         with self._reading(local_ns) as scope:
+            variables = [name for name, value in scope.names.items() if issubclass(type(value), Result)]
+            line = " ".join(word[1:] if word[:1] == "$" and word[1:] in variables else word for word in line.split(" "))
             parser, words = _REPRO, scope.words(line)
             named = []
             while (taken := flags.split_leading(parser, words)) < len(words):

@@ -100,7 +100,7 @@ def _built_here(launcher: str) -> Finding:
         f"The {launcher} that the target uses was built in the notebook.\nIt has settled on one process, so each "
         "rank would train alone, and say nothing."
     )
-    fix = f"Build it inside the function:\n    def train():\n        {launcher.lower()} = {launcher}()"
+    fix = f"Move the line that builds the {launcher} into the function that the ranks run."
     return Finding("unshippable", "error", message, fix)
 
 

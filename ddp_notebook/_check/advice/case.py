@@ -1,18 +1,21 @@
 """What the advice is about, and the pieces of code and wording that several kinds share."""
 
 import functools
+import re
 import textwrap
-import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ddp_notebook._check import assigning
 from ddp_notebook._check.blame.culprits import Culprit
 from ddp_notebook._check.blame.graph import Place
-from ddp_notebook._check.objects import anatomy, definitions
+from ddp_notebook._check.objects import definitions
 from ddp_notebook._check.transports.base import Transport
 from ddp_notebook._findings import Location
 
-_FIXED = (tuple, functools.partial, types.BuiltinMethodType, types.MethodType)  # their parts cannot be assigned
+_MOST = 8
+_MODULES = re.compile(r"(?<![\w.'\"])(cloudpickle|functools|multiprocessing|omegaconf|os|sys|threading|torch)\.\w")
+IN_THE_RANK = "Create it inside the rank, and send the object without it."
 
 
 class Advice(NamedTuple):
@@ -46,43 +49,33 @@ class Case:
             return None
         return parent if definitions.is_users(type(parent.obj)) else None
 
-    def assign(self, value: str) -> str:
-        """Statements that put `value` wherever the culprit is. In `value`, {} stands for the culprit."""
+    def change(self, advice: str, value: str) -> str:
+        """`advice`, with statements that put `value` wherever the culprit is. In `value`, {} stands for the culprit."""
         parent = self.target.parent
         if parent and parent.path == self.paths[0] and type(parent.obj) is list:
-            kind = definitions.name_of(self.obj)
-            item = f"{value.format('x')} if type(x).__name__ == {kind!r} else x"
-            return f"{parent.path}[:] = [{item} for x in {parent.path}]"
-        places = {culprit.target.path: culprit.target for culprit in self.members[:4]}
-        lines = [_assignment(places.get(path), path, value.format(path)) for path in self.paths[:4]]
-        return "\n".join([*lines, *(["# and likewise for the others"] if self.paths[4:] else [])])
+            item = f"{value.format('x')} if type(x).__name__ == {definitions.name_of(self.obj)!r} else x"
+            return f"{advice}:" + code(f"{parent.path}[:] = [{item} for x in {parent.path}]")
+        places = list(dict.fromkeys(culprit.target for culprit in self.members))
+        try:
+            lines = [line for place in places[:_MOST] for line in assigning.put(place, value.format(place.path), str)]
+        except assigning.Cannot:
+            return f"{advice}, with {value.format(self.path)} in its place."
+        return f"{advice}:" + code("\n".join([*lines, *(["# and likewise for the others"] if places[_MOST:] else [])]))
 
-
-def _assignment(place: Place | None, path: str, value: str) -> str:
-    if place is None or place.parent is None:
-        return f"{path} = {value}" if not path.endswith(")") else f"# in place of {path}, use {value}"
-    holder, step, within = place.parent.obj, place.step, place.parent.path
-    if step.before == "getattr(":
-        return f"setattr({within}, {step.attribute!r}, {value})"
-    if step.before == "list(" and anatomy.is_a(holder, dict):
-        key = f"list({within})[{step.after.rpartition('[')[2]}"
-        if "values" in step.after:
-            return f"{within}[{key}] = {value}"
-        return f"del {within}[{key}]" if value == "None" else f"{within}[{value}] = {within}.pop({key})"
-    if step.before == "list(" and anatomy.is_a(holder, set):
-        return f"{within}.remove({path})" + (f"\n{within}.add({value})" if value != "None" else "")
-    if step.before == "list(" or anatomy.is_a(holder, _FIXED):
-        return f"# build {within} again, with {value} in place of {path}"
-    if anatomy.lookup(type(holder), "__dataclass_params__") and holder.__dataclass_params__.frozen:
-        return f"object.__setattr__({within}, {step.attribute!r}, {value})"
-    if type(found := anatomy.lookup(type(holder), step.attribute)) is property and found.fset is None and place.inbound:
-        parent, stored = place.inbound[0]
-        return f"{stored.apply(parent.path)} = {value}"
-    return f"{path} = {value}"
+    def add_method(self, advice: str, name: str, value: str) -> str:
+        """`advice`, with a statement that gives the source's class a method. `value` is an expression in `self`."""
+        place = self.first.source
+        if place.anchor is not place:
+            return f"{advice}, by a {name} that returns {value}."
+        return f"{advice}:" + code(f"type({place.path}).{name} = lambda self: ({value})")
 
 
 def code(text: str) -> str:
-    return "\n" + textwrap.indent(textwrap.dedent(text).strip("\n"), "    ")
+    """A block that runs as it stands. A change to the user's source is told in words instead."""
+    text = textwrap.dedent(text).strip("\n")
+    imports = [f"import {module}" for module in dict.fromkeys(_MODULES.findall(text))]
+    imports = [line for line in imports if line not in text.split("\n")]
+    return "\n" + textwrap.indent("\n".join([*imports, text]), "    ")
 
 
 def titled(definition: Any, *, superseded: bool = False) -> str:
@@ -97,15 +90,3 @@ def listing(words: list[str], most: int = 5) -> str:
     if len(distinct) > most:
         distinct[most:] = [f"{len(distinct) - most:,} more"]
     return " and ".join([", ".join(distinct[:-1]), distinct[-1]] if distinct[1:] else distinct)
-
-
-def getstate_dropping(names: list[str], kind: type) -> str:
-    dropped = ", ".join(f"{name!r}: None" for name in dict.fromkeys(names))
-    if anatomy.lookup(kind, "__slots__") and not anatomy.lookup(kind, "__dict__"):
-        return code(
-            f"def __getstate__(self):\n    return None, {{n: getattr(self, n) for n in self.__slots__}} | {{{dropped}}}"
-        )
-    inherits = any("__getstate__" in vars(base) for base in kind.__mro__[1:-1])
-    return code(
-        f"def __getstate__(self):\n    return {{**{'super().__getstate__()' if inherits else 'vars(self)'}, {dropped}}}"
-    )

@@ -39,7 +39,7 @@ def _refused_global(case: Case) -> Advice:
     everyone = [inner for culprit in case.members[:1000] for inner in (culprit, *culprit.inside)]
     names = list(dict.fromkeys(culprit.fault.detail for culprit in everyone))
     why = "torch.save will write it, and torch.load will then refuse the whole file: "
-    fix = "Save plain data instead:" + code(case.assign(plain_form(case.obj)))
+    fix = case.change("Save plain data instead", plain_form(case.obj))
     if "" in names:
         return Advice(why + "weights_only=True does not rebuild this, even with add_safe_globals.", fix)
     why += f"weights_only=True does not allow {listing(names, 3)}."
@@ -52,7 +52,8 @@ def _refused_global(case: Case) -> Advice:
         and not anatomy.is_from(case.obj, "numpy", "generic")
     ):
         fix += "\nOr, if you trust the file, allow it wherever it is loaded:"
-        fix += code(f"torch.serialization.add_safe_globals([{', '.join(spelled)}])")
+        modules = dict.fromkeys(f"import {name.rpartition('.')[0]}\n" for name in spelled if "." in name)
+        fix += code(f"{''.join(modules)}torch.serialization.add_safe_globals([{', '.join(spelled)}])")
     source = case.source
     return Advice(
         why,
@@ -63,7 +64,7 @@ def _refused_global(case: Case) -> Advice:
 
 def _retyped_view(case: Case) -> Advice:
     why = "It views another tensor's memory as a different dtype, which torch.save does not write."
-    return Advice(why, "Save a copy:" + code(case.assign("{}.clone()")))
+    return Advice(why, case.change("Save a copy", "{}.clone()"))
 
 
 ADVISERS = {"refused-global": _refused_global, "retyped-view": _retyped_view}

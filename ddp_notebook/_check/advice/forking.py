@@ -2,18 +2,18 @@
 
 from ddp_notebook._check.advice.case import Advice, Case, code
 
-_AFTER_FORK = "Create it inside the rank or worker, and fork without it:"
+_AFTER_FORK = "Create it inside the rank or worker, and fork without it."
 
 
 def _cuda_initialised(case: Case) -> Advice:
     why = "This process has already used CUDA, and a forked child of it cannot, whatever it is given."
-    fix = "Restart the kernel and leave all CUDA calls to the ranks, or use a launcher that does not fork this process:"
-    return Advice(why, fix + code("%ddp_trial train"))
+    fix = "Restart the kernel and leave all CUDA calls to the ranks, or use %ddp_trial, which does not fork it."
+    return Advice(why, fix)
 
 
 def _cuda_tensor(case: Case) -> Advice:
     why = "It lives on a GPU, which a forked child cannot reach."
-    return Advice(why, "Keep it on the CPU, and move it inside the rank or worker:" + code(case.assign("{}.cpu()")))
+    return Advice(why, case.change("Keep it on the CPU, and move it inside the rank or worker", "{}.cpu()"))
 
 
 def _held_lock(case: Case) -> Advice:
@@ -21,7 +21,7 @@ def _held_lock(case: Case) -> Advice:
     fix = "Release it before forking, or give each child its own:"
     holder, name = case.target.parent, case.target.step.attribute
     if holder is None or not name or case.first.is_handle:
-        return Advice(why, fix + code(f"{case.first.source.path}.release()"))
+        return Advice(why, "Release it before forking, or create the object in each child.")
     maker = "RLock" if "RLock" in type(case.obj).__name__ else "Lock"
     return Advice(
         why,
@@ -32,7 +32,7 @@ def _held_lock(case: Case) -> Advice:
 
 def _started_threads(case: Case) -> Advice:
     why = "Its threads are running, and fork copies no threads. Work that a child hands to it is never done."
-    return Advice(why, _AFTER_FORK + code(case.assign("None")))
+    return Advice(why, _AFTER_FORK)
 
 
 def _torch_threads(case: Case) -> Advice:
@@ -47,7 +47,7 @@ def _torch_threads(case: Case) -> Advice:
 
 def _shared_handle(case: Case) -> Advice:
     why = f"All children would share this open {case.fault.detail} and its position, so their reads and writes mix."
-    return Advice(why, "Keep its address, and open it on first use in each rank or worker:" + code(case.assign("None")))
+    return Advice(why, "Keep its address, and open it on first use in each rank or worker.")
 
 
 ADVISERS = {

@@ -2,11 +2,10 @@
 
 import types
 
-from ddp_notebook._check.advice.case import Advice, Case, code, getstate_dropping, listing, titled
+from ddp_notebook._check.advice.case import IN_THE_RANK, Advice, Case, code, listing, titled
 from ddp_notebook._check.objects import anatomy, definitions
 
-_REDUCE = "def __reduce__(self):\n    return type(self), (argument, ...)  # a callable, and a tuple of its arguments"
-_SETSTATE = "def __setstate__(self, state):\n    vars(self).update(state)\n    ...  # then rebuild what was left out"
+_REDUCE = "a __reduce__ that returns a callable and a tuple of its arguments"
 
 
 def _failing_hook(case: Case) -> Advice:
@@ -25,18 +24,17 @@ def _failing_hook(case: Case) -> Advice:
         return advice
     hook = anatomy.lookup(kind, case.fault.function)
     if type(hook) is not types.FunctionType or not definitions.is_users(hook):
-        fix = "Build it inside the rank, and send the object without it:" + code(case.assign("None"))
-        return Advice(f"Its {case.fault.function or 'serialization code'} raises.", fix)
+        return Advice(f"Its {case.fault.function or 'serialization code'} raises.", IN_THE_RANK)
     places = (definitions.locate(hook),)
     why, fix = (
         f"Its {titled(hook)} raises.",
-        f"Mend {hook.__name__}, or build the object inside the rank and send its settings:",
+        f"Mend {hook.__name__}, or build the object inside the rank and send its settings.",
     )
     held = [culprit.target.step.attribute for culprit in case.members if culprit.kind == "unpicklable"]
     if held:
         why += f" Beneath it, {listing(held)} cannot be serialized either."
-        return Advice(why, "Let it leave those out instead:" + getstate_dropping(held, kind), places)
-    return Advice(why, fix + code(case.assign("None")), places)
+        return Advice(why, f"Let {hook.__name__} leave those out, and make them again in __setstate__.", places)
+    return Advice(why, fix, places)
 
 
 def careless_getattr(case: Case) -> Advice | None:
@@ -51,8 +49,8 @@ def careless_getattr(case: Case) -> Advice | None:
         f"Its __getattr__ ({where}) is asked for special methods such as __setstate__, even on a copy that has no "
         "attributes yet. It must answer with AttributeError."
     )
-    lines = 'def __getattr__(self, name):\n    if name.startswith("__"):\n        raise AttributeError(name)\n    ...'
-    return Advice(why, "Let it refuse special names first:" + code(lines), (where,))
+    fix = 'Begin it with `if name.startswith("__"): raise AttributeError(name)`.'
+    return Advice(why, fix, (where,))
 
 
 def _load_failure(case: Case) -> Advice:
@@ -62,21 +60,22 @@ def _load_failure(case: Case) -> Advice:
         return advice
     if "process group has not been initialized" in case.fault.error:
         why = "It is bound to this process's process group, which the loading side does not have."
-        value = "{}.module" if anatomy.is_from(obj, "torch.nn.parallel", "DistributedDataParallel") else "None"
-        return Advice(why, "Send what it wraps, and wrap that inside the rank:" + code(case.assign(value)))
+        if anatomy.is_from(obj, "torch.nn.parallel", "DistributedDataParallel"):
+            return Advice(why, case.change("Send what it wraps, and wrap that inside the rank", "{}.module"))
+        return Advice(why, IN_THE_RANK)
     if function in ("__hash__", "__eq__"):
         why = (
             "One of its members leads back to it. That member is hashed into it while still being rebuilt, before it "
             "has the attributes that its __hash__ reads."
         )
         value = "list({}.items())" if issubclass(kind, dict) else "list({})"
-        return Advice(why, "Use a list, or let the member's class hash by identity:" + code(case.assign(value)))
+        return Advice(why, case.change("Use a list, or let the member's class hash by identity", value))
     if kind is types.MethodType:
         why = f"A method is sent as its object and its name, and that object has no attribute {obj.__name__!r}."
         value = "functools.partial({0}.__func__, {0}.__self__)"
         return Advice(
             why,
-            "Define it in the class under that name, or bind a top-level function:" + code(case.assign(value)),
+            case.change("Define it in the class under that name, or bind a top-level function", value),
             (definitions.locate(obj.__func__),),
         )
     where = (definitions.locate(kind),) if definitions.is_users(kind) else ()
@@ -89,15 +88,15 @@ def _load_failure(case: Case) -> Advice:
     if type(hook) is types.FunctionType and definitions.is_users(hook):
         if function in ("__setitem__", "append", "extend"):
             why = f"It is filled through its {titled(hook)} before its attributes are restored."
-            return Advice(why, "Have it rebuilt by its constructor:" + code(_REDUCE), (definitions.locate(hook),))
+            return Advice(why, f"Have it rebuilt by its constructor, with {_REDUCE}.", (definitions.locate(hook),))
         why = f"It is dumped without error, but its {titled(hook)} raises when the copy is rebuilt."
-        fix = "Make it work from the saved state alone; __init__ does not run on a copy:"
+        fix = "Make it work from the saved state alone; __init__ does not run on a copy."
         if function == "__setstate__":
-            return Advice(why, fix + code(_SETSTATE), (definitions.locate(hook),))
+            return Advice(why, fix, (definitions.locate(hook),))
     why = "It is dumped without error, but cannot be rebuilt from what was saved."
     if where:
-        return Advice(why, f"Tell pickle how to rebuild a {titled(kind)}:" + code(_REDUCE), where)
-    return Advice(why, "Build it inside the rank, and send the object without it:" + code(case.assign("None")))
+        return Advice(why, f"Tell pickle how to rebuild a {titled(kind)}, with {_REDUCE}.", where)
+    return Advice(why, IN_THE_RANK)
 
 
 def _run_time_state(case: Case) -> Advice:
@@ -114,18 +113,19 @@ def _constructor(case: Case, kind: type) -> Advice:
     if issubclass(kind, BaseException):
         why = f"An exception is rebuilt by calling its class with its `args`, and {titled(kind)} takes other arguments."
         if not definitions.is_users(kind):
-            return Advice(why, "Keep its text instead:" + code(case.assign("RuntimeError(str({}))")))
-        lines = "def __reduce__(self):\n    return BaseException.__new__, (type(self), *self.args), vars(self)"
-        return Advice(why, "Rebuild it without calling __init__:" + code(lines))
+            return Advice(why, case.change("Keep its text instead", "RuntimeError(str({}))"))
+        value = "BaseException.__new__, (type(self), *self.args), vars(self)"
+        return Advice(why, case.add_method("Rebuild it without calling __init__", "__reduce__", value))
     method = "__new__" if "__new__" in case.fault.error else "__init__"
     found = anatomy.lookup(kind, method)
     function = getattr(found, "__func__", found)
     names = function.__code__.co_varnames[1 : function.__code__.co_argcount] if hasattr(function, "__code__") else ()
     values = "(" + "".join(f"self.{name}, " for name in names).removesuffix(" ") + ")"
     why = f"A copy is made by calling the {method} of {titled(kind)}, without the arguments that it needs."
-    if method == "__new__":
-        return Advice(why, "Say what they are:" + code(f"def __getnewargs__(self):\n    return {values}"))
-    return Advice(why, "Say what they are:" + code(f"def __reduce__(self):\n    return type(self), {values}"))
+    hook, value = ("__getnewargs__", values) if method == "__new__" else ("__reduce__", f"type(self), {values}")
+    if not all(name in anatomy.namespace(case.source) or anatomy.lookup(kind, name) for name in names):
+        return Advice(why, f"Keep {listing(list(names))} as attributes, and let a {hook} return {value}.")
+    return Advice(why, case.add_method("Say what they are", hook, value))
 
 
 def _with_hook(case: Case, why: str, fix: str) -> Advice:
@@ -134,19 +134,20 @@ def _with_hook(case: Case, why: str, fix: str) -> Advice:
 
 
 def _malformed(case: Case) -> Advice:
-    return _with_hook(case, "Its {} returns something that pickle cannot use.", "Return this shape:" + code(_REDUCE))
+    return _with_hook(case, "Its {} returns something that pickle cannot use.", f"Give it {_REDUCE}.")
 
 
 def _reduce_cycle(case: Case) -> Advice:
     why = "The arguments that its {} gives for rebuilding it lead back to it, so it would have to exist before itself."
-    lines = "def __reduce__(self):\n    return object.__new__, (type(self),), vars(self)"
-    return _with_hook(case, why, "Pass what points back as state, which is set afterwards:" + code(lines))
+    advice, value = (
+        "Pass what points back as state, which is set afterwards",
+        "object.__new__, (type(self),), vars(self)",
+    )
+    return _with_hook(case, why, case.add_method(advice, "__reduce__", value))
 
 
 def _mutation(case: Case) -> Advice:
-    fix = "Let it change only a copy:" + code(
-        "def __getstate__(self):\n    state = vars(self).copy()\n    ...\n    return state"
-    )
+    fix = "Let it change only a copy, such as `state = vars(self).copy()`."
     return _with_hook(case, "Its {} changes a container that is being serialized at that moment.", fix)
 
 
@@ -161,7 +162,7 @@ def _too_deep(case: Case) -> Advice:
     why = f"It starts a chain of {definitions.name_of(case.obj)} objects, deeper than the serializer can recurse."
     if hook:
         why += f" If its {titled(hook)} makes a new one each time, the chain never ends."
-    fix = "Store the links as a flat list with indices, or build them in the rank:" + code(case.assign("None"))
+    fix = "Store the links as a flat list with indices, or build them in the rank."
     return Advice(
         why,
         fix

@@ -8,6 +8,7 @@ from typing import Any
 from ddp_notebook._check.advice.case import Advice, Case, code, listing, titled
 from ddp_notebook._check.blame import causes
 from ddp_notebook._check.objects import anatomy, definitions
+from ddp_notebook._code import sources
 from ddp_notebook._findings import Location
 
 _MOST = 10
@@ -51,32 +52,27 @@ def _hoist(case: Case, outer: str) -> str:
     source, name = case.source, definitions.name_of(case.source)
     holder = case.target.parent
     if anatomy.is_a(source, type):
-        bases = ", ".join(base.__name__ for base in source.__bases__ if base is not object)
-        head = f"class {name}({bases}):" if bases else f"class {name}:"
+        if made := vars(source).get("__pydantic_generic_metadata__", {}).get("origin"):
+            return (
+                f"Write {name} once at the top level of the module that defines {made.__name__}. "
+                "Pydantic then keeps the class there, under that name."
+            )
         if not definitions.is_users_object(source):
-            fix = "makes this class on the fly. Create the object in the rank, and send only its settings:"
-            return f"{definitions.package_of(source)} {fix}" + code(case.assign("None"))
-        return f"Move {name} out of {outer}() to the top level of a module:" + code(f"{head}\n    ...")
-    if holder and "_hooks" in holder.step.attribute and not definitions.is_users_object(source):
-        return "Remove the hook before sending, and register it again in the rank:" + code(f"del {case.path}")
+            package = definitions.package_of(source)
+            return f"{package} makes this class on the fly. Create the object in the rank, and send only its settings."
+        return f"Move {name} out of {outer}() to the top level of a module."
     if type(source) is not types.FunctionType:
-        return "Apply the decorator to a top-level function, or build this in the rank:" + code(case.assign("None"))
+        return "Apply the decorator to a top-level function, or build this in the rank."
     captured = {step.attribute: value for step, value in anatomy.attributes(source) if "__closure__" in step.after}
     if decorated := _decorated(source, captured):
-        return f"{outer} replaced {decorated} with its inner function. Let that take over the name:" + code(
-            f"@functools.wraps({next(iter(n for n, v in captured.items() if callable(v)))})\ndef {name}(...):"
-        )
+        inner = next(variable for variable, value in captured.items() if callable(value))
+        return f"{outer} replaced {decorated} with its inner function. Put @functools.wraps({inner}) above def {name}."
     if not definitions.is_users_object(source):
         package = str(source.__globals__.get("__name__")).partition(".")[0]
-        return f"{package} made it at run time. Repeat that step in the rank, and send the object without it:" + code(
-            case.assign("None")
-        )
-    name = "named_function" if name == "<lambda>" else name
-    signature = source.__code__.co_varnames[: source.__code__.co_argcount]
-    lines = f"def {name}({', '.join([*captured, *signature])}):\n    ...  # the same body\n"
-    value = f"functools.partial({', '.join([name, *captured])})" if captured else name
-    extra = ", and bind what it captures" if captured else ""
-    return f"Define it with def at the top level of a module{extra}:" + code(lines + case.assign(value))
+        verb = "registered this hook" if holder and "_hooks" in holder.step.attribute else "made it"
+        return f"{package} {verb} in {outer or 'a function'}(). Leave that step, or what calls it, to the rank."
+    extra = f", and bind {listing(list(captured))} with functools.partial" if captured else ""
+    return f"Define it with def at the top level of a module{extra}."
 
 
 def _decorated(function: types.FunctionType, captured: dict[str, Any]) -> str:
@@ -93,11 +89,8 @@ def _cell(case: Case) -> Advice:
     if found[1:]:
         why += f" The same goes for {listing([titled(each) for each in found[1:]])}."
     why += " It will work from a module" + (", or as it is in a trial (%ddp_trial)." if case.by_value else ".")
-    imported = ", ".join(dict.fromkeys(names))
-    fix = f"Move {listing(names)} to a file, import from there, and build the object again:"
-    lines = f"%%writefile definitions.py\n# paste {imported} here, with imports\n\n"
-    lines += f"# in the next cell\nfrom definitions import {imported}"
-    return Advice(why, fix + code(lines), _locations(case))
+    fix = f"Move {listing(names)} to a file, import from there, and build the object again."
+    return Advice(why, fix, _locations(case))
 
 
 def _main_guard(case: Case) -> Advice:
@@ -106,11 +99,7 @@ def _main_guard(case: Case) -> Advice:
         f"{_subject(case)} exists only once the script runs as __main__. A spawned process imports the script "
         'without running its `if __name__ == "__main__":` block.'
     )
-    keyword = "class" if anatomy.is_a(case.source, type) else "def"
-    fix = f"Move {name} above that block:" + code(
-        f'{keyword} {name}(...):\n    ...\n\nif __name__ == "__main__":\n    ...'
-    )
-    return Advice(why + _in_trials(case), fix, _locations(case))
+    return Advice(why + _in_trials(case), f"Move {name} above that block.", _locations(case))
 
 
 def _redefined(case: Case) -> Advice:
@@ -119,14 +108,17 @@ def _redefined(case: Case) -> Advice:
         f"{_subject(case)} has been defined again since, as when a cell is rerun or a module reloaded. "
         f"It is sent by name, and {name} now means the new one."
     )
+    module = case.source.__module__
+    imports = [] if module in sources.MAIN_MODULES else [f"from {module} import {name.partition('.')[0]}"]
     if case.source is type(case.obj):
-        lines = "\n".join(f"{path}.__class__ = {name}" for path in case.paths[:4])
+        lines = "\n".join([*imports, *(f"{each.target.path}.__class__ = {name}" for each in case.members[:4])])
         return Advice(
             why + _in_trials(case),
             "Build the object again, or move it to the new class:" + code(lines),
             _locations(case),
         )
-    return Advice(why + _in_trials(case), "Use the new definition:" + code(case.assign(name)), _locations(case))
+    fix = case.change("Use the new definition", f"sys.modules[{module!r}].{name}" if imports else name)
+    return Advice(why + _in_trials(case), fix, _locations(case))
 
 
 def _misnamed(case: Case) -> Advice:
@@ -147,14 +139,10 @@ def _misnamed(case: Case) -> Advice:
                 + code(f"del {case.path}")
             )
         else:
-            fix = "Keep the plain function, and wrap it where it is called:" + code(case.assign("{}.__wrapped__"))
+            fix = case.change("Keep the plain function, and wrap it where it is called", "{}.__wrapped__")
     else:
         why = f"{_subject(case)} is sent by name, and {name} {leads}."
-        short = definitions.name_of(source)
-        value = f"type({case.path})" if source is type(case.obj) else case.path
-        fix = "Define it at the top level of a module, under its own name:" + code(
-            f"{short} = {value}  # at import time, in {getattr(source, '__module__', 'its module')}"
-        )
+        fix = f"Define it at the top level of {getattr(source, '__module__', 'its module')}, under its own name."
     return Advice(why + _in_trials(case), fix, _locations(case))
 
 
@@ -173,14 +161,13 @@ def _not_importable(case: Case) -> Advice:
         why = f"{subject} is sent by name, and the {module} that a new process would import does not define it."
         return Advice(
             why + _in_trials(case),
-            f"Define it at the top level of {file or module}, or build the object in the rank:"
-            + code(case.assign("None")),
+            f"Define it at the top level of {file or module}, or build the object in the rank.",
             places,
         )
     why = f"{subject} is sent by name, and a new process cannot import {module}"
     if not file:
-        fix = f"Put the code of {module} in a file that can be imported, or build the object in the rank:"
-        return Advice(f"{why}: it was made in memory.{_in_trials(case)}", fix + code(case.assign("None")), places)
+        fix = f"Put the code of {module} in a file that can be imported, or build the object in the rank."
+        return Advice(f"{why}: it was made in memory.{_in_trials(case)}", fix, places)
     depth = module.count(".") + os.path.basename(file).startswith("__init__.")
     folder = os.path.abspath(os.path.join(os.path.dirname(file), *[os.pardir] * depth))
     if os.path.basename(file).partition(".")[0] not in (module.rpartition(".")[2], "__init__"):

@@ -7,14 +7,14 @@ import weakref
 from typing import Any, NamedTuple
 
 from ddp_notebook._check.advice import hooks
-from ddp_notebook._check.advice.case import Advice, Case, code, getstate_dropping, listing, titled
+from ddp_notebook._check.advice.case import IN_THE_RANK, Advice, Case, listing, titled
 from ddp_notebook._check.objects import anatomy, definitions
 
 
 class _Nature(NamedTuple):
     noun: str
     remedy: str = "Create it inside the rank, and send the object without it"
-    value: str = "None"  # what to store instead; {} is the object
+    value: str = ""  # what to store instead, if anything will do; {} is the object
 
 
 _BY_CLASS = {
@@ -33,6 +33,10 @@ _BY_CLASS = {
     ("sqlite3", "Cursor"): _Nature("a database cursor", "Keep the address, and connect inside the rank"),
     ("logging", "Handler"): _Nature(
         "a log handler", "Add it to the logger inside the rank; a logger itself travels by name"
+    ),
+    ("loguru._logger", "Logger"): _Nature(
+        "a loguru logger",
+        "Do not store it: write `from loguru import logger` where it is used, as each rank has its own",
     ),
     ("argparse", "ArgumentParser"): _Nature("an argument parser", "Send what parse_args() returned"),
     ("h5py", "HLObject"): _Nature("an open HDF5 object", "Keep the path, and open it on first use in the rank"),
@@ -66,17 +70,17 @@ def _stateless(obj: Any) -> tuple[str, _Nature] | None:
         return "It is a view of another object's memory.", _Nature("", "Store its bytes", "bytes({})")
     if kind is types.GeneratorType:
         why = f"It is a generator ({obj.__qualname__}), whose paused frame cannot be saved."
-        return why, _Nature("", "Store its items if they are finite, or call it inside the rank", "list({})")
+        return why, _Nature("", "Store a list of its items if they are finite, or call it inside the rank")
     if issubclass(kind, weakref.ref):
         why = "It is a weak reference, which means nothing where its referent is a copy."
-        return why, _Nature("", "Hold the object itself, or drop the reference", "{}()")
+        return why, _Nature("", "Hold the object itself, or drop the reference")
     if kind in weakref.ProxyTypes:
         return "It is a weak proxy.", _Nature("", "Hold the object itself, or drop the proxy")
     if issubclass(kind, (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)):
         return "It holds weak references.", _Nature("", "Use an ordinary dictionary", "dict({})")
     if issubclass(kind, types.ModuleType):
         why = f"It is the module {anatomy.namespace(obj).get('__name__')}, and modules are not pickled."
-        return why, _Nature("", "Store its name, and call importlib.import_module where it is used", "{}.__name__")
+        return why, _Nature("", "Store its name, and call importlib.import_module where it is used")
     if kind in (types.TracebackType, types.FrameType):
         return "It refers to running code.", _Nature("", "Store the text from the traceback module instead")
     if "__next__" in dir(kind) and not issubclass(kind, io.IOBase) and _nature(obj) is None:
@@ -109,13 +113,13 @@ def _unpicklable(case: Case) -> Advice:
     siblings = [c.target.step.attribute for c in case.members[:20] if c.target.parent is owner]
     if len(siblings) > 1 and owner:
         why += f" {definitions.name_of(owner.obj)} holds {len(siblings)} such attributes: {listing(siblings)}."
-    if owner and nature.value == "None":
+    if owner and not nature.value:
         kind = type(owner.obj)
-        verb = "leave it out in the" if "__getstate__" in vars(kind) else "add this"
-        fix = f"{nature.remedy}. For that, {verb} __getstate__ {'of' if 'the' in verb else 'to'} {titled(kind)}:"
-        return Advice(why, fix + getstate_dropping(siblings, kind), (definitions.locate(kind),))
+        remedy = nature.remedy.removesuffix(", and send the object without it")
+        fix = f"{remedy}. Or leave it out in the __getstate__ of {titled(kind)}, and make it again in __setstate__."
+        return Advice(why, fix, (definitions.locate(kind),))
     tail = " Cloudpickle can send it, so it works in %ddp_trial." if case.by_value else ""
-    return Advice(why + tail, f"{nature.remedy}:" + code(case.assign(nature.value)))
+    return Advice(why + tail, case.change(nature.remedy, nature.value) if nature.value else f"{nature.remedy}.")
 
 
 def _describe(case: Case, nature: _Nature) -> str:
@@ -144,9 +148,8 @@ def _between(source: Any, case: Case) -> list[Any]:
 def _torchscript(case: Case) -> Advice | None:
     if not anatomy.is_from(case.obj, "torch.jit", "ScriptModule"):
         return None
-    fix = "Send the plain module and script it inside the rank, or load it there from a file:"
-    lines = f'torch.jit.save({case.path}, "model.pt")  # in the rank: torch.jit.load("model.pt")'
-    return Advice("It is compiled TorchScript, which has a file format of its own.", fix + code(lines))
+    fix = "Send the plain module and script it inside the rank, or use torch.jit.save here and torch.jit.load there."
+    return Advice("It is compiled TorchScript, which has a file format of its own.", fix)
 
 
 def _multiprocessing(case: Case) -> Advice | None:
@@ -156,16 +159,12 @@ def _multiprocessing(case: Case) -> Advice | None:
     if "fork context" in error:
         name = definitions.name_of(case.obj)
         maker = {"Synchronized": "Value", "SynchronizedArray": "Array", "SynchronizedString": "Array"}.get(name, name)
-        arguments = "..." if maker in ("Value", "Array", "Barrier") else ""
         why = "It was made in the fork context, so its semaphore has no name that a spawned process could open."
-        value = f'multiprocessing.get_context("spawn").{maker}({arguments})'
-        return Advice(why, "Make it in the spawn context:" + code(case.assign(value)))
+        return Advice(why, f'Make it in the spawn context, with multiprocessing.get_context("spawn").{maker}.')
     if "inheritance" in error:
         why = "It can only be passed to a process while that process is being started."
-        fix = "Pass it as an argument of the new process, or use a manager's proxy, which pickles at any time:"
-        return Advice(
-            why, fix + code(case.assign("None") + "  # or multiprocessing.Manager().Queue(), .Lock(), .Value()")
-        )
+        fix = "Pass it as an argument of the new process, or make it with a multiprocessing.Manager()."
+        return Advice(why, fix)
     return None
 
 
@@ -174,17 +173,17 @@ def _yaml_name(case: Case) -> Advice | None:
         return None
     why = "It asks to be saved by its name alone. Pickle understands that, and PyYAML does not."
     if anatomy.is_from(case.obj, "torch", "dtype"):
-        fix = "Store its name, and get it back with getattr(torch, name):"
-        return Advice(why, fix + code(case.assign(repr(str(case.obj).removeprefix("torch.")))))
+        advice = "Store its name, and get it back with getattr(torch, name)"
+        return Advice(why, case.change(advice, repr(str(case.obj).removeprefix("torch."))))
     return Advice(why, _for_hparams(case, "str({})"))
 
 
 def _for_hparams(case: Case, value: str) -> str:
     key = next((place.step.after for place in case.target.lineage() if "hparams" in place.step.after), "")
-    fix = "Write plain values to YAML:" + code(case.assign(value))
+    fix = case.change("Write plain values to YAML", value) if value else "Write only plain values to YAML."
     if "hparams[" in key:
-        fix += "\nOr keep it out of the hyperparameters:" + code(
-            f"self.save_hyperparameters(ignore={key.partition('hparams')[2]})"
+        fix += (
+            f"\nOr keep it out of the hyperparameters, with save_hyperparameters(ignore={key.partition('hparams')[2]})."
         )
     return fix
 
@@ -197,23 +196,17 @@ def _made_by_hook(case: Case) -> Advice | None:
     if kind is types.FunctionType and anatomy.is_a(source, types.ModuleType):
         module = str(anatomy.namespace(source).get("__name__"))
         why = f"{titled(case.obj)} mentions {module}, so cloudpickle sends that along, and it is no ordinary module."
-        fix = "Import it inside the function:" + code(
-            f"def {case.obj.__name__}(...):\n    import {module.partition('.')[0]}\n    ..."
-        )
+        fix = f"Write `import {module.partition('.')[0]}` inside {case.obj.__name__}."
         return Advice(why, fix, (definitions.locate(case.obj),))
     what = f"an object of type {definitions.name_of(type(source))}"
     hook = definitions.users_method(kind, *definitions.HOOKS)
     if hook is None:
         why = f"Its pickled state includes {what}, which cannot be serialized."
-        return Advice(why, "Create it inside the rank, and send the object without it:" + code(case.assign("None")))
+        return Advice(why, IN_THE_RANK)
     why = f"No attribute is at fault: its {titled(hook)} adds {what} to the state, which cannot be serialized."
-    plain = "list(value)" if "__next__" in dir(type(source)) else "None"
-    fix = f"Let {hook.__name__} return plain data, and rebuild the rest in __setstate__:"
-    return Advice(
-        why,
-        fix + code(f"state[key] = {plain}  # in place of the {definitions.name_of(type(source))}"),
-        (definitions.locate(hook),),
-    )
+    plain = "a list of its items" if "__next__" in dir(type(source)) else "plain data"
+    fix = f"Let {hook.__name__} return {plain} in its place, and rebuild the rest in __setstate__."
+    return Advice(why, fix, (definitions.locate(hook),))
 
 
 def _using_function(case: Case) -> Advice | None:
@@ -224,20 +217,18 @@ def _using_function(case: Case) -> Advice | None:
     name, user, place = step.attribute, titled(holder.obj), (definitions.locate(holder.obj),)
     if anatomy.is_a(holder.obj, type):
         why = f"It is an attribute of the class {user}, which is sent by value."
-        return Advice(why, "Clear it, and set it inside the rank:" + code(case.assign("None")), place)
+        return Advice(why, "Set it inside the rank, and not in the class's body.", place)
     role = "uses the global" if "__globals__" in step.after else "captures the variable"
     why = f"{user} {role} {name}, which is sent along with its code."
-    function = definitions.name_of(holder.obj).strip("<>").replace("lambda", "function")
-    fix = f"Create {name} inside the function that runs in the rank, and pass it on from there:"
-    return Advice(why, fix + code(f"def {function}(...):\n    {name} = ...  # move the line that makes it here"), place)
+    return Advice(why, f"Create {name} inside the function that runs in the rank, and pass it on from there.", place)
 
 
 def _bad_descriptor(case: Case) -> Advice:
     why = f"Spawn hands its file descriptor to the new process, and that descriptor {case.fault.detail}."
     if anatomy.is_from(case.obj, "torch", "Tensor"):
         why += " A tensor that maps a file does not keep one."
-        return Advice(why, "Map the file inside the rank, or send a copy:" + code(case.assign("{}.clone()")))
-    return Advice(why, "Open it again before spawning, or send the object without it:" + code(case.assign("None")))
+        return Advice(why, case.change("Map the file inside the rank, or send a copy", "{}.clone()"))
+    return Advice(why, "Open it again before spawning, or send the object without it.")
 
 
 ADVISERS = {"unpicklable": _unpicklable, "bad-descriptor": _bad_descriptor}

@@ -13,13 +13,13 @@ def _non_leaf(case: Case) -> Advice:
     for suffix, function in (("_g", "weight_norm"), ("_orig", "spectral_norm or pruning")):
         if name + suffix in siblings:
             why += f" {function} computes it again in each forward pass, so detaching it loses nothing."
-    return Advice(why, "Detach it; for a loss that you keep, store loss.item():" + code(case.assign("{}.detach()")))
+    return Advice(why, case.change("Detach it; for a loss that you keep, store loss.item()", "{}.detach()"))
 
 
 def _temporary(case: Case) -> Advice:
     why = "is freed before the child starts, and its shared memory goes with it."
     if anatomy.is_from(case.obj, "torch", "Generator"):
-        fix = "Create and seed it inside the rank, and send the object without it:" + code(case.assign("None"))
+        fix = "Create and seed it inside the rank, and send the object without it."
         return Advice(
             f"Its state is a temporary tensor that {why}", fix + "\nOr share memory by file name:" + code(_FILE_SYSTEM)
         )
@@ -32,7 +32,7 @@ def _temporary(case: Case) -> Advice:
 def _descriptor_limit(case: Case) -> Advice:
     why = f"Spawn keeps a file descriptor open for each tensor's storage: {case.fault.detail}. Most are here."
     if type(case.obj) in (list, tuple) and all(anatomy.is_from(item, "torch", "Tensor") for item in case.obj):
-        fix = "Put them in one tensor if their shapes agree:" + code(case.assign("torch.stack({})"))
+        fix = case.change("Put them in one tensor if their shapes agree", "torch.stack({})")
         return Advice(why, fix + "\nOr share memory by file name:" + code(_FILE_SYSTEM))
     return Advice(why, "Raise the limit (ulimit -n), or share memory by file name:" + code(_FILE_SYSTEM))
 
@@ -41,20 +41,17 @@ def _shared_memory_limit(case: Case) -> Advice:
     why = f"Spawn moves every tensor to shared memory: {case.fault.detail}. Most of that is here."
     return Advice(
         why,
-        "Load it inside the rank, or give /dev/shm more room; in a container:" + code("docker run --shm-size=8g ..."),
+        "Load it inside the rank, or give /dev/shm more room; in Docker, with --shm-size.",
     )
 
 
 def _unsupported_dtype(case: Case) -> Advice:
     why = f"This torch cannot restore raw bytes of its type under {case.transport.name}: a tiny sample failed as well."
     if not anatomy.is_from(case.obj, "torch", "Tensor"):
-        return Advice(
-            why, "Send a tensor in place of the storage:" + code(case.assign("torch.tensor({}, dtype=torch.uint8)"))
-        )
+        return Advice(why, case.change("Send a tensor in place of the storage", "torch.tensor({}, dtype=torch.uint8)"))
     return Advice(
         why,
-        "Send its bytes, and view them as the real dtype on the other side:"
-        + code(case.assign("{}.view(torch.uint8)")),
+        case.change("Send its bytes, and view them as the real dtype on the other side", "{}.view(torch.uint8)"),
     )
 
 

@@ -3,7 +3,7 @@
 from ddp_notebook._check.advice.case import Advice, Case, code, titled
 from ddp_notebook._check.objects import definitions
 
-_LONGER = "ddp_notebook.check(..., timeout=600)"
+_LONGER = "Check one branch at a time, or allow longer, as with --timeout 600."
 
 
 def _accident(case: Case, what: str, fix: str) -> Advice:
@@ -14,34 +14,34 @@ def _accident(case: Case, what: str, fix: str) -> Advice:
     why = f"While it was being {'loaded' if loading else 'serialized'}, {what}"
     if hook:
         why += f" Look at its {titled(hook)}."
-    return Advice(why, fix + code(case.assign("None")), (hook and definitions.locate(hook),))
+    return Advice(why, fix, (hook and definitions.locate(hook),))
 
 
 def _crash(case: Case) -> Advice:
     what = f"the process {case.fault.error}. Really sending it would end your kernel or a rank."
-    return _accident(case, what, "Create it inside the rank, and send the object without it:")
+    return _accident(case, what, "Create it inside the rank, and send the object without it.")
 
 
 def _hang(case: Case) -> Advice:
     what = f"it {case.fault.error}. It may hang, be slow, or wait for a lock or thread that the check's process lacks."
-    return _accident(case, what, "If it is only slow, raise the timeout. Otherwise send the object without it:")
+    return _accident(case, what, "If it is only slow, raise the timeout. Otherwise send the object without it.")
 
 
 def _endless(case: Case) -> Advice:
     return _accident(
         case,
         f"the check stopped it: {case.fault.error.replace('took', 'it took')}.",
-        "Give it a finite state, or send the object without it:",
+        "Give it a finite state, or send the object without it.",
     )
 
 
 def _out_of_time(case: Case) -> Advice:
     why = f"The time ran out after {case.fault.error}. The rest is unchecked."
-    return Advice(why, "Check one branch at a time, or allow longer:" + code(_LONGER))
+    return Advice(why, _LONGER)
 
 
 def _no_answer(case: Case) -> Advice:
-    return Advice(case.fault.error, "Check one branch at a time, or allow longer:" + code(_LONGER))
+    return Advice(case.fault.error, _LONGER)
 
 
 def _not_loaded(case: Case) -> Advice:

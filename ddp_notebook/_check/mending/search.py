@@ -153,6 +153,9 @@ class _Search:
             more = [f"# It leaves {len(left) - _MOST_TOLD:,} more."] * (len(left) > _MOST_TOLD)
             text = "\n".join([text, *told, *more, ""])
         caveats = list(dict.fromkeys(patch.caveat for patch in patches if patch.caveat))
+        name = self.subject.name
+        if text and name.isidentifier() and self.workspace.names.get(name) is not self.subject.obj:
+            text = f"# No variable of the notebook is {name}. Run this where it is the object that was checked.\n{text}"
         if any(patch.needs for patch in patches):
             caveats.insert(0, f"It writes {self.module.name}.py, which other processes import.")
         return Mending(text, left, tuple(caveats[:_MOST_TOLD]))

@@ -118,13 +118,16 @@ def _unused(history: History, heard: list[dict[Meeting, Unused]]) -> list[Findin
 
 
 def _fix(event: Unused, differs: bool) -> str:
-    if event.frozen:
-        return "They were frozen after DDP took them. Call requires_grad_(False) before wrapping the model."
     search = (
         "let DDP look for them in every step:\n    DistributedDataParallel(model, find_unused_parameters=True)\n"
-        'In Lightning that is strategy="ddp_find_unused_parameters_true"; in Hugging Face, '
-        "ddp_find_unused_parameters=True."
+        'In Lightning that is strategy="ddp_notebook_find_unused_parameters_true" in a notebook, and '
+        '"ddp_find_unused_parameters_true" in a script; in Hugging Face, ddp_find_unused_parameters=True.'
     )
+    if event.frozen:
+        return (
+            f"They were frozen after DDP took them. If they take turns, as a GAN's two halves do, {search}\n"
+            "If they are never trained, freeze them before the model is wrapped."
+        )
     if differs or event.step > 1:
         return f"Use them in every step's loss, or {search}"
     return (

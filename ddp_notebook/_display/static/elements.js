@@ -66,3 +66,9 @@ function follow(model, names, draw) {
   names.forEach((name) => model.on(`change:${name}`, changed));
   draw();
 }
+
+// The widget manager marks its models so when the kernel restarts or dies.
+function whenKernelIsGone(model, react) {
+  model.on("comm_live_update", react);
+  model.on("comm:close", react);
+}

@@ -1,8 +1,10 @@
 // The tree of a check. Selecting, zooming and saving happen here; folding and searching ask the kernel.
 
+const KERNEL_GONE = "The kernel has restarted. Run the check again to unfold, search or fix. You can still look, zoom and save.";
 const TALLEST = 540;
 const MARGIN = 10;
-const SMALLEST_FIT = 0.6; // below this, labels cannot be read, and it is better to pan
+const SHORTEST = 240; // of a canvas that does not show the whole tree
+const SMALLEST_FIT = 0.9; // labels are then 12 px high. It is better to pan than to go below that.
 
 // Pans and zooms the SVG inside `canvas`.
 class Camera {
@@ -35,7 +37,10 @@ class Camera {
   }
 
   resize() {
-    this.canvas.style.height = `${Math.min(TALLEST, this.size[1] * this.scale + 2 * MARGIN)}px`;
+    const [width, height] = this.size;
+    const needed = height * Math.max(this.scale, SMALLEST_FIT) + 2 * MARGIN;
+    const least = width * SMALLEST_FIT > this.canvas.clientWidth ? SHORTEST : 0;
+    this.canvas.style.height = `${Math.min(TALLEST, Math.max(least, needed))}px`;
   }
 
   zoom(factor, x = this.canvas.clientWidth / 2, y = this.canvas.clientHeight / 2) {
@@ -48,7 +53,7 @@ class Camera {
   bringIntoView(shape) {
     const [inner, outer] = [shape.getBoundingClientRect(), this.canvas.getBoundingClientRect()];
     const shift = (low, high) =>
-      Math.max(0, outer[low] + MARGIN - inner[low]) || Math.min(0, outer[high] - MARGIN - inner[high]);
+      Math.max(outer[low] + MARGIN - inner[low], Math.min(0, outer[high] - MARGIN - inner[high]));
     this.move(shift("left", "right"), shift("top", "bottom"));
   }
 
@@ -113,13 +118,19 @@ function render({ model, el }) {
     button(format.toUpperCase(), `Save as ${format.toUpperCase()}`, () =>
       download(`${drawing.transport}.${format}`, type, drawing.files[format]),
     );
+  const reset = button("Reset", "Fold back to the culprits", () => ((selected = null), ask({ do: "reset" })));
+  const fixer = button("Fix", "Work out a cell that mends it. Nothing changes until you run that.", () => {
+    ask({ do: "fix" }, "proving a fix…");
+  });
+  const fix = element("div", { class: "dn-detail dn-fix", hidden: "" });
+  const notice = element("p", { class: "dn-warn", role: "alert", hidden: "" }, KERNEL_GONE);
   const tools = element(
     "div", { class: "dn-tools" },
-    status, search,
+    status, search, ...(model.get("can_fix") ? [fixer] : []),
     button("−", "Zoom out (-)", () => camera.zoom(0.8)),
     button("+", "Zoom in (+)", () => camera.zoom(1.25)),
     button("Fit", "Show the whole tree (0)", () => camera.fit(0)),
-    button("Reset", "Fold back to the culprits", () => ((selected = null), ask({ do: "reset" }))),
+    reset,
     save("svg", "image/svg+xml"),
     save("dot", "text/vnd.graphviz"),
   );
@@ -133,10 +144,39 @@ function render({ model, el }) {
   const shape = (id) => canvas.querySelector(`[data-id="${id}"]`);
   const nodeOf = (id) => drawing.nodes.find((node) => node.index === Number(id.replace(/\D+/, "")));
 
-  function ask(request) {
+  function ask(request, waiting = "waiting for the kernel…") {
+    if (!notice.hidden) return;
     model.send(request);
     clearTimeout(impatience);
-    impatience = setTimeout(() => (status.textContent = "waiting for the kernel…"), 700);
+    impatience = setTimeout(() => (status.textContent = waiting), 700);
+  }
+
+  function loseKernel() {
+    clearTimeout(impatience);
+    status.textContent = "";
+    notice.hidden = false;
+    for (const control of [search, fixer, reset, ...transports.children]) control.disabled = true;
+  }
+
+  function showFix() {
+    const { told, cell } = model.get("fix");
+    if (!told) return;
+    const [body, source] = [element("div"), element("pre", {}, cell)];
+    setHTML(body, told);
+    const copier = button("Copy cell", "Copy it, to paste into a new cell", async () => {
+      copier.textContent = (await copy(source)) ? "Copied" : "Press Ctrl+C";
+    });
+    fix.replaceChildren(body, ...(cell ? [element("div", { class: "dn-bar" }, copier), source] : []));
+    fix.hidden = false;
+  }
+
+  // As much of the tree as can be read, with what matters most in view.
+  function frame() {
+    const isWhole = camera.fit();
+    const culprits = drawing.nodes.filter((node) => node.faulty).sort((a, b) => a.finding - b.finding);
+    const target = stops.includes(selected) ? selected : culprits.length && `n${culprits[0].index}`;
+    if (!isWhole && target) camera.bringIntoView(shape(target));
+    return isWhole;
   }
 
   function select(id, focus = true) {
@@ -253,7 +293,7 @@ function render({ model, el }) {
     canvas.innerHTML = drawing.svg;
     label();
     const [scale, steered] = [camera.scale, camera.steered];
-    if ((!camera.fit() || steered) && anchor && shape(anchor)) {
+    if ((!frame() || steered) && anchor && shape(anchor)) {
       // Too large to show whole: keep what was clicked where it was.
       Object.assign(camera, { scale, steered });
       camera.resize();
@@ -268,12 +308,14 @@ function render({ model, el }) {
   }
 
   setHTML(headline, model.get("headline"));
-  mount(model, el, headline, toolbar, canvas, legend, detail);
+  mount(model, el, headline, toolbar, notice, fix, canvas, legend, detail);
   follow(model, ["drawing"], draw);
+  follow(model, ["fix"], showFix);
+  whenKernelIsGone(model, loseKernel);
   // The canvas has no width until it is on the page, and the page may be resized.
   let width = 0;
   const resized = new ResizeObserver(() => {
-    if (canvas.clientWidth !== width && !camera.steered) requestAnimationFrame(() => camera.fit());
+    if (canvas.clientWidth !== width && !camera.steered) requestAnimationFrame(frame);
     width = canvas.clientWidth;
   });
   resized.observe(canvas);
