@@ -14,6 +14,7 @@ from ddp_notebook._results.report import Node, Status, Tree
 
 _MOST_NODES = 2500
 _MOST_CHILDREN = 40
+_MOST_LAYERS = 200  # of one module
 _MOST_VALUES = 20  # plain values shown beneath one object
 _LONGEST_SUMMARY = 40
 
@@ -39,8 +40,8 @@ def build(graph: Graph, transport: str, marks: Mapping[Place, Mark]) -> Tree:
     omitted: dict[int, int] = {}
     for index, (entry, _, path) in enumerate(entries):
         if isinstance(entry, Place):
-            room = min(_MOST_CHILDREN, _MOST_NODES - len(entries))
-            chosen, omitted[index] = _children(entry, holders, worthwhile, room)
+            room, most_layers = min(_MOST_CHILDREN, _MOST_NODES - len(entries)), 2 * _MOST_NODES - len(entries)
+            chosen, omitted[index] = _children(entry, holders, worthwhile, room, most_layers)
             entries += [(child, index, child.step.apply(path) if entry.anchor is entry else path) for child in chosen]
     indices = {entry: index for index, (entry, _, _) in enumerate(entries) if isinstance(entry, Place)}
     guilty = {place for marked, mark in marks.items() if mark.status != "fine" for place in marked.lineage()}
@@ -92,11 +93,16 @@ def _is_empty(obj: Any) -> bool:
     return type(obj) in (tuple, list, dict, set, collections.OrderedDict) and not obj
 
 
-def _children(place: Place, holders: set[Place], worthwhile: set[Place], room: int) -> tuple[list[Place | _Leaf], int]:
+def _children(
+    place: Place, holders: set[Place], worthwhile: set[Place], room: int, most_layers: int
+) -> tuple[list[Place | _Leaf], int]:
+    """Layers have room of their own, since they are what people search for."""
     places = [child for child in place.children if child in worthwhile]
-    chosen: list[Place | _Leaf] = [child for child in places if child in holders]
+    layers = (child for child in places if anatomy.is_from(child.obj, "torch.nn", "Module"))
+    first = set(itertools.islice(layers, max(min(most_layers, _MOST_LAYERS), 0)))
+    chosen: list[Place | _Leaf] = [child for child in places if child in holders or child in first]
     others: list[Place | _Leaf] = [_Leaf(step, value, "left-out") for step, value in place.left_out]
-    others += [child for child in places if child not in holders]
+    others += [child for child in places if child not in holders and child not in first]
     values, unseen = _values(place, room > len(others))
     others += values
     return [*chosen, *others[: max(room, 0)]], unseen + max(len(others) - max(room, 0), 0)

@@ -72,7 +72,7 @@ class TreeWidget(Widget):
                         matches[1:]
                     )
                 if omitted := sum(node.omitted for node in folding.nodes):
-                    found += f" ({count(omitted, 'branch', 'branches')} too large to draw, and not searched)"
+                    found += f" (not searched: {count(omitted, 'object')} that the tree has no room for)"
             case {"do": "fix"} if self.can_fix:
                 mending = self._report._mender.again()
                 told = markup.render(reports.mending(self._report, mending, "This cell"))

@@ -83,6 +83,52 @@ def test_the_tree_unfolds_searches_zooms_pans_and_switches_transport(notebook):
     expect(output.get_by_role("treeitem").first).to_have_attribute("aria-label", re.compile("goes through"))
 
 
+WIDE = """
+%load_ext ddp_notebook
+import threading, types, torch
+encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 48)
+encoder.layers[40].self_attn.out_proj.statistics_of_the_attention = types.SimpleNamespace(guard=threading.Lock())
+job = types.SimpleNamespace(encoder_of_the_source_text=encoder, log=open("log.txt", "w"))
+"""
+
+
+@pytest.mark.parametrize("width", [500, 1400])
+def test_a_wide_tree_opens_legibly_on_its_first_culprit(notebook, width):
+    own = notebook.lab.notebook(WIDE, "%ddp_check job.encoder_of_the_source_text -t pickle", width=width)
+    own.run(0)
+    output = own.run(1)
+    culprit = output.get_by_role("treeitem", name=re.compile(r"\.guard,"))
+    expect(culprit).to_be_visible()
+    own.page.wait_for_timeout(300)
+    box, canvas = culprit.bounding_box(), output.locator(".dn-canvas").bounding_box()
+    assert canvas["x"] <= box["x"] < box["x"] + box["width"] <= canvas["x"] + canvas["width"]
+    assert canvas["y"] <= box["y"] < box["y"] + box["height"] <= canvas["y"] + canvas["height"]
+    assert culprit.locator("text").first.bounding_box()["height"] >= 12
+    own.close()
+
+
+def test_the_tree_finds_layers_offers_a_fix_and_says_when_the_kernel_is_gone(notebook):
+    own = notebook.lab.notebook(WIDE, "%ddp_check job -t pickle fork", "%ddp_fix")
+    own.run(0)
+    output = own.run(1)
+    expect(output.get_by_role("tab", name="⚠ fork")).to_be_visible()
+    output.get_by_role("searchbox").fill("layers.47.linear1")
+    output.get_by_role("searchbox").press("Enter")
+    expect(output.locator(".dn-path")).to_have_text("job.encoder_of_the_source_text.layers[47].linear1")
+
+    output.get_by_role("button", name="Fix", exact=True).click()
+    expect(output.locator(".dn-fix pre")).to_contain_text("SendableLock")
+    own.run(2)
+    expect(own.page.locator(".jp-Notebook .jp-Cell").nth(3)).to_contain_text("class SendableLock")
+
+    own.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(output.get_by_role("alert")).to_contain_text("The kernel has restarted")
+    expect(output.get_by_role("searchbox")).to_be_disabled()
+    node(output, "job.log").click()
+    expect(output.locator(".dn-path")).to_have_text("job.log")
+    own.close()
+
+
 def test_the_tree_works_by_keyboard(notebook):
     output, keyboard = notebook.run(1), notebook.page.keyboard
     output.get_by_role("button", name="DOT").focus()
