@@ -19,7 +19,7 @@ _ONE_REMEDY = frozenset(
     {"unpicklable", "load-failure", "malformed", "reduce-cycle", "failing-hook", "misnamed", "local-definition"}
 )
 _IN_PROCESS = (
-    "Fork is unavailable, so the check ran in this process. It could not test loading, and could not contain a "
+    "Fork is unavailable ({}), so the check ran in this process. It could not test loading, and could not contain a "
     "crash, a hang or a write to a file."
 )
 
@@ -48,10 +48,10 @@ def _run(
         return isolation.run(work, seconds, lambda steps: say(f"{transport.name}, {steps:,} steps"))
     except isolation.NoAnswer as reason:
         return verdict.undecided(obj, name, transport, str(reason))
-    except isolation.NoFork:
-        pass
+    except isolation.NoFork as reason:
+        note = _IN_PROCESS.format(reason)
     result = work(Watch(seconds, {}, isolated=False))
-    return result._replace(notes=[_IN_PROCESS, *result.notes])
+    return result._replace(notes=[note, *result.notes])
 
 
 def _join(verdicts: list[verdict.Verdict]) -> tuple[tuple[Finding, ...], tuple[Tree, ...]]:

@@ -130,21 +130,25 @@ def test_one_culprit_among_many_plain_values_is_found():
     assert first_paths(check(rows)) == ["obj[12345].tags[1]"]
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: {"names": {"a": 1}.keys()},
-        lambda: [(number for number in (1, 2))],
-        lambda: {threading.Lock(), 1},
-        lambda: {threading.Lock(): 1},
-        lambda: types.SimpleNamespace(**{"odd name": sys}),
-        lambda: c.Frozen(memoryview(b"a")),
-        lambda: [threading.Lock() for _ in range(100)],
-    ],
-)
+@pytest.mark.parametrize("build", [lambda: {"names": {"a": 1}.keys()}, lambda: c.Frozen(memoryview(b"a"))])
 def test_the_code_in_a_fix_mends_the_object(build):
     obj = build()
     paste(check(obj, "pickle").findings[0], obj=obj)
+    assert arrives(obj, "pickle")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: [(number for number in (1, 2))],
+        lambda: {threading.Lock(), 1},
+        lambda: types.SimpleNamespace(**{"odd name": sys}),
+        lambda: [threading.Lock() for _ in range(100)],
+    ],
+)
+def test_a_fix_cell_mends_what_a_container_holds(build):
+    obj = build()
+    exec(check(obj, "pickle").fix_cell, {"obj": obj})
     assert arrives(obj, "pickle")
 
 

@@ -8,7 +8,7 @@ import check_objects as c
 import psutil
 import pytest
 import torch
-from real_transports import arrives, check, first_paths, paste
+from real_transports import arrives, check, first_paths
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -62,8 +62,12 @@ def test_a_loaders_generator_is_one_finding_and_its_fix_works():
     loader = DataLoader(range(4), shuffle=True, generator=torch.Generator())
     (finding,) = check(loader).findings
     assert (finding.kind, finding.paths[0]) == ("temporary-tensor", "obj.generator")
-    paste(finding, obj=loader)
-    assert check(loader).ok
+    strategy = torch.multiprocessing.get_sharing_strategy()
+    try:
+        exec(check(loader).fix_cell, {"obj": loader})
+        assert check(loader).ok
+    finally:
+        torch.multiprocessing.set_sharing_strategy(strategy)
 
 
 def test_paths_go_through_layers_and_not_their_registries():

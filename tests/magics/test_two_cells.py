@@ -55,7 +55,10 @@ class Noting(lightning.LightningModule):
 fitter = lightning.Trainer(max_epochs=1, logger=False, enable_progress_bar=False, accelerator="cpu")
 """
     )
-    assert "cannot pickle" in kernel.run("fitter.fit(Noting(), [torch.ones(1)])", may_raise=True).error
+    assert (
+        "cannot pickle"
+        in kernel.run("fitter.fit(Noting(), torch.utils.data.DataLoader([torch.ones(1)]))", may_raise=True).error
+    )
     transport, path = found(kernel)
     assert (transport, path[:6]) == ("checkpoint", "fitter")
 

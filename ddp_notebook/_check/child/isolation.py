@@ -74,6 +74,9 @@ class _Answer:
 
 def fork() -> int:
     try:
+        with contextlib.suppress(OSError):
+            return forking.fork()
+        gc.collect()  # a large tensor that is only garbage can be what the system will not promise memory for
         return forking.fork()
     except (AttributeError, OSError, RuntimeError) as error:
         raise NoFork(str(error)) from error
