@@ -27,6 +27,7 @@ def compare(
     steps: int | None = None,
     seed: int | str | None = None,
     files: str = "auto",
+    ignore: Sequence[str] = (),
 ) -> Comparison:
     """Run `target` on one device, under DP and under DDP, from the same seed and weights, and check spawn.
 
@@ -35,7 +36,14 @@ def compare(
     from the same files. `files` says what becomes of the DDP run's, and "auto" undoes them if earlier ones changed.
     """
     options = Options(
-        nprocs=nprocs, device=device, timeout=timeout, steps=steps, seed=seed, files=files, is_compared=True
+        nprocs=nprocs,
+        device=device,
+        timeout=timeout,
+        steps=steps,
+        seed=seed,
+        files=files,
+        ignore=ignore,
+        is_compared=True,
     )
     if nprocs == 1:
         raise WrongCall("With nprocs=1 there is nothing to compare with one device. Give 2 or more.")

@@ -90,6 +90,7 @@ def for_compare(parser: Parser) -> Parser:
     )
     parser.add_argument("--seed", type=_seed, help="a number for all ranks, or an earlier trial's seed")
     parser.add_argument("--files", metavar="NAME", help="auto (the default), keep or undo")
+    parser.add_argument("--ignore", action="append", metavar="KIND", help="leave out these findings; join with commas")
     parser.add_argument("--device", metavar="NAME", help="auto (the default), cpu, cuda or pretend")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop, and report every rank's stack")
     return parser

@@ -35,6 +35,7 @@ def trial(
     steps: int | None = None,
     seed: int | str | None = None,
     files: str = "auto",
+    ignore: Sequence[str] = (),
 ) -> Trial:
     """Run `target` on several ranks, show their logs live, and say which rank and line is at fault.
 
@@ -64,6 +65,7 @@ def trial(
             default, what you have seeded starts from your state, and the rest differs between ranks.
         files: "keep" leaves what the ranks write, and "undo" takes it back. "auto" keeps it, except under `steps`,
             and when a Trainer from the notebook changed or removed earlier files.
+        ignore: Kinds of finding to leave out, such as "same-randomness", for what you do on purpose.
     """
     options = Options(
         strategy,
@@ -80,6 +82,7 @@ def trial(
         steps,
         seed,
         files,
+        ignore,
     )
     return _run(target, args, kwargs, options, _display.live_view)
 

@@ -6,6 +6,7 @@ import linecache
 from collections.abc import Iterable, Iterator, Sequence
 
 _GETTERS = ("get", "pop", "setdefault", "getattr")
+_LOOKS = {"exists", "isfile", "is_file", "isdir", "is_dir", "listdir", "glob"}
 
 
 def in_finally(filename: str, line: int) -> bool:
@@ -61,6 +62,29 @@ def loop_keys(filename: str, line: int) -> tuple[str, ...]:
     if len(keys) > 1 and used & set(keys):
         return tuple(keys)
     return tuple(key for key in keys if key in _names(_lookups(related)))
+
+
+def rankings(filename: str, line: int) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """The tests around the line that put two variables in order, or ask for the best: their lines, and those names."""
+    for test in (node.test for node in _around(filename, line) if isinstance(node, ast.If)):
+        for node in ast.walk(test):
+            if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Lt, ast.LtE, ast.Gt, ast.GtE)):
+                sides = [node.left, node.comparators[0]]
+                if not any(isinstance(side, ast.Constant) for side in sides):
+                    yield test.lineno, tuple(map(ast.unparse, sides))
+            elif isinstance(node, ast.Name) and node.id == "is_best":
+                yield test.lineno, (node.id,)
+
+
+@functools.lru_cache(maxsize=64)
+def polls_for_files(filename: str) -> bool:
+    """Whether a loop in this file waits for a file to appear, by which ranks can take turns with no collective."""
+    for loop in (node for node in ast.walk(_parse(filename)) if isinstance(node, (ast.While, ast.For))):
+        called = {getattr(inner, "attr", None) or getattr(inner, "id", None) for inner in ast.walk(loop)}
+        tested = {getattr(inner, "attr", None) for inner in ast.walk(getattr(loop, "test", ast.Pass()))}
+        if tested & _LOOKS or (called & {*_LOOKS, "OSError", "FileNotFoundError"} and "sleep" in called):
+            return True
+    return False
 
 
 def is_last(filename: str, line: int) -> bool:

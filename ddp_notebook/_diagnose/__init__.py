@@ -34,7 +34,9 @@ class Diagnosis:
         inquiry = Inquiry(self._faults, outcome, parted, lost, explained)
         for kind, fault in self._faults.items():
             if not inquiry.is_ruled_out(fault):
-                inquiry.found[kind] = fault.find(inquiry)
+                inquiry.found[kind] = [
+                    each for each in fault.find(inquiry) if each.kind not in self.history.asked.ignore
+                ]
         findings = (finding for found in inquiry.found.values() for finding in found)
         return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
 

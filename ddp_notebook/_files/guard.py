@@ -3,14 +3,13 @@
 import functools
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import wrapt
 
-from ddp_notebook._files import descriptors
+from ddp_notebook._files import audit, descriptors
 from ddp_notebook._files.keeping import Change, Keeper
 from ddp_notebook._internals.processes import run_in_spawned
 
@@ -24,27 +23,25 @@ class Watch(NamedTuple):
     is_strict: bool
 
 
-def install(watch: Watch, mark: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda hook: hook) -> None:
+def install(watch: Watch, mark: audit.Mark = lambda hook: hook) -> None:
     """It cannot be taken out again. `mark` hides the hook from a compiler."""
-    keeper, busy = Keeper(Path(watch.store), watch.scratch, is_strict=watch.is_strict), threading.local()
+    keeper = Keeper(Path(watch.store), watch.scratch, is_strict=watch.is_strict)
 
     def keep(changes: Changes) -> None:
-        if not getattr(busy, "now", False):
-            busy.now = True
-            try:
-                for change, path in changes:
-                    keeper.before(change, path)
-            finally:
-                busy.now = False
+        for change, path in changes:
+            keeper.before(change, path)
 
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _AUDITED:
-            keep(_AUDITED[event](*arguments))
+    def hear(changes: Callable[..., Changes], *arguments: object) -> None:
+        keep(changes(*arguments))
 
-    sys.addaudithook(mark(hear))
-    for module, name, changes in _NATIVE_WRITERS:
-        wrapt.register_post_import_hook(functools.partial(_wrap, keep, name, changes), module)
+    audit.listen({event: functools.partial(hear, changes) for event, changes in _AUDITED.items()}, mark)
+    before_native_writes(keep)
     run_in_spawned(__name__, f"install({watch!r})")
+
+
+def before_native_writes(hear: Callable[[Changes], object]) -> None:
+    for module, name, changes in _NATIVE_WRITERS:
+        wrapt.register_post_import_hook(functools.partial(_wrap, hear, name, changes), module)
 
 
 def _opened(path: Any, mode: str | None, flags: int) -> Changes:
@@ -80,7 +77,7 @@ def _linked(source: Any, target: Any, source_folder: int, target_folder: int) ->
 def _at(change: Change, path: Any, folder: int = -1) -> Changes:
     """For a call that follows links."""
     if isinstance(path, int):
-        path = _path_of(path)
+        path = path_of(path)
     if isinstance(path, (str, bytes, os.PathLike)):
         yield change, os.path.realpath(_name(path, folder))
 
@@ -91,12 +88,12 @@ def _on(change: Change, path: Any, folder: int = -1) -> Changes:
 
 
 def _name(path: Any, folder: int) -> str:
-    whole = os.path.join(_path_of(folder) if folder >= 0 else "", os.fsdecode(path))
+    whole = os.path.join(path_of(folder) if folder >= 0 else "", os.fsdecode(path))
     parent, name = os.path.split(whole.rstrip("/") or "/")
     return os.path.normpath(os.path.join(os.path.realpath(parent), name))
 
 
-def _path_of(descriptor: int) -> str:
+def path_of(descriptor: int) -> str:
     if sys.platform == "darwin":
         import fcntl
 
@@ -144,7 +141,7 @@ _NATIVE_WRITERS: tuple[tuple[str, str, Callable[..., Changes]], ...] = (
 )
 
 
-def _wrap(keep: Callable[[Changes], None], dotted: str, changes: Callable[..., Changes], module: object) -> None:
+def _wrap(hear: Callable[[Changes], object], dotted: str, changes: Callable[..., Changes], module: object) -> None:
     *owners, name = dotted.split(".")
     try:
         owner = functools.reduce(getattr, owners, module)
@@ -154,7 +151,7 @@ def _wrap(keep: Callable[[Changes], None], dotted: str, changes: Callable[..., C
 
     @functools.wraps(original)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        keep(changes(*args, **kwargs))
+        audit.unheard(hear, changes(*args, **kwargs))
         return original(*args, **kwargs)
 
     setattr(owner, name, guarded)

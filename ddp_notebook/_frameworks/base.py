@@ -5,7 +5,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType, MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from ddp_notebook._results.origin import Mention, Origin, Words
 
@@ -45,6 +45,19 @@ class Budget(Protocol):
 
     def training(self, trainer: object, explain_idleness: Explain) -> contextlib.AbstractContextManager[None]:
         """Inside, the Trainer ends the training itself. `explain_idleness` is asked if it takes no step."""
+
+
+class Decisions(Protocol):
+    """Hears of the metrics that a framework goes by."""
+
+    def wrap(self, seam: tuple[Any, str], around: Callable[..., Any]) -> None:
+        """Calls to the attribute become `around(original, *args, **kwargs)`."""
+
+    def logged(self, name: str) -> object: ...
+
+    def decided(
+        self, matter: Literal["checkpoint", "schedule", "stop"], name: str, value: Any, advice: str
+    ) -> object: ...
 
 
 class Modules(Protocol):
@@ -117,6 +130,9 @@ class Framework:
 
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         """Makes every Trainer keep to the budget. With `is_quiet`, it publishes nothing."""
+
+    def tell_of_decisions(self, decisions: Decisions) -> None:
+        """From now on, of each metric that picks a checkpoint or an end."""
 
     def use_the_ranks(self, *, may_spawn: bool) -> None:
         """Keeps objects that are built from now on from starting processes of their own, other than by `may_spawn`."""

@@ -2,15 +2,19 @@
 
 import atexit
 import ctypes
+import functools
+import gc
 import inspect
+import itertools
 import multiprocessing
 import os
 import sys
 import threading
 import weakref
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _LONGEST_FOLDER = 85  # bytes; past that, a socket's path in it is too long, and a worker's batches never arrive
 _finalizing = threading.Lock()
 
@@ -62,3 +66,12 @@ def variables(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return found
+
+
+def instances(kind: type[T]) -> list[T]:
+    """All that the collector knows of.
+
+    It is one call into C. Between two, another thread could find our list holding a tuple that it is still building.
+    """
+    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
+    return list(itertools.compress(objects, map(functools.partial(type.__subclasscheck__, kind), map(type, again))))

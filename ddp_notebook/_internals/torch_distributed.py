@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
+from torch.utils.data._utils import fetch
 
 from ddp_notebook._internals.wrapping import Seam
 
@@ -19,6 +20,7 @@ GROUP_CONSTRUCTOR: Seam = (distributed_c10d, "_new_process_group_helper")
 BEFORE_FORWARD: Seam = (DistributedDataParallel, "_pre_forward")
 NEXT_BATCH: Seam = (dataloader._BaseDataLoaderIter, "__next__")
 NEXT_INDICES: Seam = (dataloader._BaseDataLoaderIter, "_next_index")
+FETCH: Seam = (fetch._MapDatasetFetcher, "fetch")
 
 # DDP's functions that make collectives of their own, and what each is for.
 DDP_FUNCTIONS: dict[str, Literal["setup", "buffers", "buckets"]] = {

@@ -19,8 +19,11 @@ _actions: collections.deque[Callable[[], object]] = collections.deque()
 class Reading(Generic[T]):
     """A value that is worked out from `tensors`, which nothing may change. Those of the CPU are read at once."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor], read: Callable[[], T]) -> None:
-        self._read = read if any(not tensor.is_cpu for tensor in tensors) else None
+    def __init__(
+        self, tensors: Iterable[torch.Tensor], read: Callable[[], T], after: "Reading[Any] | None" = None
+    ) -> None:
+        is_put_off = (after is not None and after.is_pending) or any(not tensor.is_cpu for tensor in tensors)
+        self._read = read if is_put_off else None
         if self._read is None:
             self._value = read()
 

@@ -1,4 +1,4 @@
-"""What every probe is. A probe only reads: it changes no tensor, draws no random number and adds no collective."""
+"""What every probe is. A probe only reads: it changes no result, draws no random number and adds no collective."""
 
 from typing import Protocol, TypeVar
 
@@ -13,6 +13,7 @@ class Watch(Protocol):
 
     clock: Clock
     waits: Waits
+    limit: int | None  # the steps after which the trial ends
 
     def probe(self, kind: type[P]) -> P:
         """Another probe, whose knowledge this one needs."""

@@ -7,10 +7,11 @@ import sys
 import zlib
 from collections.abc import Sequence
 from types import FrameType
+from typing import Literal
 
 from ddp_notebook._code import frames, syntax
 from ddp_notebook._frameworks import FRAMEWORKS
-from ddp_notebook._internals import interpreter, torch_distributed
+from ddp_notebook._internals import interpreter, torch_distributed, torch_sharding
 from ddp_notebook._protocol.events import Origin
 from ddp_notebook._stacks import threads
 
@@ -94,8 +95,8 @@ def library(stack: Sequence[FrameType]) -> str:
     return f"{package}: {' > '.join(reversed(telling[:2]))}"
 
 
-def is_sharded(stack: Sequence[FrameType]) -> bool:
-    return any("/distributed/fsdp/" in frame.f_code.co_filename for frame in stack[:8])
+def purpose(stack: Sequence[FrameType]) -> Literal["", "state", "tensor", "legacy"]:
+    return torch_sharding.purpose(itertools.takewhile(lambda frame: not frames.runs_users_code(frame), stack))
 
 
 def subject(stack: Sequence[FrameType]) -> tuple[str, bool]:

@@ -50,3 +50,8 @@ def of_models(group: dist.ProcessGroup) -> Channel:
 
 def of_new_group(name: str, members: list[int]) -> Channel:
     return Channel("new_group", tuple(sorted(members)), name, _generation)
+
+
+def of_mesh(members: tuple[int, ...]) -> Meeting:
+    """Stands for whatever these ranks of a mesh should agree on. No group of just them need exist."""
+    return Channel("model", members, "mesh", _generation), 0

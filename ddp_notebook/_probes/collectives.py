@@ -15,11 +15,14 @@ import torch.distributed as dist
 from ddp_notebook._internals import torch_cuda, torch_distributed
 from ddp_notebook._probes import callers, channels, routes, seams, signatures
 from ddp_notebook._probes.base import Probe, Watch
+from ddp_notebook._probes.exchanges import Exchange
+from ddp_notebook._probes.meshes import Meshes
 from ddp_notebook._probes.models import Models
 from ddp_notebook._probes.optimizers import Optimizers
+from ddp_notebook._probes.passes import Passes
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Channel, Meeting
-from ddp_notebook._protocol.events import CROSSABLE, RETURN, Awaited, Called, Destroying, Failure
+from ddp_notebook._protocol.events import CROSSABLE, RETURN, Awaited, Called, Destroying, Failure, Origin
 from ddp_notebook._protocol.terms import Terms
 from ddp_notebook._stacks import failures, threads
 
@@ -35,6 +38,9 @@ class Collectives(Probe):
 
     def __init__(self, watch: Watch) -> None:
         self._waits, self._models, self._optimizers = watch.waits, watch.probe(Models), watch.probe(Optimizers)
+        self._meshes, self._passes = watch.probe(Meshes), watch.probe(Passes)
+        self.hearers: list[Callable[[Exchange], object]] = []  # of the calls that the code itself makes
+        self.entered = self.entered_by_all = 0  # collectives so far, and those of the default group
         self._order = threading.RLock()
         self._tags: collections.Counter[Channel] = collections.Counter()
         self._buckets: dict[object, signatures.Signature] = {}
@@ -81,8 +87,12 @@ class Collectives(Probe):
         caller = callers.innermost()
         if operator == "allreduce_" and len(tensors) == 1 and torch_distributed.runs_the_engine(caller):
             details = self._describe_bucket(arguments, tensors[0], channel[1])
+        elif doing := self._meshes.doing:
+            details = self._describe_shards(operator, arguments, channel[1], *doing)
         else:
             details = self._describe(operator, arguments, channel[1], route)
+        self.entered += 1
+        self.entered_by_all += channel[0].group is None and channel[0].kind == "group"
         self._exchanged |= "barrier" not in operator and len(channel[1]) > 1
         details["is_bounded"] = _is_bounded(operator, arguments)
         meeting = channels.next_meeting(channel[0])
@@ -98,17 +108,28 @@ class Collectives(Probe):
         self, operator: str, arguments: dict[str, Any], members: tuple[int, ...], route: routes.Route
     ) -> dict[str, Any]:
         primitive, stack = signatures.OPERATORS[operator][0], callers.current()
-        origin = callers.origin(stack)
+        origin, name = callers.origin(stack), callers.public_name(stack)
         if origin == "user" and not torch_distributed.in_backward():
             self._models.settle()
-        if callers.is_sharded(stack):
-            self._models.leave_out(
-                "FSDP shards the parameters, so the probes of replicas, gradients and data stood down for it."
-            )
+        if purpose := callers.purpose(stack) if origin == "user" else "":
+            if purpose == "legacy":
+                self._models.leave_out(
+                    "FSDP1 flattens the parameters, so the probes of replicas, gradients and data stood down for it."
+                )
+            else:
+                origin = purpose
         crossable = origin == "user" and primitive in CROSSABLE
         subject, is_from_loop = callers.subject(stack) if crossable else ("", False)
+        if origin in ("user", "tensor") and purpose != "legacy" and len(members) > 1:
+            exchange = Exchange(operator, arguments, name or primitive, members, stack, subject)
+            if self._passes.is_in_pass and exchange.may_feed_the_loss():
+                peers = set(members) - {dist.get_rank()}
+                self._passes.partners |= peers
+                self._passes.own_partners |= peers if origin == "user" else set()
+            for hear in self.hearers if origin == "user" else ():
+                hear(exchange)
         return {
-            "operation": callers.public_name(stack) or primitive,
+            "operation": name or primitive,
             "primitive": primitive,
             "site": threads.site(stack),
             "origin": origin,
@@ -139,6 +160,19 @@ class Collectives(Probe):
             "origin": "gradients",
             "subject": self._models.reducing(),
             **vars(self._buckets[key]),
+        }
+
+    def _describe_shards(
+        self, operator: str, arguments: dict[str, Any], members: tuple[int, ...], origin: Origin, module: str
+    ) -> dict[str, Any]:
+        primitive = signatures.OPERATORS[operator][0]
+        return {
+            "operation": primitive,
+            "primitive": primitive,
+            "site": callers.backward_site(),
+            "origin": origin,
+            "subject": module,
+            **vars(signatures.signature(operator, arguments, members)),
         }
 
     def _channel(self, operator: str, arguments: dict[str, Any]) -> _Channel | None:
@@ -189,6 +223,7 @@ class Collectives(Probe):
     @seams.guarded(PROBE)
     def _announce_group(self, arguments: dict[str, Any]) -> Meeting | None:
         members = list(arguments["global_ranks_in_group"])
+        self.entered += 1
         if not members:
             channels.start_generation()
             return None

@@ -1,14 +1,16 @@
 """Finds the names of parameters, and the lines that made them, in the user's code."""
 
+import re
 from collections.abc import Iterable
 
 import torch
 
 from ddp_notebook._code import frames, sources, syntax
 from ddp_notebook._findings import Location
-from ddp_notebook._internals import interpreter
+from ddp_notebook._internals import interpreter, torch_modules
 
 _MAX_LOCATIONS = 3
+_WRAPPERS = re.compile(r"^module(\.|$)|(_orig_mod|_\w+_wrapped_module|_forward_module)(\.|$)")
 
 
 def of_parameters(module: torch.nn.Module, names: Iterable[str]) -> tuple[Location, ...]:
@@ -25,15 +27,32 @@ def of_parameters(module: torch.nn.Module, names: Iterable[str]) -> tuple[Locati
     return tuple(found)
 
 
+def roots() -> list[torch.nn.Module]:
+    """The living modules that are part of no other."""
+    modules = [module for module in interpreter.instances(torch.nn.Module) if torch_modules.is_built(module)]
+    parts = {id(child) for module in modules for child in torch_modules.children(module)}
+    return [module for module in modules if id(module) not in parts]
+
+
+def bare(path: str) -> str:
+    """A path in a model, without the steps that wrappers add."""
+    return _WRAPPERS.sub("", path)
+
+
 def names_in_scope() -> dict[int, str]:
-    """By id, the parameters of modules that the user's running frames hold in variables."""
+    """By id, the parameters that modules hold, and lone numbers. Variables of the user's running frames name them."""
     names: dict[int, str] = {}
     for frame in frames.current_stack():
         if frames.is_users(frame.f_code.co_filename):
             for variable, value in interpreter.variables(frame).items():
-                if issubclass(type(value), torch.nn.Module):
+                if issubclass(type(value), torch.nn.Module) and torch_modules.is_built(value):
                     for name, parameter in value.named_parameters(prefix=variable):
                         names.setdefault(id(parameter), name)
+                elif type(value) is torch.nn.Parameter and value.numel() == 1:
+                    names.setdefault(id(value), variable)
+    for root in roots():
+        for name, parameter in root.named_parameters():
+            names.setdefault(id(parameter), f"{type(root).__name__}.{bare(name)}")
     return names
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from ddp_notebook._internals import torch_cuda
+from ddp_notebook._internals import torch_cuda, torch_distributed, torch_sharding
 from ddp_notebook._probes import backlog
 from ddp_notebook._probes.backlog import Reading
 
@@ -28,22 +28,27 @@ class Parameters:
     """Sums of parameters' bits. Integer sums do not depend on their order, so equal parameters give equal sums."""
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
-        self._parameters = parameters
-        self.is_small = sum(parameter.numel() for parameter in parameters) <= _ALWAYS_WHOLE
+        self._wholes, self._are_spread = parameters, any(map(torch_sharding.is_distributed, parameters))
+        self.is_small = sum(parameter.numel() for parameter in self._parameters) <= _ALWAYS_WHOLE
         self._addresses: list[int] = []
         self._groups: list[tuple[list[int], list[torch.Tensor], torch.Tensor]] = []
+
+    @property
+    def _parameters(self) -> Sequence[torch.Tensor]:
+        return list(map(torch_sharding.local, self._wholes)) if self._are_spread else self._wholes
 
     def take(self, *, whole: bool) -> Reading[tuple[int, ...]]:
         if whole and not self.is_small:
             totals = [_sum_of_bits(parameter) for parameter in self._parameters]
             return Reading(totals, lambda: tuple(map(int, totals)))
+        count = len(self._wholes)
         groups = [
             (positions, _bits(torch.cat(views)).cumsum(0, dtype=torch.int64).take(ends))
             for positions, views, ends in self._plan()
         ]
 
         def read() -> tuple[int, ...]:
-            digests = [0] * len(self._parameters)
+            digests = [0] * count
             for positions, sums in groups:
                 running = sums.tolist()
                 for position, before, total in zip(positions, [0, *running], running, strict=False):
@@ -57,7 +62,7 @@ class Parameters:
         sizes = []
         for positions, views, ends in self._plan():
             if whole or not ends.is_cpu:
-                tensors = [self._parameters[position].data for position in positions]
+                tensors = [torch_sharding.local(self._wholes[position]).data for position in positions]
                 sizes.append((positions, torch_cuda.largest_magnitudes(tensors)))
             elif not math.isfinite(torch.cat(views).sum().item()):  # one operation, where `isfinite` takes five
                 sizes.append((positions, torch_cuda.largest_magnitudes(views)))
@@ -105,6 +110,29 @@ def _sum_of_bits(parameter: torch.Tensor) -> torch.Tensor:
     return bits.sum(dtype=bits.dtype)  # it wraps around; a wider sum would copy the parameter
 
 
+def total(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The sum of this rank's part, which is not finite if an element is not. None for what cannot be read."""
+    if type(tensor) is not torch.Tensor:
+        tensor = torch_sharding.local(tensor)
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+    if tensor.layout is not torch.strided:
+        if not tensor.is_sparse:
+            return None
+        tensor = torch_distributed.sparse_values(tensor)
+    dtype = tensor.dtype
+    if dtype.is_complex or dtype.itemsize < 2 or tensor.is_nested:
+        return None
+    if not tensor.is_cpu and (tensor.is_meta or not backlog.may_compute_on(tensor)):
+        return None
+    values = tensor.detach() if tensor.requires_grad else tensor
+    return values.sum(dtype=torch.float32) if dtype.itemsize < 4 else values.sum()
+
+
+def of_numbers(totals: Sequence[torch.Tensor]) -> int:
+    return zlib.crc32(ascii([float(each) for each in totals]).encode())
+
+
 def leaves(batch: object) -> list[object]:
     return list(itertools.islice(_leaves(batch, _MAX_DEPTH), _MAX_LEAVES))
 
@@ -146,9 +174,10 @@ def _content(piece: bytes | torch.Tensor) -> bytes:
     return ctypes.string_at(host.data_ptr(), host.nbytes) + b"."
 
 
-def of_rows(batch: object, size: int) -> Reading[list[list[float]]]:
+def of_rows(batch: object, size: int = 0) -> Reading[list[list[float]]]:
     """For the first tensors that have a row for each sample, each row's sum."""
     tensors = [leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
+    size = size or next((len(tensor) for tensor in tensors if tensor.dim()), 0)
     rows = [tensor.detach() for tensor in tensors if tensor.dim() and len(tensor) == size and not tensor.is_complex()]
-    sums = [tensor.reshape(size, -1).sum(1, dtype=torch.float32) for tensor in rows[:3]]
+    sums = [tensor.reshape(size, -1).sum(1, dtype=torch.float32) for tensor in rows[:3] if size]
     return Reading(sums, lambda: [column.tolist() for column in sums])

@@ -14,8 +14,10 @@ from ddp_notebook._diagnose.faults.model_mismatch import Slot, Wrapped
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import backlog, channels, digests, seams, signatures
 from ddp_notebook._probes.base import Probe, Watch
-from ddp_notebook._probes.gradients import Gradients
+from ddp_notebook._probes.layers import Layers
 from ddp_notebook._probes.loaders import Loaders
+from ddp_notebook._probes.passes import Passes
+from ddp_notebook._probes.reducer import Reduced
 from ddp_notebook._probes.replica import Replica
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
@@ -27,11 +29,11 @@ PROBE = "model"
 class Model:
     """It holds the module but not the wrapper, so that the user can still free both."""
 
-    def __init__(self, key: Meeting, module: torch.nn.Module, loaders: Loaders) -> None:
+    def __init__(self, key: Meeting, module: torch.nn.Module, loaders: Loaders, layers: Layers) -> None:
         self.key, self.module = key, module
         self.ignored = torch_distributed.ignored_names(module)
         self.held = {n: p for n, p in module.named_parameters() if p.requires_grad and n not in self.ignored}
-        self.gradients = Gradients(key, module, self.held, functools.partial(loaders.on_backward, key))
+        self.gradients = Reduced(key, module, self.held, layers, functools.partial(loaders.trains, key))
         self.replica = Replica(key, self.held, self.gradients)
 
     def stop_comparing(self, reason: str) -> None:
@@ -43,7 +45,7 @@ class Models(Probe):
     name = PROBE
 
     def __init__(self, watch: Watch) -> None:
-        self._loaders = watch.probe(Loaders)
+        self._loaders, self._layers, self._passes = watch.probe(Loaders), watch.probe(Layers), watch.probe(Passes)
         self._by_wrapper: dict[int, Model] = {}
         self._sees_forward = False
         self.has_told_of_one = False  # it has said that it leaves some model unwatched
@@ -78,8 +80,8 @@ class Models(Probe):
             if not failed:
                 model.gradients.settle()
                 self._release(wrapper)
-            elif event := model.gradients.non_finite(applied=False).value:
-                outbox.post(event)
+            else:
+                model.gradients.report_unapplied()
 
     def _on_init(self, original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
         key = self._announce(original, ddp, args, kwargs)
@@ -124,7 +126,7 @@ class Models(Probe):
         if not self._sees_forward:  # no sooner, since it would break the one graph that the Python reducer allows
             self._sees_forward = True
             seams.wrap(torch_distributed.BEFORE_FORWARD, self._on_forward)
-        self._by_wrapper[id(ddp)] = Model(key, ddp.module, self._loaders)
+        self._by_wrapper[id(ddp)] = Model(key, ddp.module, self._loaders, self._layers)
         weakref.finalize(ddp, self._release, id(ddp)).atexit = False
 
     @seams.guarded(PROBE)
@@ -150,4 +152,4 @@ class Models(Probe):
         model.gradients.settle()
         model.replica.on_forward()
         model.gradients.on_forward(ddp, inputs)
-        self._loaders.on_forward(inputs)
+        self._passes.on_model(model.key, model.module, inputs)

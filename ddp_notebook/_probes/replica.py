@@ -1,5 +1,6 @@
-"""Reports digests of one DDP model's weights, so that the kernel can compare them between ranks."""
+"""Reports digests of one model's weights, so that the kernel can compare them between ranks."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from ddp_notebook._diagnose.faults.non_finite import NonFinite
 from ddp_notebook._probes import backlog, digests
 from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.gradients import Gradients
+from ddp_notebook._probes.passes import CLOSE_STEPS
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._stacks import threads
@@ -19,16 +21,18 @@ from ddp_notebook._stacks import threads
 PROBE = "replica"
 _SETTINGS = ("lr", "momentum", "weight_decay", "betas", "eps")
 _MAX_GROUPS = 16
-_CLOSELY_WATCHED = 16  # steps
+_NOT_TAKEN: Reading[tuple[int, ...]] = Reading((), tuple)
 
 
 class Stream:
     """A set of parameters whose digests are numbered alike on every rank that has the same set."""
 
     def __init__(self, model: Meeting, kind: str, parameters: Mapping[str, torch.Tensor], outside: tuple[str, ...]):
-        self.names, self.tensors = tuple(parameters), list(parameters.values())
+        self.model, self.names, self.tensors = model, tuple(parameters), list(parameters.values())
         self.digests = digests.Parameters(self.tensors)
-        self.key = f"{kind} {zlib.crc32(ascii(self.names).encode())}"
+        shapes = [tuple(tensor.shape) for tensor in self.tensors]
+        self.key = f"{kind} {zlib.crc32(ascii((self.names, shapes)).encode())}"
+        self.is_synced_at_first = kind in ("forward", "step")  # by DDP's constructor
         self.count = 0
         self.broken_at_first = self.digests.non_finite(whole=True)
         outbox.post(Tracked(model, self.key, self.names, outside))
@@ -38,19 +42,31 @@ class Replica:
     def __init__(self, model: Meeting, held: Mapping[str, torch.Tensor], gradients: Gradients) -> None:
         self._model, self._held, self._gradients = model, held, gradients
         self._forwards = Stream(model, "forward", held, ())
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[tuple[Meeting, str], Stream] = {}
         self._local_steps = 0
         self._previous = self._forwards.digests.take(whole=False)
         self._is_broken = self._has_optimizer = False
         self.compares = True
 
-    def stream(self, kind: str, parameters: Mapping[str, torch.Tensor]) -> Stream:
+    def stream(self, kind: str, parameters: Mapping[str, torch.Tensor], among: Meeting | None = None) -> Stream:
         """An optimizer that is built again goes on with the numbers of the one before."""
         held = {id(parameter) for parameter in self._held.values()}
-        stream = Stream(self._model, kind, parameters, tuple(n for n, p in parameters.items() if id(p) not in held))
-        stream.count = self._streams[stream.key].count if stream.key in self._streams else 0
-        self._streams[stream.key] = stream
+        outside = tuple(name for name, parameter in parameters.items() if id(parameter) not in held)
+        stream = Stream(among or self._model, kind, parameters, () if kind == "mesh" else outside)
+        key = stream.model, stream.key
+        stream.count = self._streams[key].count if key in self._streams else 0
+        self._streams[key] = stream
         return stream
+
+    def before_step(self, stream: Stream) -> None:
+        """What no wrapper holds may begin apart, and may be brought together by hand between steps."""
+        if stream.is_synced_at_first or not self.compares or self._is_broken or not _is_watched_closely(stream.count):
+            return
+        if len(stream.model[0].members) > 1 and backlog.may_compute_on(stream.tensors[0]):
+            taken, number = stream.digests.take(whole=True), -1 - stream.count
+            weights = functools.partial(Weights, stream.model, stream.key, number, stream.count + 1, "forward")
+            site = threads.site()
+            backlog.after([taken], PROBE, lambda: outbox.post(weights(taken.value, whole=True, site=site)))
 
     def on_forward(self) -> None:
         """Only the first after a reduction or a step counts: ranks may accumulate different numbers of batches."""
@@ -59,12 +75,11 @@ class Replica:
         if progress != self._forwards.count:
             self._forwards.count = progress
             # Later on, the next step's digests show the same drift, and only name its moment less closely.
-            is_routine = self._has_optimizer and not gradients.unreduced and progress > _CLOSELY_WATCHED
-            if is_routine and progress.bit_count() > 1:
+            if self._has_optimizer and not gradients.unreduced and not _is_watched_closely(progress):
                 return
             taken = self._report(self._forwards, "forward", None)
             if taken and not self._has_optimizer:  # the user may update the weights by hand
-                is_assumed = taken.is_pending and progress > _CLOSELY_WATCHED
+                is_assumed = taken.is_pending and progress > CLOSE_STEPS
                 if is_assumed or taken.value != self._previous.value:
                     self._previous = taken
                     gradients.on_step()
@@ -84,7 +99,7 @@ class Replica:
         backlog.after(
             [taken],
             PROBE,
-            lambda: outbox.post(Weights(self._model, stream.key, 0, step, "end", taken.value, whole=True)),
+            lambda: outbox.post(Weights(stream.model, stream.key, 0, step, "end", taken.value, whole=True)),
         )
 
     def _report(
@@ -92,19 +107,16 @@ class Replica:
     ) -> Reading[tuple[int, ...]] | None:
         if self._is_broken or not all(map(backlog.may_compute_on, stream.tensors[:1])):
             return None
-        gradients, compares = self._gradients, self.compares
+        gradients, compares = self._gradients, self.compares and len(stream.model[0].members) > 1
         # Samples miss a drift in a few rows, so all is read after steps 1, 2, 4, 8 and so on.
         whole = stream.digests.is_small or (moment == "step" and stream.count.bit_count() == 1)
-        taken, own, settings = (
-            stream.digests.take(whole=whole),
-            gradients.non_finite(applied=True),
-            _settings(optimizer),
-        )
+        taken = stream.digests.take(whole=whole) if compares or moment == "forward" else _NOT_TAKEN
+        own, settings = gradients.non_finite(applied=True), _settings(optimizer if compares else None)
         broken = stream.digests.non_finite(whole=not own.is_pending and own.value is not None)
         step, site = gradients.step, threads.site()
         weights = functools.partial(
             Weights,
-            self._model,
+            stream.model,
             stream.key,
             stream.count,
             step=step,
@@ -121,11 +133,17 @@ class Replica:
             if names and not self._is_broken:
                 self._is_broken = True
                 outbox.send(own.value or NonFinite(self._model, step, names, site, "weights"))
+            elif own.value and not self._held and not self._is_broken:  # it may have reached only other ranks' shards
+                outbox.post(dataclasses.replace(own.value, applied=False))
             if compares and not self._is_broken:
                 outbox.post(weights(digests=taken.value, settings=settings.value))
 
         backlog.after([taken, own, broken, settings], PROBE, tell)
         return taken
+
+
+def _is_watched_closely(count: int) -> bool:
+    return count <= CLOSE_STEPS or count.bit_count() == 1
 
 
 def _settings(optimizer: torch.optim.Optimizer | None) -> Reading[tuple[tuple[str, str], ...]]:

@@ -23,7 +23,7 @@ class Signature:
 
 
 def compared_tensors(operator: str, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
-    return _flatten(arguments.get(OPERATORS[operator][1], []))
+    return flatten(arguments.get(OPERATORS[operator][1], []))
 
 
 def signature(
@@ -50,8 +50,8 @@ def _dtype(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _flatten(nested: Any) -> list[torch.Tensor]:
-    return [tensor for item in nested for tensor in _flatten(item)] if isinstance(nested, list) else [nested]
+def flatten(nested: Any) -> list[torch.Tensor]:
+    return [tensor for item in nested for tensor in flatten(item)] if isinstance(nested, list) else [nested]
 
 
 def _exchange(
@@ -64,7 +64,7 @@ def _exchange(
             _split(arguments["output"], arguments["output_split_sizes"], size),
         )
     if operator in ("alltoall_", "allgather_"):
-        sent, received = (tuple(t.numel() for t in _flatten(arguments[n])) for n in ("input_tensors", "output_tensors"))
+        sent, received = (tuple(t.numel() for t in flatten(arguments[n])) for n in ("input_tensors", "output_tensors"))
         if operator == "alltoall_":
             return sent, received
         if len(set(received)) > 1 and by_nccl:  # NCCL gathers uneven tensors

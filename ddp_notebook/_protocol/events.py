@@ -13,7 +13,9 @@ from ddp_notebook._protocol.channels import Channel, Meeting
 from ddp_notebook._protocol.terms import Terms
 
 Phase = Literal["load", "run", "thread", "cleanup", "return"]
-Origin = Literal["user", "gradients", "buffers", "setup", "buckets", "join"]
+Origin = Literal[
+    "user", "gradients", "buffers", "setup", "buckets", "join", "shards", "sharded gradients", "state", "tensor"
+]
 
 
 _BY_TAG: dict[str, type["Event"]] = {}
@@ -224,7 +226,9 @@ class Called(Event, tag="Called", is_frequent=True):
     receives: tuple[int, ...] = ()
     origin: Origin = "user"
     library: str = ""  # the package and function that made the call, when the user's code did not
-    subject: str = ""  # the key that picked the tensor, in a loop over names; or one of several DDP models
+    subject: str = (
+        ""  # the key that picked the tensor, in a loop over names; one of several DDP models; or FSDP's module
+    )
     branch: tuple[str, ...] = ()  # the arms of `if` statements that the call sits in, as `file:line:arm`
     handling: Failure | None = None  # the exception that is passing through a `finally` or `except`
     statements: int = 0  # a digest of the statements that led to the call, however they are laid out

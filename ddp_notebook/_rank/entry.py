@@ -83,7 +83,7 @@ class RankProcess:
         reporting.watch_threads()
         self._group = group = DefaultGroup(launch.backend, self._gpus.leave_the_choice)
         if launch.watch and launch.strategy == "ddp":
-            self._pulse.probes = Probes()
+            self._pulse.probes = Probes(limit=launch.steps)
         self._count_steps()
         for framework in _frameworks.FRAMEWORKS if launch.strategy == "ddp" else ():
             framework.use_the_ranks(may_spawn=not launch.has_group)  # a script's own spawn is stood in for

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ddp_notebook._diagnose.faults import IGNORABLE
 from ddp_notebook._errors import WrongCall, require_choice
 from ddp_notebook._trial import starts
 
@@ -44,6 +45,12 @@ class Options:
         require_choice("device", self.device, ("auto", "cpu", "cuda", "pretend"))
         require_choice("files", self.files, ("auto", "keep", "undo"))
         starts.require_seed(self.seed)
+        given = [self.ignore] if isinstance(self.ignore, str) else self.ignore
+        if not isinstance(given, (list, tuple, set, frozenset)) or not all(isinstance(kind, str) for kind in given):
+            raise WrongCall(f'ignore is a list of kinds of finding, not {self.ignore!r}. Try ignore=["file-race"].')
+        object.__setattr__(self, "ignore", tuple(filter(None, map(str.strip, ",".join(given).split(",")))))
+        for kind in self.ignore:
+            require_choice("ignore", kind, IGNORABLE)
         if self.steps is not None and not _is_whole(self.steps, 1, math.inf):
             raise WrongCall(f"steps is a number of optimizer steps, 1 or more, not {self.steps!r}. Try steps=5.")
         if not has_a_folder():

@@ -5,25 +5,36 @@ from ddp_notebook._diagnose.faults.crossed import CrossedCollectives
 from ddp_notebook._diagnose.faults.data import RepeatedData
 from ddp_notebook._diagnose.faults.deaths import Deaths
 from ddp_notebook._diagnose.faults.divergence import ReplicaDivergence
+from ddp_notebook._diagnose.faults.dropped import DroppedData
 from ddp_notebook._diagnose.faults.exceptions import Aftermath, CleanupErrors, Exceptions
+from ddp_notebook._diagnose.faults.feeding import Feeding
+from ddp_notebook._diagnose.faults.lost_gradient import LostGradient
+from ddp_notebook._diagnose.faults.metrics import CountedPadding, UnsyncedMetric
 from ddp_notebook._diagnose.faults.mismatch import CollectiveMismatch
 from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
 from ddp_notebook._diagnose.faults.needs_cuda import NeedsRealGpus
 from ddp_notebook._diagnose.faults.non_finite import NonFiniteNumbers
 from ddp_notebook._diagnose.faults.nothing_ran import NothingRan
+from ddp_notebook._diagnose.faults.races import FileRace
+from ddp_notebook._diagnose.faults.randomness import SameRandomness
 from ddp_notebook._diagnose.faults.rank_count import RankCount
 from ddp_notebook._diagnose.faults.reduction import Reduction
 from ddp_notebook._diagnose.faults.reported import FoundByRanks, LostNodes
 from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
+from ddp_notebook._diagnose.faults.stale_optimizer import StaleOptimizer
 from ddp_notebook._diagnose.faults.stall import Stall
+from ddp_notebook._diagnose.faults.unloaded import UnloadedState
 from ddp_notebook._diagnose.faults.wrong_device import StrayTensors, WrongDevice
 
 FAULTS: tuple[type[Fault], ...] = (
     RankCount,
     NeedsRealGpus,
     WrongDevice,
+    UnloadedState,
     NonFiniteNumbers,
     ModelMismatch,
+    LostGradient,
+    FileRace,
     Reduction,
     Exceptions,
     Deaths,
@@ -37,6 +48,20 @@ FAULTS: tuple[type[Fault], ...] = (
     FoundByRanks,
     CrossedCollectives,
     ReplicaDivergence,
+    StaleOptimizer,
+    Feeding,
+    DroppedData,
     RepeatedData,
+    UnsyncedMetric,
+    SameRandomness,
+    CountedPadding,
     CleanupErrors,
+)
+
+# What may be meant. A crash or a hang cannot be ignored, since the trial has failed whatever is said of it.
+IGNORABLE = (
+    *("crossed-collectives", "dropped-data", "duplicate-data", "file-race", "lost-gradient", "non-finite"),
+    *("nothing-ran", "replica-divergence", "same-randomness", "separate-copies", "stale-optimizer", "stale-shuffle"),
+    *("unloaded-state", "unsynced-metric", "unused-parameter", "wrong-device"),
+    *("data-alias", "lost-write", "not-split", "shared-write"),
 )

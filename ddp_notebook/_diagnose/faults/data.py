@@ -1,11 +1,14 @@
 """`duplicate-data` and `stale-shuffle`: training loaders that give ranks, or epochs, the same thing."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Collecting, Inquiry, Replay
+from ddp_notebook._diagnose.faults.feeding import SEED_APART, Feeding, inherited_seed
+from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, Location, name_ranks
 from ddp_notebook._protocol.channels import Meeting
@@ -13,6 +16,7 @@ from ddp_notebook._protocol.events import Event
 
 Pair = tuple[tuple[int, int], tuple[int, int]]  # two samples, each as its rank and its position there
 _CHANCE = 1e-5
+_NO_CONSTANT = 3  # different inputs
 _NO_COINCIDENCE = 12  # indices; two honest shuffles of so many agree once in 479 million times
 _SAMPLER = (
     "    sampler = DistributedSampler(dataset)\n    loader = DataLoader(dataset, batch_size, sampler=sampler)\n"
@@ -48,7 +52,7 @@ _NOT_STALE = 'assert passes.count(max(passes, key=len)) == 1, "stale-shuffle: tw
 
 @dataclass(frozen=True)
 class Epoch(Event, tag="Epoch"):
-    """The start of one pass over a loader that fed a DDP model's training."""
+    """The start of one pass over a loader that fed training."""
 
     model: Meeting
     loader: int  # the same for passes that begin on the same line
@@ -63,6 +67,9 @@ class Epoch(Event, tag="Epoch"):
     share: tuple[int, int] | None = None  # the size of this rank's shard, and of the whole that it was cut from
     rows: tuple[tuple[float, ...], ...] = ()  # for each tensor in a shard's batches, a sum for each index
     seed: int | None = None  # torch's, unless the order is fixed or comes from a generator of the loader's own
+    workers: int = 0  # for a stream; they give its batches in turn
+    sizes: tuple[int, ...] = ()  # with workers, how many of `rows` each batch has
+    unheard: str = ""  # an attribute of the data set that has changed since its persistent workers started
 
 
 Epochs = Mapping[int, Epoch]  # by rank
@@ -70,6 +77,7 @@ Epochs = Mapping[int, Epoch]  # by rank
 
 class RepeatedData(Collecting[Epoch]):
     hears = (Epoch,)
+    yields_to = (SeparateCopies,)
     replays = {
         "duplicate-data": Replay(before=_BEFORE, after=_NO_DUPLICATES),
         "stale-shuffle": Replay(before=_BEFORE, after=_NOT_STALE),
@@ -83,14 +91,71 @@ class RepeatedData(Collecting[Epoch]):
             for epoch in heard:
                 counts[epoch.model] = counts.get(epoch.model, 0) + 1
                 passes.setdefault((epoch.model, counts[epoch.model]), {})[rank] = epoch
-        duplicates = (_same_batches(history, epochs) or _overlap(history, epochs) for epochs in passes.values())
-        return [finding for finding in (next(filter(None, duplicates), None), _stale(history, self.heard)) if finding]
+        feeding = inquiry.state_of(Feeding)
+        duplicates = (
+            _same_batches(history, epochs, feeding) or _overlap(history, epochs) or _in_every_worker(history, epochs)
+            for epochs in passes.values()
+        )
+        duplicate = next(filter(None, duplicates), None) or _same_inputs(history, feeding, self.heard)
+        return [finding for finding in (duplicate, _stale(history, self.heard)) if finding]
 
 
-def _same_batches(history: History, epochs: Epochs) -> Finding | None:
-    """Equal indices may mean different data, and an equal batch may yet be sliced by rank; all three must agree."""
+def _same_inputs(history: History, feeding: Feeding, epochs: list[list[Epoch]]) -> Finding | None:
+    """Where no loader is known to feed the model. Constant inputs are a benchmark's or a test's."""
+    for group in feeding.by_model():
+        count = min(map(len, group.values()))
+        views = {
+            rank: inputs
+            for rank, passes in group.items()
+            if not epochs[rank] and not any(fed.is_shared for fed in passes)
+            if len(set(inputs := tuple(fed.inputs for fed in passes[:count]))) >= _NO_CONSTANT and all(map(all, inputs))
+        }
+        if ranks := sorted(rank for side in wording.sides(views).values() for rank in feeding.apart(side)):
+            first = group[ranks[0]][0]
+            frames = history.ranks[ranks[0]].at(first.site)
+            return Finding(
+                "duplicate-data",
+                "warning",
+                f"{wording.sentence(name_ranks(ranks))} give the model the same inputs{wording.at(frames)}."
+                f"{wording.quote(frames)}\nThat held in each of the first {count} passes, so the extra ranks add "
+                f"nothing.{inherited_seed(history, first.seed)}",
+                f"{SEED_APART}Or cut each rank's batch from its own part of the data. With made-up data, it is fine.",
+                ranks=tuple(ranks),
+                locations=wording.locations([frames]),
+            )
+    return None
+
+
+def _in_every_worker(history: History, epochs: Epochs) -> Finding | None:
+    if not (ranks := [rank for rank, epoch in epochs.items() if epoch.workers > 1 and _workers_repeat(epoch)]):
+        return None
+    epoch = epochs[ranks[0]]
+    why = f"Each of its {epoch.workers} workers runs through the whole of {epoch.sampler}, a stream."
+    fix = (
+        "In __iter__, keep only this worker's part. torch.utils.data.get_worker_info() gives its id and num_workers, "
+        "for samples[id::num_workers]. A stream that draws at random needs a seed for each worker."
+    )
+    return _finding(history, "duplicate-data", ranks, epoch, "get each sample several times", why, fix)
+
+
+def _workers_repeat(epoch: Epoch) -> bool:
+    turns = [epoch.batches[start : start + epoch.workers] for start in range(0, len(epoch.batches), epoch.workers)]
+    if all(epoch.batches) and all(len(set(turn)) == 1 for turn in turns) and len(set(epoch.batches)) > 1:
+        return True
+    samples = iter(zip(*epoch.rows, strict=False))
+    by_worker: dict[int, list[tuple[float, ...]]] = {}
+    for number, size in enumerate(epoch.sizes):
+        by_worker.setdefault(number % epoch.workers, []).extend(itertools.islice(samples, size))
+    if any(len(set(own)) < len(own) for own in by_worker.values()):
+        return False
+    repeats = sum(map(len, by_worker.values())) - len(set().union(*by_worker.values()))
+    return (1 - 1 / epoch.workers) ** repeats < _CHANCE
+
+
+def _same_batches(history: History, epochs: Epochs, feeding: Feeding) -> Finding | None:
+    """Equal indices may mean different data, and an equal batch may yet be sliced by rank; all must agree."""
     views = {rank: (epoch.indices, epoch.batches, epoch.fed) for rank, epoch in epochs.items() if _is_telling(epoch)}
-    ranks = sorted(rank for side in wording.sides(views).values() if len(side) > 1 for rank in side)
+    ranks = sorted(rank for side in wording.sides(views).values() for rank in feeding.apart(side))
     if not ranks:
         return None
     epoch = epochs[ranks[0]]
@@ -103,20 +168,8 @@ def _same_batches(history: History, epochs: Epochs) -> Finding | None:
     else:
         why = "Its IterableDataset yields the same stream on every rank, and a DistributedSampler cannot split one."
         fix = "Skip the other ranks' samples in __iter__:\n    itertools.islice(samples, rank, None, world_size)"
-    why += _inherited_seed(history, epoch)
+    why += inherited_seed(history, epoch.seed)
     return _finding(history, "duplicate-data", ranks, epoch, "train on the same batches", why, fix)
-
-
-def _inherited_seed(history: History, epoch: Epoch) -> str:
-    asked = history.asked
-    if epoch.seed is None or epoch.seed != asked.torch_seed:
-        return ""
-    if not asked.is_callers_seed:
-        return f"\nUnder seed={epoch.seed}, all ranks draw the same random numbers."
-    return (
-        f"\nAll ranks draw the same random numbers, since torch was seeded with {epoch.seed} before the trial, as it "
-        "would be at the top of a script. Merely building a Hugging Face Trainer sets that seed."
-    )
 
 
 def _is_telling(epoch: Epoch) -> bool:
@@ -198,7 +251,17 @@ def _stale(history: History, by_rank: list[list[Epoch]]) -> Finding | None:
     if not stale:
         return None
     epoch = stale[min(stale)][0]
-    if epoch.settings:
+    if unheard := next((each.unheard for each in stale[min(stale)] if each.unheard), ""):
+        why = f"Its workers are persistent, so they keep their own copy of the data set and never see {unheard} change."
+        fix = (
+            "Pass persistent_workers=False, or keep the epoch in shared memory, as in a multiprocessing.Value, so that "
+            "set_epoch reaches the workers."
+        )
+        return _finding(history, "stale-shuffle", sorted(stale), epoch, "get the first epoch in every epoch", why, fix)
+    if not epoch.indices:
+        why = f"Its stream, {epoch.sampler}, shuffles, but in the same way each time."
+        fix = "Add the epoch to the stream's seed, and tell it of each new one, as with dataset.set_epoch(epoch)."
+    elif epoch.settings:
         why = f"Its DistributedSampler shuffles by seed and epoch, and stayed at {_settings(epoch, 'epoch')}."
         fix = "Tell the sampler of each new epoch:\n    for epoch in range(epochs):\n        sampler.set_epoch(epoch)"
     else:
@@ -209,6 +272,13 @@ def _stale(history: History, by_rank: list[list[Epoch]]) -> Finding | None:
 
 def _repeats(epochs: list[Epoch]) -> bool:
     first, length = epochs[0], min(len(epoch.indices) for epoch in epochs)
+    if any(epoch.unheard for epoch in epochs):
+        return True
+    if not first.indices:
+        heads = {epoch.batches[: min(len(each.batches) for each in epochs)] for epoch in epochs}
+        return first.shuffled and len(epochs) > len(heads) == 1 and len(set(*heads)) > 1
+    if first.indices == tuple(sorted(first.indices)) and not first.settings:
+        return False
     if len(epochs) < 2 or not first.shuffled or len({epoch.indices[:length] for epoch in epochs}) > 1:
         return False
     if len({epoch.dataset for epoch in epochs}) > 1 and len({epoch.batches[:1] for epoch in epochs}) > 1:

@@ -48,7 +48,7 @@ class Weights(Event, tag="Weights", is_frequent=True):
 
     model: Meeting
     stream: str
-    number: int
+    number: int  # below 0 before a step, where that is reported too
     step: int
     moment: Literal["forward", "step", "end"]
     digests: tuple[int, ...]
@@ -107,7 +107,10 @@ class ReplicaDivergence(Fault):
     def find(self, inquiry: Inquiry) -> list[Finding]:
         if inquiry.state_of(CrossedCollectives).has_mixed_gradients:
             return []
-        return [_finding(self.history, drift) for drift in self._drifts.values()]
+        alike: dict[object, list[Drift]] = {}  # each shard of a parameter has replicas of its own
+        for model, drift in self._drifts.items():
+            alike.setdefault(drift.tracked.stream if model[0].group == "mesh" else model, []).append(drift)
+        return [_finding(self.history, drifts) for drifts in alike.values()]
 
     def _compare(self, tracked: Tracked, by_rank: Mapping[int, Weights]) -> None:
         some, model = next(iter(by_rank.values())), tracked.model
@@ -133,8 +136,9 @@ class ReplicaDivergence(Fault):
         return sees_as_much and equal.issuperset(drift.names) and not drift.has_different_settings
 
 
-def _finding(history: History, drift: Drift) -> Finding:
-    odd = wording.odd_ranks({rank: weights.digests for rank, weights in drift.weights.items()})
+def _finding(history: History, drifts: list[Drift]) -> Finding:
+    drift = min(drifts, key=lambda each: (each.some.step, min(each.weights)))
+    odd = _odd_ranks(drift)
     culprit = next((rank for rank in odd if drift.weights[rank].unreduced), odd[0])
     record, weights = history.ranks[culprit], drift.weights[culprit]
     cause, fix = _cause(drift, wording.at(record.at(weights.backward_site)))
@@ -147,13 +151,30 @@ def _finding(history: History, drift: Drift) -> Finding:
         f"The replicas drifted apart: {wording.listing(drift.names)} {verb} {who} {when}"
         f"{wording.at(record.at(weights.site))}.\n{cause}",
         fix,
-        ranks=tuple(odd),
+        ranks=tuple(sorted({rank for each in drifts for rank in _odd_ranks(each)})),
         locations=wording.locations([record.at(weights.site), record.at(weights.backward_site)]),
     )
 
 
+def _odd_ranks(drift: Drift) -> list[int]:
+    return wording.odd_ranks({rank: weights.digests for rank, weights in drift.weights.items()})
+
+
 def _cause(drift: Drift, backward: str) -> tuple[str, str]:
-    every = drift.weights.values()
+    every, is_on_a_mesh = drift.weights.values(), drift.tracked.model[0].group == "mesh"
+    if is_on_a_mesh and set(drift.names) <= set(drift.tracked.outside):
+        return (
+            "These parameters are trained beside the sharded model, and nothing averages their gradients.",
+            "Make them a part of the module before fully_shard(module), or give their module a fully_shard of its "
+            "own. If each rank is meant to have its own, nothing is wrong.",
+        )
+    if is_on_a_mesh and drift.some.number == -1:
+        return (
+            f"{wording.sentence(name_ranks(drift.weights))} should hold the same values, and began apart. "
+            "Unlike DDP, fully_shard broadcasts nothing, and tensor parallelism only what its plan names.",
+            "Build the model from one seed on every rank, or load one checkpoint, and give each rank a seed of its own "
+            "only after that.",
+        )
     if set(drift.names) <= set(drift.tracked.outside):
         return (
             "DDP does not hold these parameters, so it neither broadcasts them nor averages their gradients. They "
@@ -186,6 +207,14 @@ def _cause(drift: Drift, backward: str) -> tuple[str, str]:
             "The weights were changed outside the optimizer, or a step was taken on some ranks only.",
             "Load, clamp, reset and step on every rank alike. After a change on one rank, pass it on:\n"
             "    for parameter in model.parameters():\n        dist.broadcast(parameter.data, src=0)",
+        )
+    if is_on_a_mesh:
+        return (
+            f"{wording.sentence(name_ranks(drift.weights))} should hold the same values, but got different gradients, "
+            "or changed them differently before the step.",
+            "Give the ranks of a tensor-parallel group the same batch and the same dropout masks, and put a layer that "
+            "sees only a part of the sequence in the plan, under SequenceParallel. Leave no trained parameter out of "
+            "fully_shard, and turn gradient sync on for the last micro-batch.",
         )
     return (
         "The gradients were averaged and the settings agree, so the gradients, the weights or the optimizer's state "

@@ -15,6 +15,37 @@ _MAX_AFTERMATH = 300
 _OF_A_FAILURE = ("exception", "killed", "wrong-device", "undecided")
 _INSPECT = "To look around at the moment it is raised, run the trial again with --pdb (pdb=True)."
 _ADVICE = (
+    (
+        r"'(?:Distributed)?DataParallel' object has no attribute '(\w+)'",
+        r"The wrapper passes on only forward. Your own model is inside it, so use its module.\1, as in "
+        r"model.module.\1. Train through the wrapper itself, or the gradients are not averaged.",
+    ),
+    (
+        r'Unexpected key\(s\) in state_dict: "((?:module\.|_orig_mod\.)+)',
+        r"The state dict was taken from a wrapper, so its keys start with '\1'. Save the state_dict() of the model "
+        r"inside, or take that off each key before loading, with key.removeprefix('\1').",
+    ),
+    (
+        r'Missing key\(s\) in state_dict: "((?:module\.|_orig_mod\.)*(?:module|_orig_mod))\.',
+        r"The state dict is the bare model's, and the wrapper's keys start with '\1.'. Load it before wrapping, or "
+        r"with model.\1.load_state_dict(state).",
+    ),
+    (
+        r"You set `(devices|num_nodes)=(\w+)`.* does not match",
+        r"The Trainer was built with \1=\2, which is not what the trial has. Give the function a world_size parameter "
+        r"and the Trainer devices=world_size, or run the trial with as many ranks as the Trainer has devices (nprocs).",
+    ),
+    (
+        r"mixed torch.Tensor and DTensor",
+        "Under FSDP or tensor parallelism a parameter is a DTensor, and is whole only inside its module's forward. "
+        "Call the sharded module itself, register another method with register_fsdp_forward_method, and load a full "
+        "state dict with set_model_state_dict.",
+    ),
+    (
+        r"does not require grad and does not have a grad_fn",
+        "Look for a detach, a no_grad or a collective on the way to the loss. The output of dist.all_gather has no "
+        "gradient; that of torch.distributed.nn.functional.all_gather has.",
+    ),
     (r"^EOFError", "A rank has no terminal to read input from. Pass the answer in as an argument instead."),
     (r"(cannot|Can't) pickle", "Find the part that cannot be pickled with %ddp_check on the object that is sent."),
     (
@@ -161,7 +192,7 @@ def _finding(failure: Failure, ranks: list[int], opening: str = "") -> Finding:
         return Finding("killed", "error", message + wording.quote(frames), fix, (), tuple(sorted(ranks)), frames)
     headline, _, rest = said.partition("\n")
     where = f"\nAt {frames[0]}:{wording.quote(frames)}" if frames else ""
-    advice = next((f"{text} " for pattern, text in _ADVICE if re.search(pattern, said)), "")
+    advice = next((f"{match.expand(text)} " for pattern, text in _ADVICE if (match := re.search(pattern, said))), "")
     return Finding(
         "exception",
         "error",

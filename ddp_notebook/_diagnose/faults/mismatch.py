@@ -21,6 +21,10 @@ _ORIGINS = {
     "setup": "DDP's constructor",
     "buckets": "DDP regroups its buckets in forward",
     "join": "Join stands in for a step",
+    "shards": "FSDP gathers the weights of {}",
+    "sharded gradients": "FSDP averages the gradients of {}",
+    "state": "for a state dict or a checkpoint",
+    "tensor": "a DTensor is gathered or reduced",
 }
 
 
@@ -73,7 +77,8 @@ def _odd_ranks(found: Parting, views: Mapping[int, tuple[object, ...]]) -> list[
 def _view(call: Called, found: Parting) -> tuple[object, ...]:
     if found.how == "ring":
         return call.primitive, call.channel if call.channel.kind != "pair" else None
-    return ledger.terms(call), call.shape if len(call.shape) > 1 else ()
+    module = call.subject if call.origin in ledger.BY_FSDP else ""
+    return ledger.terms(call), call.shape if len(call.shape) > 1 else (), module
 
 
 def _headline(found: Parting, odd: list[int]) -> str:
@@ -117,7 +122,9 @@ def _row(history: History, rank: int, found: Parting, disputed: set[str] | None)
         details.append(Terms(**{name: getattr(call.terms, name) for name in disputed & _OPTIONS}).text)
         details += [f"sends {list(call.sends)}, expects {list(call.receives)}"] if call.sends else []
     made_by = f"in {call.library}" if call.library else ""
-    remark = _ORIGINS.get(call.origin) or (f"for {call.subject!r}" if call.subject else made_by)
+    remark = _ORIGINS.get(call.origin, "").format(call.subject) or (
+        f"for {call.subject!r}" if call.subject else made_by
+    )
     return " ".join(filter(None, details)), *wording.line_cells(history.ranks[rank].at(call.site)), remark
 
 
@@ -152,6 +159,8 @@ def _fix(found: Parting, disputed: set[str] | None) -> str:
             "A blocking send or recv returns only when its peer makes the other half. Start one without waiting:\n"
             "    sending = dist.isend(outgoing, right)\n    dist.recv(incoming, left)\n    sending.wait()"
         )
+    if sharded := _fix_for_shards(calls, found.how == "left"):
+        return sharded
     libraries = {call.library for call in calls}
     if disputed is not None and len(origins) == len(libraries) == 1:
         return _fix_for_terms(calls[0], disputed)
@@ -177,6 +186,38 @@ def _fix(found: Parting, disputed: set[str] | None) -> str:
         "Every rank of a group must make the same collectives in the same order. Move the call out of the branch "
         "or loop that only some ranks take, and keep only the printing or saving inside it."
     )
+
+
+def _fix_for_shards(calls: list[Called], has_left: bool) -> str:
+    origins = {call.origin for call in calls}
+    modules = sorted({call.subject for call in calls if call.origin in ledger.BY_FSDP})
+    if "state" in origins:
+        return (
+            "Every rank holds a part of the state dict, so every rank must ask for it, save it or load it, outside any "
+            "branch on the rank. Keep only torch.save of a full state dict inside `if rank == 0`."
+        )
+    if modules and not has_left and origins.issubset(ledger.BY_FSDP):
+        if len(modules) == len(origins) == 1:
+            return (
+                f"The ranks disagree on the parameters of {modules[0]}, or on which of them got a gradient. Build it "
+                "alike on every rank, and use the same parameters in every rank's pass."
+            )
+        return (
+            f"Some ranks skipped a sharded module that others ran, or ran it more often: they are at "
+            f"{' and at '.join(modules)}. Every rank must run the same sharded modules in the same order, forward and "
+            "backward. A rank with nothing for one can run it on a dummy input, and add its output times 0."
+        )
+    if modules:
+        return (
+            "A sharded model needs every rank for each pass, also under no_grad. Evaluate and generate on all ranks, "
+            f"give them the same number of batches, and decide together when to stop or skip:\n{_AGREE}"
+        )
+    if "tensor" in origins:
+        return (
+            "Using a DTensor can be a collective, as full_tensor(), clip_grad_norm_ and a tensor-parallel layer are. "
+            "Do so on every rank of its mesh, on inputs of one shape, and keep only the printing inside a branch."
+        )
+    return ""
 
 
 def _fix_for_terms(call: Called, disputed: set[str]) -> str:

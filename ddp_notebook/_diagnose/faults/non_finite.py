@@ -1,19 +1,21 @@
-"""`non-finite`: the rank on which a NaN or an infinity arose, before the all-reduce gave it to every rank."""
+"""`non-finite`: the rank on which a NaN or an infinity arose, before a collective gave it to every rank."""
 
+import collections
 import re
 from dataclasses import dataclass
 from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
-from ddp_notebook._diagnose.faults.base import Collecting, Inquiry, Replay
-from ddp_notebook._findings import Finding, name_ranks
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay
+from ddp_notebook._diagnose.state.history import MAX_KEPT, History
+from ddp_notebook._findings import Finding, Location, name_ranks
 from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._protocol.events import Event
 
 _ABOUT_NUMBERS = re.compile(r"\bnan\b|\binf\b|finite", re.IGNORECASE)
 _FIXES = {
     "input": "The batch itself holds NaN. Clean or skip such samples in the data set.",
-    "gradient": "Look in that rank's loss for a division by zero, as by a count of valid labels, or the log or root "
+    "gradient": "Look there for a division by zero, as by a count of valid labels, an overflow, or the log or root "
     "of a value that is not positive. torch.autograd.set_detect_anomaly(True) names the operation.",
     "weights": "Lower the learning rate, or in half precision raise the optimizer's eps.",
 }
@@ -32,6 +34,26 @@ register_optimizer_step_post_hook(
 _AFTER = 'assert all(finite), "non-finite: a weight is NaN or infinite"\n'
 
 
+_WHERE = {
+    "input": "what was given to {}",
+    "output": "the output of {}",
+    "loss": "the loss, while every layer's output was finite",
+    "input gradient": "the gradient that flows back from {}",
+    "output gradient": "the gradient of the output of {}",
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The first value in a pass that was not finite."""
+
+    what: Literal["input", "output", "loss", "input gradient", "output gradient"]
+    name: str
+    frames: tuple[Location, ...]  # the likeliest line first
+    position: int  # in its pass
+    is_coupled: bool  # the ranks exchange tensors inside a pass, so it may have come from a peer
+
+
 @dataclass(frozen=True)
 class NonFinite(Event, tag="NonFinite"):
     model: Meeting
@@ -39,34 +61,55 @@ class NonFinite(Event, tag="NonFinite"):
     names: tuple[str, ...]
     site: int
     source: Literal["input", "gradient", "weights"]
-    applied: bool = True  # False when the run raised before the optimizer stepped
+    applied: bool = True  # False when this rank's weights were not seen to take it in
+    layer: Layer | None = None
 
 
-class NonFiniteNumbers(Collecting[NonFinite]):
+class NonFiniteNumbers(Fault):
     hears = (NonFinite,)
     replays = {"non-finite": Replay(before=_BEFORE, after=_AFTER)}
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._heard = [collections.deque[NonFinite](maxlen=MAX_KEPT) for _ in history.ranks]
+
+    def hear(self, rank: int, event: NonFinite) -> None:
+        heard = self._heard[rank]
+        if len(heard) < MAX_KEPT or not heard[0].applied:
+            heard.append(event)
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         history = self.history
         # Gradients that never reached the weights only matter if they are what the run stopped for.
         complained = any(record.failure and _ABOUT_NUMBERS.search(record.failure.message) for record in history.ranks)
-        seen = [(r, e) for r, heard in enumerate(self.heard) for e in heard if e.applied or complained]
-        if not seen:
+        seen = [(rank, event) for rank, heard in enumerate(self._heard) for event in heard]
+        if (step := min((event.step for _, event in seen if event.applied or complained), default=None)) is None:
             return []
-        _, first = min(seen, key=lambda pair: (pair[1].step, pair[1].source == "weights"))
-        is_gradient = first.source != "weights"
-        origins = {r: e for r, e in seen if e.step == first.step and (e.source != "weights") == is_gradient}
+        origins = _origins([(rank, event) for rank, event in seen if event.step == step])
+        first = next(iter(origins.values()))
         stacks = [history.ranks[rank].at(event.site) for rank, event in origins.items()]
-        what = f"the gradient of {wording.listing(first.names)}" if is_gradient else wording.listing(first.names)
-        spread = "The all-reduce then spread it to every rank." if is_gradient else "Its gradients were still finite."
+        what, then, fix = wording.listing(first.names), "Its gradients were still finite.", _FIXES[first.source]
+        if first.source != "weights":
+            what, then = f"the gradient of {what}", "The reduction of the gradients then spread it to the other ranks."
+        if layer := first.layer:
+            then = f"It reached {what}. {then}" if first.names else "It then spread to the weights."
+            what, stacks = _WHERE[layer.what].format(layer.name), [layer.frames, *stacks]
+        elif first.source == "gradient" and step > 1:
+            fix += f" To have the layer named, run the trial again with its seed and --steps {step}."
         return [
             Finding(
                 "non-finite",
                 "error",
-                f"A NaN or an infinity arose on {name_ranks(origins)} in step {first.step}, in {what}"
-                f"{wording.at(stacks[0])}.{wording.quote(stacks[0])}\n{spread}",
-                _FIXES[first.source],
+                f"A NaN or an infinity arose on {name_ranks(origins)} in step {step}, in {what}"
+                f"{',' * (',' in what and bool(layer))}{wording.at(stacks[0])}.{wording.quote(stacks[0])}\n{then}",
+                fix,
                 ranks=tuple(origins),
-                locations=wording.locations(stacks),
+                locations=tuple(dict.fromkeys([*stacks[0][:5], *wording.locations(stacks)]))[:8],
             )
         ]
+
+
+def _origins(seen: list[tuple[int, NonFinite]]) -> dict[int, NonFinite]:
+    origins = {rank: event for rank, event in seen if event.source != "weights"} or dict(seen)
+    coupled = {rank: event.layer.position for rank, event in origins.items() if event.layer and event.layer.is_coupled}
+    return {rank: origins[rank] for rank, at in coupled.items() if at == min(coupled.values())} or origins

@@ -9,6 +9,7 @@ from ddp_notebook._protocol.events import Called
 from ddp_notebook._protocol.terms import Terms
 
 Calls = Mapping[int, Called]  # by rank
+BY_FSDP = ("shards", "sharded gradients")
 _MAX_OPEN = 20_000
 
 
@@ -38,7 +39,12 @@ class Ledger:
         is_complete = len(calls) == len(call.channel.members)
         if self.clash is None and self.is_matchable(call.channel):
             first = next(iter(calls.values()))
-            differ = terms(call) != terms(first) or _transposed(call, first) or _apart(call, first)
+            differ = (
+                terms(call) != terms(first)
+                or _transposed(call, first)
+                or _apart(call, first)
+                or for_other_modules(call, first)
+            )
             if differ or (is_complete and miscounted(calls)):
                 self.clash = meeting
             elif call.primitive == "new_group":
@@ -91,6 +97,11 @@ def miscounted(calls: Calls) -> tuple[int, int] | None:
 def _transposed(one: Called, other: Called) -> bool:
     """Equal counts in different shapes go through, and mix up the elements. A flat buffer is fair."""
     return len(one.shape) == len(other.shape) > 1 and one.shape != other.shape
+
+
+def for_other_modules(one: Called, other: Called) -> bool:
+    """Modules of one size go through FSDP's collectives, and get each other's weights."""
+    return one.origin == other.origin and one.origin in BY_FSDP and one.subject != other.subject
 
 
 def _apart(one: Called, other: Called) -> bool:

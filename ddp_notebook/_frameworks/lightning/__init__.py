@@ -6,10 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from ddp_notebook._frameworks.base import Budget, Checkpoint, FirstBatch, Framework, Hyperparameters, Modules, Place
+from ddp_notebook._frameworks.base import (
+    Budget,
+    Checkpoint,
+    Decisions,
+    FirstBatch,
+    Framework,
+    Hyperparameters,
+    Modules,
+    Place,
+)
 from ddp_notebook._frameworks.fabric import launch_no_processes
 from ddp_notebook._frameworks.lightning import budget as budgets
-from ddp_notebook._frameworks.lightning import loggers, names, source, state
+from ddp_notebook._frameworks.lightning import loggers, monitors, names, source, state
 from ddp_notebook._frameworks.lightning import trainer as trainers
 from ddp_notebook._results.origin import Mention, Origin, Words
 
@@ -36,6 +45,9 @@ class Lightning(Framework):
 
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         budgets.install(budget)
+
+    def tell_of_decisions(self, decisions: Decisions) -> None:
+        monitors.install(decisions)
 
     def use_the_ranks(self, *, may_spawn: bool) -> None:
         for package in names.PACKAGES:

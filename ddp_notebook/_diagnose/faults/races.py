@@ -1,0 +1,81 @@
+"""`file-race`: two ranks at one file, one of them writing, with nothing between them to put them in order."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry
+from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._findings import Finding, name_ranks
+from ddp_notebook._protocol.events import Event
+
+_MOST_TOLD = 3
+
+
+@dataclass(frozen=True)
+class Accessed(Event, tag="Accessed"):
+    """A rank reports a bounded number of these."""
+
+    host: str
+    path: str
+    how: Literal["read", "write", "lock"]
+    after: tuple[int, int]  # this many collectives of the default group, and of all groups
+    site: int
+
+
+class FileRace(Fault):
+    hears = (Accessed,)
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._together: dict[tuple[str, str, tuple[int, int]], dict[int, Accessed]] = {}
+        self._locks: set[str] = set()
+
+    def hear(self, rank: int, event: Accessed) -> None:
+        if event.how == "lock":
+            self._locks.add(event.path)
+        elif not self.history.ranks[rank].has_sufficed:
+            by_rank = self._together.setdefault((event.host, event.path, event.after), {})
+            if rank not in by_rank or (event.how, by_rank[rank].how) == ("write", "read"):
+                by_rank[rank] = event
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        found: dict[object, Finding] = {}
+        for (_, path, _), by_rank in self._together.items():
+            if len(by_rank) > 1 and path not in self._locks and any(e.how == "write" for e in by_rank.values()):
+                finding = self._finding(path, dict(sorted(by_rank.items())))
+                if finding.severity == "error" or finding.locations[:1] not in found:
+                    found[finding.locations[:1]] = finding
+        return list(found.values())[:_MOST_TOLD]
+
+    def _finding(self, path: str, by_rank: dict[int, Accessed]) -> Finding:
+        records, name = self.history.ranks, os.path.basename(path)
+        writers = [rank for rank, event in by_rank.items() if event.how == "write"]
+        readers = [rank for rank in by_rank if rank not in writers]
+        stacks = {rank: records[rank].at(event.site) for rank, event in by_rank.items()}
+        if len(writers) > 1:
+            frames = stacks[writers[0]]
+            what = f"{wording.sentence(name_ranks(writers))} write {name} together{wording.at(frames)}."
+            what += wording.quote(frames)
+            fix = (
+                "Let only rank 0 write it, and call dist.barrier() on every rank before any reads it. Or put the rank "
+                "in the file's name. It is fine if nobody needs the file."
+            )
+        else:
+            frames = stacks[readers[0]]
+            what = f"{wording.sentence(wording.subject(readers, 'reads', 'read'))} {name}{wording.at(frames)}, while "
+            what += f"rank {writers[0]} writes it{wording.at(stacks[writers[0]])}.{wording.quote(frames)}"
+            fix = "Call dist.barrier() on every rank, between the write and the read."
+        has_struck = any(
+            (failure := records[rank].failure) and not failure.disconnected and failure.frames[-1:] == stack[:1]
+            for rank, stack in stacks.items()
+        )
+        return Finding(
+            "file-race",
+            "error" if has_struck else "warning",
+            f"{what}\nNo collective or lock puts them in order, so it is up to chance whether {path} is whole.",
+            fix,
+            ranks=tuple(by_rank),
+            locations=wording.locations([frames, *stacks.values()]),
+        )

@@ -1,0 +1,114 @@
+"""Reports which files a rank opens, and between which collectives."""
+
+import collections
+import multiprocessing.synchronize as locks
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from ddp_notebook._code import frames, syntax
+from ddp_notebook._diagnose.faults.races import Accessed
+from ddp_notebook._files import audit, guard
+from ddp_notebook._files.caches import Caches
+from ddp_notebook._internals import torch_distributed, wrapping
+from ddp_notebook._probes import callers, seams
+from ddp_notebook._probes.base import Probe, Watch
+from ddp_notebook._probes.collectives import Collectives
+from ddp_notebook._protocol import outbox
+from ddp_notebook._stacks import threads
+
+PROBE = "file"
+_MOST = {"read": 512, "old": 128, "write": 512, "lock": 64}  # reports; `old` is for files from before the rank began
+_MOST_FOR_A_FILE = 16
+_CODE = (".py", ".pyc", ".so", ".lock")
+_WAITS: tuple[wrapping.Seam, ...] = (
+    *((dist.Store, name) for name in ("get", "wait", "add")),
+    *((locks.SemLock, "__enter__"), (locks.Event, "wait"), (locks.Barrier, "wait")),
+)
+
+
+class Accesses(Probe):
+    name = PROBE
+
+    def __init__(self, watch: Watch) -> None:
+        self._collectives, self._caches = watch.probe(Collectives), Caches()
+        self.hearers: list[Callable[[], object]] = []  # of each write
+        self._since, self._host = time.time() - 1, socket.gethostname()
+        self._counts: collections.Counter[object] = collections.Counter()
+        self._waited_at = -1  # the collectives so far, when the rank last took a lock or waited in some other way
+
+    def install(self) -> None:
+        hearers: dict[str, Callable[..., object]] = {
+            "open": self._on_open,
+            "fcntl.flock": self._on_lock,
+            "fcntl.lockf": self._on_lock,
+        }
+        audit.listen(hearers, torch_distributed.untraced_callback)
+        guard.before_native_writes(torch_distributed.untraced(self._on_native_write))
+        for seam in _WAITS:
+            wrapping.wrap(seam, self._on_wait)
+
+    def _on_wait(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is threading.main_thread() and not _is_routine():
+            self._waited_at = self._collectives.entered
+        return original(*args, **kwargs)
+
+    @seams.guarded(PROBE)
+    def _on_lock(self, descriptor: int, *_: object) -> None:
+        self._waited_at = self._collectives.entered
+        if isinstance(descriptor, int) and os.path.exists(f"/dev/fd/{descriptor}"):
+            self._report("lock", guard.path_of(descriptor))
+
+    @seams.guarded(PROBE)
+    def _on_open(self, path: Any, mode: str | None, flags: int) -> None:
+        if not isinstance(path, (str, bytes, os.PathLike)) or (name := os.fsdecode(path)).endswith(_CODE[:3]):
+            return
+        if flags & os.O_EXCL:
+            if "lock" in name.lower():
+                self._waited_at = self._collectives.entered
+        elif flags & os.O_TRUNC:
+            self._report("write", name)
+        elif not flags & (os.O_WRONLY | os.O_RDWR) and mode is not None:
+            self._report("read", name)
+
+    @seams.guarded(PROBE)
+    def _on_native_write(self, changes: guard.Changes) -> None:
+        for change, path in changes:
+            if change == "rewrite":
+                self._report("write", path)
+
+    def _report(self, how: Literal["read", "write", "lock"], name: str) -> None:
+        if threading.current_thread() is not threading.main_thread() or "\0" in name or name.endswith(_CODE):
+            return
+        sort = "old" if how == "read" and self._is_old(name) else how
+        if self._counts[sort] >= _MOST[sort] or self._caches.hold(path := os.path.realpath(name)):
+            return
+        for hear in self.hearers if how == "write" else ():
+            hear()
+        places, entered = frames.users_places(frames.current_stack()), self._collectives.entered
+        if not places or self._counts[how, path] >= _MOST_FOR_A_FILE:
+            return
+        if how != "lock" and (self._waited_at == entered or any(syntax.polls_for_files(file) for file, *_ in places)):
+            return
+        self._counts.update([sort, (how, path)])
+        after = self._collectives.entered_by_all, entered
+        outbox.send(Accessed(self._host, path, how, after, threads.site_of(places)))
+
+    def _is_old(self, name: str) -> bool:
+        try:
+            return os.stat(name).st_mtime < self._since
+        except OSError:
+            return False
+
+
+def _is_routine() -> bool:
+    """A loader's workers and a progress bar take locks too, and no peer has a part in those."""
+    caller = callers.innermost()
+    if frames.runs_users_code(caller):
+        return False
+    return "/distributed/" not in caller.f_code.co_filename or caller.f_code.co_name.startswith("_")

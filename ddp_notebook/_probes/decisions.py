@@ -1,0 +1,112 @@
+"""Reports the values that pick a checkpoint, a learning rate or an end, and what becomes of a sharded validation."""
+
+import collections
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddp_notebook._code import frames, syntax
+from ddp_notebook._diagnose.faults.metrics import Decided, Matter, Padded
+from ddp_notebook._frameworks import FRAMEWORKS
+from ddp_notebook._internals import interpreter, torch_distributed, wrapping
+from ddp_notebook._probes import backlog, digests, seams
+from ddp_notebook._probes.accesses import Accesses
+from ddp_notebook._probes.backlog import Reading
+from ddp_notebook._probes.base import Probe, Watch
+from ddp_notebook._probes.collectives import Collectives
+from ddp_notebook._probes.exchanges import Exchange
+from ddp_notebook._probes.loaders import Loaders
+from ddp_notebook._protocol import outbox
+from ddp_notebook._stacks import threads
+
+PROBE = "metric"
+_MOST_DECISIONS, _MOST_NAMES, _MOST_SUMS, _LARGEST_SUM = 8, 1024, 32, 64
+_NEGLIGIBLE = 0.005  # of a data set, in padding
+
+
+class Decisions(Probe):
+    name = PROBE
+
+    def __init__(self, watch: Watch) -> None:
+        self._loaders = watch.probe(Loaders)
+        watch.probe(Collectives).hearers.append(self._on_exchange)
+        watch.probe(Accesses).hearers.append(self._on_write)
+        self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._logged_at: dict[str, int] = {}
+        self._reduced = 0  # the last pass over a loader, since whose start the code has made a collective
+        self._sums = 0
+
+    def install(self) -> None:
+        seams.wrap((torch.optim.lr_scheduler.ReduceLROnPlateau, "step"), self._on_plateau)
+        for framework in FRAMEWORKS:
+            framework.tell_of_decisions(self)
+
+    def wrap(self, seam: wrapping.Seam, around: Callable[..., Any]) -> None:
+        seams.wrap(seam, around)
+
+    @seams.guarded(PROBE)
+    def logged(self, name: str) -> None:
+        if name not in self._logged_at and len(self._logged_at) < _MOST_NAMES:
+            self._logged_at[name] = threads.site()
+
+    @seams.guarded(PROBE)
+    def decided(self, matter: Matter, name: str, value: Any, advice: str = "") -> None:
+        """The code is about to compare the value, so reading it makes a GPU wait no longer."""
+        is_number = isinstance(value, numbers.Real) or (digests.is_plain(value) and value.numel() == 1)
+        if is_number and (number := self._count(matter, name)):
+            sites = self._logged_at.get(name, 0), threads.site()
+            value = value.detach() if isinstance(value, torch.Tensor) else value
+            outbox.post(Decided(matter, name, number, float(value), sites, advice))
+
+    def _count(self, matter: Matter, name: str) -> int:
+        """0 once there have been enough."""
+        self._counts[matter, name] += 1
+        return count if (count := self._counts[matter, name]) <= _MOST_DECISIONS else 0
+
+    def _on_plateau(self, original: Callable[..., Any], scheduler: Any, metrics: Any, *args: Any, **kw: Any) -> Any:
+        self.decided("schedule", "", metrics)
+        return original(scheduler, metrics, *args, **kw)
+
+    @seams.guarded(PROBE)
+    def _on_exchange(self, exchange: Exchange) -> None:
+        if "barrier" in exchange.primitive:
+            return
+        if self._reduced != self._loaders.started:
+            self._reduced, self._sums = self._loaders.started, 0
+        passing = self._loaders.evaluated
+        if exchange.primitive not in ("all_reduce", "reduce") or not passing or not (division := passing.division):
+            return
+        counted, self._sums = division.share * division.replicas, self._sums + 1
+        if division.share < 2 or counted <= division.size * (1 + _NEGLIGIBLE) or self._sums > _MOST_SUMS:
+            return
+        if torch_distributed.reduction_name(exchange.arguments["reduce_op"]) not in ("SUM", "AVG", ""):
+            return
+        small = [tensor for tensor in exchange.given if digests.is_plain(tensor) and tensor.numel() <= _LARGEST_SUM]
+        matches = [(tensor.detach() == division.share).any() for tensor in small]
+        is_counted = Reading(matches, lambda: any(map(bool, matches)))
+        event = Padded(counted, division.size, (threads.site(exchange.stack), *passing.sites))
+        backlog.after([is_counted], PROBE, lambda: outbox.post(event) if is_counted.value else None)
+
+    @seams.guarded(PROBE)
+    def _on_write(self) -> None:
+        passing = self._loaders.evaluated
+        if not passing or not passing.division or self._reduced == self._loaders.started:
+            return
+        stack = frames.current_stack()
+        if not any(frame.f_code.co_name.startswith(("save", "copy")) for frame in stack):
+            return
+        for frame in filter(frames.runs_users_code, stack):
+            file = frame.f_code.co_filename
+            for line, names in syntax.rankings(file, frame.f_lineno):
+                values = map(interpreter.variables(frame).get, names)
+                is_metric = any("best" in name for name in names) or all(map(_is_measure, values))
+                if is_metric and (number := self._count("checkpoint", "")):
+                    test = threads.site_of(((file, line, frame.f_code.co_name),))
+                    outbox.post(Decided("checkpoint", "", number, None, (test, threads.site(), *passing.sites)))
+                    return
+
+
+def _is_measure(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, torch.Tensor) and value.is_floating_point())

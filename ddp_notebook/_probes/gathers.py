@@ -1,0 +1,145 @@
+"""Follows, in the first passes, what comes out of a collective whose input has a graph that the output lacks."""
+
+import itertools
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ddp_notebook._code import frames
+from ddp_notebook._diagnose.faults.suspicions import Suspected
+from ddp_notebook._internals import torch_cuda, torch_distributed, torch_modules
+from ddp_notebook._probes import digests, seams
+from ddp_notebook._probes.base import Watch
+from ddp_notebook._probes.collectives import Collectives
+from ddp_notebook._probes.exchanges import Exchange
+from ddp_notebook._probes.passes import Listener
+from ddp_notebook._protocol import outbox
+from ddp_notebook._stacks import threads
+
+PROBE = "lost-gradient"
+_PASSES, _MOST_GATHERS, _MOST_COPIES = 3, 16, 32
+_COPYING = re.compile(
+    r"(Clone|ToCopy|Alias|View|UnsafeView|Reshape\w*|Unsqueeze|Squeeze|T|Transpose|Permute|Cat|Stack)B"
+)
+_SHAPED_LIKE = re.compile(r".*_like$|new_(?!tensor)")
+_WITHOUT_GRADIENT = ("all_gather", "all_to_all", "gather", "reduce_scatter")
+
+
+@dataclass
+class _Gather:
+    name: str
+    site: int
+    is_tracked: bool  # it was made with gradients on, so nothing says that none is meant to flow
+    touched: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=weakref.WeakSet)
+    has_fed_the_loss: bool = False
+    is_reached: bool = False
+
+
+class _Following(TorchFunctionMode):
+    def __init__(self, follow: Callable[..., object]) -> None:
+        super().__init__()
+        self._follow = follow
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if not torch.compiler.is_compiling():
+            self._follow(func, args, kwargs, result)
+        return result
+
+
+class Gathers(Listener):
+    name = PROBE
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__(watch)
+        watch.probe(Collectives).hearers.append(self._on_exchange)
+        self._gathers: list[_Gather] = []
+        self._mode: _Following | None = None
+        self._numbers = itertools.count()
+
+    @seams.guarded(PROBE)
+    def on_backward(self, loss: object) -> None:
+        for gather in self._gathers:
+            gather.has_fed_the_loss |= any(storage in gather.touched for storage in _storages(loss))
+
+    def on_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._mode and not torch_distributed.in_backward():
+            self._settle()
+
+    def on_begin(self) -> None:
+        if self._mode and self._passes.backwards >= _PASSES:
+            self._settle()
+
+    def finish(self, *, failed: bool) -> None:
+        if self._mode:
+            self._settle()
+
+    def _settle(self) -> None:
+        torch_cuda.leave(self._mode)
+        for gather in self._gathers:
+            if gather.has_fed_the_loss and not gather.is_reached:
+                tracked = ("tracked",) * gather.is_tracked
+                outbox.post(Suspected("ungathered", next(self._numbers), (gather.name,), 1, (gather.site,), tracked))
+        self._gathers, self._mode = [], None
+
+    @seams.guarded(PROBE)
+    def _on_exchange(self, exchange: Exchange) -> None:
+        passes = self._passes
+        if passes.backwards >= _PASSES or not passes.is_in_pass or not passes.is_looking:
+            return
+        nodes = [tensor.grad_fn for tensor in exchange.given if tensor.grad_fn is not None]
+        if exchange.primitive not in _WITHOUT_GRADIENT or not nodes or len(self._gathers) >= _MOST_GATHERS:
+            return
+        if exchange.has_a_gradient_of_its_own or torch_distributed.in_backward() or _has_other_modes(exchange):
+            return
+        gather = _Gather(exchange.name, threads.site(exchange.stack), torch.is_grad_enabled())
+        gather.touched.update(_storages(exchange.received))
+
+        def on_gradient(gradients: Sequence[torch.Tensor | None]) -> None:
+            gather.is_reached |= any(gradient is not None for gradient in gradients)
+
+        for node in itertools.islice(_with_originals(nodes), _MOST_COPIES):
+            node.register_prehook(torch_distributed.untraced_callback(on_gradient))
+        self._gathers.append(gather)
+        if self._mode is None:
+            self._mode = _Following(torch_distributed.untraced(self._follow))
+            torch_cuda.enter(self._mode)
+
+    @seams.guarded(PROBE)
+    def _follow(self, function: Any, args: Sequence[Any], kwargs: Any, result: object) -> None:
+        name = getattr(function, "__name__", "")
+        if not self._passes.is_in_pass or _SHAPED_LIKE.match(name):
+            return
+        made = list(_storages(args[0] if name == "__setitem__" else result))
+        given = list(_storages(args[:1] if name.endswith("_as") or name == "to" else (args, kwargs))) if made else []
+        for gather in self._gathers:
+            if any(storage in gather.touched for storage in given):
+                gather.touched.update(made)
+
+
+def _storages(values: object) -> Iterator[torch.UntypedStorage]:
+    for leaf in digests.leaves(values):
+        if isinstance(leaf, torch.Tensor) and digests.is_plain(leaf) and not torch_modules.is_transformed():
+            yield leaf.untyped_storage()
+
+
+def _with_originals(nodes: Sequence[Any]) -> Iterator[Any]:
+    """The code may gather a copy, and put the original back among the parts."""
+    for node in nodes:
+        yield node
+        if _COPYING.match(node.name()):
+            yield from _with_originals([earlier for earlier, _ in node.next_functions if earlier is not None])
+
+
+def _has_other_modes(exchange: Exchange) -> bool:
+    """When one of the user's is left, it would take ours off the stack in its place."""
+    handlers = (frame.f_code for frame in exchange.stack if frame.f_code.co_name == "__torch_function__")
+    is_inside = any(not frames.is_plumbing(code.co_filename) for code in handlers)
+    return is_inside or any(
+        not type(mode).__module__.startswith("ddp_notebook.") for mode in torch_modules.function_modes()
+    )

@@ -1,0 +1,186 @@
+"""In a close look, sums what goes into and comes out of each layer, to find the first that was not finite."""
+
+import math
+import re
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ddp_notebook._code import frames, sources
+from ddp_notebook._diagnose.faults.non_finite import Layer
+from ddp_notebook._findings import Location
+from ddp_notebook._internals import torch_distributed, torch_modules
+from ddp_notebook._probes import definitions, digests, seams
+from ddp_notebook._probes.backlog import Reading
+from ddp_notebook._probes.base import Watch
+from ddp_notebook._probes.passes import Listener
+
+PROBE = "layer"
+_MOST_MARKS, _MOST_PASSES, _MOST_LINES = 20_000, 64, 4
+_RISKY = re.compile(r"sqrt|log|exp|pow|div|norm|std|acos|asin|softmax|/|\*\*")
+_NONE: Reading[Layer | None] = Reading((), lambda: None)
+
+
+@dataclass
+class _Mark:
+    what: Literal["input", "output", "loss", "input gradient", "output gradient"]
+    module: "weakref.ref[nn.Module] | None"
+    root: "weakref.ref[nn.Module] | None"
+    places: tuple[frames.Place, ...]
+    total: torch.Tensor
+    is_determined: bool = False  # nothing random came before it in its pass
+
+
+class Layers(Listener):
+    name = PROBE
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__(watch)
+        self._marks: list[_Mark] = []  # of the latest pass, forward and backward
+        self._earlier: list[list[_Mark]] = []  # since the last step
+        self._random: list[torch.Tensor] | None = None
+
+    @seams.guarded(PROBE)
+    def on_begin(self) -> None:
+        if self._marks:
+            self._earlier, self._marks = [*self._earlier[-_MOST_PASSES:], self._marks], []
+        self._random = _random_state() if self._passes.backwards < 1 else None
+
+    @seams.guarded(PROBE)
+    def on_enter(self, module: nn.Module, inputs: object) -> None:
+        self._mark("input", module, inputs)
+
+    @seams.guarded(PROBE)
+    def on_leave(self, module: nn.Module, output: object) -> None:
+        self._mark("output", module, output)
+
+    @seams.guarded(PROBE)
+    def on_backward(self, loss: object) -> None:
+        if self._passes.is_looking or self._passes.backwards < 1:
+            self._mark("loss", None, loss)
+
+    @seams.guarded(PROBE)
+    def on_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._passes.is_in_pass and self._marks and not torch_distributed.in_backward():
+            self._earlier, self._marks = [], []
+
+    def determined(self) -> Reading[int]:
+        """A digest of what the first pass computed before it drew a random number."""
+        totals = [mark.total for mark in self._marks if mark.is_determined]
+        return Reading(totals, lambda: digests.of_numbers(totals))
+
+    def culprit(self) -> Reading[Layer | None]:
+        """Of the last pass since a step in which there is one."""
+        if not self._marks:
+            return _NONE
+        passes, partners = [self._marks, *reversed(self._earlier)], bool(self._passes.partners)
+        names = _Names(passes) if not self._marks[0].total.is_cpu else None  # the modules may be gone by then
+
+        def read() -> Layer | None:
+            for marks in passes:
+                if (position := _first([float(mark.total) for mark in marks], marks)) is not None:
+                    return _describe(marks, position, names or _Names([marks]), partners)
+            return None
+
+        return Reading((mark.total for mark in self._marks[:1]), read)
+
+    def _mark(self, what: Literal["input", "output", "loss"], module: nn.Module | None, values: object) -> None:
+        if not self._passes.is_in_pass or len(self._marks) >= _MOST_MARKS:
+            return
+        tensor = next((leaf for leaf in digests.leaves(values) if _is_float(leaf)), None)
+        if not isinstance(tensor, torch.Tensor) or (total := digests.total(tensor)) is None:
+            return
+        if self._random is not None and not all(map(torch.equal, self._random, _random_state())):
+            self._random = None
+        owners = [weakref.ref(module), weakref.ref(self._passes.running[0])] if module is not None else [None, None]
+        mark = _Mark(what, owners[0], owners[1], frames.users_places(frames.current_stack()), total)
+        mark.is_determined = self._random is not None
+        self._marks.append(mark)
+        if module is not None and tensor.grad_fn is not None:
+            self._follow(tensor, mark)
+
+    def _follow(self, tensor: torch.Tensor, mark: _Mark) -> None:
+        """A gradient is put down to the innermost layer that took the tensor, or else to the one that gave it."""
+        node: Any = tensor.grad_fn
+        known, number, marks = node.metadata.setdefault(PROBE, {}), tensor.output_nr, self._marks
+        if number not in known:
+
+            def on_gradient(gradients: tuple[torch.Tensor | None, ...]) -> None:
+                self._observe_gradient(marks, known[number], gradients[number])
+
+            node.register_prehook(torch_distributed.untraced_callback(on_gradient))
+        if mark.what == "input" or number not in known:
+            known[number] = mark
+
+    @seams.guarded(PROBE)
+    def _observe_gradient(self, marks: list[_Mark], of: _Mark, gradient: torch.Tensor | None) -> None:
+        if gradient is None or torch_modules.is_transformed() or len(marks) >= _MOST_MARKS:
+            return
+        if (total := digests.total(gradient)) is not None:
+            what: Any = f"{of.what} gradient"
+            marks.append(_Mark(what, of.module, of.root, of.places, total))
+
+
+def _is_float(leaf: object) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+
+
+def _random_state() -> list[torch.Tensor]:
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    gpus = () if is_capturing else torch.cuda.default_generators
+    return [generator.get_state() for generator in (torch.default_generator, *gpus)]
+
+
+def _first(totals: Sequence[float], marks: Sequence[_Mark]) -> int | None:
+    """Masks rightly hold minus infinity, and a NaN that reaches neither the loss nor a gradient does no harm."""
+    bad = [position for position, total in enumerate(totals) if not math.isfinite(total)]
+    if all(marks[position].what in ("input", "output") for position in bad):
+        return None
+    position = next(at for at in bad if totals[at] != -math.inf or marks[at].what not in ("input", "output"))
+    while position and not math.isfinite(totals[position - 1]):
+        position -= 1
+    return position
+
+
+class _Names:
+    """By the id of a mark's reference: its module's path and class, and the lines of a `forward` of the user's."""
+
+    def __init__(self, passes: Sequence[Sequence[_Mark]]) -> None:
+        roots = {id(mark.root): mark.root() for marks in passes for mark in marks if mark.root}
+        paths = {id(m): path for root in roots.values() if root is not None for path, m in root.named_modules()}
+        living = {id(mark.module): mark.module() for marks in passes for mark in marks if mark.module}
+        self.known = {
+            key: (definitions.bare(paths.get(id(module), "")), type(module))
+            for key, module in living.items()
+            if module is not None
+        }
+
+
+def _describe(marks: Sequence[_Mark], position: int, names: _Names, is_coupled: bool) -> Layer:
+    mark = marks[position]
+    path, kind = names.known.get(id(mark.module), ("", nn.Module))
+    before = marks[position - 1].places[:1] if position and "gradient" not in mark.what else ()
+    code = getattr(getattr(kind, "forward", None), "__code__", None)
+    lines: list[Location] = []
+    if mark.what in ("output", "input gradient") and code and frames.is_users(code.co_filename):
+        last = max(line for *_, line in code.co_lines() if line)
+        lines = _between(before, (code.co_filename, last, code.co_name), code.co_firstlineno + 1)
+    elif mark.what in ("input", "loss") and mark.places:
+        lines = _between(before, mark.places[0], mark.places[0][1])
+    called = [sources.locate(*place) for place in mark.places]
+    name = f"{path} ({kind.__name__})" if path else kind.__name__
+    return Layer(mark.what, name, tuple(dict.fromkeys([*lines, *called])), position, is_coupled)
+
+
+def _between(before: Sequence[frames.Place], end: frames.Place, start: int) -> list[Location]:
+    """The lines that ran since the last finite mark, with those that can make a NaN first."""
+    file, last, function = end
+    first = next((line for where, line, name in before if (where, name) == (file, function) and line <= last), start)
+    lines = [sources.locate(file, line, function) for line in range(last, min(first, last) - 1, -1)]
+    lines = [line for line in lines if line.source and not line.source.startswith(("#", "def ", "@", '"'))]
+    risky = [line for line in reversed(lines) if _RISKY.search(line.source.partition("#")[0])]
+    return [*dict.fromkeys([*risky, *lines])][:_MOST_LINES]

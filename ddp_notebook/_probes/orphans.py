@@ -1,0 +1,135 @@
+"""Looks, after steps 1, 2, 4, 8 and so on, for parameters that have gradients and that no optimizer holds."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ddp_notebook._diagnose.faults.suspicions import Sign, Suspected
+from ddp_notebook._internals import interpreter, torch_distributed, torch_modules, torch_sharding
+from ddp_notebook._probes import backlog, definitions, digests, seams
+from ddp_notebook._probes.backlog import Reading
+from ddp_notebook._probes.base import Watch
+from ddp_notebook._probes.passes import Listener
+from ddp_notebook._protocol import outbox
+from ddp_notebook._stacks import threads
+
+PROBE = "stale-optimizer"
+_NAMED = 8
+
+
+@dataclass
+class _Suspect:
+    """It names its parameters, since torch will not swap one to which there is a weak reference."""
+
+    number: int
+    root: "weakref.ref[nn.Module]"
+    before: dict[str, Reading[tuple[int, ...]]]
+    sign: Sign
+    sites: tuple[int, ...]
+    optimizer: str
+
+
+class Orphans(Listener):
+    name = PROBE
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__(watch)
+        self._clock, self._looked_at = watch.clock, 0
+        self._made_at: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._suspects: list[_Suspect] = []
+        self._numbers = itertools.count()
+
+    def install(self) -> None:
+        seams.wrap((Optimizer, "__init__"), self._on_init)
+
+    def _on_init(self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._remember(optimizer)
+
+    @seams.guarded(PROBE)
+    def _remember(self, optimizer: Optimizer) -> None:
+        self._made_at[optimizer] = threads.site()
+
+    @seams.guarded(PROBE)
+    def on_step(self, optimizer: Optimizer) -> None:
+        step, is_new = self._clock.steps, optimizer not in self._stepped
+        is_due = step != self._looked_at and step.bit_count() == 1
+        if not (is_due or (is_new and self._suspects)) or torch_distributed.in_backward():
+            return
+        self._stepped.add(optimizer)
+        held = {id(p) for each in interpreter.instances(Optimizer) for p in _parameters(each)}
+        for suspect in self._suspects:
+            self._review(suspect, held, is_later=is_due)
+        if is_due:
+            self._looked_at = step
+            self._look(optimizer, held)
+
+    def _look(self, optimizer: Optimizer, held: set[int]) -> None:
+        roots, own = definitions.roots(), _parameters(optimizer)
+        in_models = {id(parameter) for root in roots for parameter in root.parameters()}
+        if any(_has_gradient(p) and id(p) not in in_models and p.numel() > 1 for p in own):
+            return  # copies, which the code writes back
+        is_idle = not any(map(_has_gradient, own)) and not optimizer.state
+        trained = [_layout(root) for root in roots if any(id(p) in held for p in root.parameters())]
+        known = {(id(suspect.root()), name) for suspect in self._suspects for name in suspect.before}
+        for root in roots if len(self._suspects) < _NAMED else ():
+            unheld = {
+                f"{path}.{name}".lstrip("."): parameter
+                for path, module in root.named_modules()
+                for name, parameter in torch_modules.own_tensors(module).items()
+                if id(parameter) not in held and _has_gradient(parameter) and (module.training or is_idle)
+                if isinstance(parameter, nn.Parameter) and digests.is_plain(torch_sharding.local(parameter))
+            }
+            is_a_twin = not is_idle and _layout(root) in trained and not any(id(p) in held for p in root.parameters())
+            if (unheld := {n: p for n, p in unheld.items() if (id(root), n) not in known}) and not is_a_twin:
+                sites = (self._made_at.get(optimizer, 0), threads.site())[:: 1 if is_idle else -1]
+                sign: Sign = "idle optimizer" if is_idle else "unheld"
+                before = {name: _digest(parameter) for name, parameter in unheld.items()}
+                suspect = _Suspect(
+                    next(self._numbers), weakref.ref(root), before, sign, sites, type(optimizer).__name__
+                )
+                self._suspects.append(suspect)
+                if is_idle:
+                    _tell(suspect, list(before))
+
+    def _review(self, suspect: _Suspect, held: set[int], *, is_later: bool) -> None:
+        if (root := suspect.root()) is None:
+            return
+        living = {name: p for name, p in root.named_parameters(remove_duplicate=False) if id(p) not in held}
+        now = {name: _digest(living[name]) for name in suspect.before if name in living}
+        if is_later or len(now) < len(suspect.before):
+            before = suspect.before
+            backlog.after(
+                [*now.values(), *before.values()],
+                PROBE,
+                lambda: _tell(suspect, [name for name, digest in now.items() if digest.value == before[name].value]),
+            )
+
+
+def _tell(suspect: _Suspect, names: list[str]) -> None:
+    shown = tuple(map(definitions.bare, names[:_NAMED]))
+    outbox.post(Suspected(suspect.sign, suspect.number, shown, len(names), suspect.sites, (suspect.optimizer,)))
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]
+
+
+def _has_gradient(parameter: torch.Tensor) -> bool:
+    return parameter.is_leaf and parameter.requires_grad and parameter.grad is not None
+
+
+def _layout(root: nn.Module) -> list[tuple[int, ...]]:
+    """A teacher or a target network has that of the model which it follows."""
+    return [tuple(parameter.shape) for parameter in root.parameters() if not nn.parameter.is_lazy(parameter)]
+
+
+def _digest(parameter: torch.Tensor) -> Reading[tuple[int, ...]]:
+    return digests.Parameters([parameter]).take(whole=True)
