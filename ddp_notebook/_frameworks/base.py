@@ -55,6 +55,9 @@ class Decisions(Protocol):
 
     def logged(self, name: str) -> object: ...
 
+    def steered(self, flag: str) -> object:
+        """A callback is setting a flag by which the Trainer will stop, save, evaluate or log."""
+
     def decided(
         self, matter: Literal["checkpoint", "schedule", "stop"], name: str, value: Any, advice: str
     ) -> object: ...

@@ -73,5 +73,7 @@ def instances(kind: type[T]) -> list[T]:
 
     It is one call into C. Between two, another thread could find our list holding a tuple that it is still building.
     """
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    return list(itertools.compress(objects, map(functools.partial(type.__subclasscheck__, kind), map(type, again))))
+    objects: list[Any] = []
+    fill, empty = map(objects.extend, map(gc.get_objects, [None])), map(list.clear, [objects])
+    pick = itertools.compress(objects, map(functools.partial(type.__subclasscheck__, kind), map(type, objects)))
+    return list(itertools.chain(filter(None, fill), pick, filter(None, empty)))

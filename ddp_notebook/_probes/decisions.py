@@ -9,9 +9,10 @@ import torch
 
 from ddp_notebook._code import frames, syntax
 from ddp_notebook._diagnose.faults.metrics import Decided, Matter, Padded
+from ddp_notebook._diagnose.faults.mismatch import Steered
 from ddp_notebook._frameworks import FRAMEWORKS
 from ddp_notebook._internals import interpreter, torch_distributed, wrapping
-from ddp_notebook._probes import backlog, digests, seams
+from ddp_notebook._probes import backlog, callers, digests, seams
 from ddp_notebook._probes.accesses import Accesses
 from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.base import Probe, Watch
@@ -30,7 +31,7 @@ class Decisions(Probe):
     name = PROBE
 
     def __init__(self, watch: Watch) -> None:
-        self._loaders = watch.probe(Loaders)
+        self._loaders, self._clock = watch.probe(Loaders), watch.clock
         watch.probe(Collectives).hearers.append(self._on_exchange)
         watch.probe(Accesses).hearers.append(self._on_write)
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -59,6 +60,11 @@ class Decisions(Probe):
             sites = self._logged_at.get(name, 0), threads.site()
             value = value.detach() if isinstance(value, torch.Tensor) else value
             outbox.post(Decided(matter, name, number, float(value), sites, advice))
+
+    @seams.guarded(PROBE)
+    def steered(self, flag: str) -> None:
+        if frames.runs_users_code(callers.innermost()):
+            outbox.post(Steered(flag, threads.site(), self._clock.steps))
 
     def _count(self, matter: Matter, name: str) -> int:
         """0 once there have been enough."""
@@ -94,7 +100,7 @@ class Decisions(Probe):
         passing = self._loaders.evaluated
         if not passing or not passing.division or self._reduced == self._loaders.started:
             return
-        stack = frames.current_stack()
+        stack = callers.current()
         if not any(frame.f_code.co_name.startswith(("save", "copy")) for frame in stack):
             return
         for frame in filter(frames.runs_users_code, stack):

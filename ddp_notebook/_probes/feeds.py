@@ -11,7 +11,7 @@ from torch import nn
 from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.feeding import Fed
 from ddp_notebook._internals import torch_distributed, torch_modules
-from ddp_notebook._probes import backlog, digests, seams
+from ddp_notebook._probes import backlog, callers, digests, seams
 from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.base import Watch
 from ddp_notebook._probes.collectives import Collectives
@@ -102,9 +102,9 @@ class Feeds(Listener):
             return
         if not digests.is_plain(drawn) or drawn.numel() < 2 or drawn.is_complex() or not backlog.may_compute_on(drawn):
             return
-        stack = frames.current_stack()
+        stack = callers.current()
         kinds = [type(module).__name__ for module in self._passes.running[-1:]]
-        names = [frame.f_code.co_name for frame in stack if not frames.is_plumbing(frame.f_code.co_filename)][:3]
+        names = [frame.f_code.co_name for frame in stack[:3]]
         if any(word in name.lower() for name in (*kinds, *names) for word in ("drop", "stochastic", "init", "reset")):
             return
         # Masks with as many ones are common, so a mask's elements are weighed by their places.

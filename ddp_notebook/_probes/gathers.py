@@ -92,19 +92,15 @@ class Gathers(Listener):
         passes = self._passes
         if passes.backwards >= _PASSES or not passes.is_in_pass or not passes.is_looking:
             return
-        nodes = [tensor.grad_fn for tensor in exchange.given if tensor.grad_fn is not None]
+        nodes = [(tensor.grad_fn, tensor.output_nr) for tensor in exchange.given if tensor.grad_fn is not None]
         if exchange.primitive not in _WITHOUT_GRADIENT or not nodes or len(self._gathers) >= _MOST_GATHERS:
             return
         if exchange.has_a_gradient_of_its_own or torch_distributed.in_backward() or _has_other_modes(exchange):
             return
         gather = _Gather(exchange.name, threads.site(exchange.stack), torch.is_grad_enabled())
         gather.touched.update(_storages(exchange.received))
-
-        def on_gradient(gradients: Sequence[torch.Tensor | None]) -> None:
-            gather.is_reached |= any(gradient is not None for gradient in gradients)
-
-        for node in itertools.islice(_with_originals(nodes), _MOST_COPIES):
-            node.register_prehook(torch_distributed.untraced_callback(on_gradient))
+        for node, number in itertools.islice(_with_originals(nodes), _MOST_COPIES):
+            _watch(node, number, gather)
         self._gathers.append(gather)
         if self._mode is None:
             self._mode = _Following(torch_distributed.untraced(self._follow))
@@ -128,12 +124,19 @@ def _storages(values: object) -> Iterator[torch.UntypedStorage]:
             yield leaf.untyped_storage()
 
 
-def _with_originals(nodes: Sequence[Any]) -> Iterator[Any]:
+def _watch(node: Any, number: int, gather: _Gather) -> None:
+    def on_gradient(gradients: Sequence[torch.Tensor | None]) -> None:
+        gather.is_reached |= gradients[number] is not None
+
+    node.register_prehook(torch_distributed.untraced_callback(on_gradient))
+
+
+def _with_originals(edges: Sequence[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
     """The code may gather a copy, and put the original back among the parts."""
-    for node in nodes:
-        yield node
+    for node, number in edges:
+        yield node, number
         if _COPYING.match(node.name()):
-            yield from _with_originals([earlier for earlier, _ in node.next_functions if earlier is not None])
+            yield from _with_originals([edge for edge in node.next_functions if edge[0] is not None])
 
 
 def _has_other_modes(exchange: Exchange) -> bool:

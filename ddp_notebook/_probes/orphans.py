@@ -61,22 +61,25 @@ class Orphans(Listener):
     def on_step(self, optimizer: Optimizer) -> None:
         step, is_new = self._clock.steps, optimizer not in self._stepped
         is_due = step != self._looked_at and step.bit_count() == 1
+        if is_new:
+            self._stepped.add(optimizer)
         if not (is_due or (is_new and self._suspects)) or torch_distributed.in_backward():
             return
-        self._stepped.add(optimizer)
-        held = {id(p) for each in interpreter.instances(Optimizer) for p in _parameters(each)}
+        stepped = {id(parameter) for each in self._stepped for parameter in _parameters(each)}
+        held = {id(parameter) for each in interpreter.instances(Optimizer) for parameter in _parameters(each)}
         for suspect in self._suspects:
-            self._review(suspect, held, is_later=is_due)
+            self._review(suspect, stepped if suspect.sign == "idle optimizer" else held, is_later=is_due)
         if is_due:
             self._looked_at = step
-            self._look(optimizer, held)
+            self._look(optimizer, held, stepped)
 
-    def _look(self, optimizer: Optimizer, held: set[int]) -> None:
+    def _look(self, optimizer: Optimizer, owned: set[int], stepped: set[int]) -> None:
         roots, own = definitions.roots(), _parameters(optimizer)
         in_models = {id(parameter) for root in roots for parameter in root.parameters()}
         if any(_has_gradient(p) and id(p) not in in_models and p.numel() > 1 for p in own):
             return  # copies, which the code writes back
         is_idle = not any(map(_has_gradient, own)) and not optimizer.state
+        held = stepped if is_idle else owned  # an optimizer may step only now and then
         trained = [_layout(root) for root in roots if any(id(p) in held for p in root.parameters())]
         known = {(id(suspect.root()), name) for suspect in self._suspects for name in suspect.before}
         for root in roots if len(self._suspects) < _NAMED else ():
@@ -96,7 +99,7 @@ class Orphans(Listener):
                     next(self._numbers), weakref.ref(root), before, sign, sites, type(optimizer).__name__
                 )
                 self._suspects.append(suspect)
-                if is_idle:
+                if is_idle and owned.isdisjoint(map(id, unheld.values())):
                     _tell(suspect, list(before))
 
     def _review(self, suspect: _Suspect, held: set[int], *, is_later: bool) -> None:

@@ -347,12 +347,20 @@ def zero(rank):
     steps(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
 
 
-def fsdp(rank):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+def test_the_probes_stand_down_under_the_older_fsdp():
+    def train(rank):
+        from torch.distributed.fsdp import FullyShardedDataParallel
 
-    model = fully_shard(Branching(), mesh=init_device_mesh("cpu", (2,)))
-    steps(model, torch.optim.Adam(model.parameters()))
+        torch.cuda.set_device(rank)
+        model = FullyShardedDataParallel(nn.Linear(4, 4).cuda())
+        optimizer = torch.optim.Adam(model.parameters())
+        for batch in torch.randn(3, 8, 4, device="cuda"):
+            model(batch).sum().backward()
+            optimizer.step()
+
+    trial = run(train, device="pretend")
+    assert_healthy(trial)
+    assert any("FSDP1" in note for note in trial.unwatched)
 
 
 def joined(rank):
@@ -393,11 +401,9 @@ def test_drift_is_found_under_a_compiled_optimizer(fullgraph):
 
 @pytest.mark.parametrize(
     ("program", "word"),
-    [(zero, "ZeRO"), (fsdp, "FSDP"), (joined, "Join"), (python_reducer, "reducer"), (compiled_optimizer, "fullgraph")],
+    [(zero, "ZeRO"), (joined, "Join"), (python_reducer, "reducer"), (compiled_optimizer, "fullgraph")],
 )
 def test_a_probe_that_does_not_apply_stands_down_and_says_so(program, word):
-    if program is fsdp and not hasattr(torch.cpu.Stream, "record_event"):
-        pytest.skip("this torch has no FSDP on the CPU")
     trial = run(program)
     assert_healthy(trial)
     assert any(word in note and "stood down" in note for note in trial.notes), trial.notes

@@ -132,7 +132,7 @@ def test_accelerate_works_inside_the_function():
 
 def test_an_accelerator_built_here_is_refused():
     accelerator = Accelerator(cpu=True)
-    assert "inside the function" in only(run(lambda: accelerator.num_processes), "unshippable").fix
+    assert "into the function" in only(run(lambda: accelerator.num_processes), "unshippable").fix
 
 
 def test_an_accelerator_is_refused_as_such_in_the_middle_of_an_epoch():
@@ -141,7 +141,7 @@ def test_an_accelerator_is_refused_as_such_in_the_middle_of_an_epoch():
     for number, _ in enumerate(loader):  # meanwhile it holds a weak reference, which cannot be pickled
         if not number:
             trial = run(lambda: accelerator.num_processes)
-    assert "inside the function" in only(trial, "unshippable").fix
+    assert "into the function" in only(trial, "unshippable").fix
 
 
 def hugging_face_trainer(folder, **options):

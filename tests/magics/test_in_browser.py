@@ -43,7 +43,7 @@ def node(output, path):
 def test_clicking_a_culprit_shows_its_fix_and_the_tree_can_be_saved(notebook):
     output = notebook.run(1)
     node(output, "trainer.profiler.lock").click()
-    expect(output.locator(".dn-detail")).to_contain_text(re.compile("cannot pickle.*Fix:"))
+    expect(output.locator(".dn-detail[aria-live]")).to_contain_text(re.compile("cannot pickle.*Fix:"))
     expect(output.get_by_alt_text("The objects in trainer")).to_be_hidden()
 
     output.get_by_role("button", name="Copy path").click()

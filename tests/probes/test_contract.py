@@ -1,6 +1,7 @@
 """What every probe promises. Each test starts an unwatched trial, and installs probes inside its ranks."""
 
 import gc
+import os
 import random
 import weakref
 
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from trials import replica, run, values
 
-from ddp_notebook._probes import PROBES, Probes
+from ddp_notebook._probes import PROBES, Copies, Landings, Probes
 
 each_probe = pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.name)
 
@@ -20,12 +21,16 @@ def train():
     """All that it computed and drew, and weak references to all that it made."""
     rows = TensorDataset(torch.randn(16, 4))
     model, optimizer = replica(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1)))
+    model.module.load_state_dict(model.module.state_dict())
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    open(os.devnull).close()
     loader = DataLoader(rows, 4, sampler=DistributedSampler(rows))
     for (batch,) in loader:
         optimizer.zero_grad()
         (loss := model(batch).square().mean()).backward()
         optimizer.step()
         dist.all_reduce(total := loss.detach().clone())  # gloo itself holds this one for a while
+        plateau.step(total)
     weights = [tensor.tolist() for tensor in model.state_dict().values()]
     collectives = dist.group.WORLD._get_sequence_number_for_group()
     made = (rows, loader, batch, loss, model, optimizer, *model.parameters())
@@ -56,8 +61,8 @@ def broken(*args, **kwargs):
 @pytest.mark.parametrize("moment", ["install", "finish", "every guarded hook"])
 def test_its_failure_is_reported_and_the_training_goes_on(probe, moment):
     hooks = [name for name, method in vars(probe).items() if hasattr(method, "__wrapped__")]
-    if moment == "every guarded hook" and "install" not in vars(probe):
-        pytest.skip("it installs no hook")
+    if moment == "every guarded hook" and probe in (Copies, Landings):
+        pytest.skip("no hook of it runs on the CPU")
 
     def job():
         if moment in ("install", "finish"):

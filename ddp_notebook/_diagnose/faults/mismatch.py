@@ -1,7 +1,7 @@
 """`collective-mismatch`: ranks that disagree on a collective, wait in a ring, or wait for one that has left."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
@@ -10,7 +10,7 @@ from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._diagnose.state.parting import Parting
 from ddp_notebook._findings import Finding, Location, name_ranks, spans
 from ddp_notebook._protocol.channels import Channel, Meeting
-from ddp_notebook._protocol.events import Called
+from ddp_notebook._protocol.events import Called, Event
 from ddp_notebook._protocol.terms import Terms
 
 _OPTIONS = {"root", "reduction"}  # the terms that the description of the tensors does not show
@@ -28,14 +28,51 @@ _ORIGINS = {
 }
 
 
+@dataclass(frozen=True)
+class Steered(Event, tag="Steered", is_frequent=True):
+    """A callback of the user's has told its Trainer to stop, save, evaluate or log."""
+
+    flag: str
+    site: int
+    step: int
+
+
 class CollectiveMismatch(Fault):
     role = Role.LAST_RESORT
+    hears = (Steered,)
     replays = {
         "collective-mismatch": Replay(r"Timeout \(|closed by peer|reset by peer|EnforceNotMet", shows_its_line=True)
     }
 
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._steered: dict[str, dict[int, Steered]] = {}  # each rank's last, for each flag
+
+    def hear(self, rank: int, event: Steered) -> None:
+        if not self.history.is_frozen:
+            self._steered.setdefault(event.flag, {})[rank] = event
+
     def find(self, inquiry: Inquiry) -> list[Finding]:
-        return [_explain(self.history, inquiry.parting)] if inquiry.parting else []
+        return [self._with_its_callback(_explain(self.history, inquiry.parting))] if inquiry.parting else []
+
+    def _with_its_callback(self, finding: Finding) -> Finding:
+        records = self.history.ranks
+        for flag, by_rank in self._steered.items():
+            last = max(event.step for event in by_rank.values())
+            ranks = sorted(rank for rank, event in by_rank.items() if event.step == last)
+            if len(ranks) < len(records) and last >= records[ranks[0]].timings.steps:
+                frames = records[ranks[0]].at(by_rank[ranks[0]].site)
+                return replace(
+                    finding,
+                    message=f"{finding.message}\nA callback set {flag} on {name_ranks(ranks)} alone"
+                    f"{wording.at(frames)}.{wording.quote(frames)}",
+                    fix=f"Set control.{flag} on every rank: each has a Trainer of its own. Take the line out of the "
+                    "branch on the rank. Where only one rank can know, pass its answer on first, with "
+                    "torch.distributed.broadcast_object_list.",
+                    ranks=tuple(ranks),
+                    locations=wording.locations([frames, finding.locations]),
+                )
+        return finding
 
 
 def _explain(history: History, found: Parting) -> Finding:

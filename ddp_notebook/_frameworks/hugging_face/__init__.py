@@ -1,10 +1,12 @@
 """The Trainer of transformers."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ddp_notebook._frameworks.base import Budget, FirstBatch, Framework, Place, loaded
+import wrapt
+
+from ddp_notebook._frameworks.base import Budget, Decisions, FirstBatch, Framework, Place, loaded
 from ddp_notebook._frameworks.hugging_face import budget as budgets
 from ddp_notebook._frameworks.hugging_face import trainer as trainers
 
@@ -29,6 +31,17 @@ class HuggingFace(Framework):
 
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         budgets.install(budget, is_quiet=is_quiet)
+
+    def tell_of_decisions(self, decisions: Decisions) -> None:
+        def steer(original: Callable[..., None], control: object, flag: str, value: object) -> None:
+            if value is True and flag.startswith("should_"):
+                decisions.steered(flag)
+            original(control, flag, value)
+
+        wrapt.register_post_import_hook(
+            lambda module: decisions.wrap((module.TrainerControl, "__setattr__"), steer),
+            "transformers.trainer_callback",
+        )
 
     def adapt(self, shipped: Sequence[Any], place: Place) -> None:
         arguments = loaded(self.settings)
