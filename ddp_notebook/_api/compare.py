@@ -1,6 +1,7 @@
 """`compare`."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from ddp_notebook import _display
 from ddp_notebook._api.trial import Target, run_trial, warm_up
 from ddp_notebook._errors import WrongCall
+from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.live import Output, Request
 from ddp_notebook._results.trial import Trial
@@ -28,12 +30,17 @@ def compare(
     seed: int | str | None = None,
     files: str = "auto",
     ignore: Sequence[str] = (),
+    resume_at: int | None = None,
 ) -> Comparison:
     """Run `target` on one device, under DP and under DDP, from the same seed and weights, and check spawn.
 
-    It takes the targets and arguments of `trial`; `timeout` and `steps` hold for each run. For a module with its
-    batch, it also compares the first step's loss and gradients with those of the single device. Every run starts
-    from the same files. `files` says what becomes of the DDP run's, and "auto" undoes them if earlier ones changed.
+    It takes the targets and arguments of `trial`; `timeout` and `steps` hold for each run. It holds the loss,
+    gradients, learning rate and weights of each DDP step against those of one process that is given the ranks' batches
+    together. For a module with its batch, it does so for the first step, and for DP too. Every run starts from the same
+    files. `files` says what becomes of the DDP run's, and "auto" undoes them if earlier ones changed.
+
+    With `resume_at`, it instead saves a Lightning or Hugging Face Trainer's checkpoint after that step, resumes from it
+    on new ranks, and holds that run against the unbroken one. Both put their files back.
     """
     options = Options(
         nprocs=nprocs,
@@ -45,7 +52,9 @@ def compare(
         ignore=ignore,
         is_compared=True,
     )
-    if nprocs == 1:
+    if resume_at is not None and not (type(resume_at) is int and 0 < resume_at < (steps or math.inf)):
+        raise WrongCall(f"resume_at is a step from 1, and below steps, not {resume_at!r}. Try resume_at=3, steps=6.")
+    if nprocs == 1 and resume_at is None:
         raise WrongCall("With nprocs=1 there is nothing to compare with one device. Give 2 or more.")
     warm_up()
     from ddp_notebook import _compare
@@ -56,19 +65,47 @@ def compare(
     if seed is None:
         options = dataclasses.replace(options, seed=starts.choose(is_script=bool(origin.script), entropy=_ENTROPY))
     with _display.progress(f"Comparing {shipping.title(call.target)}") as say:
-
-        def run(strategy: str, named: Mapping[str, Any], is_repeat: bool) -> Trial:
-            chosen = dataclasses.replace(
-                options,
-                strategy=strategy,
-                steps=None if is_repeat else steps,
-                files=files if strategy == "ddp" and not is_repeat else "undo",
-            )
-            trial = run_trial(target, args, named, chosen, _Progress(say, strategy))
-            return dataclasses.replace(trial, _origin=origin)
-
-        comparison = _compare.compare(call, run, say)
+        runs = _Runs(target, args, call.kwargs, options, origin, say)
+        if resume_at is None:
+            comparison = _compare.compare(call, runs, say, options.ignore)
+        else:
+            comparison = _compare.compare_resumed(call, runs, resume_at, steps, options.ignore)
     return dataclasses.replace(comparison, _origin=origin)
+
+
+@dataclass
+class _Runs:
+    target: Target
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    options: Options
+    origin: object
+    say: Callable[[str], None]
+    device: str = ""  # of the first measured run, which may have asked for pretend GPUs
+
+    @property
+    def undoes(self) -> bool:
+        return self.options.files == "undo" or (self.options.files == "auto" and self.options.steps is not None)
+
+    def plain(self, strategy: str, kwargs: Mapping[str, Any], *, is_repeat: bool = False) -> Trial:
+        files = self.options.files if strategy == "ddp" and not is_repeat else "undo"
+        return self._run(
+            strategy, kwargs, strategy=strategy, steps=None if is_repeat else self.options.steps, files=files
+        )
+
+    def measured(self, measure: Measure, steps: int | None) -> Trial:
+        changes: dict[str, Any] = {"measure": measure, "files": "undo", "steps": steps or self.options.steps}
+        if measure.ranks:
+            changes |= {"nprocs": 1, "watch": False, "device": self.device or self.options.device}
+        label = "one process" if measure.ranks else "ddp" if measure.role == "ranks" else measure.role
+        trial = self._run(label, self.kwargs, **changes)
+        self.device = self.device or trial.device
+        return trial
+
+    def _run(self, label: str, kwargs: Mapping[str, Any], **changes: Any) -> Trial:
+        options = dataclasses.replace(self.options, **changes)
+        trial = run_trial(self.target, self.args, kwargs, options, _Progress(self.say, label))
+        return dataclasses.replace(trial, _origin=self.origin)
 
 
 @dataclass(frozen=True)

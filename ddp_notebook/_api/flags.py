@@ -81,6 +81,17 @@ def check_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_compare(parser: Parser) -> Parser:
+    add = _for_any_run(parser).add_argument
+    add(
+        "--resume-at",
+        type=int,
+        metavar="STEP",
+        help="compare a run that is resumed after this step with an unbroken one",
+    )
+    return parser
+
+
+def _for_any_run(parser: Parser) -> Parser:
     parser.add_argument("--steps", type=int, metavar="N", help="end after N optimizer steps, and put files back")
     parser.add_argument(
         *("-n", "--nprocs", "--nproc-per-node", "--nproc_per_node"),
@@ -108,7 +119,7 @@ def _seed(word: str) -> int | str:
 
 
 def for_trial(parser: Parser) -> Parser:
-    add = for_compare(parser).add_argument
+    add = _for_any_run(parser).add_argument
     add("--strategy", metavar="NAME", help="ddp (the default), dp or single")
     add("--no-watch", dest="watch", action="store_false", help="turn off the probes that find faults")
     add("--profile", action="store_true", help="profile each rank, and keep a trace for Perfetto")

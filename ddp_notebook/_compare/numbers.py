@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from ddp_notebook._compare.loops import Parity
 from ddp_notebook._compare.verdicts import Outcome
 from ddp_notebook._findings import Finding
-from ddp_notebook._results.comparison import Verdict
+from ddp_notebook._results.comparison import Difference, Verdict
 from ddp_notebook._results.trial import Trial
 
 _LOSS = "the loss"
@@ -108,6 +109,14 @@ def add_to(outcome: Outcome, trials: Mapping[str, Trial], calm: Callable[[str, i
         row, verdict=verdict, reason="; ".join(filter(None, (row.reason, why))), gradients=counted
     )
     return Outcome(row, (*outcome.findings, finding))
+
+
+def parity(trials: Mapping[str, Trial], outcomes: Mapping[str, Outcome]) -> Parity:
+    steps = min((trial.steps for name, trial in trials.items() if outcomes[name].row.verdict != "skipped"), default=0)
+    single, ddp = _step(trials["single"]), _step(trials["ddp"])
+    if not single or not ddp or not (differences := single.apart_from(ddp)):
+        return Parity(steps)
+    return Parity(steps, Difference(1, "loss" if _LOSS in differences else "gradient"))
 
 
 def _step(trial: Trial) -> Step | None:

@@ -11,7 +11,7 @@ from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
 WHERE = {"single": "on one device", "dp": "under DP", "ddp": "under DDP"}
-_EVERYWHERE = WHERE | {"spawn": "under spawn"}
+_EVERYWHERE = WHERE | {"spawn": "under spawn", "unbroken": "in the unbroken run", "resumed": "after resuming"}
 _FROM_MAIN = ("cell-definition", "main-guard")
 
 
@@ -28,6 +28,10 @@ def of_trial(strategy: str, trials: Mapping[str, Trial], is_module: bool) -> Out
         return Outcome(Row(strategy, "undecided", "stopped" if trial else "not run"), (stopped,))
     if reason := _does_not_apply(trial, trials, is_module):
         return Outcome(Row(strategy, "skipped", reason))
+    return of_run(strategy, trial)
+
+
+def of_run(strategy: str, trial: Trial) -> Outcome:
     outcome = _judged(strategy, trial.findings)
     if outcome.row.verdict == "passed" and not trial.ok:
         return Outcome(Row(strategy, "failed", trial.outcome), (Finding(trial.outcome, "error", trial.outcome, ""),))

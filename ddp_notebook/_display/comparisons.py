@@ -1,6 +1,6 @@
 """A comparison as blocks: one table of what passed and what failed, then why."""
 
-from ddp_notebook._display import files, trials
+from ddp_notebook._display import curves, files, trials
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text, Tone
 from ddp_notebook._display.wording import clip
 from ddp_notebook._results.comparison import Comparison, Verdict
@@ -36,6 +36,8 @@ def outline(comparison: Comparison) -> list[Block]:
         Headline(comparison.summary or comparison.target, tone),
         Table.of_columns(columns),
         Findings(comparison.findings),
+        *filter(None, [curves.image(comparison)]),
+        *(Text(note, "quiet") for note in comparison.notes),
         *(Text(f"Not watched under DDP: {gap}", "warn") for gap in (ddp.unwatched if ddp else ())),
         *(files.blocks(ddp.files) if ddp else ()),
         *runs,

@@ -59,6 +59,17 @@ def owning(folder: Path) -> Iterator[None]:
             _owned.discard(folder)
 
 
+@contextlib.contextmanager
+def for_measures() -> Iterator[Path]:
+    """A store that keeps nothing of the user's, so that `tidy` removes it if this process dies."""
+    folder = named(new_name())
+    try:
+        with owning(folder):
+            yield folder
+    finally:
+        store.remove(folder)
+
+
 def close(folder: Path) -> Files:
     """A store with nothing to tell is removed."""
     files = undoing.settle(folder) if (folder / "journal").exists() else Files()

@@ -137,6 +137,9 @@ class Framework:
     def tell_of_decisions(self, decisions: Decisions) -> None:
         """From now on, of each metric that picks a checkpoint or an end."""
 
+    def break_training(self, checkpoint: str, is_due: Callable[[], bool] | None) -> None:
+        """Makes the first training save `checkpoint` once that `is_due`. With None, it resumes from there instead."""
+
     def use_the_ranks(self, *, may_spawn: bool) -> None:
         """Keeps objects that are built from now on from starting processes of their own, other than by `may_spawn`."""
 

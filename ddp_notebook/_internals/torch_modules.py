@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from ddp_notebook._internals import torch_distributed, wrapping
 
+CLIPPING: wrapping.Seam = (nn.utils.clip_grad, "_clip_grads_with_norm_")
 _CALL = "_call_impl"
+_MEAN, _SUM = 1, 2
 _DRAWS = (("normal_", "default"), ("uniform_", "default"), ("bernoulli_", "Tensor"))
 _draw_libraries: list[torch.library.Library] = []  # a registration lasts as long as its Library
 
@@ -71,6 +73,11 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in (module._parameters | module._buffers).items() if tensor is not None}
 
 
+def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    unsaved = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module._buffers.items() if buffer is not None and name not in unsaved}
+
+
 def children(module: nn.Module) -> list[nn.Module]:
     """Also for one whose constructor has not run."""
     held = vars(module).get("_modules")
@@ -79,6 +86,22 @@ def children(module: nn.Module) -> list[nn.Module]:
 
 def is_built(module: nn.Module) -> bool:
     return "_parameters" in vars(module)
+
+
+def reduction_of(node: Any) -> tuple[Literal["sum", "mean"], float] | None:
+    """For a node that makes one number of many: how, and over how many items if it knows."""
+    name, code = node.name(), getattr(node, "_saved_reduction", 0)
+    if code == _MEAN or name.startswith("MeanB"):
+        count = getattr(node, "_saved_total_weight", None)
+        return "mean", float(getattr(node, "_saved_self_sym_numel", 0) if count is None else count)
+    return ("sum", 0.0) if code == _SUM or name.startswith("SumB") else None
+
+
+def constant_of(node: Any) -> float:
+    """The number by which a node multiplies or divides, or 0."""
+    is_second = len(node.next_functions) < 2 or node.next_functions[1][0] is None
+    other = node._saved_other if is_second else node._saved_self if node.name().startswith("Mul") else None
+    return 0.0 if other is None or (isinstance(other, torch.Tensor) and other.numel() != 1) else float(other)
 
 
 def hear_draws(on_draw: Callable[[torch.Tensor], object]) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 from ddp_notebook import _json
+from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._protocol.state import Settings, Start
 
 T = TypeVar("T")
@@ -56,6 +57,7 @@ class Launch:
     is_quiet: bool  # nothing is reported to trackers
     has_group: bool  # it is ready before the target loads
     steps: int | None = None
+    measure: Measure | None = None
     settings: Settings | None = None  # none for a script, which makes its own
     wandb_config: str = ""  # as JSON, if the caller has a run under way
     ranks: tuple[int, ...] = ()  # that one supervisor on the kernel's machine starts

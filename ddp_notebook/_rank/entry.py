@@ -15,7 +15,7 @@ import time
 import traceback
 from typing import NamedTuple, NoReturn
 
-from ddp_notebook import _frameworks, _json
+from ddp_notebook import _frameworks, _json, _measuring
 from ddp_notebook._internals import interpreter, torch_distributed
 from ddp_notebook._payload import inbound, outbound, settings, targets, tensors
 from ddp_notebook._probes import Probes, children, pulse, signatures
@@ -84,6 +84,8 @@ class RankProcess:
         self._group = group = DefaultGroup(launch.backend, self._gpus.leave_the_choice)
         if launch.watch and launch.strategy == "ddp":
             self._pulse.probes = Probes(limit=launch.steps)
+        if launch.measure:
+            _measuring.install(launch.measure, self._pulse.probes)
         self._count_steps()
         for framework in _frameworks.FRAMEWORKS if launch.strategy == "ddp" else ():
             framework.use_the_ranks(may_spawn=not launch.has_group)  # a script's own spawn is stood in for

@@ -130,7 +130,9 @@ def _failure_in(result: Report | Trial | Comparison) -> Report | Trial:
         return result
     parts = {**result.trials, "spawn": result.spawn}
     verdicts = {row.name: row.verdict for row in result.rows}
-    order = sorted(("single", "ddp", "spawn", "dp"), key=lambda name: verdicts.get(name) != "failed")
+    order = sorted(
+        ("single", "ddp", "spawn", "dp", "unbroken", "resumed"), key=lambda name: verdicts.get(name) != "failed"
+    )
     return next(part for name in order if (part := parts.get(name)) is not None)
 
 

@@ -13,6 +13,24 @@ from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
 Verdict = Literal["passed", "failed", "differs", "undecided", "skipped"]
+Quantity = Literal["loss", "gradient", "lr", "weights"]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where two runs first part. Within a step, the quantities come in the order in which they are listed above."""
+
+    step: int  # from 1
+    quantity: Quantity
+
+
+@dataclass(frozen=True)
+class Point:
+    """One step in the plot. Each pair starts with the run that the other is held against."""
+
+    step: int
+    losses: tuple[float, float]
+    norms: tuple[float, float]  # of the gradients, before any clipping
 
 
 @dataclass(frozen=True)
@@ -40,7 +58,10 @@ class Comparison(Result):
     rows: tuple[Row, ...] = ()
     spawn: Report | None = None
     _origin: Any = field(default=None, compare=False, metadata=_json.UNSAVED)  # for `reproduce`
-    steps: int = 0  # that every run which applied to the target took
+    steps: int = 0  # that were compared; 0 if the runs cannot be, and then `notes` say why
+    first_difference: Difference | None = None
+    notes: tuple[str, ...] = ()
+    _points: tuple[Point, ...] = ()
 
     def undo(self) -> None:
         """Put back the files that the DDP run changed. Those of the other runs were put back before it."""

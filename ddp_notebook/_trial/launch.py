@@ -119,6 +119,7 @@ def _launch(job: Job, placed: Placement) -> Launch:
         is_quiet=options.is_quiet,
         has_group=expects_group(job.call.target, options.strategy),
         steps=options.steps and int(options.steps),
+        measure=options.measure,
         settings=None if is_script else settings.capture(),
         wandb_config="" if run is None else json.dumps(run.config.as_dict(), default=str),
         cells=job.packed.contents.cells,

@@ -10,6 +10,7 @@ from typing import Any
 
 from ddp_notebook._diagnose.faults import IGNORABLE
 from ddp_notebook._errors import WrongCall, require_choice
+from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._trial import starts
 
 
@@ -30,6 +31,7 @@ class Options:
     seed: int | str | None = None
     files: str = "auto"
     ignore: Sequence[str] = ()
+    measure: Measure | None = None
     is_compared: bool = False  # it is one of `compare`'s runs
     is_demanded: bool = False  # the code, and not the caller, asked for the pretend GPUs
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ddp_notebook import _diagnose
 from ddp_notebook._code import frames, sources
 from ddp_notebook._diagnose import snapshot
@@ -101,8 +103,13 @@ def _asked(job: Job) -> Asked:
         start.states.torch_seed if start.number is None else start.number,
         is_callers_seed=start.number is None,
         frames=tuple(sources.locate_as_typed(*place) for place in calling),
-        ignore=frozenset(job.options.ignore),
+        # A module's loop is ours, and so is its seeding.
+        ignore=frozenset(job.options.ignore) | ({"same-randomness"} if _is_a_module(job.call.target) else set()),
     )
+
+
+def _is_a_module(target: object) -> bool:
+    return isinstance(target, torch.nn.Module)
 
 
 def _show(view: View | None, trial: Trial, output: Sequence[Output]) -> Sequence[Request]:

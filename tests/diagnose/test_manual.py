@@ -46,6 +46,7 @@ def test_every_entry_starts_with_an_example():
         "lost-write",
         "not-split",
         "shared-write",
+        *("expected-difference", "explained-difference", "unexplained-difference"),
     }
 
 

@@ -64,4 +64,5 @@ IGNORABLE = (
     *("nothing-ran", "replica-divergence", "same-randomness", "separate-copies", "stale-optimizer", "stale-shuffle"),
     *("unloaded-state", "unsynced-metric", "unused-parameter", "wrong-device"),
     *("data-alias", "lost-write", "not-split", "shared-write"),
+    *("expected-difference", "explained-difference", "unexplained-difference"),
 )

@@ -8,6 +8,7 @@ import wrapt
 
 from ddp_notebook._frameworks.base import Budget, Decisions, FirstBatch, Framework, Place, loaded
 from ddp_notebook._frameworks.hugging_face import budget as budgets
+from ddp_notebook._frameworks.hugging_face import resuming
 from ddp_notebook._frameworks.hugging_face import trainer as trainers
 
 
@@ -42,6 +43,9 @@ class HuggingFace(Framework):
             lambda module: decisions.wrap((module.TrainerControl, "__setattr__"), steer),
             "transformers.trainer_callback",
         )
+
+    def break_training(self, checkpoint: str, is_due: Callable[[], bool] | None) -> None:
+        resuming.install(checkpoint, is_due)
 
     def adapt(self, shipped: Sequence[Any], place: Place) -> None:
         arguments = loaded(self.settings)

@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -18,7 +18,7 @@ from ddp_notebook._frameworks.base import (
 )
 from ddp_notebook._frameworks.fabric import launch_no_processes
 from ddp_notebook._frameworks.lightning import budget as budgets
-from ddp_notebook._frameworks.lightning import loggers, monitors, names, source, state
+from ddp_notebook._frameworks.lightning import loggers, monitors, names, resuming, source, state
 from ddp_notebook._frameworks.lightning import trainer as trainers
 from ddp_notebook._results.origin import Mention, Origin, Words
 
@@ -48,6 +48,9 @@ class Lightning(Framework):
 
     def tell_of_decisions(self, decisions: Decisions) -> None:
         monitors.install(decisions)
+
+    def break_training(self, checkpoint: str, is_due: Callable[[], bool] | None) -> None:
+        resuming.install(checkpoint, is_due)
 
     def use_the_ranks(self, *, may_spawn: bool) -> None:
         for package in names.PACKAGES:

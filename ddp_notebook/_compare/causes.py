@@ -1,0 +1,243 @@
+"""Says why the ranks part from one process, where the numbers show it."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import NamedTuple
+
+from ddp_notebook._compare import parting as numbers
+from ddp_notebook._compare.parting import Parting
+from ddp_notebook._findings import Finding
+
+_MOST_NAMED = 6
+WHAT = {
+    "loss": "loss differs",
+    "gradient": "gradients differ",
+    "lr": "learning rate differs",
+    "weights": "weights differ",
+}
+
+
+class Cause(NamedTuple):
+    name: str  # in a few words
+    why: str
+    fix: str
+    is_expected: bool = False
+
+
+def of(parting: Parting, *, has_more_rows: bool) -> Cause:
+    """With `has_more_rows`, one process was given larger batches than its code asked for."""
+    if parting.quantity == "lr":
+        return _of_rates(parting, has_more_rows)
+    if parting.quantity == "weights":
+        return _of_weights(parting)
+    return (
+        _of_layers(parting)
+        or _of_clipping(parting)
+        or _of_a_factor(parting)
+        or _of_counts(parting)
+        or _unknown(parting)
+    )
+
+
+def finding(parting: Parting, cause: Cause, opening: str = "") -> Finding:
+    """Its message goes on from the place where it showed."""
+    one, other = parting.one, parting.other
+    values = {
+        "loss": f": {numbers.loss(other):.6g} against {numbers.loss(one):.6g}",
+        "lr": f": {rates(other[0].lr)} against {rates(one[0].lr)}",
+    }
+    headline = opening or f"the {WHAT[parting.quantity]} from one process's in step {parting.step}"
+    kind = "expected" if cause.is_expected else "unexplained" if cause.name == _UNKNOWN else "explained"
+    return Finding(
+        f"{kind}-difference",
+        "warning" if cause.is_expected else "error",
+        f"{headline}{values.get(parting.quantity, '')}.\n{cause.why}{table(parting.distances)}",
+        cause.fix,
+        locations=other[0].frames[:4],
+    )
+
+
+def rates(lr: tuple[float, ...]) -> str:
+    return ", ".join(f"{rate:.4g}" for rate in dict.fromkeys(lr))
+
+
+def table(distances: Mapping[str, float]) -> str:
+    names = list(distances)
+    width = max(map(len, names[:_MOST_NAMED]), default=0)
+    rows = "".join(f"\n    {name:{width}}  by {distances[name]:.1%}" for name in names[:_MOST_NAMED])
+    return rows + (f"\n    and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else "")
+
+
+def _first_layer(parting: Parting) -> tuple[str, str] | None:
+    whole = parting.one[0]
+    if parting.quantity != "loss" or whole.is_collated_anew:
+        return None
+    within = 2e-2 if whole.is_rough else 2e-5 if parting.step == 1 and not whole.is_on_a_gpu else 5e-4
+    for name, (kind, sums) in whole.layers.items():
+        parts = [step.layers[name][1] for step in parting.other if name in step.layers]
+        is_divided = len(parts) == len(parting.other) and sums.elements in (
+            sum(p.elements for p in parts),
+            parts[0].elements,
+        )
+        if is_divided and not numbers.adds_up(sums, parts, within):
+            return name, kind
+    return None
+
+
+def _of_layers(parting: Parting) -> Cause | None:
+    if not (layer := _first_layer(parting)):
+        return None
+    name, kind = layer
+    first = f"The first layer whose output differs is {name if name == kind else f'{name} ({kind})'}"
+    if "BatchNorm" in kind:
+        return Cause(
+            "BatchNorm",
+            f"{first}. BatchNorm normalises each rank's share by its own statistics.",
+            "For the whole batch's statistics, use nn.SyncBatchNorm.convert_sync_batchnorm(model), or GroupNorm.",
+            is_expected=True,
+        )
+    return Cause(
+        "statistics of one shard",
+        f"{first}. The weights and the rows are the same, so it, or the code just before it, mixes rows, and each rank "
+        "has the statistics of one shard only.",
+        "Reduce those sums over the ranks with torch.distributed.nn.functional.all_reduce, or check that the layer "
+        "takes the right dimension for the batch, as with batch_first=True.",
+    )
+
+
+def _of_clipping(parting: Parting) -> Cause | None:
+    clippings = [step.clipping for step in parting.other if step.clipping]
+    norms = [norm for norm, _ in clippings]
+    if len(norms) < 2 or numbers.gap(min(norms), max(norms)) < 1e-4 or parting.quantity != "gradient":
+        return None
+    return Cause(
+        "clipping before the reduction",
+        f"Each rank clipped its own gradients before the reduction: their norms were {min(norms):.4g} to "
+        f"{max(norms):.4g}.",
+        "Clip once, after the gradients are averaged and just before the step.",
+    )
+
+
+def _of_a_factor(parting: Parting) -> Cause | None:
+    whole, ranks, factor = parting.one[0], len(parting.other), parting.factor
+    if factor is None:
+        return None
+    if parting.distances and whole.clipping and (clipping := parting.other[0].clipping):
+        factor = clipping[0] / whole.clipping[0] if numbers.gap(clipping[0], whole.clipping[0]) > 1e-2 else factor
+    within = 10 * numbers.tolerance(whole)
+    is_divided, is_multiplied = numbers.gap(factor, 1 / ranks) < within, numbers.gap(factor, ranks) < within
+    size = f"1/{ranks}" if is_divided else str(ranks) if is_multiplied else f"{factor:.3g}"
+    said = f"The ranks' gradients are those of one process times a constant factor, {size}."
+    collectives = {name for step in parting.other for name in step.collectives}
+    is_loss_alike = numbers.gap(numbers.loss(parting.one), numbers.loss(parting.other)) < within
+    if is_divided and is_loss_alike and "all_gather" in collectives:
+        return Cause(
+            "a gathered loss",
+            f"{said} The loss is of gathered tensors, each rank gets the gradient of its own part only, and those are "
+            "then averaged where they should be added.",
+            "Gather with torch.distributed.nn.functional.all_gather. Multiplying the loss by the world size is right "
+            "only if no parameter is used after the gather.",
+        )
+    if is_divided and not is_loss_alike and _is_a_plain_sum(parting):
+        return Cause(
+            "a summed loss",
+            f"{said} The loss is a sum over the rows, and the ranks' gradients are averaged: a sum is taken for a "
+            "mean.",
+            "Average the loss over the rows, or multiply it by the world size.",
+            is_expected=True,
+        )
+    if is_divided:
+        how = (
+            "The loss is averaged over the ranks before backward" if is_loss_alike else "The loss is that much smaller"
+        )
+        return Cause(
+            "a second division",
+            f"{said} {how}, and the average of the gradients divides by the world size a second time.",
+            "Give backward each rank's own mean loss. Divide or reduce only a detached copy, for the log.",
+        )
+    if is_multiplied:
+        return Cause(
+            "a sum taken for a mean",
+            f"{said} That is the world size, so the ranks' parts are added where they should be averaged.",
+            "Do not multiply the loss by the world size, and divide gradients that you all-reduce yourself by it.",
+        )
+    return Cause("a constant factor", said, "Look for a scale of the loss or the gradients that depends on the ranks.")
+
+
+def _is_a_plain_sum(parting: Parting) -> bool:
+    losses = [each for step in (*parting.one, *parting.other) for each in step.losses]
+    return {each.reduction for each in losses} <= {"sum", ""} and len({round(each.scale, 9) for each in losses}) == 1
+
+
+def _of_counts(parting: Parting) -> Cause | None:
+    """One process's loss is the ranks' losses, weighed by how many items each was a mean of."""
+    whole, passes = numbers.loss(parting.one), list(zip(*(step.losses for step in parting.other), strict=False))
+    counts = [[each.items or 1 / each.scale for each in losses] for losses in passes]
+    if parting.quantity != "loss" or all(len(set(each)) == 1 for each in counts):
+        return None
+    weighed = sum(
+        fmean(each.value * count for each, count in zip(losses, own, strict=True)) / fmean(own)
+        for losses, own in zip(passes, counts, strict=True)
+    )
+    if numbers.gap(whole, weighed / (parting.other[0].loss_scale or 1)) > numbers.tolerance(parting.one[0]) / 10:
+        return None
+    uneven = next(each for each in counts if len(set(each)) > 1)
+    return Cause(
+        "a mean over each rank's own tokens",
+        f"Each rank takes the mean over its own tokens or rows ({min(uneven):.4g} to {max(uneven):.4g} of them), "
+        "and those means are averaged as equals. So the items of a rank with few weigh more.",
+        "Sum the loss on each rank, all-reduce the count of items, and give backward loss * world_size / count.",
+    )
+
+
+def _of_rates(parting: Parting, has_more_rows: bool) -> Cause:
+    one, other, ranks = parting.one[0], parting.other[0], len(parting.other)
+    if one.schedulings != other.schedulings:
+        return Cause(
+            "a schedule that runs at another pace",
+            "The schedule runs at another pace: the ranks step their scheduler more or less often than one process "
+            "does.",
+            "Step it once for each optimizer step. A scheduler from accelerate's prepare steps once for each process, "
+            "so multiply its length by their number, or pass step_scheduler_with_optimizer=False.",
+        )
+    ratios = [mine / theirs for mine, theirs in zip(other.lr, one.lr, strict=False) if theirs]
+    if ratios and any(all(numbers.gap(ratio, scale) < 1e-5 for ratio in ratios) for scale in (ranks, ranks**0.5)):
+        return Cause(
+            "a learning rate that grows with the ranks",
+            "The learning rate is scaled by the world size.",
+            "That is meant where the total batch grows with the ranks. With a fixed total batch, leave the scale out.",
+            is_expected=has_more_rows,
+        )
+    return Cause(
+        "a schedule that runs at another pace",
+        "The schedule runs at another pace: its length, or what it goes by, depends on the number of ranks.",
+        "Give it its length in optimizer steps, as from len(loader) once the loader is divided."
+        + " If you work that out from the batch size and the world size, nothing is wrong." * has_more_rows,
+        is_expected=has_more_rows,
+    )
+
+
+def _of_weights(parting: Parting) -> Cause:
+    if not parting.distances.keys() & parting.one[0].buffers.keys():
+        return _unknown(parting)
+    is_norm = all(name.endswith(("running_mean", "running_var")) for name in parting.distances)
+    return Cause(
+        "BatchNorm" if is_norm else "statistics of one shard",
+        "The gradients agree, but these buffers follow the statistics of one shard. DDP keeps rank 0's, and drops "
+        "the rest.",
+        "All-reduce the sums and counts from which they are updated.",
+        is_expected=is_norm,
+    )
+
+
+_UNKNOWN = "an unexplained difference"
+_HINTS = {
+    "loss": "No layer's output was seen to differ, so look in the loss for a step that mixes rows, such as in-batch "
+    "negatives or a ratio of sums.",
+    "gradient": "Look at what happens to these gradients between backward and the step.",
+    "weights": "Look for a setting of the optimizer, such as weight decay, that depends on the number of ranks.",
+}
+
+
+def _unknown(parting: Parting) -> Cause:
+    return Cause(_UNKNOWN, "The cause is unknown.", _HINTS[parting.quantity])

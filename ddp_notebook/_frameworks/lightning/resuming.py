@@ -1,0 +1,48 @@
+"""Saves a checkpoint in the middle of `Trainer.fit`, as ModelCheckpoint would, or resumes from it."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from ddp_notebook._frameworks.lightning.names import PACKAGES
+from ddp_notebook._internals import wrapping
+
+
+def install(checkpoint: str, is_due: Callable[[], bool] | None) -> None:
+    for package in PACKAGES:
+        hook = functools.partial(_install, checkpoint, is_due, package)
+        wrapt.register_post_import_hook(hook, f"{package}.trainer.trainer")
+
+
+def _install(checkpoint: str, is_due: Callable[[], bool] | None, package: str, module: Any) -> None:
+    fits: list[None] = []
+
+    def fit(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(original).bind(trainer, *args, **kwargs)
+        if not fits and is_due is None:
+            bound.arguments["ckpt_path"] = checkpoint
+            if "weights_only" in bound.signature.parameters:
+                bound.arguments["weights_only"] = False  # the unbroken run has just written it
+        elif not fits and is_due:
+            trainer.callbacks.append(_saver(importlib.import_module(package), checkpoint, is_due))
+        fits.append(None)
+        return original(*bound.args, **bound.kwargs)
+
+    wrapping.wrap((module.Trainer, "fit"), fit)
+
+
+def _saver(lightning: Any, checkpoint: str, is_due: Callable[[], bool]) -> Any:
+    class SaveForComparison(lightning.Callback):  # type: ignore[misc]
+        has_saved = False
+
+        def on_train_batch_end(self, trainer: Any, *_: object) -> None:
+            if not self.has_saved and is_due():
+                self.has_saved = True
+                kinds = [getattr(saver, "save_weights_only", False) for saver in trainer.checkpoint_callbacks]
+                trainer.save_checkpoint(checkpoint, weights_only=bool(kinds) and all(kinds))
+
+    return SaveForComparison()

@@ -1,0 +1,103 @@
+"""Names what an optimizer trains, and folds it into a few numbers for each tensor."""
+
+import array
+import collections
+import weakref
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ddp_notebook._internals import torch_cuda, torch_modules, torch_sharding
+from ddp_notebook._measuring.notebook import Notebook
+from ddp_notebook._probes import definitions
+from ddp_notebook._training import gradients
+
+
+class Trained:
+    def __init__(self, notebook: Notebook, optimizer: torch.optim.Optimizer) -> None:
+        self._notebook = notebook
+        self._places = {id(parameter): place for place, parameter in enumerate(_parameters(optimizer))}
+        holders: dict[int, nn.Module] = {}
+        for root in definitions.roots():
+            if places := [self._places[id(p)] for p in root.parameters() if id(p) in self._places]:
+                holders.setdefault(min(places), root)
+        roots = [root for _, root in sorted(holders.items())]
+        prefixes = [f"{_kind(root)}." if len(roots) > 1 else "" for root in roots]
+        counts = collections.Counter(prefixes)
+        prefixes = [f"{prefix[:-1]} {n}." if counts[prefix] > 1 else prefix for n, prefix in enumerate(prefixes, 1)]
+        self._roots = [(prefix, weakref.ref(root)) for prefix, root in zip(prefixes, roots, strict=True)]
+        self._names, self.layers = dict[int, str](), dict[int, str]()
+        for prefix, root in zip(prefixes, roots, strict=True):
+            self._names |= {id(p): prefix + definitions.bare(name) for name, p in root.named_parameters()}
+            self.layers |= {id(m): (prefix + definitions.bare(name)).rstrip(".") for name, m in root.named_modules()}
+
+    def is_current(self, optimizer: torch.optim.Optimizer) -> bool:
+        return len(_parameters(optimizer)) == len(self._places)
+
+    def gradients(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return self._fold((name, parameter.grad) for name, parameter in self._named(optimizer))
+
+    def weights(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return self._fold(self._named(optimizer))
+
+    def buffers(self) -> dict[str, Any]:
+        return self._fold(
+            (prefix + definitions.bare(f"{path}.{name}".lstrip(".")), buffer)
+            for prefix, reference in self._roots
+            if (root := reference()) is not None
+            for path, module in root.named_modules()
+            for name, buffer in torch_modules.saved_buffers(module).items()
+            if buffer.is_floating_point() and not nn.parameter.is_lazy(buffer)
+        )
+
+    def _named(self, optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:
+        trained = [(place, p) for place, p in enumerate(_parameters(optimizer)) if p.requires_grad]
+        return [(self._names.get(id(parameter), f"parameter {place}"), parameter) for place, parameter in trained]
+
+    def _fold(self, tensors: Iterable[tuple[str, torch.Tensor | None]]) -> dict[str, Any]:
+        folded = {}
+        for name, tensor in tensors:
+            whole = _whole(self._notebook, tensor)
+            if not self._notebook.rank:
+                with torch_cuda.without_modes():
+                    folded[name] = gradients.fold(whole)
+        with torch_cuda.without_modes():
+            return {name: array.array("f", each.tolist()) for name, each in folded.items()}
+
+
+def share_start(notebook: Notebook, root: nn.Module) -> None:
+    """Each shard may come from another seed, so the one process is given the weights that the ranks began with."""
+    own = {definitions.bare(name): p for name, p in root.named_parameters() if not nn.parameter.is_lazy(p)}
+    layout = zlib.crc32(ascii([(name, tuple(parameter.shape)) for name, parameter in own.items()]).encode())
+    file = notebook.measure.file(f"start-{layout}", role="ranks")
+    if layout in notebook.layouts:  # a copy of an earlier model, or its wrapper
+        return
+    notebook.layouts.add(layout)
+    if notebook.measure.role != "ranks":
+        for name, whole in torch.load(file, mmap=True).items() if file.exists() else ():
+            part = torch_sharding.local(own[name]).data
+            part.copy_(whole.view_as(part))
+    elif sharded := {name: p for name, p in own.items() if torch_sharding.is_distributed(p)}:
+        wholes = ((name, _whole(notebook, parameter)) for name, parameter in sharded.items())
+        kept = {name: whole.cpu() for name, whole in wholes if not notebook.rank}
+        if kept:
+            torch.save(kept, file)
+
+
+def _whole(notebook: Notebook, tensor: Any) -> Any:
+    if not torch_sharding.is_distributed(tensor):
+        return tensor
+    notebook.remark("disturbed", "gathering the shards")
+    return tensor.detach().full_tensor()
+
+
+def _kind(root: nn.Module) -> str:
+    inner = root.module if isinstance(root, nn.parallel.DistributedDataParallel) else root
+    return type(inner).__name__.removeprefix("FSDP")
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,81 @@
+"""What the ranks of a comparison write down for each optimizer step. It lives for one call, and is never saved."""
+
+import contextlib
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+Role = Literal["ranks", "joined", "in turn", "unbroken", "resumed"]
+MOST_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Asks a run for its measures. One process takes the ranks' batches `joined`, or else `in turn`."""
+
+    folder: str
+    role: Role
+    ranks: int = 0  # whose batches it takes
+    calms_norms: bool = False
+    break_at: int = 0  # the step after which a checkpoint is saved, or was
+
+    def file(self, name: str, rank: int = 0, role: Role | None = None) -> Path:
+        return Path(self.folder, f"{role or self.role}-{rank}-{name}")
+
+    def read(self, name: str, rank: int = 0, role: Role | None = None) -> Iterator[Any]:
+        with contextlib.suppress(FileNotFoundError, EOFError), open(self.file(name, rank, role), "rb") as file:
+            while True:
+                yield pickle.load(file)
+
+    def remarks(self, rank: int = 0) -> dict[str, str]:
+        """Under `calmed` and `disturbed`, how the run was changed. Under `cut`, why its measures end early."""
+        return dict(self.read("remarks", rank))
+
+
+class Sums(NamedTuple):
+    """They add up over any division of a tensor's elements."""
+
+    sizes: float
+    squares: float
+    elements: int
+
+
+class Loss(NamedTuple):
+    value: float
+    reduction: Literal["", "sum", "mean"] = ""
+    scale: float = 1.0  # by which the code multiplied it after that
+    items: float = 0.0  # that a mean was taken over, where its graph says
+
+
+@dataclass
+class Step:
+    number: int = 0
+    optimizer: str = ""
+    frames: tuple[Any, ...] = ()  # of the backward pass, innermost first
+    losses: list[Loss] = field(default_factory=list)
+    lr: tuple[float, ...] = ()
+    schedulings: int = 0  # steps of all schedulers so far
+    clipping: tuple[float, float] | None = None  # the norm before it, and the limit
+    collectives: set[str] = field(default_factory=set)  # that the code made on the way to the loss
+    is_rough: bool = False  # it was computed in 16 bits
+    is_on_a_gpu: bool = False
+
+    inputs: list[Sums] = field(default_factory=list)  # of the model
+    first_input: Sums | None = None  # of its first layer with parameters
+    rows: int = 0
+    is_collated_anew: bool = False  # the ranks' samples were made into one batch, which may be padded differently
+    layers: dict[str, tuple[str, Sums]] = field(default_factory=dict)  # the class and the output of each, in order
+    draws: int = 0  # a digest of the generators' states, if the code drew from one
+    random_start: int = 0
+
+    # On rank 0. Each is folded into a few numbers.
+    gradients: Mapping[str, Any] = field(default_factory=dict)
+    start: Mapping[str, Any] = field(default_factory=dict)  # the weights before the first step
+    weights: Mapping[str, Any] = field(default_factory=dict)
+    buffers: Mapping[str, Any] = field(default_factory=dict)
+
+    # Beside a break.
+    state: tuple[float, ...] = ()  # the optimizer's
+    loss_scale: float = 0.0

@@ -1,0 +1,179 @@
+"""Whole loops on several ranks, held against one process."""
+
+import language_models
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+from trials import UNSEEDED, contents
+
+import ddp_notebook as dn
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def compare(target, args=(), device="cpu", **options):
+    return dn.compare(target, args, nprocs=2, device=device, timeout=180, seed=UNSEEDED, **options)
+
+
+def first(comparison):
+    return comparison.first_difference and (comparison.first_difference.quantity, comparison.first_difference.step)
+
+
+def differences(comparison):
+    return [finding for finding in comparison.findings if finding.kind.endswith("difference")]
+
+
+TARGETS = {
+    "ddp": lambda is_planted, folder: (language_models.plain, (is_planted,)),
+    "fsdp": lambda is_planted, folder: (language_models.sharded, (is_planted,)),
+    "lightning": lambda is_planted, folder: language_models.lightning(is_planted),
+    "hugging face": lambda is_planted, folder: language_models.hugging_face(folder, is_planted),
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_transformer_agrees_for_fifty_steps_and_a_planted_factor_is_named(name, tmp_path):
+    healthy = compare(*TARGETS[name](False, tmp_path), steps=50)
+    assert (healthy.steps, first(healthy), differences(healthy)) == (50, None, []), str(healthy)
+    assert healthy.notes == ("Dropout was switched off in the runs whose numbers were compared.",)
+    planted = compare(*TARGETS[name](True, tmp_path), steps=3)
+    assert first(planted) == ("loss", 1), str(planted)
+    assert "a constant factor, 1/2" in differences(planted)[0].message
+    assert not planted.ok
+
+
+class Centred(nn.Module):
+    def forward(self, rows):
+        return rows - rows.mean(0)
+
+
+def loop(rank, world_size, fault="", device="cpu"):
+    torch.manual_seed(0)
+    data, device = torch.randn(64, 4), torch.device(device, rank if device == "cuda" else 0)
+    middle = {"statistics": Centred(), "norm": nn.BatchNorm1d(6), "norm and factor": nn.BatchNorm1d(6)}
+    net = nn.Sequential(nn.Linear(4, 6), middle.get(fault, nn.Identity()), nn.ReLU(), nn.Dropout(), nn.Linear(6, 1))
+    model, by_hand = DistributedDataParallel(net.to(device)), fault == "clipping"
+    decay = 0.1 * world_size if fault == "decay" else 0
+    optimizer = torch.optim.SGD(net.parameters(), 0.02 * (world_size if fault == "rate" else 1), weight_decay=decay)
+    passes = 2 // world_size if fault == "accumulates" else 1
+    for number, batch in enumerate(DataLoader(data, 4, sampler=DistributedSampler(data)), 1):
+        batch = batch.to(device)
+        output = (net if by_hand else model)(batch)
+        loss = (output - (torch.rand_like(output) if fault == "draws" else 1)).square().mean() / passes
+        (loss * (world_size if "factor" in fault and (number > 2 or fault != "late factor") else 1)).backward()
+        if fault in ("clipping", "clipped factor"):
+            nn.utils.clip_grad_norm_(net.parameters(), 0.01)
+        for parameter in net.parameters() if by_hand else ():
+            dist.all_reduce(parameter.grad)
+            parameter.grad /= world_size
+        if number % passes == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    if rank == 0:
+        torch.save(net.state_dict(), "last.pt")
+
+
+@pytest.mark.parametrize(
+    ("fault", "where", "severity", "words"),
+    [
+        ("late factor", ("loss", 3), "error", "constant factor, 2"),
+        ("statistics", ("loss", 1), "error", "first layer whose output differs is 1 (Centred)"),
+        ("norm", ("loss", 1), "warning", "BatchNorm"),
+        ("norm and factor", ("loss", 1), "error", "with BatchNorm switched off"),
+        ("clipping", ("gradient", 1), "error", "before the reduction"),
+        ("clipped factor", None, "warning", "only clipping"),
+        ("rate", ("lr", 1), "warning", "scaled by the world size"),
+        ("decay", ("weights", 1), "error", "The cause is unknown"),
+    ],
+)
+def test_the_first_difference_and_its_cause(fault, where, severity, words):
+    comparison = compare(loop, (fault,))
+    assert first(comparison) == where, str(comparison)
+    assert (differences(comparison)[0].severity, words in differences(comparison)[0].message) == (severity, True)
+
+
+@pytest.mark.parametrize(("fault", "device"), [("", "cpu"), ("accumulates", "cpu"), ("", "pretend")])
+def test_a_healthy_loop_agrees(fault, device):
+    comparison = compare(loop, (fault, "cuda" if device == "pretend" else "cpu"), device=device)
+    assert (comparison.steps, comparison.findings) == (8, ()), str(comparison)
+
+
+def test_a_loop_that_draws_its_targets_claims_nothing():
+    comparison = compare(loop, ("draws",), ignore="same-randomness")
+    assert (comparison.steps, comparison.findings, first(comparison)) == (0, (), None)
+    assert "draws random numbers" in comparison.notes[0]
+
+
+def test_the_files_are_those_of_a_run_with_dropout():
+    compare(loop)
+    compared = contents()
+    dn.trial(loop, nprocs=2, device="cpu", seed=UNSEEDED)
+    assert contents() == compared
+
+
+def test_batches_that_are_padded_apart_are_collated_anew():
+    def train():
+        torch.manual_seed(0)
+        data = [torch.randint(1, 9, (2 + number % 7,)) for number in range(32)]
+        model = DistributedDataParallel(nn.Embedding(9, 3, padding_idx=0))
+        optimizer = torch.optim.Adam(model.parameters())
+        pad = lambda rows: nn.utils.rnn.pad_sequence(rows, batch_first=True)  # noqa: E731
+        for batch in DataLoader(data, 2, sampler=DistributedSampler(data), collate_fn=pad, num_workers=1):
+            optimizer.zero_grad()
+            model(batch).sum(1).square().mean().backward()
+            optimizer.step()
+
+    comparison = compare(train)
+    assert (comparison.steps, differences(comparison)) == (8, []), str(comparison)
+
+
+def test_a_script_is_compared_and_the_result_is_drawn_and_saved(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "torch.manual_seed(0)\n"
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))\n"
+        "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+        "for _ in range(4):\n"
+        "    optimizer.zero_grad()\n"
+        "    rows = torch.randn(8, 4).chunk(dist.get_world_size())[dist.get_rank()]\n"
+        "    (model(rows).square().mean() / dist.get_world_size()).backward()\n"
+        "    optimizer.step()\n"
+    )
+    comparison = compare("train.py")
+    assert [(f.kind, f.locations[0].line) for f in comparison.findings] == [("explained-difference", 9)]
+    again = dn.load(comparison.save(tmp_path / "saved.json"))
+    assert (again.first_difference, again.steps) == (comparison.first_difference, 4)
+    assert "They part in step 1" in again._repr_mimebundle_()["text/html"]
+
+
+@pytest.mark.parametrize(
+    ("build", "lacking"),
+    [
+        (lambda folder: language_models.hugging_face(folder), ""),
+        (lambda folder: language_models.hugging_face(folder, save_only_model=True), "the optimizer, the schedule"),
+        (lambda folder: language_models.hugging_face(folder, ignore_data_skip=True), "the place in the data"),
+        (lambda folder: language_models.lightning(dropout=0, count=48), ""),
+        (lambda folder: language_models.lightning(count=48), "the random state"),
+        (lambda folder: language_models.lightning(dropout=0), "the place in the data"),
+    ],
+)
+def test_a_resumed_run_is_held_against_the_unbroken_one(build, lacking, tmp_path):
+    target, before = build(tmp_path / "out"), contents()
+    comparison = compare(*target, steps=6, resume_at=3)
+    assert (comparison.steps, bool(first(comparison))) == (3, bool(lacking)), str(comparison)
+    assert [lacking in f.message for f in differences(comparison)] == [True] * bool(lacking)
+    assert contents() == before
+
+
+def test_only_a_trainer_can_be_resumed():
+    comparison = compare(loop, resume_at=2)
+    assert (comparison.ok, comparison.steps) == (False, 0)
+    with pytest.raises(ValueError, match="below steps"):
+        compare(loop, resume_at=4, steps=4)
