@@ -13,13 +13,13 @@ _COMPARE = flags.for_compare(parser_of("%ddp_compare [flags] TARGET"))
 class Comparisons(Magics):
     @magic(_COMPARE, "line_cell")
     def ddp_compare(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Comparison:
-        """Run one target on a single device, under DP and under DDP, and show what passed and what failed.
+        """Say why a result differs between one device and several: at which step, in what, and for which cause.
 
-            %ddp_compare model(batch)
-            %ddp_compare train -n 4
+            %ddp_compare --steps 20 trainer.fit(model)             a whole loop, step by step
+            %ddp_compare model(batch)                              a module's first step, under DP too
+            %ddp_compare --resume-at 3 --steps 6 trainer.train()   a resumed run against an unbroken one
 
-        It takes the same targets as %ddp_trial. For a module with its batch, it also
-        compares the loss and the gradients with those of the single device.
+        It takes the same targets as %ddp_trial, and shows in one table what passed and what failed.
         """
         with self._reading(local_ns) as scope:
             options, call = self._call(_COMPARE, line, cell, scope)

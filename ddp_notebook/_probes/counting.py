@@ -14,6 +14,7 @@ from ddp_notebook._code import frames
 from ddp_notebook._frameworks.base import Explain
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import seams
+from ddp_notebook._probes.passes import EVERY_STEP_UNTIL
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Counted, Idle
 
@@ -108,7 +109,7 @@ class Counter:
             self._first = weakref.ref(optimizer)
         self._others.clear()
         self.count += 1
-        outbox.send(Counted(self.count))
+        (outbox.send if self.count <= EVERY_STEP_UNTIL else outbox.post)(Counted(self.count))
         if self.is_spent and not self._trainers:
             self._end()
 

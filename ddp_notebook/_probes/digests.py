@@ -6,6 +6,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -22,6 +23,34 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def is_plain(tensor: object) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided  # type: ignore[attr-defined]
+
+
+class Sample(NamedTuple):
+    """Copies of some elements of each parameter, end to end, for each dtype and device."""
+
+    size: int  # in parameters
+    groups: list[tuple[list[int], torch.Tensor, torch.Tensor]]  # whose they are, the copies, and where each one's end
+
+    def digests(self) -> Reading[tuple[int, ...]]:
+        groups = [(at, _bits(values).cumsum(0, dtype=torch.int64).take(ends)) for at, values, ends in self.groups]
+
+        def read() -> tuple[int, ...]:
+            digests = [0] * self.size
+            for positions, sums in groups:
+                running = sums.tolist()
+                for position, before, total in zip(positions, [0, *running], running, strict=False):
+                    digests[position] = total - before
+            return tuple(digests)
+
+        return Reading((sums for _, sums in groups), read)
+
+    def non_finite(self) -> list[int]:
+        return sorted(
+            position
+            for positions, values, ends in self.groups
+            for position, part in zip(positions, values.tensor_split(ends.cpu() + 1), strict=False)
+            if not part.isfinite().all()
+        )
 
 
 class Parameters:
@@ -41,21 +70,10 @@ class Parameters:
         if whole and not self.is_small:
             totals = [_sum_of_bits(parameter) for parameter in self._parameters]
             return Reading(totals, lambda: tuple(map(int, totals)))
-        count = len(self._wholes)
-        groups = [
-            (positions, _bits(torch.cat(views)).cumsum(0, dtype=torch.int64).take(ends))
-            for positions, views, ends in self._plan()
-        ]
+        return self.sample().digests()
 
-        def read() -> tuple[int, ...]:
-            digests = [0] * count
-            for positions, sums in groups:
-                running = sums.tolist()
-                for position, before, total in zip(positions, [0, *running], running, strict=False):
-                    digests[position] = total - before
-            return tuple(digests)
-
-        return Reading((sums for _, sums in groups), read)
+    def sample(self) -> "Sample":
+        return Sample(len(self._wholes), [(at, torch.cat(views), ends) for at, views, ends in self._plan()])
 
     def non_finite(self, *, whole: bool) -> Reading[list[int]]:
         """The positions of the parameters in which a NaN or an infinity was seen. A GPU's are always read whole."""

@@ -12,6 +12,7 @@ from ddp_notebook._probes.layers import Layers
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
 
+Unreduced = Literal["", "no_sync", "bypassed"]
 _MAX_SUMS = 50_000  # micro-batches add to them until a step
 _ALL_FINITE: Reading[NonFinite | None] = Reading((), lambda: None)
 
@@ -21,7 +22,7 @@ class Gradients:
         self._model, self._layers = model, layers
         self.step = 1  # the optimizer step that the gradients are for
         self.reductions = 0
-        self.unreduced: Literal["", "no_sync", "bypassed"] = ""
+        self.unreduced: Unreduced = ""
         self.backward_site = 0
         self.is_fresh = False  # there was a backward pass since the last step
         self._sums: list[tuple[str, torch.Tensor]] = []
@@ -45,6 +46,9 @@ class Gradients:
         # A GPU's sums are read later, so that it is not made to wait for each parameter.
         if total is not None and (not total.is_cpu or not math.isfinite(total.item())):
             self._sums.append((name, total))
+
+    def are_known_finite(self) -> bool:
+        return self.non_finite(applied=True) is _ALL_FINITE
 
     def report_unapplied(self) -> None:
         if event := self.non_finite(applied=False).value:

@@ -14,6 +14,7 @@ from ddp_notebook._protocol.channels import Meeting
 
 PROBE = "pass"
 CLOSE_STEPS = 16
+EVERY_STEP_UNTIL = 64  # after which what can wait does
 _LAST_STEPS = 4  # before a trial's limit
 _MOST_CALLS = 20_000  # of modules, in one close look
 

@@ -12,8 +12,8 @@ from ddp_notebook._diagnose.faults.divergence import Tracked, Weights
 from ddp_notebook._diagnose.faults.non_finite import NonFinite
 from ddp_notebook._probes import backlog, digests
 from ddp_notebook._probes.backlog import Reading
-from ddp_notebook._probes.gradients import Gradients
-from ddp_notebook._probes.passes import CLOSE_STEPS
+from ddp_notebook._probes.gradients import Gradients, Unreduced
+from ddp_notebook._probes.passes import CLOSE_STEPS, EVERY_STEP_UNTIL
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._stacks import threads
@@ -21,6 +21,7 @@ from ddp_notebook._stacks import threads
 PROBE = "replica"
 _SETTINGS = ("lr", "momentum", "weight_decay", "betas", "eps")
 _MAX_GROUPS = 16
+_STRIDE = 8
 _NOT_TAKEN: Reading[tuple[int, ...]] = Reading((), tuple)
 
 
@@ -34,6 +35,9 @@ class Stream:
         self.key = f"{kind} {zlib.crc32(ascii((self.names, shapes)).encode())}"
         self.is_synced_at_first = kind in ("forward", "step")  # by DDP's constructor
         self.count = 0
+        self.untold: tuple[digests.Sample, int, int] | None = None  # the latest step, with its count and its number
+        self.site = 0
+        self.unreduced: tuple[Unreduced, int] | None = None  # since the last step that every rank reported
         self.broken_at_first = self.digests.non_finite(whole=True)
         outbox.post(Tracked(model, self.key, self.names, outside))
 
@@ -88,11 +92,36 @@ class Replica:
         self._has_optimizer = True
         self._local_steps += self._gradients.is_fresh and self._gradients.unreduced == "no_sync"
         stream.count += 1
+        gradients, is_common = self._gradients, stream.count <= EVERY_STEP_UNTIL or not stream.count % _STRIDE
+        if gradients.unreduced:
+            stream.unreduced = gradients.unreduced, gradients.backward_site
+        if not gradients.are_known_finite():
+            self._tell_the_untold(stream)
+        elif not is_common and not gradients.unreduced and stream.tensors[0].is_cpu:
+            stream.untold = stream.digests.sample(), stream.count, gradients.step
+            return
+        stream.untold = None
         self._report(stream, "step", optimizer)
+        if is_common:
+            stream.unreduced = None
 
     def finish(self) -> None:
-        for stream in (self._forwards, *self._streams.values()) if self.compares else ():
-            self._report_the_end(stream)
+        for stream in (self._forwards, *self._streams.values()):
+            self._tell_the_untold(stream)
+            if self.compares:
+                self._report_the_end(stream)
+
+    def _tell_the_untold(self, stream: Stream) -> None:
+        untold, stream.untold = stream.untold, None
+        if untold is None or self._is_broken:
+            return
+        sample, count, step = untold
+        if names := tuple(stream.names[at] for at in sample.non_finite() if at not in stream.broken_at_first.value):
+            self._is_broken = True
+            outbox.send(NonFinite(self._model, step, names, stream.site, "weights"))
+        elif self.compares and len(stream.model[0].members) > 1:
+            taken, whole = sample.digests().value, stream.digests.is_small
+            outbox.post(Weights(stream.model, stream.key, count, step, "step", taken, whole, stream.site))
 
     def _report_the_end(self, stream: Stream) -> None:
         taken, step = stream.digests.take(whole=True), self._gradients.step
@@ -114,6 +143,7 @@ class Replica:
         own, settings = gradients.non_finite(applied=True), _settings(optimizer if compares else None)
         broken = stream.digests.non_finite(whole=not own.is_pending and own.value is not None)
         step, site = gradients.step, threads.site()
+        stream.site, (unreduced, backward_site) = site, stream.unreduced or (gradients.unreduced, gradients.backward_site)
         weights = functools.partial(
             Weights,
             stream.model,
@@ -123,8 +153,8 @@ class Replica:
             moment=moment,
             whole=whole,
             site=site,
-            unreduced=gradients.unreduced,
-            backward_site=gradients.backward_site,
+            unreduced=unreduced,
+            backward_site=backward_site,
         )
 
         def tell() -> None:

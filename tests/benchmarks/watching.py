@@ -26,16 +26,21 @@ TURN = 0.25  # seconds
 PROGRAM = '''
 import time, torch, ddp_notebook as dn
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
-WARM_UP = 18  # DDP settles its buckets, and the data probe reads the first 16 batches of a pass
+WARM_UP = 18  # DDP settles its buckets, and the probes look closely at the first 16 steps
 
-def train(width, layers, rows, steps):
+def train(width, layers, rows, steps, is_sharded=False):
     """Returns when the warm-up ended, and then when each step did."""
+    torch.manual_seed(0)
     module = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(width, width), nn.ReLU())))
     for layer in module[::2]:
         nn.init.eye_(layer.weight)  # or a deep model's gradients shrink to subnormal numbers, which are slow
-    model = nn.parallel.DistributedDataParallel(module)
+    if is_sharded:
+        for layer in module[::2]:
+            fully_shard(layer)
+    model = fully_shard(module) if is_sharded else nn.parallel.DistributedDataParallel(module)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     data = torch.randn(2 * rows * (steps + WARM_UP), width)
     ends = []
@@ -55,6 +60,7 @@ class Shape(NamedTuple):
     layers: int
     rows: int
     steps: int
+    is_sharded: bool = False
 
 
 class Contender:
@@ -133,4 +139,5 @@ if __name__ == "__main__":
         contenders = [Contender(kernels.enter_context(Kernel(folder))) for _ in range(3)]
         report(contenders, sized(contenders[0], Shape(512, 6, 256, 60), 0.1))
         report(contenders, sized(contenders[0], Shape(128, 100, 256, 60), 0.1))  # as many tensors as BERT-base has
+        report(contenders, sized(contenders[0], Shape(512, 6, 256, 60, is_sharded=True), 0.1))
         report(contenders, Shape(16, 1, 4, 600))  # about 2 ms, most of it gloo's all-reduce

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from trials import UNSEEDED, contents
 
 import ddp_notebook as dn
+from ddp_notebook._display import markup, outlines
 
 
 @pytest.fixture(autouse=True)
@@ -150,7 +151,7 @@ def test_a_script_is_compared_and_the_result_is_drawn_and_saved(tmp_path):
     assert [(f.kind, f.locations[0].line) for f in comparison.findings] == [("explained-difference", 9)]
     again = dn.load(comparison.save(tmp_path / "saved.json"))
     assert (again.first_difference, again.steps) == (comparison.first_difference, 4)
-    assert "They part in step 1" in again._repr_mimebundle_()["text/html"]
+    assert "They part in step 1" in markup.render(outlines.outline(again))
 
 
 @pytest.mark.parametrize(
