@@ -9,6 +9,7 @@ if _typing.TYPE_CHECKING:
     from ddp_notebook._api.environment import environment
     from ddp_notebook._api.load import load
     from ddp_notebook._api.reproduce import reproduce
+    from ddp_notebook._api.start import start
     from ddp_notebook._api.trial import trial
     from ddp_notebook._findings import Finding, Location
     from ddp_notebook._results.comparison import Comparison
@@ -28,6 +29,7 @@ __all__ = [
     "environment",
     "load",
     "reproduce",
+    "start",
     "trial",
 ]
 

@@ -93,6 +93,10 @@ def for_compare(parser: Parser) -> Parser:
 
 def _for_any_run(parser: Parser) -> Parser:
     parser.add_argument("--steps", type=int, metavar="N", help="end after N optimizer steps, and put files back")
+    return _for_ranks(parser)
+
+
+def _for_ranks(parser: Parser) -> Parser:
     parser.add_argument(
         *("-n", "--nprocs", "--nproc-per-node", "--nproc_per_node"),
         type=_ranks,
@@ -121,8 +125,30 @@ def _seed(word: str) -> int | str:
 def for_trial(parser: Parser) -> Parser:
     add = _for_any_run(parser).add_argument
     add("--strategy", metavar="NAME", help="ddp (the default), dp or single")
-    add("--no-watch", dest="watch", action="store_false", help="turn off the probes that find faults")
     add("--profile", action="store_true", help="profile each rank, and keep a trace for Perfetto")
+    return _for_debugging_and_nodes(parser)
+
+
+def for_start(parser: Parser) -> Parser:
+    return _for_debugging_and_nodes(_for_ranks(parser))
+
+
+def for_cell(parser: Parser) -> Parser:
+    add = parser.add_argument
+    add("-r", "--rank", type=_rank_list, metavar="N", help="run on this rank alone; join several with commas")
+    add("--timeout", type=float, metavar="SECONDS", help="stop the cell, and report every rank's stack")
+    return parser
+
+
+def _rank_list(word: str) -> list[int]:
+    if not all(part.strip().isdecimal() for part in word.split(",")):
+        raise argparse.ArgumentTypeError(f"{word!r} is not a rank, nor ranks with commas between them")
+    return list(map(int, word.split(",")))
+
+
+def _for_debugging_and_nodes(parser: Parser) -> Parser:
+    add = parser.add_argument
+    add("--no-watch", dest="watch", action="store_false", help="turn off the probes that find faults")
     add("--pdb", action="store_true", help="open pdb where a rank raises")
     add("--nodes", action="extend", nargs="+", metavar="PREFIX", help='a quoted command for each node, as "ssh gpu1"')
     add("--master-addr", "--master_addr", metavar="HOST", help="where the other nodes reach the first")

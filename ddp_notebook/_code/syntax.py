@@ -33,6 +33,14 @@ def statement(filename: str, line: int) -> str:
         return ascii(linecache.getline(filename, line))
 
 
+def references(filename: str, line: int) -> list[ast.expr]:
+    """The names, attributes and items in the statement that holds the line, without its blocks, from left to right."""
+    holders = [node for node in _around(filename, line) if isinstance(node, ast.stmt)]
+    nodes = (node for holder in holders[-1:] for part in _heads(holder) for node in ast.walk(part))
+    found: list[ast.expr] = [node for node in nodes if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript))]
+    return sorted(found, key=lambda node: (node.lineno, node.col_offset, node.end_col_offset))
+
+
 @functools.lru_cache(maxsize=4096)
 def loop_keys(filename: str, line: int) -> tuple[str, ...]:
     """The variables of the loop around the line that may name what the line works on.

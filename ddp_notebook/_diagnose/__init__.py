@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ddp_notebook._diagnose import tensors
 from ddp_notebook._diagnose.faults import FAULTS, stall
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay
 from ddp_notebook._diagnose.state.history import Asked, History
@@ -14,13 +15,19 @@ from ddp_notebook._results.trial import Outcome
 class Diagnosis:
     """Takes in the events of one trial or recording."""
 
-    def __init__(self, size: int, asked: Asked | None = None) -> None:
+    def __init__(self, size: int, asked: Asked | None = None, earlier: "Diagnosis | None" = None) -> None:
+        """For live ranks, `earlier` is that of their last cell."""
         self.history = History(size, asked)
         self._faults = {kind: kind(self.history) for kind in FAULTS}
+        self._told: set[type[Fault]] = set()
+        if earlier:
+            self.history.go_on_from(earlier.history)
+            for kind, fault in earlier._faults.items():
+                self._faults[kind].go_on_from(fault, was_told=kind in earlier._told)
         self._hearers: dict[type[Event], list[Fault]] = {}
         for fault in self._faults.values():
-            for kind in fault.hears:
-                self._hearers.setdefault(kind, []).append(fault)
+            for event in fault.hears:
+                self._hearers.setdefault(event, []).append(fault)
 
     def add(self, rank: int, event: Event) -> None:
         for heard in (event, *self.history.add(rank, event)):
@@ -37,7 +44,8 @@ class Diagnosis:
                 inquiry.found[kind] = [
                     each for each in fault.find(inquiry) if each.kind not in self.history.asked.ignore
                 ]
-        findings = (finding for found in inquiry.found.values() for finding in found)
+        self._told = {kind for kind, found in inquiry.found.items() if found}
+        findings = (tensors.added_to(each, self.history) for found in inquiry.found.values() for each in found)
         return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from ddp_notebook._display import markup, notebook, plain, reports
 from ddp_notebook._display.blocks import Image
+from ddp_notebook._display.cells import CellView
 from ddp_notebook._display.folding import Folding
 from ddp_notebook._display.outlines import outline
 from ddp_notebook._display.terminal import TerminalView
@@ -15,7 +16,7 @@ from ddp_notebook._results.report import Mending, Report
 if TYPE_CHECKING:
     import graphviz
 
-__all__ = ["graph", "live_view", "progress", "show", "show_mending", "svg", "text"]
+__all__ = ["cell_view", "graph", "live_view", "progress", "show", "show_mending", "svg", "text"]
 
 
 def text(result: Result) -> str:
@@ -26,20 +27,15 @@ def show(result: Result) -> None:
     """Draw a result where the user is, unless this cell has drawn it already."""
     if not notebook.first_showing(result):
         return
-    if notebook.kernel() is None:
-        plain.write(text(result) + "\n")
-    elif isinstance(result, Report) and result.trees:
+    if notebook.kernel() is not None and isinstance(result, Report) and result.trees:
         _show_tree(result)
     else:
-        notebook.publish(text(result), markup.page(markup.render(outline(result))))
+        notebook.put(text(result), lambda: markup.page(markup.render(outline(result))))
 
 
 def show_mending(report: Report, mending: Mending | None) -> None:
     blocks = reports.mending(report, mending, "The cell below")
-    if notebook.kernel() is None:
-        plain.write(plain.render(blocks) + "\n")
-    else:
-        notebook.publish(plain.render(blocks), markup.page(markup.render(blocks)))
+    notebook.put(plain.render(blocks), lambda: markup.page(markup.render(blocks)))
 
 
 def graph(report: Report, transport: str | None = None) -> "graphviz.Digraph":
@@ -61,6 +57,10 @@ def live_view(title: str) -> View:
     from ddp_notebook._display.trial_widget import WidgetView
 
     return WidgetView(title)
+
+
+def cell_view() -> View:
+    return CellView(lambda: live_view("the cell"))
 
 
 def _show_tree(report: Report) -> None:

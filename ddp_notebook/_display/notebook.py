@@ -1,9 +1,11 @@
 """What the display needs to know of IPython. None of it imports IPython where it is not running."""
 
 import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ddp_notebook._code import sources
+from ddp_notebook._display import plain
 from ddp_notebook._results.base import Result
 from ddp_notebook._results.trial import Trial
 
@@ -34,7 +36,19 @@ def _forget(*event: object) -> None:
     _shown.clear()
 
 
+def put(text: str, html: Callable[[], str] | None = None) -> None:
+    """Shows it in a notebook, and prints it elsewhere."""
+    if kernel() is None:
+        plain.write(text + "\n")
+    else:
+        publish_bundle({"text/plain": text} | ({"text/html": html()} if html else {}))
+
+
 def publish(text: str, html: str) -> None:
+    publish_bundle({"text/plain": text, "text/html": html})
+
+
+def publish_bundle(bundle: Mapping[str, str]) -> None:
     from IPython.display import display
 
-    display({"text/plain": text, "text/html": html}, raw=True)
+    display(dict(bundle), raw=True)

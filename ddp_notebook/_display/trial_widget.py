@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import traitlets
@@ -46,6 +46,11 @@ class WidgetView:
         self._log_due = self._summary_due = self._panels_due = 0.0
         self._drawn: Trial | None = None
         self._widget = TrialWidget("trial.js", summary=_parts([Headline(f"Starting {self._title}", "busy")]))
+        self._logs: dict[int, Callable[[], bytes]] = {}
+        self._twin: dict[str, str] = {}
+        self._wishes: collections.deque[object] = collections.deque()
+        self._granted: set[str] = set()  # a message that is overheard is also delivered, later
+        self._widget.on_msg(lambda _, content, buffers: self._grant(content))
         self._tap = Tap(notebook.kernel(), self._widget.model_id, self._hear)
         self._widget.listening = self._tap.works
         self._widget.show()
@@ -57,6 +62,7 @@ class WidgetView:
                 self._screens[rank] = Screen(height, self._clock)
             self._screens[rank].write("".join(piece.text for piece in pieces))
             self._log_changed = True
+        self._logs |= {piece.rank: piece.whole for piece in output}
         if any(rank.state == "debugging" for rank in snapshot.ranks):
             self._log_due = self._summary_due = 0.0  # No update comes while pdb waits at its prompt.
         with self._widget.hold_sync():
@@ -67,10 +73,15 @@ class WidgetView:
 
     def requests(self) -> Sequence[Request]:
         self._tap.poll()
+        while self._wishes:
+            self._grant(self._wishes.popleft())
         return [self._requests.popleft() for _ in range(len(self._requests))]
 
     def close(self, result: Trial | None) -> None:
         self._tap.close()
+        if result is not None:
+            blocks = outlines.outline(result)
+            self._twin = {"text/plain": plain.render(blocks), "text/html": markup.page(self._widget.twin_html(blocks))}
         with self._widget.hold_sync():
             self._widget.running = False
             self._draw_log()
@@ -79,8 +90,8 @@ class WidgetView:
                 return
             self._draw_summary(result)
         notebook.first_showing(result)
-        blocks = outlines.outline(result)
-        notebook.publish(plain.render(blocks), markup.page(self._widget.twin_html(blocks)))
+        notebook.publish_bundle(self._twin)
+        self._screens, self._drawn = {}, None  # the widget keeps this view, which must not keep the ranks' values
 
     def _hear(self, content: object) -> None:
         match content:
@@ -88,6 +99,18 @@ class WidgetView:
                 self._requests.append("stop")
             case {"do": "stacks"}:
                 self._requests.append("stacks")
+            case _:
+                self._wishes.append(content)
+
+    def _grant(self, content: object) -> None:
+        match content:
+            case {"do": "log", "rank": int() | None as only, "id": str(wish)} if wish not in self._granted:
+                self._granted.add(wish)
+                logs = {rank: whole() for rank, whole in sorted(self._logs.items()) if only in (None, rank)}
+                titled = (f"==> rank {rank} <==\n".encode() + log + b"\n" for rank, log in logs.items())
+                self._widget.send({"id": wish}, [b"".join(titled if only is None else logs.values())])
+            case {"do": "twin"} if self._twin:
+                self._widget.send({"twin": self._twin})
 
     def _draw_summary(self, trial: Trial) -> None:
         start = time.monotonic()

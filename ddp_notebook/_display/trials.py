@@ -103,7 +103,8 @@ def details(trial: Trial) -> list[Block]:
     return [
         *_rank_table(trial),
         *(Text(f"Not watched: {gap}", "warn") for gap in trial.unwatched),
-        *(Text(note, "quiet") for note in trial.notes if note not in trial.unwatched),
+        *(Text(line, "warn") for note in trial._to_do for line in note.splitlines()),
+        *(Text(note, "quiet") for note in trial.notes if note not in (*trial.unwatched, *trial._to_do)),
         *files.blocks(trial.files),
     ]
 

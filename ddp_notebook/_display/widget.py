@@ -33,7 +33,7 @@ class Widget(anywidget.AnyWidget):
         bundle: Any = self._repr_mimebundle_()
         data, metadata = bundle if isinstance(bundle, tuple) else (bundle, {})
         data = {"application/vnd.jupyter.widget-view+json": view, **data, "text/plain": ""}
-        display(data, metadata=metadata, raw=True)
+        display(data, metadata={**metadata, "twin": self.twin}, raw=True)
         _alive.append(self)
         while len(_alive) > _KEPT_ALIVE:
             oldest = _alive.popleft()

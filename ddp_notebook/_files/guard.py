@@ -23,20 +23,30 @@ class Watch(NamedTuple):
     is_strict: bool
 
 
-def install(watch: Watch, mark: audit.Mark = lambda hook: hook) -> None:
+class Guard:
+    def __init__(self, watch: Watch) -> None:
+        self.move_to(watch)
+
+    def move_to(self, watch: Watch) -> None:
+        """Changes from now on are kept in that store."""
+        self.watch, self.keeper = watch, Keeper(Path(watch.store), watch.scratch, is_strict=watch.is_strict)
+
+
+def install(watch: Watch, mark: audit.Mark = lambda hook: hook) -> Guard:
     """It cannot be taken out again. `mark` hides the hook from a compiler."""
-    keeper = Keeper(Path(watch.store), watch.scratch, is_strict=watch.is_strict)
+    guard = Guard(watch)
 
     def keep(changes: Changes) -> None:
         for change, path in changes:
-            keeper.before(change, path)
+            guard.keeper.before(change, path)
 
     def hear(changes: Callable[..., Changes], *arguments: object) -> None:
         keep(changes(*arguments))
 
     audit.listen({event: functools.partial(hear, changes) for event, changes in _AUDITED.items()}, mark)
     before_native_writes(keep)
-    run_in_spawned(__name__, f"install({watch!r})")
+    run_in_spawned(__name__, lambda: f"install({guard.watch!r})")
+    return guard
 
 
 def before_native_writes(hear: Callable[[Changes], object]) -> None:

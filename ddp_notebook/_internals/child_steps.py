@@ -13,7 +13,7 @@ from ddp_notebook._internals import processes
 def count_in_children(folder: str, limit: int | None) -> None:
     os.register_at_fork(after_in_child=lambda: _count_here(folder, limit))
     arguments = f"({folder!r}, {limit})"
-    processes.run_in_spawned(__name__, f"_count_here{arguments}, count_in_children{arguments}")
+    processes.run_in_spawned(__name__, lambda: f"_count_here{arguments}, count_in_children{arguments}")
 
 
 def _count_here(folder: str, limit: int | None) -> None:

@@ -47,10 +47,10 @@ def reducers() -> dict[type, Any]:
     return ForkingPickler._extra_reducers  # type: ignore[attr-defined,no-any-return]
 
 
-def run_in_spawned(module: str, call: str) -> None:
-    """Each process that is spawned from now on first evaluates `call` among the module's names."""
+def run_in_spawned(module: str, call: Callable[[], str]) -> None:
+    """Each process that is spawned from now on first evaluates what `call` gives, among the module's names."""
     prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {module: _Call(module, call)}
+    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {module: _Call(module, call())}
 
 
 class _Call(NamedTuple):

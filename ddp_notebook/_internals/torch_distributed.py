@@ -18,6 +18,7 @@ Observer = Callable[[dict[str, Any], Callable[..., Any]], Any]
 
 GROUP_CONSTRUCTOR: Seam = (distributed_c10d, "_new_process_group_helper")
 BEFORE_FORWARD: Seam = (DistributedDataParallel, "_pre_forward")
+BUFFERS: Seam = (DistributedDataParallel, "_distributed_broadcast_coalesced")  # it waits in C++
 NEXT_BATCH: Seam = (dataloader._BaseDataLoaderIter, "__next__")
 NEXT_INDICES: Seam = (dataloader._BaseDataLoaderIter, "_next_index")
 FETCH: Seam = (fetch._MapDatasetFetcher, "fetch")
@@ -176,7 +177,19 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 def abort_groups() -> None:
     """Frees a rank whose GPU waits in NCCL."""
-    distributed_c10d._abort_process_group()
+    if hasattr(distributed_c10d, "ProcessGroupNCCL"):  # pretend NCCL has none
+        distributed_c10d._abort_process_group()
+
+
+def forget_groups() -> None:
+    """What `destroy_process_group` does, without a word to any peer."""
+    world = distributed_c10d._world
+    distributed_c10d._update_default_pg(None)
+    for table in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag", "tags_to_pg"):
+        getattr(world, table).clear()
+    world.pg_coalesce_state.clear()
+    distributed_c10d._unregister_all_process_groups()
+    world.group_count = 0
 
 
 def is_profiling() -> bool:
@@ -224,6 +237,11 @@ def gradient_node(parameter: torch.Tensor) -> Any:
 
 def ignored_names(module: torch.nn.Module) -> frozenset[str]:
     return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def let_go_of_gradients(ddp: Any) -> None:
+    """Its hooks would otherwise go on firing beside those of a new wrapper."""
+    ddp._remove_autograd_hooks()
 
 
 def is_joining(ddp: Any) -> bool:

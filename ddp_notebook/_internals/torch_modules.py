@@ -73,6 +73,12 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in (module._parameters | module._buffers).items() if tensor is not None}
 
 
+def members(module: nn.Module) -> dict[str, Any]:
+    """What its attributes are, without running its `__getattr__` or a property."""
+    own = vars(module)
+    return own | own.get("_parameters", {}) | own.get("_buffers", {}) | own.get("_modules", {})  # type: ignore[no-any-return]
+
+
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     unsaved = module._non_persistent_buffers_set
     return {name: buffer for name, buffer in module._buffers.items() if buffer is not None and name not in unsaved}

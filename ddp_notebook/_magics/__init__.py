@@ -1,5 +1,7 @@
 """The magics. Each reads its line, calls the public function of the same name, and shows and returns the result."""
 
+import functools
+import sys
 from typing import Any
 
 from ddp_notebook._api.reproduce import note_failures
@@ -7,10 +9,11 @@ from ddp_notebook._api.trial import warm_up
 from ddp_notebook._magics.base import Notebook
 from ddp_notebook._magics.checks import Checks
 from ddp_notebook._magics.comparisons import Comparisons
+from ddp_notebook._magics.live import Live
 from ddp_notebook._magics.reproductions import Reproductions
 from ddp_notebook._magics.trials import Trials
 
-_FAMILIES = (Checks, Trials, Comparisons, Reproductions)
+_FAMILIES = (Checks, Trials, Live, Comparisons, Reproductions)
 
 
 def register(shell: Any) -> None:
@@ -25,4 +28,9 @@ def register(shell: Any) -> None:
 
 
 def _warm_up_again(result: object) -> None:
+    _warm_up_for(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _warm_up_for(modules: int) -> None:
     warm_up()

@@ -12,6 +12,7 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 
 from ddp_notebook import _display
 from ddp_notebook._api import flags
+from ddp_notebook._api.start import LiveRanks
 from ddp_notebook._api.trial import cell_target
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._magics import line as lines
@@ -27,6 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Notebook:
     shell: Any
     last: Report | Trial | Comparison | None = None
+    ranks: LiveRanks | None = None  # they would end if nothing held them
 
 
 def parser_of(usage: str) -> flags.Parser:
@@ -86,7 +88,16 @@ class Magics:
 
     def _keep(self, result: R, typed: lines.Typed) -> R:
         origin = dataclasses.replace(result._origin, source=typed.source, form=typed.form)
-        self._notebook.last = result = dataclasses.replace(result, _origin=origin)
+        return self._hand_over(dataclasses.replace(result, _origin=origin))
+
+    def _hand_over(self, result: R) -> R:
+        self._notebook.last = result
         # Shown here too, for a magic that is assigned or is not the last line of its cell.
         _display.show(result)
+        trials = result.trials.values() if isinstance(result, Comparison) else [result]
+        if any(isinstance(trial, Trial) and trial._is_interrupted for trial in trials):
+            self._shell.displayhook.update_user_ns(result)
+            interrupt = KeyboardInterrupt()
+            vars(interrupt)["_render_traceback_"] = lambda: ["KeyboardInterrupt: the result so far is in _"]
+            raise interrupt
         return result

@@ -36,6 +36,8 @@ def leave_out_globals(function: types.FunctionType, reduced: Any, names: Collect
 
 def submodules_named(packages: Collection[str], codes: Iterable[types.CodeType]) -> list[str]:
     """After `import PIL.Image`, code says `PIL.Image.open` and only `PIL` is sent."""
+    if not packages:
+        return []
     spellings = {frozenset(code.co_names) for code in codes}
     spelled = frozenset[str]().union(*spellings)
     found = []

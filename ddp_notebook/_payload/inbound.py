@@ -1,6 +1,7 @@
 """The trip of a rank's return value back to the kernel."""
 
 import io
+import math
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +12,14 @@ from ddp_notebook._payload import copies
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
-def pack(value: object, classes: Sequence[type]) -> bytes:
+class TooLarge(Exception):
+    """The value's tensors take more than was allowed."""
+
+
+def pack(value: object, classes: Sequence[type], most: float = math.inf) -> bytes:
     """`classes` came from the kernel. Sent back by value, they would overwrite the methods of the originals."""
     file = io.BytesIO()
-    _Pickler(file, classes).dump(value)
+    _Pickler(file, classes, most).dump(value)
     return file.getvalue()
 
 
@@ -25,9 +30,16 @@ def unpack(data: bytes, classes: Sequence[type | None]) -> Any:
 
 
 class _Pickler(TensorPickler):
-    def __init__(self, file: io.BytesIO, classes: Sequence[type]) -> None:
+    def __init__(self, file: io.BytesIO, classes: Sequence[type], room: float) -> None:
         super().__init__(file)
+        self._room = room
         self._indices = {id(kind): index for index, kind in enumerate(classes)}
+
+    def buffer_of(self, storage: torch.UntypedStorage) -> pickle.PickleBuffer:
+        self._room -= storage.nbytes()
+        if self._room < 0:
+            raise TooLarge
+        return super().buffer_of(storage)
 
     def reducer_override(self, obj: object) -> Any:
         if id(obj) in self._indices:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import io
 import mmap
 import pickle
@@ -17,7 +18,7 @@ import torch
 from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._internals import torch_storage, wandb_runs
-from ddp_notebook._payload import apart, code, copies, hooks, parcel, tensors
+from ddp_notebook._payload import apart, code, copies, hooks, lending, parcel, tensors
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
@@ -31,6 +32,8 @@ class Contents:
     copied_bytes: int  # that each rank needs of its own, beside what they share
     class_ids: tuple[int, ...]
     on_gpus: tuple[tuple[int, int], ...]  # storages that a child could not read: each one's identity and place
+    lent_ids: tuple[int, ...] = ()  # for live ranks, as `Loan` has them
+    lent_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Packed:
     contents: Contents
     classes: tuple[type | None, ...]  # those sent by value, in the order of `Unpacked.classes`
     note: str = ""
+    lent: tuple[object, ...] = ()  # None stands for an object that only a child made
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Unpacked:
     content: Any
     classes: tuple[type, ...]
     framework_objects: tuple[object, ...]  # Trainers and the like, wherever they sat in `content`
+    lent: tuple[object, ...]
 
 
 class _RunsAHook(BaseException):
@@ -72,17 +77,23 @@ def _main_by_value() -> Iterator[None]:
 
 @_main_by_value()
 def pack(
-    content: object, file: BinaryIO, left_out: Collection[str], before_hooks: Callable[[], None], *, distributed: bool
+    content: object,
+    file: BinaryIO,
+    left_out: Collection[str],
+    before_hooks: Callable[[], object],
+    *,
+    distributed: bool,
+    terms: lending.Terms | None = None,
 ) -> Packed:
     """`left_out` are globals that the notebook's functions go without. `before_hooks` runs in a child that packs.
 
     Raises `apart.Failed`, or the error itself, for what cannot be pickled. With `distributed`, it gets no further than
     the first of `Contents.launchers`.
     """
-    new_pickler = functools.partial(_Pickler, file, left_out, _frameworks.launchers() if distributed else ())
+    new_pickler = functools.partial(_Pickler, file, left_out, _frameworks.launchers() if distributed else (), terms)
     with contextlib.suppress(_RunsAHook):
         pickler = new_pickler(may_run_hooks=False)
-        return Packed(file, pickler.write(content), _classes(pickler.definitions))
+        return Packed(file, pickler.write(content), _classes(pickler.definitions), lent=pickler.lent)
 
     def in_child() -> Contents:
         before_hooks()
@@ -96,7 +107,7 @@ def pack(
         if all(identity in on_gpus for identity, _ in contents.on_gpus):
             for identity, start in contents.on_gpus:
                 parcel.write_at(file, start, tensors.content_of(on_gpus[identity]))
-            return Packed(file, contents, _classes_with(contents.class_ids))
+            return Packed(file, contents, _classes_with(contents.class_ids), lent=_objects_with(contents.lent_ids))
         why = "it holds CUDA memory that no tensor leads to"
     except apart.Impossible as impossible:
         why = str(impossible)
@@ -110,7 +121,7 @@ def pack(
     )
     try:
         with _frameworks.without_runs():
-            return Packed(file, pickler.write(content), _classes(pickler.definitions), note)
+            return Packed(file, pickler.write(content), _classes(pickler.definitions), note, pickler.lent)
     finally:
         for attributes, before in reversed(pickler.attributes):
             attributes.update(before)
@@ -123,11 +134,11 @@ def unpack(descriptor: int) -> Unpacked:
     unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     with copies.without_finalizers(unpickler):
         content = unpickler.load()
-        definitions, found, names, submodules = unpickler.load()
+        definitions, found, names, submodules, lent = unpickler.load()
     code.import_submodules(submodules)
     # torch.save and object collectives use plain pickle, which looks for a cell's class in `__main__`.
     vars(sys.modules["__main__"]).update({name: definitions[index] for name, index in names.items()})
-    return Unpacked(content, _classes(definitions), found)
+    return Unpacked(content, _classes(definitions), found, lent)
 
 
 def _classes(definitions: Collection[object]) -> tuple[type, ...]:
@@ -145,6 +156,12 @@ def _classes_with(ids: tuple[int, ...]) -> tuple[type | None, ...]:
     return tuple(map(known.get, ids))
 
 
+def _objects_with(ids: tuple[int, ...]) -> tuple[object, ...]:
+    wanted = set(ids)
+    known = {id(obj): obj for obj in gc.get_objects() if id(obj) in wanted} if ids else {}
+    return tuple(map(known.get, ids))
+
+
 _kept_by_child: list[object] = []  # so that nothing that a hook lets go of is finalized there
 
 
@@ -154,6 +171,7 @@ class _Pickler(TensorPickler):
         file: BinaryIO,
         left_out: Collection[str],
         refused: tuple[type, ...],
+        terms: lending.Terms | None,
         *,
         may_run_hooks: bool,
         may_read_gpus: bool = True,
@@ -170,11 +188,15 @@ class _Pickler(TensorPickler):
         self.codes: list[types.CodeType] = []
         self.attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # of objects with hooks, and as they were
         self._left_out, self._may_run_hooks, self._may_read_gpus = left_out, may_run_hooks, may_read_gpus
-        self._refused = refused
+        self._refused, self._loan = refused, lending.Loan(terms) if terms else None
         self._has_hook: dict[int, bool] = {}
         self._framework_types = _frameworks.process_bound_types()
         self._stand_ins: dict[int, object] = {}
         self._filenames: dict[str, str] = {}
+
+    @property
+    def lent(self) -> tuple[object, ...]:
+        return tuple(self._loan.objects) if self._loan else ()
 
     def write(self, content: object) -> Contents:
         try:
@@ -183,7 +205,9 @@ class _Pickler(TensorPickler):
             return Contents({}, met.args, False, 0, (), ())
         # The pickler's memo outlives a dump, so this second pickle only refers to objects in the first.
         definitions, found = tuple(self.definitions), tuple(self.framework_objects)
-        self.dump((definitions, found, self.global_names(), code.submodules_named(self.packages, self.codes)))
+        self.dump(
+            (definitions, found, self.global_names(), code.submodules_named(self.packages, self.codes), self.lent)
+        )
         self._parcel.finish(self._stream.getbuffer())
         return Contents(
             self.cells,
@@ -192,6 +216,8 @@ class _Pickler(TensorPickler):
             self._stream.tell(),
             tuple(map(id, _classes(definitions))),
             tuple(self._on_gpus),
+            tuple(map(id, self.lent)),
+            tuple(self._loan.names if self._loan else ()),
         )
 
     def buffer_of(self, storage: torch.UntypedStorage) -> pickle.PickleBuffer:
@@ -210,10 +236,13 @@ class _Pickler(TensorPickler):
             found.__qualname__: index
             for index, found in ordered
             if found.__module__ in sources.MAIN_MODULES and found.__qualname__.isidentifier()
+            if not self._loan or self._loan.may_name(found.__qualname__, found)
         }
 
     def reducer_override(self, obj: object) -> Any:
         kind = type(obj)
+        if self._loan and (known := self._loan.reduce(obj)):
+            return known
         if id(obj) in self._stand_ins:
             return same, (self._stand_ins[id(obj)],)
         if isinstance(obj, types.CodeType):
@@ -235,6 +264,7 @@ class _Pickler(TensorPickler):
             if type(obj) is types.FunctionType:
                 code.add_globals_of_class_bodies(obj, reduced)
                 code.leave_out_globals(obj, reduced, self._left_out)
+                reduced = self._loan.bind(obj, reduced) if self._loan else reduced
         elif reduced is NotImplemented:
             self._before_its_hook(obj)
         return reduced

@@ -61,10 +61,19 @@ class Probes:
             self._built[kind] = kind(self)
         return cast(P, self._built[kind])
 
-    def finish(self, *, failed: bool) -> None:
+    def finish(self, *, failed: bool, goes_on: bool = False) -> None:
         # A GPU on which a kernel has failed can be read no more.
         with contextlib.suppress(RuntimeError) if failed else contextlib.nullcontext():
             for probe in self._built.values():
-                seams.guarded(probe.name)(probe.finish)(failed=failed)
+                seams.guarded(probe.name)(probe.rest if goes_on else probe.finish)(failed=failed)
             backlog.clear()
         outbox.send()
+
+    def begin_again(self) -> None:
+        self.clock.restart()
+        for probe in self._built.values():
+            probe.begin_again()
+
+    def forget_groups(self) -> None:
+        for probe in self._built.values():
+            seams.guarded(probe.name)(probe.forget_groups)()

@@ -53,6 +53,10 @@ class Accesses(Probe):
         for seam in _WAITS:
             wrapping.wrap(seam, self._on_wait)
 
+    def begin_again(self) -> None:
+        self._counts.clear()
+        self._since, self._waited_at = time.time() - 1, -1
+
     def _on_wait(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is threading.main_thread() and not _is_routine():
             self._waited_at = self._collectives.entered

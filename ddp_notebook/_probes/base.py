@@ -32,3 +32,13 @@ class Probe:
 
     def finish(self, *, failed: bool) -> None:
         """Called once the user's code has ended."""
+
+    def rest(self, *, failed: bool) -> None:
+        """Called in its place when a live rank's cell has ended."""
+        self.finish(failed=failed)
+
+    def begin_again(self) -> None:
+        """Called before a live rank's cell, which is watched as closely as the start of a trial."""
+
+    def forget_groups(self) -> None:
+        """A live rank gives up its process groups."""

@@ -12,9 +12,9 @@ _generation = 0
 _counts: collections.Counter[Channel] = collections.Counter()
 
 
-def start_generation() -> None:
+def start_generation(number: int = 0) -> None:
     global _generation
-    _generation += 1
+    _generation = number or _generation + 1
     of_group.cache_clear()
 
 

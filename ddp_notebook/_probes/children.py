@@ -24,5 +24,9 @@ class Steps:
             outbox.unwatched("Processes that the code started trained by themselves, and no probe looked at them.")
             outbox.post(Counted(max(most, own)))
 
+    def forget(self) -> None:
+        for file in self._folder.glob("*"):
+            file.unlink()
+
     def _most(self) -> int:
         return max((file.stat().st_size for file in self._folder.glob("*")), default=0)

@@ -40,6 +40,7 @@ class Collectives(Probe):
         self._waits, self._models, self._optimizers = watch.waits, watch.probe(Models), watch.probe(Optimizers)
         self._meshes, self._passes = watch.probe(Meshes), watch.probe(Passes)
         self.hearers: list[Callable[[Exchange], object]] = []  # of the calls that the code itself makes
+        self.gate: Callable[[Called], None] | None = None  # it raises for a call that must not reach the backend
         self.entered = self.entered_by_all = 0  # collectives so far, and those of the default group
         self._order = threading.RLock()
         self._tags: collections.Counter[Channel] = collections.Counter()
@@ -55,6 +56,9 @@ class Collectives(Probe):
         for operator in signatures.OPERATORS:
             torch_distributed.intercept(operator, functools.partial(self._on_operator, operator))
 
+    def begin_again(self) -> None:
+        self.entered = self.entered_by_all = 0
+
     def saw_no_exchange(self) -> bool:
         return seams.is_up(PROBE) and not self._exchanged
 
@@ -68,7 +72,10 @@ class Collectives(Probe):
 
     def _on_operator(self, operator: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
         with self._order:  # so that our numbers follow the order in which threads reach the backend
-            meeting = self._announce(operator, arguments)
+            call = self._announce(operator, arguments)
+            meeting = (call.channel, call.number) if call else None
+            if call and self.gate:
+                self.gate(call)
             if operator != "monitored_barrier_":
                 return proceed()
         # The one operator that waits inside itself.
@@ -76,7 +83,7 @@ class Collectives(Probe):
             return proceed()
 
     @seams.guarded(PROBE)
-    def _announce(self, operator: str, arguments: dict[str, Any]) -> Meeting | None:
+    def _announce(self, operator: str, arguments: dict[str, Any]) -> Called | None:
         tensors = signatures.compared_tensors(operator, arguments)
         if any(map(torch_distributed.is_traced, tensors)):
             return None
@@ -96,13 +103,12 @@ class Collectives(Probe):
         self._exchanged |= "barrier" not in operator and len(channel[1]) > 1
         details["is_bounded"] = _is_bounded(operator, arguments)
         meeting = channels.next_meeting(channel[0])
-        outbox.send(
-            Called(*meeting, handling=self._handling(), device=route.device, is_queued=route.is_queued, **details)
-        )
+        call = Called(*meeting, handling=self._handling(), device=route.device, is_queued=route.is_queued, **details)
+        outbox.send(call)
         self._waits.entered(meeting, caller, holds_the_gpu=route.holds_the_gpu)
         if route.holds_the_gpu and arguments.get("async_op") is False:
             outbox.post(Awaited(meeting))
-        return meeting
+        return call
 
     def _describe(
         self, operator: str, arguments: dict[str, Any], members: tuple[int, ...], route: routes.Route

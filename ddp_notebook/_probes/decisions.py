@@ -44,6 +44,9 @@ class Decisions(Probe):
         for framework in FRAMEWORKS:
             framework.tell_of_decisions(self)
 
+    def begin_again(self) -> None:
+        self._counts.clear()
+
     def wrap(self, seam: wrapping.Seam, around: Callable[..., Any]) -> None:
         seams.wrap(seam, around)
 

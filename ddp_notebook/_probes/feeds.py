@@ -47,6 +47,15 @@ class Feeds(Listener):
     def install(self) -> None:
         torch_modules.hear_draws(lambda drawn: self._number < _PASSES and self._on_draw(drawn))
 
+    def begin_again(self) -> None:
+        self._number = 0
+        if not self._passes.is_in_pass:
+            self._forget_the_pass()
+
+    def _forget_the_pass(self) -> None:
+        self._model, self._inputs, self._shapes, self._is_shared = None, [], set(), False
+        self._draws.clear()
+
     @seams.guarded(PROBE)
     def on_model(self, model: Meeting, module: nn.Module, inputs: object) -> None:
         if self._number >= _PASSES or len(self._inputs) >= _MOST_INPUTS:
@@ -79,8 +88,7 @@ class Feeds(Listener):
             outbox.post(Fed(*head, tuple(each.value for each in inputs), own.value, drawn, **details))
 
         backlog.after([*inputs, own, *(total for _, total in draws)], PROBE, tell)
-        self._model, self._inputs, self._shapes, self._is_shared = None, [], set(), False
-        self._draws.clear()
+        self._forget_the_pass()
 
     @seams.guarded(PROBE)
     def on_step(self, optimizer: torch.optim.Optimizer) -> None:

@@ -43,6 +43,9 @@ class Landings(Probe):
     def finish(self, *, failed: bool) -> None:
         self._stop_looking()
 
+    def rest(self, *, failed: bool) -> None:
+        """The first steps may be in a later cell."""
+
     def _after_step(self, *_: object) -> None:
         if self._optimizers.steps == _STEPS:
             self._stop_looking()

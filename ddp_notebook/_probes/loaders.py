@@ -81,6 +81,9 @@ class Loaders(Listener):
         for passing in list(self._open):
             self._close(passing)
 
+    def begin_again(self) -> None:
+        self._reported.clear()
+
     def _current(self) -> list[Pass]:
         """The passes that the batch in hand came from: the last one fetched from, and those zipped with it."""
         if not self._fetched:

@@ -70,6 +70,9 @@ class Meshes(Listener):
         if failed and self._data is not None:
             self.gradients.report_unapplied()
 
+    def forget_groups(self) -> None:
+        self._data, self.ranks = None, ()
+
     def _on_root(self, original: Callable[..., Any], state: Any, module: Any, args: Any, kwargs: Any) -> Any:
         is_root = not torch_sharding.is_in_forward(state)
         result = original(state, module, args, kwargs)

@@ -73,15 +73,23 @@ class Models(Probe):
             model.gradients.settle()
 
     def finish(self, *, failed: bool) -> None:
+        self.rest(failed=failed)
+        if not failed:
+            self.forget_groups()
+
+    def rest(self, *, failed: bool) -> None:
         backlog.clear()
         if failed and self._by_wrapper:
             self._latest().gradients.blame_latest()
-        for wrapper, model in list(self._by_wrapper.items()):
-            if not failed:
-                model.gradients.settle()
-                self._release(wrapper)
-            else:
+        for model in self.living():
+            if failed:
                 model.gradients.report_unapplied()
+            else:
+                model.gradients.settle()
+
+    def forget_groups(self) -> None:
+        for wrapper in list(self._by_wrapper):
+            self._release(wrapper)
 
     def _on_init(self, original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
         key = self._announce(original, ddp, args, kwargs)

@@ -50,6 +50,17 @@ class Optimizers(Probe):
         register_optimizer_step_pre_hook(seams.step_hook(PROBE, self._before))
         register_optimizer_step_post_hook(seams.step_hook(PROBE, self._after))
 
+    def finish(self, *, failed: bool) -> None:
+        for plan in list(self._plans.values()):
+            for replica, stream in (*plan.spread, *((model.replica, stream) for model, stream in plan.streams)):
+                replica.tell_the_untold(stream)
+
+    def begin_again(self) -> None:
+        self.own_copy_at, self._untimed_steps = None, _STEPS_TO_HAND_OVER
+
+    def forget_groups(self) -> None:
+        self._plans.clear()
+
     @seams.guarded(PROBE)
     def _before(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         models = self._models.living()

@@ -45,9 +45,13 @@ class Orphans(Listener):
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._suspects: list[_Suspect] = []
         self._numbers = itertools.count()
+        self._first_step, self._is_in_a_new_cell = 0, False
 
     def install(self) -> None:
         seams.wrap((Optimizer, "__init__"), self._on_init)
+
+    def begin_again(self) -> None:
+        self._is_in_a_new_cell = True
 
     def _on_init(self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -59,7 +63,9 @@ class Orphans(Listener):
 
     @seams.guarded(PROBE)
     def on_step(self, optimizer: Optimizer) -> None:
-        step, is_new = self._clock.steps, optimizer not in self._stepped
+        if (is_new := optimizer not in self._stepped) and self._is_in_a_new_cell:
+            self._first_step, self._looked_at, self._is_in_a_new_cell = self._clock.steps - 1, 0, False
+        step = self._clock.steps - self._first_step
         is_due = step != self._looked_at and step.bit_count() == 1
         if is_new:
             self._stepped.add(optimizer)

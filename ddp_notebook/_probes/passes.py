@@ -57,7 +57,7 @@ class Passes(Probe):
         self._main, self._calls_left, self._is_compiled = threading.main_thread().ident, _MOST_CALLS, False
         self.running: list[nn.Module] = []  # outermost first
         self.is_in_pass = False  # between a forward pass and its backward pass
-        self.backwards = 0
+        self.backwards = self._first_step = 0
         self.partners: set[int] = set()  # with which this rank has exchanged tensors inside a pass
         self.own_partners: set[int] = set()  # those for which the code asked, and not a DTensor
 
@@ -78,6 +78,14 @@ class Passes(Probe):
     def finish(self, *, failed: bool) -> None:
         self._calls.turn(on=False)
 
+    def rest(self, *, failed: bool) -> None:
+        self.is_in_pass &= not failed
+
+    def begin_again(self) -> None:
+        self._first_step, self._calls_left, self.backwards = self._clock.steps, _MOST_CALLS, 0
+        if not self.is_looking and not self._is_compiled:
+            self._calls.turn(on=True)
+
     def on_model(self, model: Meeting, module: nn.Module, inputs: object) -> None:
         if not torch_distributed.in_backward():
             self._begin()
@@ -85,7 +93,7 @@ class Passes(Probe):
 
     def on_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._tell("on_step", optimizer)
-        steps = self._clock.steps
+        steps = self._clock.steps - self._first_step
         is_last = self._limit is not None and steps >= self._limit - _LAST_STEPS
         if not is_last and steps >= CLOSE_STEPS:
             self._calls_left = 0

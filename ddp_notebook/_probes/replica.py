@@ -96,7 +96,7 @@ class Replica:
         if gradients.unreduced:
             stream.unreduced = gradients.unreduced, gradients.backward_site
         if not gradients.are_known_finite():
-            self._tell_the_untold(stream)
+            self.tell_the_untold(stream)
         elif not is_common and not gradients.unreduced and stream.tensors[0].is_cpu:
             stream.untold = stream.digests.sample(), stream.count, gradients.step
             return
@@ -107,11 +107,11 @@ class Replica:
 
     def finish(self) -> None:
         for stream in (self._forwards, *self._streams.values()):
-            self._tell_the_untold(stream)
+            self.tell_the_untold(stream)
             if self.compares:
                 self._report_the_end(stream)
 
-    def _tell_the_untold(self, stream: Stream) -> None:
+    def tell_the_untold(self, stream: Stream) -> None:
         untold, stream.untold = stream.untold, None
         if untold is None or self._is_broken:
             return
@@ -143,7 +143,10 @@ class Replica:
         own, settings = gradients.non_finite(applied=True), _settings(optimizer if compares else None)
         broken = stream.digests.non_finite(whole=not own.is_pending and own.value is not None)
         step, site = gradients.step, threads.site()
-        stream.site, (unreduced, backward_site) = site, stream.unreduced or (gradients.unreduced, gradients.backward_site)
+        stream.site, (unreduced, backward_site) = (
+            site,
+            stream.unreduced or (gradients.unreduced, gradients.backward_site),
+        )
         weights = functools.partial(
             Weights,
             stream.model,

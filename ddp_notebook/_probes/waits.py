@@ -40,6 +40,7 @@ class Waits:
 
     def install(self) -> None:
         seams.wrap((dist.Work, "wait"), self._on_wait)
+        seams.wrap(torch_distributed.BUFFERS, self._on_buffers)
         for name in torch_distributed.GROUP_METHODS:
             if hasattr(dist.ProcessGroup, name):
                 seams.wrap((dist.ProcessGroup, name), self._on_method)
@@ -113,6 +114,13 @@ class Waits:
             self._make_the_gpu_wait(meeting)
         with self.blocking_on(meeting, gives_up=gives_up):
             return original(work, *args, **kwargs)
+
+    def _on_buffers(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._clock.waiting += time.perf_counter() - start
 
     def _make_the_gpu_wait(self, meeting: Meeting | None) -> None:
         if meeting and meeting in self._holding and routes.on_default_stream():

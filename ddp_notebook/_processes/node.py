@@ -73,7 +73,7 @@ class _Node:
             self._held.enter_context(stores.owning(stores.named(wire.loads(Launch, frame.body).store)))
         elif frame.kind == Kind.PAYLOAD:
             self._beside(lambda: self._run_torchrun(frame))
-        elif frame.kind == Kind.COMMAND:
+        elif frame.kind in (Kind.COMMAND, Kind.PARCEL):
             for worker in list(self._workers):
                 with contextlib.suppress(OSError):
                     wire.write(worker.fileno(), frame)

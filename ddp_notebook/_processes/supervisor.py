@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -23,6 +24,7 @@ from ddp_notebook._code import sources
 from ddp_notebook._payload import parcel
 from ddp_notebook._processes import descendants
 from ddp_notebook._protocol import wire
+from ddp_notebook._protocol.cells import Rested
 from ddp_notebook._protocol.events import Event, Exited, Stacks, Thread, to_line
 from ddp_notebook._protocol.wire import Command, Frame, Kind, Launch
 from ddp_notebook._stacks import dumps
@@ -32,6 +34,7 @@ _RELAY_INTERVAL, _SHORT_RELAY_INTERVAL = 0.25, 0.02
 _BYTES_IN_A_RELAY = 16_384  # a quarter of a pipe
 _SECONDS_OF_HASTE = 1.0  # after the start and after each command
 _SECONDS_TO_ANSWER = 0.3
+_RESTED = f'["{Rested.tag}",{{'.encode()
 
 
 @dataclass
@@ -43,6 +46,7 @@ class _Child:
     partial_line: bytes = b""
     last_heard: float = field(default_factory=time.monotonic)
     running: bool = True
+    is_idle: bool = False  # it is live, and waits for a cell
 
 
 class Supervisor:
@@ -109,9 +113,10 @@ class Supervisor:
                 os.dup2(log[1], 1)
                 os.dup2(log[1], 2)
                 os.environ.update(variables)
-                from ddp_notebook._rank import entry  # under torchrun, only the rank pays for importing torch
+                from ddp_notebook._rank import entry, live  # under torchrun, only the rank pays for importing torch
 
-                entry.main(self.launch, self._payload, entry.Pipes(*theirs[1:]), self._scratch)
+                kind = live.LiveRank if self.launch.is_live else entry.RankProcess
+                entry.main(kind, self.launch, self._payload, entry.Pipes(*theirs[1:]), self._scratch)
             finally:
                 os._exit(1)
         for descriptor in theirs:
@@ -130,7 +135,7 @@ class Supervisor:
                 selector.register(child.pipes[kind], selectors.EVENT_READ, (child, kind))
         interval, relayed = 0.0, time.monotonic()
         while running := [child for child in self._children.values() if child.running]:
-            for key, _ in selector.select(interval):
+            for key, _ in selector.select(None if all(child.is_idle for child in running) else interval):
                 if key.data is None:
                     os.read(wake_up, 4096)
                 elif self._forward(*key.data) == 0:
@@ -154,9 +159,18 @@ class Supervisor:
             child.last_heard = time.monotonic()
             body, newline, child.partial_line = (child.partial_line + data).rpartition(b"\n")
             body += newline
+            if self.launch.is_live and _RESTED in body:
+                child.is_idle = True
+                self._drain(child, Kind.LOG, Kind.VALUE)  # the kernel reads no further
         if body:
             self._send(Frame(kind, child.rank, body))
         return len(data)
+
+    def _drain(self, child: _Child, *kinds: Kind) -> None:
+        for kind in kinds:
+            for _ in range(32):  # more than a pipe holds, but bounded, since an orphan may still be writing
+                if not self._forward(child, kind):
+                    break
 
     def _reap(self, child: _Child) -> None:
         pid, status = os.waitpid(child.pid, os.WNOHANG)
@@ -166,10 +180,7 @@ class Supervisor:
         with contextlib.suppress(OSError):
             if sys.platform != "linux":  # no orphan comes to us there
                 os.killpg(child.pid, signal.SIGKILL)
-        for kind in child.pipes:
-            for _ in range(32):  # more than a pipe holds, but bounded, since an orphan may still be writing
-                if not self._forward(child, kind):
-                    break
+        self._drain(child, *child.pipes)
         crash = dumps.parse(dumps.take(dumps.file_for(self._scratch, child.pid)))
         self._say(child, Exited(os.waitstatus_to_exitcode(status), crash[0] if crash else None))
 
@@ -191,19 +202,30 @@ class Supervisor:
         self._end()
 
     def _obey(self, frame: Frame) -> None:
+        if frame.kind == Kind.PARCEL:
+            self._keep(frame)
+            return
         command = wire.loads(Command, frame.body)
         chosen = [child for rank, child in self._children.items() if child.running and frame.rank in (-1, rank)]
         self._asked = time.monotonic()
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._wake_relay, b"\0")
         for child in chosen:
             with contextlib.suppress(OSError):
                 if command.verb == "kill":
                     os.kill(child.pid, signal.SIGKILL)
                 else:
+                    child.is_idle &= command.verb != "cell"
+                    os.set_blocking(child.commands, command.verb == "cell")  # it may be long, and is waited for
                     wire.write(child.commands, frame)
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wake_relay, b"\0")
         if command.verb == "stacks":
             threading.Thread(target=self._dump_stacks, args=(chosen,), daemon=True).start()
+
+    def _keep(self, frame: Frame) -> None:
+        """Ranks may still have the one before mapped, so that is not written to."""
+        path = Path(self._scratch, f"parcel-{frame.rank}")
+        path.unlink(missing_ok=True)
+        path.write_bytes(frame.body)
 
     def _dump_stacks(self, children: list[_Child]) -> None:
         """For workers, and for ranks that do not answer. A dump reads running threads, so it is the last resort."""

@@ -21,7 +21,7 @@ from ddp_notebook._processes import descendants
 from ddp_notebook._processes.supervisor import Supervisor
 
 # DDP's constructor and every optimizer import torch._dynamo, which takes as long as torch itself.
-_ALWAYS = ("torch", "torch._dynamo", "ddp_notebook._rank.entry", "numpy.random")
+_ALWAYS = ("torch", "torch._dynamo", "ddp_notebook._rank.live", "numpy.random")
 _unimportable: set[str] = set()
 
 

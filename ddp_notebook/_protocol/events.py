@@ -123,6 +123,21 @@ class Raised(Event, tag="Raised"):
 
 
 @dataclass(frozen=True)
+class Held:
+    """A tensor that a frame of the user's held when an exception passed through it."""
+
+    place: Location
+    name: str
+    description: str
+    is_on_the_line: bool
+
+
+@dataclass(frozen=True)
+class Holding(Event, tag="Holding"):
+    tensors: tuple[Held, ...]  # innermost frame first
+
+
+@dataclass(frozen=True)
 class Returned(Event, tag="Returned"):
     summary: str
 

@@ -31,6 +31,7 @@ class Kind(enum.IntEnum):
     VALUE = 6
     HELLO = 7  # between the kernel and a node
     PING = 8
+    PARCEL = 9  # to a supervisor of live ranks, for their next cell; its `rank` names the file
 
 
 class Frame(NamedTuple):
@@ -56,6 +57,7 @@ class Launch:
     is_strict: bool  # a change to a file that could not be undone is refused
     is_quiet: bool  # nothing is reported to trackers
     has_group: bool  # it is ready before the target loads
+    is_live: bool = False  # the ranks wait for cells
     steps: int | None = None
     measure: Measure | None = None
     settings: Settings | None = None  # none for a script, which makes its own
@@ -73,8 +75,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Command:
-    verb: Literal["stacks", "stop", "kill", "input"]
-    text: str = ""
+    verb: Literal["stacks", "stop", "kill", "input", "cell"]
+    text: str = ""  # a line for pdb, or an `Order`
     grace: float = 0.0  # seconds between "stop" and "kill"
     is_last: bool = False  # for "stacks": a "stop" follows, and may reach a peer first
 
@@ -110,9 +112,13 @@ def write_all(descriptor: int, data: bytes) -> None:
         rest = rest[os.write(descriptor, rest) :]
 
 
-def write(descriptor: int, frame: Frame) -> None:
+def pieces(frame: Frame) -> list[bytes]:
     """A small frame goes in one piece, so that its reader wakes once. A large one is not copied."""
-    for piece in [head(frame) + frame.body] if len(frame.body) <= CHUNK else [head(frame), frame.body]:
+    return [head(frame) + frame.body] if len(frame.body) <= CHUNK else [head(frame), frame.body]
+
+
+def write(descriptor: int, frame: Frame) -> None:
+    for piece in pieces(frame):
         write_all(descriptor, piece)
 
 

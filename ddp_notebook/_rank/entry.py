@@ -27,6 +27,7 @@ from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, Returne
 from ddp_notebook._rank import debugger, gpus, process, running, spawning, values
 from ddp_notebook._rank.group import DefaultGroup
 from ddp_notebook._stacks import dumps, failures, reporting, threads
+from ddp_notebook._stacks import tensors as held_tensors
 
 _STOP_SIGNAL = signal.SIGUSR2  # frameworks take SIGINT, SIGTERM and SIGUSR1 for themselves
 _STOPPED = 130
@@ -73,12 +74,11 @@ class RankProcess:
             os._exit(code)
         self._leave(code)
 
-    def _run(self, payload: int) -> None:
+    def _set_up(self) -> DefaultGroup:
         launch = self._launch
-        process.prepare(launch, self._scratch)
+        self._guard = process.prepare(launch, self._scratch)
         self._gpus = gpus.provide(launch)
-        device = self._gpus.device
-        tensors.receive_on(device)
+        tensors.receive_on(self._gpus.device)
         debugger.install()
         reporting.watch_threads()
         self._group = group = DefaultGroup(launch.backend, self._gpus.leave_the_choice)
@@ -91,6 +91,11 @@ class RankProcess:
             framework.use_the_ranks(may_spawn=not launch.has_group)  # a script's own spawn is stood in for
         if launch.has_group:  # first, since a module that the target imports may want it
             group.start()
+        return group
+
+    def _run(self, payload: int) -> None:
+        launch, group = self._launch, self._set_up()
+        device = self._gpus.device
         self._phase = "load"
         with process.loading(launch, group):
             unpacked = outbound.unpack(payload)
@@ -144,7 +149,7 @@ class RankProcess:
         if not failed and not self._counter.has_ended:
             self._gpus.finish()
         if self._pulse.probes and not self._counter.has_ended:
-            self._pulse.probes.finish(failed=failed)
+            self._pulse.probes.finish(failed=failed, goes_on=self._launch.is_live)
         if self._profiler:
             self._profiler.finish()
 
@@ -165,6 +170,8 @@ class RankProcess:
             reporting.report_cleanup(later)
             outbox.send(Returned("None"))
             return 0
+        with contextlib.suppress(RecursionError, RuntimeError):  # a deep expression, or a thread that is still at work
+            outbox.post(held_tensors.held_at(first))
         is_cut_off = self._expects_stop and failures.is_disconnection(first)
         if self._stopping or is_cut_off or isinstance(first, bdb.BdbQuit):
             outbox.send(Interrupted())
@@ -224,7 +231,7 @@ class RankProcess:
         poller.register(self._pipes.commands, select.POLLIN)
         try:
             while True:
-                if poller.poll(pulse.INTERVAL * 1000):
+                if poller.poll(self._milliseconds_to_a_beat()):
                     self._obey(wire.loads(wire.Command, wire.read(self._pipes.commands).body))
                 elif time.monotonic() > self._must_end_by:
                     self._end_in_place()
@@ -237,6 +244,9 @@ class RankProcess:
         except (EOFError, OSError):  # the supervisor is gone
             os.killpg(0, signal.SIGKILL)
 
+    def _milliseconds_to_a_beat(self) -> float | None:
+        return pulse.INTERVAL * 1000
+
     def _obey(self, command: wire.Command) -> None:
         if command.verb == "input":
             debugger.answers.put(command.text)
@@ -248,10 +258,13 @@ class RankProcess:
             self._stopping = True
             debugger.answers.put("continue")
             signal.pthread_kill(threading.main_thread().ident or 0, _STOP_SIGNAL)
-            if self._group:
-                self._group.sever()
-            time.sleep(max(command.grace - _SECONDS_FOR_EXIT_HANDLERS, 0))
-            self._leave(_STOPPED)  # the main thread ignored the signal, or is stuck in native code
+            self._see_the_stop_through(command.grace)
+
+    def _see_the_stop_through(self, grace: float) -> None:
+        if self._group:
+            self._group.sever()
+        time.sleep(max(grace - _SECONDS_FOR_EXIT_HANDLERS, 0))
+        self._leave(_STOPPED)  # the main thread ignored the signal, or is stuck in native code
 
 
 def _run_script(spawns: spawning.Spawns, script: targets.Script, *argv: str) -> None:
@@ -271,9 +284,9 @@ def warm_up() -> None:
     settings.capture()
 
 
-def main(launch: wire.Launch, payload: int, pipes: Pipes, scratch: str) -> NoReturn:
+def main(kind: type[RankProcess], launch: wire.Launch, payload: int, pipes: Pipes, scratch: str) -> NoReturn:
     try:
-        RankProcess(launch, pipes, scratch).live(payload)
+        kind(launch, pipes, scratch).live(payload)
     except BaseException:  # it must not unwind into the supervisor's frames, which the fork copied
         traceback.print_exc()
     finally:

@@ -29,6 +29,7 @@ class DefaultGroup:
         self._generations = itertools.count()
         self._unclaimed = self.was_joined = False
         self.before_init: Callable[[int | None], object] = lambda world_size: None
+        self._options: dict[str, Any] = {}
         self._sockets: dict[int, int] = {}
         # torch 2.13 can deadlock when DDP is freed after its group, so no group is ever freed.
         self._groups: list[object] = []
@@ -46,6 +47,22 @@ class DefaultGroup:
     def start(self) -> None:
         self._connect({})
         self._unclaimed = True
+
+    def start_again(self, generation: int) -> None:
+        """Every rank must call it, with a number that no group has had. All earlier groups are of no more use."""
+        self.sever()
+        torch_distributed.forget_groups()
+        vars(self).pop("store", None)
+        self._generations = itertools.count(generation)
+        self._connect(self._options)
+
+    def offer_again(self) -> None:
+        """A cell that calls `init_process_group` may be run twice."""
+        self._unclaimed = True
+
+    def new_client(self) -> dist.Store:
+        """`sever` leaves it whole."""
+        return dist.TCPStore(self._address, self._port, is_master=False, timeout=dist.default_pg_timeout)
 
     def sever(self) -> None:
         """Makes a blocked collective raise, so that the rank's `finally` blocks can run. Any thread may call it."""
@@ -79,7 +96,7 @@ class DefaultGroup:
         names = _HONOURED_ON_GPUS if on_gpus else ("timeout",)
         options = {name: asked[name] for name in names if asked.get(name) is not None}
         if self._unclaimed and dist.is_initialized():
-            if options:
+            if options and options != self._options:
                 dist.destroy_process_group()
                 self._connect(options)
         else:
@@ -89,12 +106,12 @@ class DefaultGroup:
 
     def _connect(self, options: dict[str, Any]) -> None:
         store = dist.PrefixStore(str(next(self._generations)), self.store)
-        options = {"backend": backends(self._backend)} | options
+        self._options, options = options, {"backend": backends(self._backend)} | options
         self._initialise(store=store, rank=self.rank, world_size=self.size, **options)
 
     def _client(self) -> dist.Store:
         with self._noting_sockets():
-            return dist.TCPStore(self._address, self._port, is_master=False, timeout=dist.default_pg_timeout)
+            return self.new_client()
 
     def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._noting_sockets():

@@ -20,14 +20,14 @@ from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._environment import machine
 from ddp_notebook._files import guard, stores
-from ddp_notebook._internals import interpreter, mlflow_runs, torch_distributed, wandb_runs
+from ddp_notebook._internals import interpreter, mlflow_runs, rich_live, torch_distributed, wandb_runs
 from ddp_notebook._payload import seeds, settings
 from ddp_notebook._protocol import state
 from ddp_notebook._protocol.wire import Launch
 from ddp_notebook._rank.group import DefaultGroup
 
 
-def prepare(launch: Launch, scratch: str) -> None:
+def prepare(launch: Launch, scratch: str) -> guard.Guard:
     sys.argv = [""]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     multiprocessing.set_start_method(None, force=True)
@@ -36,12 +36,13 @@ def prepare(launch: Launch, scratch: str) -> None:
         _let_the_user_choose_start_method()
     interpreter.keep_multiprocessing_files_in(scratch)
     _frameworks.announce_rank()
+    rich_live.install()
     _read_users_modules_afresh()
     if launch.modules:
         sys.meta_path.insert(0, _ShippedModules(launch.modules))
     seeds.apply(launch.start, int(os.environ.get("RANK", 0)))
-    _protect_the_users_work(launch, scratch)
     _share_cores(launch.nprocs if launch.strategy == "ddp" else 1)
+    return _protect_the_users_work(launch, scratch)
 
 
 @contextlib.contextmanager
@@ -63,13 +64,14 @@ def loading(launch: Launch, group: DefaultGroup) -> Iterator[None]:
         seeds.apply(launch.start, group.rank)
 
 
-def _protect_the_users_work(launch: Launch, scratch: str) -> None:
+def _protect_the_users_work(launch: Launch, scratch: str) -> guard.Guard:
     live_config = json.loads(launch.wandb_config or "null")
-    guard.install(
+    installed = guard.install(
         guard.Watch(str(stores.named(launch.store)), scratch, launch.is_strict), torch_distributed.untraced_callback
     )
     wandb_runs.confine(is_quiet=launch.is_quiet, live_config=live_config)
     mlflow_runs.confine(is_quiet=launch.is_quiet, scratch=scratch)
+    return installed
 
 
 def _let_the_user_choose_start_method() -> None:

@@ -23,7 +23,7 @@ def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.d
     if not torch.distributed.is_initialized() and launch.settings is not None:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"):  # frameworks would look for peers
             os.environ.pop(name, None)
-    _adapt(shipped, launch, device)
+    adapt(shipped, launch, device)
     target, args, kwargs = call.target, call.args, dict(call.kwargs)
     trainer = counter.target = getattr(target, "__self__", None)
     if not isinstance(target, torch.nn.Module):
@@ -44,7 +44,7 @@ def _variable(name: str) -> int:
     return int(os.environ.get(name.upper(), name == "world_size"))
 
 
-def _adapt(shipped: tuple[object, ...], launch: Launch, device: torch.device) -> None:
+def adapt(shipped: tuple[object, ...], launch: Launch, device: torch.device) -> None:
     place = Place(device, launch.strategy == "ddp", launch.nprocs, _variable("world_size") // launch.nprocs)
     for framework in _frameworks.FRAMEWORKS:
         own = _frameworks.process_bound_types(framework)

@@ -1,7 +1,7 @@
 """How a running trial talks to whatever shows it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from ddp_notebook._results.trial import Trial
@@ -15,6 +15,7 @@ class Output:
 
     rank: int
     text: str
+    whole: Callable[[], bytes] = field(default=bytes, compare=False, repr=False)  # the log, whenever it is called
 
 
 class View(Protocol):

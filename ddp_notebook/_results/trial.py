@@ -76,6 +76,8 @@ class Rank:
     value_summary: str = ""  # all that a saved file keeps of `value`
     value: Any = field(default=None, compare=False, repr=False, metadata=_json.UNSAVED)
     steps_taken: int = 0
+    # A live cell's plots and rich values, each by MIME type.
+    _shown: tuple[Mapping[str, str], ...] = field(default=(), compare=False, repr=False, metadata=_json.UNSAVED)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A value may hold what only cloudpickle takes, such as the lambda that it came with."""
@@ -121,6 +123,8 @@ class Trial(Result):
     files: Files = field(default_factory=Files)
     _is_counted: bool = False  # a result that an earlier release saved does not know its steps
     _is_rehearsed: bool = False  # DataParallel ran on pretend GPUs
+    _is_interrupted: bool = field(default=False, compare=False, metadata=_json.UNSAVED)  # and not stopped otherwise
+    _to_do: tuple[str, ...] = ()  # those of `notes` that ask something of the user
 
     @property
     def ok(self) -> bool:

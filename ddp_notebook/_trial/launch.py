@@ -118,6 +118,7 @@ def _launch(job: Job, placed: Placement) -> Launch:
         is_strict=job.writes.may_undo,
         is_quiet=options.is_quiet,
         has_group=expects_group(job.call.target, options.strategy),
+        is_live=options.is_live,
         steps=options.steps and int(options.steps),
         measure=options.measure,
         settings=None if is_script else settings.capture(),

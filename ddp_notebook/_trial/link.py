@@ -11,6 +11,7 @@ from ddp_notebook._protocol import wire
 from ddp_notebook._protocol.wire import Frame, Kind
 
 _PING_INTERVAL = 1.0
+_MOST_READ_AHEAD = 4096
 
 
 class Link:
@@ -22,6 +23,8 @@ class Link:
         self.ranks = range(0)
         self.last_heard = time.monotonic()
         self.is_open = True
+        self.reading = threading.Lock()  # live ranks hold it during a cell
+        self.read_ahead: list[Frame] | None = None  # a list for live ranks
         self._decoder = wire.Decoder()
         self._queue: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="ddp_notebook link", daemon=True)
@@ -45,6 +48,13 @@ class Link:
         with contextlib.suppress(OSError):
             self.stream.shutdown(socket.SHUT_WR)
 
+    def wait_for_the_end(self, seconds: float) -> None:
+        """What the other side still says is dropped."""
+        self.stream.settimeout(seconds)
+        with self.reading:
+            while self.is_open:
+                self.receive()
+
     def close(self) -> None:
         self.hang_up()
         self._writer.join()
@@ -57,7 +67,19 @@ class Link:
                     frame = self._queue.get(timeout=_PING_INTERVAL if self.node else None)
                 except queue.Empty:
                     frame = Frame(Kind.PING, -1, b"")
+                    self._read_pings()
                 if frame is None:
                     return
-                self.stream.sendall(wire.head(frame))
-                self.stream.sendall(frame.body)
+                for piece in wire.pieces(frame):
+                    self.stream.sendall(piece)
+
+    def _read_pings(self) -> None:
+        """Between live ranks' cells, they would fill the stream."""
+        if self.read_ahead is None or len(self.read_ahead) > _MOST_READ_AHEAD or not self.reading.acquire(False):
+            return
+        try:
+            with contextlib.suppress(BlockingIOError):
+                frames = self._decoder.feed(self.stream.recv(wire.CHUNK, socket.MSG_DONTWAIT))
+                self.read_ahead += [frame for frame in frames if frame.kind != Kind.PING]
+        finally:
+            self.reading.release()

@@ -12,6 +12,7 @@ from typing import BinaryIO
 from ddp_notebook._results.trial import IN_MEMORY
 
 ON_DISK = 256 * 2**20
+_MOST_SENT = 64 * 2**20
 FILES_KEPT = 32  # the oldest is deleted to make room, and all of them when Python exits
 _files: collections.deque[str] = collections.deque()
 
@@ -37,6 +38,18 @@ class Log:
         if self._head and len(self._tail) > IN_MEMORY:
             del self._tail[: -IN_MEMORY // 2]
         return self._decoder.decode(data)
+
+    def whole(self) -> bytes:
+        """As much as a browser can be sent. It says where the rest is."""
+        if not self._head:
+            return bytes(self._tail)
+        try:
+            with open(self.file, "rb") as file:
+                start = file.read(_MOST_SENT)
+        except OSError:  # it has made room for newer ones
+            start = self._head
+        left = self._size - len(start)
+        return start + f"\n[{left:,} more bytes; see {self.file or 'no file'}]\n".encode() * bool(left)
 
     def close(self) -> str:
         """Returns the log's text."""

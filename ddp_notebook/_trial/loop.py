@@ -9,10 +9,10 @@ from ddp_notebook._protocol import events, wire
 from ddp_notebook._protocol.wire import Command, Frame, Kind
 from ddp_notebook._results.live import Output, Request
 from ddp_notebook._results.trial import Outcome
+from ddp_notebook._trial import prompts
 from ddp_notebook._trial.interrupts import Interrupts
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.logs import Log
-from ddp_notebook._trial.prompts import Prompts
 
 # Seconds. A stop takes at most _FOR_STACKS + _FOR_CLEANUP + _TO_DIE, which must stay under 5.
 _TICK = 0.1
@@ -36,7 +36,7 @@ class Loop:
         self.values: list[list[bytes]] = [[] for _ in self.history.ranks]
         self.lost: list[Link] = []
         self._links, self._interrupts = links, interrupts
-        self._prompts = Prompts(self.history)
+        self._prompts = prompts.Prompts(self.history)
         self._output: list[Output] = []
         self._begun = self._shown = time.monotonic()
         self._heard: dict[int, float] = {}
@@ -53,14 +53,17 @@ class Loop:
     def run(self, timeout: float | None, show: Show) -> Outcome:
         self._show = show
         with selectors.DefaultSelector() as self._selector:
-            for link in self._links:
+            for link in self._open():
                 self._selector.register(link.stream, selectors.EVENT_READ, link)
             outcome = self._follow(timeout)
-            if self._running():
-                self._stop(_FOR_CLEANUP_IN_DEADLOCK if outcome == "deadlocked" else _FOR_CLEANUP)
-            self._pump_until(lambda: not self._running() and not self._open(), _TO_DIE, then=self._hang_up)
+            self._end(outcome)
         self._tick()
         return outcome
+
+    def _end(self, outcome: Outcome) -> None:
+        if self._running():
+            self._stop(_FOR_CLEANUP_IN_DEADLOCK if outcome == "deadlocked" else _FOR_CLEANUP)
+        self._pump_until(lambda: not self._running() and not self._open(), _TO_DIE, then=self._hang_up)
 
     def _follow(self, timeout: float | None) -> Outcome:
         records = self.history.ranks
@@ -143,10 +146,14 @@ class Loop:
         rank = self._prompts.next_rank()
         if rank is not None:
             self._tick()
-            with self._interrupts.raising():
+            with self._interrupts.raising(), prompts.given_up_when(self._is_asked_to_stop):
                 self._command(Command("input", self._prompts.ask(rank)), rank)
             for link in self._links:
                 link.last_heard = time.monotonic()  # we were not listening
+
+    def _is_asked_to_stop(self) -> bool:
+        self._tick()
+        return self._wants_stop
 
     def _pump_until(self, done: Callable[[], bool], seconds: float, then: Callable[[], None] = lambda: None) -> None:
         deadline = time.monotonic() + seconds
@@ -205,4 +212,4 @@ class Loop:
                 self._prompts.add(rank, event)
 
     def _log(self, rank: int, data: bytes) -> None:
-        self._output.append(Output(rank, self.logs[rank].add(data)))
+        self._output.append(Output(rank, self.logs[rank].add(data), self.logs[rank].whole))

@@ -33,6 +33,7 @@ class Options:
     ignore: Sequence[str] = ()
     measure: Measure | None = None
     is_compared: bool = False  # it is one of `compare`'s runs
+    is_live: bool = False
     is_demanded: bool = False  # the code, and not the caller, asked for the pretend GPUs
 
     @property

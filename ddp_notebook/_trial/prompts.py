@@ -1,7 +1,48 @@
 """Answers pdb's prompts in the ranks from the notebook's own input box, one rank at a time."""
 
+import _thread
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._protocol.events import Debugging
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+class _GivenUp(BaseException):
+    """The kernel's wait for input swallows an `Exception`."""
+
+
+@contextlib.contextmanager
+def given_up_when(is_asked: Callable[[], bool]) -> Iterator[None]:
+    """Only a signal's handler can run while the main thread waits for input. No real signal is sent."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    is_over, is_looking = threading.Event(), threading.Lock()
+
+    def look(*_: object) -> None:
+        if not is_over.is_set() and is_looking.acquire(blocking=False):
+            if is_asked():
+                raise _GivenUp
+            is_looking.release()
+
+    def nudge() -> None:
+        while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
+            _thread.interrupt_main(signal.SIGURG)
+
+    previous = signal.signal(signal.SIGURG, look)
+    (nudger := threading.Thread(target=nudge, name="ddp_notebook prompt", daemon=True)).start()
+    with contextlib.suppress(_GivenUp):
+        try:
+            yield
+        finally:
+            is_over.set()
+            nudger.join()
+            signal.signal(signal.SIGURG, previous)
 
 
 class Prompts:

@@ -14,7 +14,7 @@ from ddp_notebook import _check, _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import Finding
-from ddp_notebook._payload import apart, outbound
+from ddp_notebook._payload import apart, lending, outbound
 from ddp_notebook._payload.targets import FILLED_IN, Call, Cell, Script, fill_in
 from ddp_notebook._results.origin import Mention, Origin, parameters_of
 
@@ -73,11 +73,16 @@ def title(target: Any) -> str:
 
 
 def pack(
-    call: Call, file: BinaryIO, before_hooks: Callable[[], None], *, distributed: bool
+    call: Call,
+    file: BinaryIO,
+    before_hooks: Callable[[], object],
+    *,
+    distributed: bool,
+    terms: lending.Terms | None = None,
 ) -> outbound.Packed | list[Finding]:
     def attempt(content: object, left_out: Collection[str] = ()) -> outbound.Packed | Finding | Exception:
         try:
-            packed = outbound.pack(content, file, left_out, before_hooks, distributed=distributed)
+            packed = outbound.pack(content, file, left_out, before_hooks, distributed=distributed, terms=terms)
         except Exception as error:  # the user's reducers ran
             return error.with_traceback(None)
         return _built_here(packed.contents.launchers[0]) if packed.contents.launchers else packed

@@ -18,9 +18,14 @@ class Writes:
         self.nodes: list[nodes.Node] = []
         self._is_local = not options.nodes
         self._always = options.files == "undo" or (options.files == "auto" and options.steps is not None)
-        self._on_damage = options.files == "auto" and (has_trainer or options.is_compared)
+        self._is_automatic, self._is_compared = options.files == "auto", options.is_compared
+        self.has_trainer = has_trainer
         self._files, self._notes = Files(), list[str]()
         self._silent: list[nodes.Node] = []
+
+    @property
+    def _on_damage(self) -> bool:
+        return self._is_automatic and (self.has_trainer or self._is_compared)
 
     @property
     def may_undo(self) -> bool:
@@ -61,7 +66,7 @@ class Writes:
 
 
 @contextlib.contextmanager
-def of_pickling_hooks() -> Iterator[Callable[[], None]]:
+def of_pickling_hooks() -> Iterator[Callable[[], object]]:
     """Yields what starts guarding in the child that packs. A hook may write for the ranks, so it is undone last."""
     folder = stores.named(stores.new_name())
     with stores.owning(folder):

@@ -30,7 +30,7 @@ def train(world_size, layers, dropout):
 def seconds(run, *args, **options):
     start = time.perf_counter()
     result = run(train, args, device="cpu", steps=STEPS, **options)
-    assert result.ok and result.steps == STEPS, result
+    assert (result.ok, result.steps) == (True, STEPS), result
     return time.perf_counter() - start
 
 

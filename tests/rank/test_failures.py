@@ -149,3 +149,30 @@ def test_a_thread_that_never_ends_does_not_hold_up_the_result():
 
 def test_input_is_explained():
     assert "no terminal" in only(run(lambda: input("Log in? ")), "exception").fix
+
+
+def test_a_crash_shows_the_tensors_on_its_line_beside_a_peers():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.scale = torch.nn.Linear(3, 1), torch.ones(1, dtype=torch.float64)
+
+        @property
+        def never(self):
+            raise SystemExit
+
+        def forward(self, batch):
+            return self.head(batch["x"]) * self.scale if batch else self.never
+
+    def job(rank):
+        rows = torch.ones(2, 3 + rank)
+        Net()({"x": rows})
+        torch.distributed.barrier()
+
+    lines = [" ".join(line.split()) for line in only(run(job), "exception").message.splitlines()]
+    assert lines[-4:-1] == [
+        "self.head.weight float32[1, 3] on cpu",
+        "batch['x'] float32[2, 4] on cpu",
+        "self.scale float64[1] on cpu",
+    ]
+    assert lines[-1].endswith("float32[2, 4] on cpu rank 0: float32[2, 3] on cpu")

@@ -47,6 +47,9 @@ class Fault:
     def hear(self, rank: int, event: Any) -> None:
         """Called with each event of a type that it `hears`."""
 
+    def go_on_from(self, earlier: Any, *, was_told: bool) -> None:
+        """Takes over, from the instance of live ranks' last cell, what the ranks will not say again."""
+
     def find(self, inquiry: "Inquiry") -> list[Finding]:
         raise NotImplementedError
 

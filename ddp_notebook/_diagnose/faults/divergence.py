@@ -64,6 +64,7 @@ class Drift:
     tracked: Tracked
     weights: Mapping[int, Weights]  # by rank
     names: tuple[str, ...]
+    is_old: bool = False  # an earlier cell was told of it
 
     @property
     def some(self) -> Weights:
@@ -87,6 +88,11 @@ class ReplicaDivergence(Fault):
         self._tracked: dict[tuple[Meeting, str], Tracked] = {}
         self._pending: dict[tuple[Meeting, str, int], dict[int, Weights]] = {}
         self._resynced: set[Meeting] = set()
+        self._told: set[Meeting] = set()  # and not seen to agree since
+
+    def go_on_from(self, earlier: "ReplicaDivergence", *, was_told: bool) -> None:
+        self._tracked, self._pending, self._resynced = earlier._tracked, earlier._pending, earlier._resynced
+        self._told = earlier._told | set(earlier._drifts if was_told else ())
 
     def hear(self, rank: int, event: Tracked | Weights) -> None:
         if isinstance(event, Tracked):
@@ -118,7 +124,9 @@ class ReplicaDivergence(Fault):
         names = tuple(name for name, column in zip(tracked.names, columns, strict=False) if len(set(column)) > 1)
         earlier = self._drifts.get(model)
         if earlier is None:
-            drift = Drift(tracked, by_rank, names)
+            drift = Drift(tracked, by_rank, names, model in self._told)
+            if not names:
+                self._told.discard(model)
             # After training, one rank may rightly load or convert its weights; so the end only clears.
             if names and some.moment != "end" and (model not in self._resynced or drift.has_different_settings):
                 self._drifts[model] = drift
@@ -201,6 +209,12 @@ def _cause(drift: Drift, backward: str) -> tuple[str, str]:
         return (
             f"The gradients were not reduced: the backward pass{backward} followed no forward pass of the DDP wrapper.",
             "Train through the wrapper: call model(batch), not model.module(batch) or the module's other methods.",
+        )
+    if drift.is_old:
+        return (
+            "They came apart in an earlier cell, and nothing has brought them together since.",
+            "Give every rank the same weights, and a new optimizer if it has state:\n"
+            "    for parameter in model.parameters():\n        dist.broadcast(parameter.data, src=0)",
         )
     if drift.some.moment == "forward":
         return (

@@ -21,7 +21,7 @@ class Stall(Fault):
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         is_cut_short = inquiry.outcome in ("timed-out", "stopped") or aborted(self.history)
-        return _find(self.history, inquiry.outcome) if is_cut_short else []
+        return _find(self.history, inquiry.outcome) if is_cut_short and not self.history.is_stopped_in_pdb else []
 
 
 def aborted(history: History) -> list[int]:
@@ -106,7 +106,7 @@ def is_advancing(record: RankHistory, waited: int = 0) -> bool:
 def position(record: RankHistory) -> tuple[Location, ...]:
     """The user's frames in the main thread, innermost first."""
     main = _main(record)
-    return main.users[::-1] if main else record.at(record.beat.site)
+    return main.users[::-1] if main and not record.has_moved_on else record.at(record.beat.site)
 
 
 def _main(record: RankHistory) -> Thread | None:

@@ -58,6 +58,10 @@ class WrongDevice(Collecting[Landed | LeftBehind]):
     hears = (Landed, LeftBehind)
     replays = {"wrong-device": Replay(f"{_ON_THE_CPU}|{_MIXED}")}
 
+    def go_on_from(self, earlier: "WrongDevice", *, was_told: bool) -> None:
+        if not earlier.strays():
+            self.heard = [[event for event in heard if isinstance(event, Landed)] for heard in earlier.heard]
+
     def find(self, inquiry: Inquiry) -> list[Finding]:
         failures = {
             rank: record.failure

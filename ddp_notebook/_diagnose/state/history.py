@@ -44,11 +44,14 @@ class RankHistory:
     threads: tuple[events.Thread, ...] | None = None
     workers: tuple[events.Thread, ...] | None = None
     raised: list[events.Raised] = field(default_factory=list)
+    tensors: tuple[events.Held, ...] = ()
     failed_as: int = 0  # its place in the order in which failures were heard of
     returned: events.Returned | None = None
     exited: events.Exited | None = None
     interrupted: bool = False
     debugging: bool = False
+    was_debugged: bool = False
+    has_moved_on: bool = False  # since `threads` were taken
     found: list[Finding] = field(default_factory=list)
     profile: events.Profiled | None = None
     timings: Timings = field(default_factory=Timings)
@@ -103,11 +106,19 @@ class History:
         self.wants_gpus = False
         self.looked_for_gpus: events.LookedForGpus | None = None
         self.is_frozen = False
+        self.is_stopped_in_pdb = False
         self._failures = 0
+
+    def go_on_from(self, earlier: "History") -> None:
+        self.ledger, self.unwatched = earlier.ledger, earlier.unwatched
+        for record, before in zip(self.ranks, earlier.ranks, strict=True):
+            record.device, record.sites, record.recent = before.device, before.sites, before.recent
+            record.beat = events.Beat(0, before.beat.memory, before.beat.gpu_memory)
 
     def freeze(self) -> None:
         """Call it before stopping the ranks. What they do from then on is our doing, and no evidence."""
         self.is_frozen = True
+        self.is_stopped_in_pdb |= any(record.debugging for record in self.ranks)
         for record in self.ranks:
             record.interrupted |= record.exited is None and record.failure is None and not record.has_sufficed
 
@@ -136,6 +147,7 @@ class History:
             case events.Beat():
                 record.steady_beats = record.steady_beats + 1 if event.blocked == record.beat.blocked else 1
                 record.pace.beat()
+                record.has_moved_on |= event.site != record.beat.site
                 if event.batches != record.beat.batches:
                     record.pace.mark()
                 record.beat = dataclasses.replace(event, blocked=None) if record.has_sufficed else event
@@ -144,7 +156,7 @@ class History:
             case events.Stacks(of_workers=True):
                 record.workers = event.threads
             case events.Stacks():
-                record.threads, record.is_silent = event.threads, event.is_dumped
+                record.threads, record.is_silent, record.has_moved_on = event.threads, event.is_dumped, False
             case events.Note():
                 self.notes[event.text] = None
                 if event.unwatched:
@@ -173,12 +185,15 @@ class History:
             case events.Exited():
                 record.exited, record.debugging = event, False
                 self._note_failure(record, record.has_died)
+            case events.Holding():
+                record.tensors = event.tensors
             case events.Returned():
                 record.returned = event
             case events.Interrupted():
                 record.interrupted = record.failure is None
+                self.is_stopped_in_pdb |= not self.is_frozen and record.was_debugged
             case events.Debugging():
-                record.debugging = event.active
+                record.debugging, record.was_debugged = event.active, True
             case events.Found():
                 record.found.append(event.finding)
             case events.Profiled():

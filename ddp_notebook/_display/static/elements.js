@@ -15,6 +15,12 @@ function button(text, title, onclick) {
   return element("button", { type: "button", title, onclick }, text);
 }
 
+function download(name, type, content) {
+  const href = URL.createObjectURL(new Blob([content], { type }));
+  element("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 10000);
+}
+
 const drawnHTML = new WeakMap();
 
 // Leaves unchanged content alone, so that a selection or an opened <details> in it survives.
@@ -46,12 +52,17 @@ function tabList(label, choose) {
   return list;
 }
 
-// Puts a widget on the page, and hides its static twin for as long as it is there.
+// Puts a widget on the page. It stands in for its static twin once it has all that the twin has, and else gives way.
 function mount(model, el, ...children) {
-  const hideTwin = element("style", {}, `.${model.get("twin")} { display: none; }`);
+  const [twin, style] = [model.get("twin"), element("style")];
   // Without this attribute, JupyterLab takes keys such as the arrows for its own commands.
-  const attributes = { class: "dn dn-live mathjax_ignore", "data-lm-suppress-shortcuts": "true" };
-  const root = element("div", attributes, hideTwin, ...children);
+  const attributes = { class: `dn dn-live mathjax_ignore of-${twin}`, "data-lm-suppress-shortcuts": "true" };
+  const root = element("div", attributes, style, ...children);
+  root.standIn = (isWhole) => {
+    const rule = `${isWhole ? `.${twin}` : `body:has(.${twin}) .of-${twin}`} { display: none; }`;
+    if (style.textContent !== rule) style.textContent = rule;
+  };
+  root.standIn(true);
   el.append(root);
   return root;
 }

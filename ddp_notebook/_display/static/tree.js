@@ -81,12 +81,6 @@ class Camera {
   }
 }
 
-function download(name, type, text) {
-  const href = URL.createObjectURL(new Blob([text], { type }));
-  element("a", { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 10000);
-}
-
 async function copy(source) {
   try {
     await navigator.clipboard.writeText(source.textContent);

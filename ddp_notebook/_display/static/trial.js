@@ -3,11 +3,16 @@
 const ALL = "All ranks";
 const STACKS = "Stacks";
 const MOST_RANK_TABS = 8;
+const ROWS_DRAWN = 300; // of a log, around those in view
+const ROW_HEIGHT = 17; // as in widgets.css
 const HUES = [210, 285, 165, 35, 315, 95, 250, 190]; // no red, which would read as an error
 
 function render({ model, el }) {
   let chosen = null; // the title of the tab that the user picked
   let stacksAsked = false;
+  let rows = []; // the log as HTML
+  let shownRank = null;
+  let awaited = null; // the id of a download
 
   const summary = element("div");
   const tabs = tabList("Logs and panels", choose);
@@ -23,21 +28,35 @@ function render({ model, el }) {
     stop.textContent = "Stopping…";
   });
   stop.className = "dn-stop";
-  const tools = element("div", { class: "dn-tools" }, picker, filter, stacks, stop);
+  const saveLog = button("Download log", "Save the whole log, with the lines that are no longer shown", () => {
+    awaited = `${Math.random()}`;
+    model.send({ do: "log", rank: shownRank, id: awaited });
+  });
+  const tools = element("div", { class: "dn-tools" }, picker, filter, saveLog, stacks, stop);
   const bar = element("div", { class: "dn-bar" }, tabs, tools);
   const log = element("div", { class: "dn-log", role: "log", "aria-live": "off", tabindex: 0 });
+  const [sheet, drawn] = [element("div"), element("div", { class: "dn-rows" })];
+  sheet.append(drawn);
+  log.append(sheet);
+  log.addEventListener("scroll", drawRows);
   const panel = element("div", { role: "tabpanel" });
 
   function choose(title) {
     chosen = title;
     drawBody();
+    scrollToEnd();
+  }
+
+  function scrollToEnd() {
     log.scrollTop = log.scrollHeight;
+    drawRows();
   }
 
   function drawSummary() {
     const parts = model.get("summary");
     while (summary.children.length > parts.length) summary.lastChild.remove();
     parts.forEach((html, index) => setHTML(summary.children[index] ?? summary.appendChild(element("div")), html));
+    root.standIn(!model.get("running"));
     summary.classList.toggle("dn-steady", model.get("running"));
     stop.hidden = stacks.hidden = !model.get("running");
     stop.disabled = stacks.disabled = !model.get("listening");
@@ -67,6 +86,8 @@ function render({ model, el }) {
     tabs.update([ALL, ...(picker.hidden && names.length > 1 ? names : []), ...panels.keys()], current);
     log.hidden = filter.hidden = panels.has(current);
     panel.hidden = !log.hidden;
+    saveLog.hidden = log.hidden || !model.get("lines").length;
+    shownRank = rank?.[0] ?? null;
     bar.hidden = !running && !panels.size && !model.get("lines").length;
     if (log.hidden) setHTML(panel, panels.get(current));
     else if (bar.hidden) log.hidden = true;
@@ -84,24 +105,58 @@ function render({ model, el }) {
     // A line is escaped HTML, so the words are escaped in the same way before they are looked for.
     const words = element("span", {}, filter.value.toLowerCase()).innerHTML;
     const matches = ([, html]) => !words || html.replace(/<[^>]*>/g, "").toLowerCase().includes(words);
-    const rows = model.get("lines").filter(wanted).filter(matches).map(([rank, html]) => `<div>${tag(rank)}${html}</div>`);
+    rows = model.get("lines").filter(wanted).filter(matches).map(([rank, html]) => `<div>${tag(rank)}${html}</div>`);
 
     const note = (text) => `<div class="dn-quiet">${text}</div>`;
     const unseen = model.get("unseen").filter(wanted).reduce((sum, [, lines]) => sum + lines, 0);
     if (!rows.length) rows.push(note(words ? "No line matches." : model.get("running") ? "No output yet." : "No output."));
     if (unseen) rows.unshift(note(`… ${unseen.toLocaleString("en")} earlier lines: see .ranks[i].log`));
     const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 24;
-    // Row by row, so that text can be selected while lines arrive.
-    while (log.children.length > rows.length) log.lastChild.remove();
-    rows.forEach((html, index) => setHTML(log.children[index] ?? log.appendChild(element("div")), html));
-    if (atEnd) log.scrollTop = log.scrollHeight;
+    sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
+    if (atEnd) scrollToEnd();
+    else drawRows();
   }
 
-  mount(model, el, summary, bar, log, panel);
+  // Row by row, so that text can be selected while lines arrive.
+  function drawRows() {
+    const wanted = Math.floor(log.scrollTop / ROW_HEIGHT / 100 - 1) * 100;
+    const first = Math.max(0, Math.min(wanted, rows.length - ROWS_DRAWN));
+    const near = rows.slice(first, first + ROWS_DRAWN);
+    drawn.style.transform = `translateY(${first * ROW_HEIGHT}px)`;
+    while (drawn.children.length > near.length) drawn.lastChild.remove();
+    near.forEach((html, index) => setHTML(drawn.children[index] ?? drawn.appendChild(element("div")), html));
+  }
+
+  // A page that was reloaded gets no more outputs of a running cell, so the widget asks for its twin, to be saved.
+  function askForTwin() {
+    if (!model.get("running")) setTimeout(() => outputsWithoutTwin(model) && model.send({ do: "twin" }), 1000);
+  }
+
+  model.on("msg:custom", (content, buffers) => {
+    if (content.twin) outputsWithoutTwin(model)?.add({ output_type: "display_data", data: content.twin, metadata: {} });
+    if (content.id !== awaited) return;
+    awaited = null;
+    download(shownRank === null ? "ranks.log" : `rank-${shownRank}.log`, "text/plain", buffers[0]);
+  });
+  const root = mount(model, el, summary, bar, log, panel);
   follow(model, ["summary", "running", "listening"], drawSummary);
   follow(model, ["ranks"], drawPicker);
   follow(model, ["ranks", "panels", "lines", "unseen", "running"], drawBody);
-  requestAnimationFrame(() => (log.scrollTop = log.scrollHeight));
+  follow(model, ["running"], askForTwin);
+  whenKernelIsGone(model, () => (saveLog.disabled = stop.disabled = stacks.disabled = true));
+  requestAnimationFrame(scrollToEnd);
+}
+
+// In JupyterLab, the outputs of this widget's cell, unless its twin is among them.
+function outputsWithoutTwin(model) {
+  const twin = model.get("twin");
+  for (const cell of model.widget_manager?.context?.model?.cells ?? []) {
+    const outputs = Array.from({ length: cell.outputs?.length ?? 0 }, (_, index) => cell.outputs.get(index));
+    if (outputs.some((output) => output.metadata?.twin === twin)) {
+      return outputs.some((output) => `${output.data["text/html"]}`.includes(twin)) ? null : cell.outputs;
+    }
+  }
+  return null;
 }
 
 export default { render };

@@ -1,0 +1,46 @@
+"""Keeps a live display of the rich package, such as Lightning's progress bar, from erasing what is logged beside it.
+
+rich replaces `sys.stdout` and `sys.stderr`, but a logger holds the streams that were there before.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from ddp_notebook._internals import wrapping
+
+_WIDTH = 160  # with no terminal rich takes 80, at which a bar with metrics wraps
+
+
+def install() -> None:
+    wrapt.register_post_import_hook(_hook, "rich.live")
+
+
+def _hook(live: Any) -> None:
+    if hasattr(getattr(live, "Live", None), "_enable_redirect_io"):
+        wrapping.wrap((live.Live, "_enable_redirect_io"), _on_redirect)
+
+
+def _on_redirect(original: Callable[[Any], None], live: Any) -> None:
+    original(live)
+    if live.console._width is None:
+        live.console.width = _WIDTH
+    for name in ("stdout", "stderr"):
+        if (
+            (stream := getattr(getattr(sys, name), "rich_proxied_file", None))
+            is getattr(sys, f"__{name}__")
+            is not None
+        ):
+            _route(stream, name)
+
+
+def _route(stream: Any, name: str) -> None:
+    def write(text: str) -> int:
+        proxy, caller = getattr(sys, name), sys._getframe(1).f_globals.get("__name__", "")
+        if getattr(proxy, "rich_proxied_file", None) is stream and not caller.startswith("rich."):
+            return int(proxy.write(text))
+        return int(type(stream).write(stream, text))
+
+    stream.write = write
