@@ -4,6 +4,7 @@ import io
 import pdb
 import queue
 import sys
+import threading
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -12,6 +13,19 @@ from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Debugging
 
 answers: queue.SimpleQueue[str] = queue.SimpleQueue()
+_is_stopping = threading.Event()
+
+
+def stop() -> None:
+    """Every prompt is answered with `quit`, since pdb takes a KeyboardInterrupt and asks again."""
+    _is_stopping.set()
+    answers.put("quit")
+
+
+def begin_again() -> None:
+    _is_stopping.clear()
+    while not answers.empty():
+        answers.get()
 
 
 class _Console(io.StringIO):
@@ -24,6 +38,8 @@ class _Console(io.StringIO):
         return text
 
     def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
+        if _is_stopping.is_set():
+            return "quit\n"
         output, _, prompt = self.take().rpartition("\n")
         outbox.send(Debugging(True, output, prompt or "> "))
         return answers.get() + "\n"

@@ -175,7 +175,7 @@ class RankProcess:
         is_cut_off = self._expects_stop and failures.is_disconnection(first)
         if self._stopping or is_cut_off or isinstance(first, bdb.BdbQuit):
             outbox.send(Interrupted())
-            if self._stopping and not isinstance(first, KeyboardInterrupt):
+            if self._stopping and not isinstance(first, (KeyboardInterrupt, bdb.BdbQuit)):
                 later = [first, *later]
             if self._launch.backend == "nccl":  # whose groups are aborted by a stop
                 later = [each for each in later if not failures.is_from_torch_distributed(each)]
@@ -256,7 +256,7 @@ class RankProcess:
             outbox.send(threads.stacks())
         elif command.verb == "stop" and not self._stopping:
             self._stopping = True
-            debugger.answers.put("continue")
+            debugger.stop()
             signal.pthread_kill(threading.main_thread().ident or 0, _STOP_SIGNAL)
             self._see_the_stop_through(command.grace)
 

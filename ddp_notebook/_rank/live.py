@@ -147,8 +147,7 @@ class LiveRank(RankProcess):
         if command.verb == "cell":
             self._stopping = self._expects_stop = False
             self._is_busy = True
-            while not debugger.answers.empty():
-                debugger.answers.get()
+            debugger.begin_again()
             self._orders.put(wire.loads(Order, command.text.encode()))
         elif self._is_busy:
             super()._obey(command)

@@ -1,5 +1,6 @@
 """Tells the kernel of exceptions, wherever in the rank they end up."""
 
+import bdb
 import sys
 import threading
 import traceback
@@ -17,7 +18,7 @@ def report(error: BaseException, phase: Phase) -> None:
 
 def report_cleanup(errors: list[BaseException]) -> None:
     for error in errors:
-        if not failures.is_disconnection(error) and not isinstance(error, (SystemExit, KeyboardInterrupt)):
+        if not failures.is_disconnection(error) and not isinstance(error, (SystemExit, KeyboardInterrupt, bdb.BdbQuit)):
             report(error, "cleanup")
 
 

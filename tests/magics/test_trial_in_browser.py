@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 pytestmark = [pytest.mark.browser, pytest.mark.skipif(not browsers.chromium(), reason="needs Chromium on PATH")]
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 SETUP = """
 %load_ext ddp_notebook
@@ -76,7 +76,8 @@ CELLS = {
     "flood": "%ddp_trial flood",
     "pdb": "%ddp_trial pauses",
     "stacks": "%ddp_trial two_places",
-    "slow": "slow = %ddp_trial with_a_slow_peer\nprint('waits', all(s.waiting > s.compute for s in slow.ranks[1].steps[2:]))",
+    "slow": "slow = %ddp_trial with_a_slow_peer\n"
+    "print('waits', all(s.waiting > s.compute for s in slow.ranks[1].steps[2:]))",
     "stale": "from ddp_notebook._display.trial_widget import TrialWidget as W\nsend = W.send_state\n"
     "W.send_state = lambda *_, **__: None\n%ddp_trial dist.barrier()\nW.send_state = send",
     "start": "%ddp_start -n 2",

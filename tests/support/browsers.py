@@ -89,7 +89,8 @@ class Notebook:
         return self.output(index)
 
     def finish(self):
-        self.page.evaluate("window.running.then(() => null)")
+        late = "new Promise((_, fail) => setTimeout(() => fail(new Error('The cell did not end.')), 90000))"
+        self.page.evaluate(f"Promise.race([window.running, {late}]).then(() => null)")
 
     def run(self, index):
         output = self.start(index)

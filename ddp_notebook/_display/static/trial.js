@@ -12,6 +12,7 @@ function render({ model, el }) {
   let stacksAsked = false;
   let rows = []; // the log as HTML
   let shownRank = null;
+  let wasRunning = false;
   let awaited = null; // the id of a download
 
   const summary = element("div");
@@ -127,6 +128,13 @@ function render({ model, el }) {
     near.forEach((html, index) => setHTML(drawn.children[index] ?? drawn.appendChild(element("div")), html));
   }
 
+  // JupyterLab runs no cell while a prompt is open, even one for which the kernel waits no more.
+  function closePrompt() {
+    const prompt = !model.get("running") && el.closest(".jp-OutputArea")?.querySelector(".jp-Stdin-input");
+    if (prompt && wasRunning) prompt.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", bubbles: true }));
+    wasRunning = model.get("running");
+  }
+
   // A page that was reloaded gets no more outputs of a running cell, so the widget asks for its twin, to be saved.
   function askForTwin() {
     if (!model.get("running")) setTimeout(() => outputsWithoutTwin(model) && model.send({ do: "twin" }), 1000);
@@ -143,6 +151,7 @@ function render({ model, el }) {
   follow(model, ["ranks"], drawPicker);
   follow(model, ["ranks", "panels", "lines", "unseen", "running"], drawBody);
   follow(model, ["running"], askForTwin);
+  follow(model, ["running"], closePrompt);
   whenKernelIsGone(model, () => (saveLog.disabled = stop.disabled = stacks.disabled = true));
   requestAnimationFrame(scrollToEnd);
 }
