@@ -61,7 +61,7 @@ def compare(
     from ddp_notebook._trial import shipping, starts
 
     call = shipping.make_call(target, args, kwargs)
-    origin = shipping.origin_of(call)
+    origin = dataclasses.replace(shipping.origin_of(call), steps=steps, resume_at=resume_at)
     if seed is None:
         options = dataclasses.replace(options, seed=starts.choose(is_script=bool(origin.script), entropy=_ENTROPY))
     with _display.progress(f"Comparing {shipping.title(call.target)}") as say:

@@ -36,7 +36,7 @@ def reproduce(
         verify: Run the notebook in a new kernel, and say whether the same failure appeared.
         minimise: Verify, then drop statements for as long as it still appears.
         budget: The seconds that minimising may take.
-        overwrite: Replace the files of an earlier reproduction in `folder`.
+        overwrite: Replace the files of an earlier reproduction in `folder`. No other file is ever replaced.
     """
     if not isinstance(result, (Report, Trial, Comparison)):
         raise WrongCall(f"Cannot reproduce a {type(result).__name__}. Give the result of check, trial or compare.")

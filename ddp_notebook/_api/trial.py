@@ -117,7 +117,7 @@ def _run(
     from ddp_notebook._trial import run, shipping
 
     call = shipping.make_call(target, args, kwargs)
-    origin = shipping.origin_of(call)
+    origin = dataclasses.replace(shipping.origin_of(call), steps=options.steps)
     view, result = open_view(shipping.title(call.target)), None
     try:
         result = dataclasses.replace(run.run(call, options, view), _origin=origin)

@@ -1,5 +1,6 @@
 """A running trial outside a notebook: each line of output, prefixed by its rank."""
 
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -54,7 +55,12 @@ class TerminalView:
     def close(self, result: Trial | None) -> None:
         for rank, line in self._unfinished.items():
             self._print(rank, line.news())
-        if result is not None and notebook.first_showing(result):
+        is_in_a_test = "_pytest" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ
+        if (
+            result is not None
+            and not (is_in_a_test and result.ok and not result.findings)
+            and notebook.first_showing(result)
+        ):
             plain.write(plain.render(trials.summary(result)) + "\n")
 
     def _finish(self, rank: int, text: str) -> list[str]:

@@ -140,6 +140,10 @@ class Framework:
     def break_training(self, checkpoint: str, is_due: Callable[[], bool] | None) -> None:
         """Makes the first training save `checkpoint` once that `is_due`. With None, it resumes from there instead."""
 
+    def source_for_resuming(self, code: str, step: int, *, is_resumed: bool) -> str | None:
+        """Plain code that does what `break_training` does, if `code` trains with this framework."""
+        return None
+
     def use_the_ranks(self, *, may_spawn: bool) -> None:
         """Keeps objects that are built from now on from starting processes of their own, other than by `may_spawn`."""
 

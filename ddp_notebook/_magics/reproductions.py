@@ -17,6 +17,13 @@ _ENV = parser_of("%ddp_env")
 _DEFAULT_FOLDER = "reproduction"
 
 
+class _Told(type(Path())):  # type: ignore[misc]
+    """A path that a cell does not show, since the summary has named it."""
+
+    def _ipython_display_(self) -> None:
+        """Shows nothing."""
+
+
 class Reproductions(Magics):
     @magic(_REPRO)
     def ddp_repro(self, line: str, local_ns: dict[str, Any] | None = None) -> Path:
@@ -37,7 +44,7 @@ class Reproductions(Magics):
                 named.append(words.pop(taken))
             options = parser.read(words)
             result, folder = self._result_and_folder(named, scope)
-            return ddp_notebook.reproduce(result, folder, **options)
+            return _Told(ddp_notebook.reproduce(result, folder, **options))
 
     @magic(_ENV)
     def ddp_env(self, line: str, local_ns: dict[str, Any] | None = None) -> Environment:

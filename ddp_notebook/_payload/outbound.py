@@ -8,7 +8,7 @@ import mmap
 import pickle
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -18,7 +18,7 @@ import torch
 from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._internals import torch_storage, wandb_runs
-from ddp_notebook._payload import apart, code, copies, hooks, lending, parcel, tensors
+from ddp_notebook._payload import apart, by_value, code, copies, hooks, lending, parcel, tensors
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
@@ -61,21 +61,7 @@ class _MetALauncher(BaseException):
     """The target will be refused for it, whatever else it holds."""
 
 
-@contextlib.contextmanager
-def _main_by_value() -> Iterator[None]:
-    """A spawned process calls its script `__mp_main__`, which cloudpickle takes for a module that can be imported."""
-    main = sys.modules["__main__"]
-    if main.__name__ != "__mp_main__" or main.__name__ in cloudpickle.list_registry_pickle_by_value():
-        yield
-        return
-    cloudpickle.register_pickle_by_value(main)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(main)
-
-
-@_main_by_value()
+@by_value.modules_that_ranks_lack()
 def pack(
     content: object,
     file: BinaryIO,

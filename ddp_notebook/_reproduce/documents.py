@@ -9,11 +9,12 @@ from typing import Any
 
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._reproduce import snippets
-from ddp_notebook._reproduce.endings import Program
+from ddp_notebook._reproduce.program import Program
 from ddp_notebook._results.environment import as_markdown
 
 NOTEBOOK = "reproduction.ipynb"
 FORMAT_VERSION = 1
+EMPTY = "# Empty."
 _REPOSITORY = re.compile(
     r"(?:https?://)?(?:(?P<gist>gist\.github\.com/|gist:)|github\.com/)?"
     r"(?P<owner>[A-Za-z0-9-]+)/(?P<name>\w[\w.-]*?)(?:\.git)?(?:(?:@|/tree/)(?P<ref>[\w.-]+))?/?"
@@ -32,6 +33,7 @@ class Account:
     badges: str
     remarks: Sequence[str]
     replaced: Sequence[tuple[str, str]]
+    redacted: Sequence[str]  # the lines that hold a placeholder
     left_out: Sequence[str]
 
 
@@ -65,7 +67,7 @@ def runnable_cells(program: Program) -> list[str]:
     made = [snippets.FOLDERS.format(folders=folders)] if folders else []
     # The magic refuses an empty cell.
     files = [
-        f"%%writefile {_argument(path)}\n{text if text.strip() else '# Empty.'}" for path, text in program.files.items()
+        f"%%writefile {_argument(path)}\n{text if text.strip() else EMPTY}" for path, text in program.files.items()
     ]
     return [*made, *files, *program.cells]
 
@@ -119,14 +121,15 @@ def binder(pins: Mapping[str, str]) -> str:
 
 def _remarks(account: Account) -> list[str]:
     lines = [*account.remarks, *lists(account)]
-    return ["\n".join(f"- {as_markdown(line)}" for line in lines)] if lines else []
+    bullets = "\n".join(f"- {as_markdown(line)}" for line in lines)
+    return [bullets, _fenced("\n".join(account.redacted)) if account.redacted else ""]
 
 
 def lists(account: Account) -> list[str]:
     replaced = ", ".join(f"{placeholder} ({kind})" for placeholder, kind in account.replaced)
     lines = (
-        replaced and f"Replaced: {replaced}.",
         account.left_out and f"Data left out: {', '.join(account.left_out)}.",
+        replaced and f"Replaced: {replaced}.",
     )
     return [line for line in lines if isinstance(line, str) and line]
 

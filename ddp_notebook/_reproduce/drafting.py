@@ -12,10 +12,10 @@ from ddp_notebook import _display, _environment, _json
 from ddp_notebook._code import sources
 from ddp_notebook._files.changes import Files
 from ddp_notebook._payload.targets import FILLED_IN
-from ddp_notebook._reproduce import endings, scrubbing, slicing, subject, surroundings
+from ddp_notebook._reproduce import endings, scrubbing, slicing, snippets, subject, surroundings
 from ddp_notebook._reproduce.documents import Account
-from ddp_notebook._reproduce.endings import Program
 from ddp_notebook._reproduce.history import Statement
+from ddp_notebook._reproduce.program import Program
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
@@ -64,10 +64,11 @@ class Drafter:
         arguments = [repr(argument) for argument in origin.argv]
         around = surroundings.of([*code, *arguments, *program.cells], folders)
         files = {**modules, **program.files}
+        states = {path: files.pop(path) for path in (snippets.STATES,) if path in files}  # random, and no secret
         self._scrubber.learn([*files.values(), *program.cells])
         scrub = self._scrubber.scrub
-        scrubbed = {"cells": tuple(map(scrub, program.cells)), "files": {path: scrub(files[path]) for path in files}}
-        return Draft(dataclasses.replace(program, **scrubbed), kept, around)  # type: ignore[arg-type]
+        cells, files = tuple(map(scrub, program.cells)), {path: scrub(files[path]) for path in files}
+        return Draft(dataclasses.replace(program, cells=cells, files=files | states), kept, around)
 
     def account(self, draft: Draft, badges: str, remarks: list[str]) -> Account:
         result, scrub = self._scrubbed(), self._scrubber.scrub
@@ -91,6 +92,9 @@ class Drafter:
             badges=badges,
             remarks=remarks,
             replaced=self._scrubber.replaced(),
+            redacted=scrubbing.redacted_lines(
+                [*draft.program.cells, *draft.program.files.values()], [findings, traceback]
+            ),
             left_out=left_out,
         )
 
@@ -130,6 +134,11 @@ def _failure_in(result: Report | Trial | Comparison) -> Report | Trial:
         return result
     parts = {**result.trials, "spawn": result.spawn}
     verdicts = {row.name: row.verdict for row in result.rows}
+    differences = tuple(finding for finding in result.findings if finding.kind.endswith("-difference"))
+    ranks = result.trials.get("ddp") or result.trials.get("unbroken")
+    if differences and ranks and all(trial.outcome == "finished" for trial in result.trials.values()):
+        return dataclasses.replace(ranks, findings=ranks.findings if not ranks.ok else differences)
+    verdicts = verdicts if "failed" in verdicts.values() or not (ranks and ranks.findings) else {"ddp": "failed"}
     order = sorted(
         ("single", "ddp", "spawn", "dp", "unbroken", "resumed"), key=lambda name: verdicts.get(name) != "failed"
     )

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ddp_notebook._errors import WrongCall
-from ddp_notebook._reproduce import documents, minimising, verifying
+from ddp_notebook._reproduce import documents, minimising, saving, verifying
 from ddp_notebook._reproduce.drafting import Draft, Drafter
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
@@ -31,6 +30,7 @@ def write(result: Report | Trial | Comparison, request: Request, say: Callable[[
     say("reading the history")
     drafter = Drafter(result)
     draft, remarks = drafter.draft(), list[str]()
+    saving.require_room(request.folder, [*draft.program.files, documents.NOTEBOOK, "ISSUE.md"])
     if request.verify or request.minimise:
         draft, remarks = _verified(drafter, draft, request, say)
     account = drafter.account(draft, badges, remarks)
@@ -43,13 +43,14 @@ def write(result: Report | Trial | Comparison, request: Request, say: Callable[[
     if documents.is_gist(request.repo):  # a gist has no folders
         files["environment.yml"] = binder
     files |= {"picture.svg": account.picture} if account.picture else {}
-    _save(request.folder, files)
+    saving.save(request.folder, files)
     count = len(draft.kept.statements)
     lines = [
         f"Wrote {request.folder}: {', '.join(sorted(files))}",
         *([f"It keeps {count} statement{'s' * (count != 1)} of this kernel's history."] if count else []),
         *account.remarks,
         *documents.lists(account),
+        *(f"    {line}" for line in account.redacted),
         "Nothing was uploaded. Read the files before you share them: no detector finds every secret.",
     ]
     return request.folder / documents.NOTEBOOK, "\n".join(lines)
@@ -66,12 +67,3 @@ def _verified(drafter: Drafter, draft: Draft, request: Request, say: Callable[[s
         return draft, [verdict.text, "Not minimised, since the failure did not appear."]
     draft, told = minimising.minimise(drafter, draft, request.budget, say)
     return draft, [verdict.text, told]
-
-
-def _save(folder: Path, files: dict[str, str]) -> None:
-    try:
-        for name, text in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise WrongCall(f"Cannot write into {folder}: {error.strerror}. Name a folder that you can write.") from error

@@ -1,6 +1,7 @@
 """The statements that this kernel has run, as plain Python."""
 
 import ast
+import itertools
 import re
 import sys
 import textwrap
@@ -13,7 +14,28 @@ from ddp_notebook._code import sources
 
 _WRAPPING_MAGICS = ("time", "capture", "prun")  # they run their Python in the notebook's namespace
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_failed_at: dict[int, int] = {}  # by cell, the line of the statement that raised
+_TOLERATED = "try:\n{}\nexcept Exception:  # It raised in the notebook too, after it had changed something.\n    pass"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Where a cell's run ended."""
+
+    line: int = sys.maxsize
+    error: str = ""  # the name of its class
+    is_in_a_call: bool = False
+
+    def counts(self, node: ast.stmt) -> bool:
+        """Whether the statement may have changed something, and would raise again by itself."""
+        if self.error in ("", "KeyboardInterrupt", "SystemExit") or not node.lineno <= self.line:
+            return False
+        return isinstance(node, (ast.For, ast.While, ast.With, ast.If, ast.Try)) or (
+            self.is_in_a_call and not isinstance(node, (ast.Import, ast.ImportFrom, ast.ClassDef, ast.FunctionDef))
+        )
+
+
+_NO_FAILURE = Failure()
+_failures: dict[int, Failure] = {}  # by cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,24 +53,26 @@ def note_failures(shell: Any) -> None:
 
 
 def statements(shell: Any, last_cell: int) -> list[Statement]:
-    """What ran to its end, in order, up to and including `last_cell`."""
+    """What ran, in order, up to and including `last_cell`."""
     found: list[Statement] = []
     for cell, source in enumerate(shell.history_manager.input_hist_parsed[: last_cell + 1]):
-        stop = _failed_line(shell, cell) if cell < last_cell else sys.maxsize
-        found += parse(shell, source, cell, stop)
+        found += parse(shell, source, cell, _failure(shell, cell) if cell < last_cell else _NO_FAILURE)
     return found
 
 
-def parse(shell: Any, source: str, cell: int, stop: int = sys.maxsize) -> Iterator[Statement]:
-    """`source` has had its magics turned into calls. Statements that reach line `stop` are left out."""
+def parse(shell: Any, source: str, cell: int, failure: Failure = _NO_FAILURE) -> Iterator[Statement]:
+    """`source` has had its magics turned into calls. The statement that raised is the last."""
     try:
         body = ast.parse(source).body
     except (SyntaxError, ValueError):  # then none of it ran
         return
     for node in body:
-        if (node.end_lineno or 0) >= stop:
-            return
         name, *arguments = magic(node.value) or [""] if isinstance(node, ast.Expr) else [""]
+        if (node.end_lineno or 0) >= failure.line:
+            if failure.counts(node) and name in ("", *_WRAPPING_MAGICS):
+                ran = shell.transform_cell(arguments[-1]) if name else _text(source, node)
+                yield from _tolerated(list(parse(shell, ran, cell)))
+            return
         if name in _WRAPPING_MAGICS:
             yield from parse(shell, shell.transform_cell(arguments[-1]), cell)
         elif name in ("env", "set_env") and (setting := re.fullmatch(r"(\w+)[= ](.*)", arguments[0])):
@@ -74,6 +98,14 @@ def magic(node: ast.AST) -> list[str] | None:
                 return ["!", *words]
             return words if method in ("run_line_magic", "run_cell_magic") and len(words) > 1 else None
     return None
+
+
+def _tolerated(ran: list[Statement]) -> Iterator[Statement]:
+    if ran:
+        # Indenting the text would change its multi-line strings.
+        body = ast.unparse(ast.If(ast.Constant(1), [each.node for each in ran], [])).partition("\n")[2]
+        text = _TOLERATED.format(body)
+        yield Statement(ran[0].cell, text, ast.parse(text).body[0], tuple(e for each in ran for e in each.dropped))
 
 
 def _without_escapes(statement: Statement) -> Statement:
@@ -102,16 +134,20 @@ def _text(source: str, node: ast.stmt) -> str:
 def _note_failure(result: Any) -> None:
     if result is None or result.success or result.execution_count is None:
         return
-    steps = traceback.walk_tb(result.error_in_exec and result.error_in_exec.__traceback__)
-    in_cells = (line for frame, line in steps if sources.cell_name(frame.f_code.co_filename))
-    _failed_at[result.execution_count] = next(in_cells, 0)
+    error = result.error_in_exec
+    steps = traceback.walk_tb(error and error.__traceback__)
+    inside = list(itertools.dropwhile(lambda step: not sources.cell_name(step[0].f_code.co_filename), steps))
+    failure = Failure(inside[0][1], type(error).__name__, len(inside) > 1) if inside else Failure(0)
+    _failures[result.execution_count] = failure
 
 
-def _failed_line(shell: Any, cell: int) -> int:
-    if cell in _failed_at:
-        return _failed_at[cell]
+def _failure(shell: Any, cell: int) -> Failure:
+    if cell in _failures:
+        return _failures[cell]
     recorded = getattr(shell.history_manager, "exceptions", {}).get(cell)
     if recorded is None:
-        return sys.maxsize
-    lines = re.findall(rf"In\[{cell}\], line (\d+)\n", COLOUR.sub("", "\n".join(recorded.get("traceback", ()))))
-    return int(lines[0]) if lines else 0
+        return _NO_FAILURE
+    shown = COLOUR.sub("", "\n".join(recorded.get("traceback", ())))
+    lines = re.findall(rf"In\[{cell}\], line (\d+)\n", shown)
+    frames = len(re.findall(r"^-+> *\d+", shown, re.MULTILINE))
+    return Failure(int(lines[0]), recorded.get("ename", ""), frames > 1) if lines else Failure(0)

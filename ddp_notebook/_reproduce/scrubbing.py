@@ -5,22 +5,21 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ddp_notebook._reproduce import labels
+
 HOME = "<HOME>"
 _HOMES = r"(?<![\w.])/(?:home|Users)/[\w.@-]+|\b[A-Za-z]:(?:\\+|/)Users(?:\\+|/)[\w.@-]+"
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----(.*?)(?:-----END |\Z)", re.DOTALL)
-_SECRET_NAME = re.compile(
-    r"(?i)(?:^|[^a-z])(?:secrets?|pass(?:word|wd|phrase)|pwd|credentials?|(?:api|access|auth|private|secret)_?(?:key|token))(?:[^a-z]|$)"
-)
-_MAYBE_SECRET_NAME = re.compile(r"(?i)(?:token|key)s?\W*$")  # `eos_token` and `sort_key` are no secrets
-_NAMED_VALUE = re.compile(r"""([\w-]+)["']?\]?(?:\s*:\s*str)?\s*[=:]\s*(?:[rbf]?(["'])(.+?)\2|([\w.+/~-]{8,}))""")
-_VARIABLE = re.compile(r"[A-Za-z]+\d?(?:[_.][A-Za-z]+\d?)+_?\d*")
 # What machine learning uses and detect-secrets 1.5 does not know.
 _MORE_TOKENS = {
     "Hugging Face token": r"\b(hf_[A-Za-z0-9]{20,})",
     "API key": r"\b(sk-[\w-]{20,}|AIza[\w-]{35}|github_pat_\w{22,}|wandb_v1_\w{20,})",
     "Bearer token": r"\bBearer\s+([\w.~+/=-]{12,})",
 }
+_NOT_USED = ("Public IP (ipv4)", "Private Key", "Basic Auth Credentials")  # no secret, or found whole here
 _LONGEST_LINE = 2_000  # the detectors' patterns backtrack, so longer lines are read in overlapping pieces
+_PLACEHOLDER = re.compile(rf"<SECRET_\d+>|{HOME}")
+_SHOWN = 160  # characters of a redacted line
 _FRAGMENT = 10  # this much of a secret's start or end is still a leak
 
 
@@ -29,6 +28,9 @@ class Scrubber:
 
     def __init__(self) -> None:
         self._kinds: dict[str, str] = {}
+        self._leads: dict[str, set[str]] = {}  # by secret, the texts that it has stood behind
+        self._guessed: dict[str, str] = {}  # like `_kinds`, for what only looks random
+        self._public: set[str] = set()
         self._numbers: dict[str, int] = {}
         self._homes_replaced = False
         self._learned: set[str] = set()
@@ -49,38 +51,65 @@ class Scrubber:
     def learn_named(self, values: Iterable[tuple[str, object]]) -> None:
         """Variables and attributes, whose values may have come from a prompt or a file."""
         for name, value in values:
-            if type(value) is str and name not in ("PWD", "OLDPWD") and _is_secret(name, value):
-                self._add([value], f"Value of {name}" if name.isidentifier() else "Named value")
+            if type(value) is str:
+                self._learn_value(name, value)
 
     def scrub(self, text: str) -> str:
-        for secret in sorted(self._kinds, key=len, reverse=True):
-            if secret[:_FRAGMENT] in text or secret[-_FRAGMENT:] in text:
-                text = re.sub(_pattern(secret), lambda _, secret=secret: self._placeholder(secret), text)  # type: ignore[misc]
+        for secret in sorted({*self._kinds, *self._guessed}, key=len, reverse=True):
+            if (secret[:_FRAGMENT] in text or secret[-_FRAGMENT:] in text) and not self._is_public(secret):
+                pattern = _pattern(secret, self._leads.get(secret, ()))
+                text = re.sub(pattern, lambda _, secret=secret: self._placeholder(secret), text)  # type: ignore[misc]
         text, count = self._homes.subn(HOME, text)
         self._homes_replaced |= count > 0
         return text
 
     def replaced(self) -> list[tuple[str, str]]:
         """Each placeholder that was used, with the kind of thing it stands for."""
-        secrets = [(self._placeholder(secret), self._kinds[secret]) for secret in self._numbers]
+        secrets = [(self._placeholder(secret), (self._guessed | self._kinds)[secret]) for secret in self._numbers]
         return secrets + [(HOME, "Home folder")] * self._homes_replaced
 
     def _placeholder(self, secret: str) -> str:
         return f"<SECRET_{self._numbers.setdefault(secret, len(self._numbers) + 1)}>"
 
-    def _add(self, secrets: Iterable[str], kind: str) -> None:
+    def _is_public(self, secret: str) -> bool:
+        return secret not in self._kinds and any(secret in value for value in self._public)
+
+    def _add(self, secrets: Iterable[str], kind: str, lead: str = "") -> None:
         for secret in secrets:
-            if len(secret) > 2 and not re.fullmatch(r"<[\w ]+>|\{.*\}|\$\w+|\*+", secret):
+            if len(secret) > 2 and not re.fullmatch(r"<[\w ]+>|\{.*\}|\$[\w{(].*|\*+|%(\(\w+\))?s|None", secret):
                 self._kinds.setdefault(secret, kind)
+                self._leads.setdefault(secret, set()).add(lead)
+
+    def _learn_value(self, name: str, value: str, lead: str = "") -> None:
+        if labels.is_secret(name, value):
+            self._add([value], f"Value of {name}" if re.fullmatch(r"[\w-]+", name) else "Named value", lead)
+        elif labels.is_public(name):
+            self._public.add(value)
 
     def _learn_line(self, line: str) -> None:
         for kind, pattern in _MORE_TOKENS.items():
             self._add(re.findall(pattern, line), kind)
+        for kind, match in labels.placed(line):
+            self._add([match["value"]], kind, labels.lead(match))
         for detector in self._detectors:
-            self._add(_detected(detector, line), detector.secret_type)
-        for name, _, quoted, bare in _NAMED_VALUE.findall(line):
-            if quoted or (_looks_random(bare) and not _VARIABLE.fullmatch(bare)):
-                self.learn_named([(name, quoted or bare)])
+            if hasattr(detector, "entropy_limit"):
+                self._guessed |= dict.fromkeys(_random_looking(detector, line), detector.secret_type)
+            else:
+                self._add(_detected(detector, line), detector.secret_type)
+        for name, value, lead in labels.named(line):
+            self._learn_value(name, value, lead)
+
+
+def redacted_lines(code: Iterable[str], prose: Iterable[str]) -> list[str]:
+    """Each line of `code` that holds a placeholder, and a line of `prose` for a placeholder that the code lacks."""
+    shown: dict[str, None] = {}
+    for texts, is_code in ((code, True), (prose, False)):
+        for line in (line.strip() for text in texts for line in text.splitlines()):
+            for match in _PLACEHOLDER.finditer(line):
+                if is_code or not any(match[0] in other for other in shown):
+                    start = 0 if len(line) <= _SHOWN else max(match.start() - _SHOWN // 2, 0)
+                    shown["…" * bool(start) + line[start : start + _SHOWN] + "…" * (len(line) > start + _SHOWN)] = None
+    return list(shown)
 
 
 def strings_in(data: Any) -> Iterator[str]:
@@ -96,7 +125,7 @@ def _detectors() -> list[Any]:
     from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
 
     kinds: Any = get_mapping_from_secret_type_to_class()
-    detectors = [kind() for name, kind in kinds.items() if name not in ("Public IP (ipv4)", "Private Key")]
+    detectors = [kind() for name, kind in kinds.items() if name not in _NOT_USED]
     return sorted(detectors, key=lambda detector: not hasattr(detector, "denylist"))  # the most telling names first
 
 
@@ -112,27 +141,20 @@ def _detected(detector: Any, line: str) -> Iterator[str]:
             if core := re.search(r"[^\s\"'=:].*[^\s\"']", line[start:end]):
                 rest = re.match(r"[\w.-]*[\w-]|", line[start + core.end() :])
                 yield core[0] + (rest[0] if rest else "")
-    elif hasattr(detector, "entropy_limit"):
-        for found in detector.analyze_string(line):
-            is_dull = heuristic.is_sequential_string(found) or found.startswith("/") or len(found) < 16
-            if not is_dull and detector.calculate_shannon_entropy(found) > detector.entropy_limit:
-                yield found
     else:
         yield from (found for found in detector.analyze_string(line) if not heuristic.is_not_alphanumeric_string(found))
 
 
-def _is_secret(name: str, value: str) -> bool:
-    if value.startswith(("/", "~", ".")) or name.lower().endswith(("_file", "_path", "_name", "_dir")):
-        return False
-    return bool(_SECRET_NAME.search(name)) or (bool(_MAYBE_SECRET_NAME.search(name)) and _looks_random(value))
+def _random_looking(detector: Any, line: str) -> Iterator[str]:
+    from detect_secrets.filters import heuristic
+
+    for found in detector.analyze_string(line):
+        is_dull = heuristic.is_sequential_string(found) or found.startswith("/") or labels.is_words(found)
+        if len(found) >= 16 and not is_dull and detector.calculate_shannon_entropy(found) > detector.entropy_limit:
+            yield found
 
 
-def _looks_random(value: str) -> bool:
-    is_word = re.fullmatch(r"[\w.+/=~:!@#$%^&*-]{8,}", value) and not re.fullmatch(r"[\w.]+\.(weight|bias)", value)
-    return bool(is_word) and ((any(map(str.isdigit, value)) and any(map(str.isalpha, value))) or len(value) >= 20)
-
-
-def _pattern(secret: str) -> str:
+def _pattern(secret: str, leads: Iterable[str]) -> str:
     """A long secret also where a display cut it short; a short word only where it stands as a value."""
     whole = re.escape(secret)
     if len(secret) >= 2 * _FRAGMENT:
@@ -141,4 +163,5 @@ def _pattern(secret: str) -> str:
         return rf"{whole}|(?:{'|'.join(starts)})(?=\.\.\.|…)|(?:(?<=\.\.\.)|(?<=…))(?:{'|'.join(ends)})"
     if len(secret) >= 6 and not secret.isalpha():
         return whole
-    return rf"""(?<=["':]){whole}(?=["'@])|(?<=: ){whole}(?=\s*$|\n)"""
+    behind = [rf"(?<={re.escape(lead)}){whole}" for lead in leads if lead]
+    return "|".join([rf"""(?<=["':]){whole}(?=["'@])|(?<=: ){whole}(?=\s*$|\n)""", *behind])

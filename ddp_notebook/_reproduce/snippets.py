@@ -25,7 +25,16 @@ import torch
 assert torch.cuda.device_count() >= {count}, "This failure needs {count} GPUs."
 """
 DP_MODULE = "torch.nn.DataParallel(({model}).cuda())({arguments})"
-SCRIPT = 'import runpy\nimport sys\n\nsys.argv = {argv!r}\nrunpy.run_path(sys.argv[0], run_name="__main__")'
+SCRIPT = """\
+import runpy
+import sys
+
+sys.argv = {argv!r}
+try:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+except SystemExit as end:
+    if end.code:
+        raise"""
 MODULE = SCRIPT.replace("run_path(sys.argv[0]", "run_module(sys.argv[0], alter_sys=True")
 
 RANK = """\
@@ -33,27 +42,59 @@ RANK = """\
 import faulthandler
 import os
 import random
+import sys
 
 import torch
 import torch.distributed
 
 faulthandler.enable()
-{group}
+{group}{watch}
 # The notebook built these objects once, so every rank builds the same ones.
 random.seed(0)
 torch.manual_seed(0)
 
 {code}
 
-# From here on, the ranks draw random numbers of their own.
-random.seed()
-torch.seed()
 rank, local_rank, world_size = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
 rank_device = {device}
-{watch}
+
+{seed}
 faulthandler.dump_traceback_later({seconds}, exit=True)  # a rank that hangs prints its stack, and exits
 {run}
 {verdict}"""
+
+SEED_NUMBER = """\
+# The trial's seed.
+random.seed({number})
+torch.manual_seed({number})
+if "numpy" in sys.modules:
+    sys.modules["numpy"].random.seed({number})
+"""
+
+SEED_OWN = """\
+# The random numbers that this rank had in the trial.
+rank_seeds = random.Random(f"{entropy} {{rank}}")
+random.seed(rank_seeds.getrandbits(128))
+rank_entropy = rank_seeds.getrandbits(128)
+if "numpy" in sys.modules:
+    sys.modules["numpy"].random.set_state(sys.modules["numpy"].random.MT19937(rank_entropy).state)
+torch.manual_seed({torch_seed})
+"""
+OWN_TORCH_SEED = "rank_seeds.getrandbits(62) | 2**62"
+
+STATES = "repro_seed.json"  # of the libraries that the notebook had seeded
+SEED_STATES = f"""\
+import base64
+import json
+import pathlib
+
+rank_states = json.loads(pathlib.Path(__file__).with_name("{STATES}").read_text())
+"""
+SEED_TORCH = 'torch.set_rng_state(torch.tensor(list(base64.b64decode(rank_states["torch"])), dtype=torch.uint8))\n'
+SEED_NUMPY = 'sys.modules["numpy"].random.set_state(rank_states["numpy"])\n'
+SEED_PYTHON = 'random.setstate((3, tuple(rank_states["python"][1]), rank_states["python"][2]))\n'
+
+CHECKS = "repro_check"  # the module that holds the witnesses
 
 GROUP = """\
 torch.distributed.init_process_group(
@@ -70,6 +111,7 @@ def init_process_group(backend=None, *args, device_id=None, start=torch.distribu
 
 
 torch.distributed.init_process_group = init_process_group
+torch.distributed.destroy_process_group = lambda *args, **kwargs: None
 '''
 
 OWN_GROUP = """\
@@ -102,20 +144,30 @@ import subprocess
 import sys
 import tempfile
 
-# This is `torchrun --nproc-per-node {ranks} {script}`. The ranks meet through files, so no port is open to the network.
-with tempfile.TemporaryDirectory() as meeting:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    variables = {{"INIT_METHOD": f"file://{{meeting}}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}}
-    variables |= {{"GLOO_SOCKET_IFNAME": loopback, "PYTHON_COLORS": "0"{cpu_only}}}
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={{meeting}}/agent", "--rdzv-conf=store_type=file"]
-    command += ["--monitor-interval=1", "{script}"]
-    job = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
-log = job.stdout.decode(errors="replace")
-print(log)
-if "Timeout (" in log:
-    raise TimeoutError("The ranks hung until the time limit. Their stacks are above.")
-if job.returncode:
-    errors = re.findall(r"^\\[rank\\d+\\]: [\\w.]+(?:: .*)?$|^Fatal Python error.*", log, re.MULTILINE)
-    raise RuntimeError("\\n".join([f"torchrun exited with {{job.returncode}}.", *errors]))"""
+def torchrun(ranks, script, **variables):
+    \"""This is `torchrun --nproc-per-node`. The ranks meet through files, so no port is open to the network.\"""
+    with tempfile.TemporaryDirectory() as meeting:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        variables |= {{"INIT_METHOD": f"file://{{meeting}}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}}
+        variables |= {{"GLOO_SOCKET_IFNAME": loopback, "PYTHON_COLORS": "0"{cpu_only}}}
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={{ranks}}"]
+        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={{meeting}}/agent", "--rdzv-conf=store_type=file"]
+        command += ["--local-addr=127.0.0.1", "--monitor-interval=1", script]
+        job = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    log = job.stdout.decode(errors="replace")
+    print(log)
+    if "Timeout (" in log:
+        raise TimeoutError("The ranks hung until the time limit. Their stacks are above.")
+    if job.returncode:
+        errors = re.findall(r"^\\[rank\\d+\\]: [\\w.]+(?:: .*)?$|^Fatal Python error.*", log, re.MULTILINE)
+        raise RuntimeError("\\n".join([f"torchrun exited with {{job.returncode}}.", *errors]))
+
+
+{runs}"""
+
+ONE_RUN = 'torchrun({ranks}, "{script}")'
+TWO_RUNS = """\
+with tempfile.TemporaryDirectory() as notes:
+    torchrun({ranks}, "{script}", NOTES=notes)
+    torchrun({second_ranks}, "{second}", NOTES=notes)"""

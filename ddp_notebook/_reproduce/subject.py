@@ -63,7 +63,8 @@ def find(origin: Origin, shell: Any) -> Subject:
 
 def _typed(origin: Origin, ran: Sequence[Statement], shell: Any) -> Subject:
     if origin.form == "cell":
-        body = list(history.parse(shell, shell.transform_cell(origin.source), 0))
+        cells = (shell.transform_cell(cell) for cell in (*origin.earlier, origin.source))
+        body = [statement for cell in cells for statement in history.parse(shell, cell, 0)]
         dropped = tuple(escape for statement in body for escape in statement.dropped)
         return Subject(ran, shell.user_ns, cell="\n".join(statement.text for statement in body), dropped=dropped)
     node = ast.parse(origin.source, mode="eval").body

@@ -17,8 +17,8 @@ import psutil
 from ddp_notebook import _diagnose
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._reproduce import documents
-from ddp_notebook._reproduce.endings import Program
 from ddp_notebook._reproduce.history import COLOUR
+from ddp_notebook._reproduce.program import Program
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
@@ -72,6 +72,8 @@ def _is_same(run: Run, failed: Report | Trial, program: Program) -> bool:
     if finding.kind == "exception":
         hidden = failed.outcome == "deadlocked" and "Timeout (" in seen  # behind a collective, as it was
         return hidden or (at_the_line and bool(finding.raised) and finding.raised.rpartition(".")[2] in seen)
+    if finding.raised and at_the_line and finding.raised.rpartition(".")[2] in seen and failed.outcome != "finished":
+        return True  # a silent fault that had led to an exception
     replay = _diagnose.replay_of(finding.kind)
     sign = replay.sign or f"AssertionError: {re.escape(finding.kind)}"
     return (at_the_line or not replay.shows_its_line) and re.search(sign, seen) is not None
@@ -82,8 +84,8 @@ def _plain(text: str) -> str:
 
 
 def _gist(error: str) -> str:
-    """An error's message, without its class, whose module another process may name differently."""
-    return _plain(error.partition(": ")[2] or error).rstrip(".…")[:80]
+    """An error's message, without its class or a module, which another process may name differently."""
+    return _plain(error.partition(": ")[2] or error).partition("<module ")[0].rstrip(".…")[:80]
 
 
 def _lines(seen: str, program: Program) -> set[str]:

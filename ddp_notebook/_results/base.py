@@ -24,6 +24,22 @@ class Result:
         """True when there is no error and nothing was left undecided."""
         return not any(finding.severity == "error" or finding.kind == "undecided" for finding in self.findings)
 
+    def assert_ok(self, *, warnings: bool = True) -> None:
+        """For a test: raise `AssertionError` with the findings, unless this is `ok` and has no warning.
+
+        Args:
+            warnings: Fail on a warning too.
+        """
+        __tracebackhide__ = True  # pytest leaves this frame out
+        if self.ok and not (warnings and any(finding.severity == "warning" for finding in self.findings)):
+            return
+        kinds = ", ".join(dict.fromkeys(finding.kind for finding in self.findings))
+        try:
+            raise AssertionError(f"{kinds}\n\n{self}".lstrip())
+        except AssertionError as failure:
+            failure.__traceback__ = None  # and a bare `raise` adds no frame
+            raise
+
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write this result as JSON that `ddp_notebook.load` reads."""
         target = Path(path).expanduser()

@@ -72,6 +72,8 @@ class Origin:
     source: str = ""  # what the user gave a magic; empty when they called the function
     form: Form = "expression"
     cell: int | None = None  # the execution count of the cell that made the call
+    steps: int | None = None  # the options of that name
+    resume_at: int | None = None
     earlier: tuple[str, ...] = ()  # the cells that live ranks had run to their end before this one
     process: tuple[str, int] = field(default_factory=lambda: (THIS_PROCESS, os.getpid()))
 

@@ -4,21 +4,14 @@ import re
 from pathlib import Path
 
 import pytest
+from manual import ENTRIES, MANUAL, OPTIONS, example
 from trials import assert_healthy, run
 
 from ddp_notebook._diagnose.faults import IGNORABLE
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "faults.md").read_text()
-PREAMBLE = re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
-ENTRIES = dict(re.findall(r"### `([\w-]+)`\n\n```diff\n(.*?)```", MANUAL, re.DOTALL))
-OPTIONS = {"nothing-ran": {"steps": 2}, "stall": {"timeout": 4}}
 
-
-def tried(kind, left_out, **options):
-    lines = [line[1:] for line in ENTRIES[kind].splitlines() if not line.startswith(left_out)]
-    Path("example.py").write_text(
-        PREAMBLE.replace("rank = ", 'dist.init_process_group("gloo")\nrank = ', 1) + "\n".join(lines)
-    )
+def tried(kind, sign, **options):
+    Path("example.py").write_text(example(kind, sign))
     return run("example.py", **options)
 
 
@@ -29,14 +22,14 @@ def in_a_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", ENTRIES)
 def test_the_example_causes_the_fault_and_the_fix_mends_it(kind):
-    faulty = tried(kind, "+", **OPTIONS.get(kind, {}))
+    faulty = tried(kind, "-", **OPTIONS.get(kind, {}))
     assert [finding.kind for finding in faulty.findings] == [kind], str(faulty)
-    assert_healthy(tried(kind, "-"))
+    assert_healthy(tried(kind, "+"))
 
 
 @pytest.mark.parametrize("kind", ["duplicate-data", "file-race", "unloaded-state"])
 def test_a_kind_can_be_ignored(kind):
-    assert_healthy(tried(kind, "+", ignore=kind))
+    assert_healthy(tried(kind, "-", ignore=kind))
 
 
 def test_every_entry_starts_with_an_example():

@@ -145,8 +145,49 @@ def test_folder_is_not_overwritten_unasked(kernel, home):
     kernel.run("report = dn.check(threading.Lock(), transport='pickle')")
     assert "--overwrite" in kernel.run("dn.reproduce(report, 'mine')", may_raise=True).error
     assert (home / "mine/ISSUE.md").read_text() == "mine"
-    kernel.run("dn.reproduce(report, 'mine', overwrite=True)")
-    assert "threading.Lock()" in code_of(home / "mine")[-1]
+    assert "holds ISSUE.md" in kernel.run("dn.reproduce(report, 'mine', overwrite=True)", may_raise=True).error
+    assert [path.read_text() for path in (home / "mine").iterdir()] == ["mine"]
+
+
+def test_only_what_an_export_wrote_is_overwritten(kernel, home):
+    kernel.run("locked = [model, threading.Lock()]\nreport = dn.check(locked)")
+    own = (home / "parts/layers.py").read_bytes()
+    assert "parts/layers.py" in kernel.run("dn.reproduce(report, '.', overwrite=True)", may_raise=True).error
+    assert (home / "parts/layers.py").read_bytes() == own
+    assert not (home / "ISSUE.md").exists()
+
+    kernel.run("dn.reproduce(report, 'twice')")
+    (home / "twice/notes.txt").write_text("mine")
+    kernel.run("dn.reproduce(report, 'twice', overwrite=True)")
+    (home / "twice/parts/sizes.py").write_text("WIDTH = 3")
+    assert "parts/sizes.py" in kernel.run("dn.reproduce(report, 'twice', overwrite=True)", may_raise=True).error
+    kernel.run("report = dn.check(threading.Lock(), transport='pickle')\ndn.reproduce(report, 'twice', overwrite=True)")
+    assert sorted(path.name for path in (home / "twice").rglob("*.[pt][yx]*")) == ["notes.txt", "sizes.py"]
+
+
+def test_magic_shows_redacted_lines_and_no_path_object(kernel, home):
+    kernel.run("shown = [token, threading.Lock()]\n%ddp_check shown")
+    told = kernel.run("%ddp_repro shown_bug").text
+    assert "    token = '<SECRET_1>'" in told
+    assert "Path(" not in told
+    assert "token = '<SECRET_1>'" in (home / "shown_bug/ISSUE.md").read_text()
+    assert kernel.run("path = %ddp_repro shown_bug --overwrite\nprint(path.is_file())").text.strip().endswith("True")
+
+
+@pytest.mark.parametrize("prefix", ["", "%time "])
+def test_statement_that_raised_is_kept_when_it_made_the_culprit(kernel, home, prefix):
+    kernel.run("job = nn.Identity()\ndef fit(job):\n    job.guard = threading.Lock()\n    raise RuntimeError")
+    kernel.run("job = mistyped", may_raise=True)
+    kernel.run(prefix + "fit(job)", may_raise=True)
+    kernel.run("%ddp_check job")
+    told = kernel.run("%ddp_repro raised --overwrite --verify").text
+    assert "Verified" in told
+    assert "mistyped" not in told + "".join(code_of(home / "raised"))
+
+
+def test_class_from_a_cell_is_verified(kernel):
+    kernel.run("class Tiny(nn.Linear):\n    pass\n\ntiny = Tiny(2, 2)\n%ddp_check tiny")
+    assert "Verified" in (told := kernel.run("%ddp_repro tiny_bug --verify").text), told
 
 
 def test_what_cannot_be_reproduced_is_refused_and_nothing_is_written(tmp_path):
@@ -161,3 +202,45 @@ def test_what_cannot_be_reproduced_is_refused_and_nothing_is_written(tmp_path):
         with pytest.raises(ValueError, match=words):
             ddp_notebook.reproduce(result, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_seeded_notebook_gives_the_ranks_the_same_draws(kernel, home, tmp_path):
+    kernel.run(
+        "import random, numpy\nrandom.seed(3); numpy.random.seed(3); torch.manual_seed(3)\nskipped = torch.rand(5)"
+    )
+    kernel.run("def draw():\n    raise ValueError(random.random(), numpy.random.rand(), torch.rand(1).item())")
+    kernel.run("drawn = dn.trial(draw)\ndn.reproduce(drawn, 'seeded')")
+    said = kernel.run("print(drawn.findings[0].traceback.splitlines()[-1])").text.strip()
+    assert said.startswith("ValueError: (0.")
+    assert said in last_cell_elsewhere(home / "seeded", tmp_path).error
+
+
+def test_cell_on_live_ranks_brings_the_cells_before_it(kernel):
+    kernel.run("%ddp_start")
+    kernel.run("%%ddp\nwidth = 2 + rank")
+    kernel.run("%%ddp\nnn.Linear(2, 2)(torch.ones(width))")
+    kernel.run("%ddp_stop")
+    assert "Verified" in (told := kernel.run("%ddp_repro live --verify").text), told
+
+
+def test_difference_of_a_resumed_run_is_verified(kernel):
+    kernel.run("""
+import lightning as L
+
+class Forgetful(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = nn.Linear(2, 1), 0
+
+    def training_step(self, batch, _):
+        self.seen += 1
+        return self.layer(batch).mean() * self.seen
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+forgetful, rows = Forgetful(), torch.utils.data.DataLoader(torch.arange(16.0).view(8, 2), 2)
+fitter = L.Trainer(max_epochs=3, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+""")
+    kernel.run("%ddp_compare --resume-at 2 --steps 4 fitter.fit(forgetful, rows)")
+    assert "Verified" in (told := kernel.run("%ddp_repro resumed --verify").text), told

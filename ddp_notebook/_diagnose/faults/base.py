@@ -29,8 +29,6 @@ class Replay:
 
     sign: str = ""  # a pattern in the ranks' output; by default, an AssertionError that starts with the kind
     shows_its_line: bool = False  # that output points at one of the finding's lines
-    before: str = ""  # for a fault that raises nothing: code to run before the target,
-    after: str = ""  # and a check to run after it
 
 
 class Fault:

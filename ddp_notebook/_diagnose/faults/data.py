@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ddp_notebook._diagnose.faults import wording
-from ddp_notebook._diagnose.faults.base import Collecting, Inquiry, Replay
+from ddp_notebook._diagnose.faults.base import Collecting, Inquiry
 from ddp_notebook._diagnose.faults.feeding import SEED_APART, Feeding, inherited_seed
 from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
 from ddp_notebook._diagnose.state.history import History
@@ -22,32 +22,6 @@ _SAMPLER = (
     "    sampler = DistributedSampler(dataset)\n    loader = DataLoader(dataset, batch_size, sampler=sampler)\n"
     "Call sampler.set_epoch(epoch) before each epoch."
 )
-
-
-_BEFORE = """\
-
-# Plain torch says nothing about this fault, so note each pass over a loader.
-passes, iterate = [], torch.utils.data.DataLoader.__iter__
-
-
-def noting(loader):
-    passes.append(batches := [])
-    for batch in iterate(loader):
-        parts = batch.values() if hasattr(batch, "values") and not torch.is_tensor(batch) else batch
-        first = batch if torch.is_tensor(batch) else next(iter(parts))
-        batches.append([repr(row.tolist() if torch.is_tensor(row) else row) for row in first])
-        yield batch
-
-
-torch.utils.data.DataLoader.__iter__ = noting
-"""
-_NO_DUPLICATES = """\
-on_ranks = [None] * world_size
-torch.distributed.all_gather_object(on_ranks, {row for batch in max(passes, key=len) for row in batch})
-repeated = sum(map(len, on_ranks)) - len(set().union(*on_ranks))
-assert repeated < world_size, f"duplicate-data: {repeated} samples were seen by several ranks"
-"""
-_NOT_STALE = 'assert passes.count(max(passes, key=len)) == 1, "stale-shuffle: two epochs had the same order"\n'
 
 
 @dataclass(frozen=True)
@@ -78,10 +52,6 @@ Epochs = Mapping[int, Epoch]  # by rank
 class RepeatedData(Collecting[Epoch]):
     hears = (Epoch,)
     yields_to = (SeparateCopies,)
-    replays = {
-        "duplicate-data": Replay(before=_BEFORE, after=_NO_DUPLICATES),
-        "stale-shuffle": Replay(before=_BEFORE, after=_NOT_STALE),
-    }
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         history = self.history

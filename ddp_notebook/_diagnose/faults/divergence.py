@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
-from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry
 from ddp_notebook._diagnose.faults.crossed import CrossedCollectives
 from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
 from ddp_notebook._diagnose.faults.reduction import Reduction
@@ -15,21 +15,6 @@ from ddp_notebook._protocol.channels import Meeting
 from ddp_notebook._protocol.events import Event
 
 _MAX_PENDING = 4096
-_BEFORE = """\
-
-# Plain torch says nothing about this fault, so note the weights after each step.
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-sums = []
-register_optimizer_step_post_hook(
-    lambda optimizer, *_: sums.append([p.sum().item() for group in optimizer.param_groups for p in group["params"]])
-)
-"""
-_AFTER = """\
-on_ranks = [None] * world_size
-torch.distributed.all_gather_object(on_ranks, sums)
-assert all(other == sums for other in on_ranks), "replica-divergence: the ranks' weights differ"
-"""
 
 
 @dataclass(frozen=True)
@@ -80,7 +65,6 @@ class ReplicaDivergence(Fault):
 
     yields_to = (ModelMismatch, Reduction)
     hears = (Tracked, Weights)
-    replays = {"replica-divergence": Replay(before=_BEFORE, after=_AFTER)}
 
     def __init__(self, history: History) -> None:
         super().__init__(history)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
-from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay
+from ddp_notebook._diagnose.faults.base import Fault, Inquiry
 from ddp_notebook._diagnose.state.history import MAX_KEPT, History
 from ddp_notebook._findings import Finding, Location, name_ranks
 from ddp_notebook._protocol.channels import Meeting
@@ -19,19 +19,6 @@ _FIXES = {
     "of a value that is not positive. torch.autograd.set_detect_anomaly(True) names the operation.",
     "weights": "Lower the learning rate, or in half precision raise the optimizer's eps.",
 }
-
-
-_BEFORE = """\
-
-# Plain torch says nothing about this fault, so look at the weights after each step.
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-finite = []
-register_optimizer_step_post_hook(
-    lambda optimizer, *_: finite.extend(p.isfinite().all() for group in optimizer.param_groups for p in group["params"])
-)
-"""
-_AFTER = 'assert all(finite), "non-finite: a weight is NaN or infinite"\n'
 
 
 _WHERE = {
@@ -67,7 +54,6 @@ class NonFinite(Event, tag="NonFinite"):
 
 class NonFiniteNumbers(Fault):
     hears = (NonFinite,)
-    replays = {"non-finite": Replay(before=_BEFORE, after=_AFTER)}
 
     def __init__(self, history: History) -> None:
         super().__init__(history)

@@ -47,6 +47,9 @@ class HuggingFace(Framework):
     def break_training(self, checkpoint: str, is_due: Callable[[], bool] | None) -> None:
         resuming.install(checkpoint, is_due)
 
+    def source_for_resuming(self, code: str, step: int, *, is_resumed: bool) -> str | None:
+        return resuming.source(step, is_resumed=is_resumed) if ".train(" in code and "Trainer" in code else None
+
     def adapt(self, shipped: Sequence[Any], place: Place) -> None:
         arguments = loaded(self.settings)
         for found in shipped:

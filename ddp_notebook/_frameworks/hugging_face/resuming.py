@@ -10,6 +10,39 @@ import wrapt
 
 from ddp_notebook._internals import wrapping
 
+_SAVE = """
+import transformers
+
+
+class SaveInTheMiddle(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == {step}:
+            self.usual, args.output_dir, control.should_save = args.output_dir, os.environ["NOTES"], True
+
+    def on_save(self, args, *_, **__):
+        args.output_dir = getattr(self, "usual", args.output_dir)
+
+
+def saving(trainer, *args, train=transformers.Trainer.train, **kwargs):
+    trainer.add_callback(SaveInTheMiddle())
+    return train(trainer, *args, **kwargs)
+
+
+transformers.Trainer.train = saving"""
+_RESUME = """
+import transformers
+
+
+def resuming(trainer, *args, train=transformers.Trainer.train, **kwargs):
+    return train(trainer, os.path.join(os.environ["NOTES"], "checkpoint-{step}"))
+
+
+transformers.Trainer.train = resuming"""
+
+
+def source(step: int, *, is_resumed: bool) -> str:
+    return (_RESUME if is_resumed else _SAVE).format(step=step)
+
 
 def install(checkpoint: str, is_due: Callable[[], bool] | None) -> None:
     wrapt.register_post_import_hook(functools.partial(_install, checkpoint, is_due), "transformers.trainer")

@@ -52,6 +52,11 @@ class Lightning(Framework):
     def break_training(self, checkpoint: str, is_due: Callable[[], bool] | None) -> None:
         resuming.install(checkpoint, is_due)
 
+    def source_for_resuming(self, code: str, step: int, *, is_resumed: bool) -> str | None:
+        package = "pytorch_lightning" if "pytorch_lightning" in code else "lightning.pytorch"
+        is_used = "lightning" in code and ".fit(" in code
+        return resuming.source(package, step, is_resumed=is_resumed) if is_used else None
+
     def use_the_ranks(self, *, may_spawn: bool) -> None:
         for package in names.PACKAGES:
             launch_no_processes(package, may_spawn)

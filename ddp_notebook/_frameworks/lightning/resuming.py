@@ -11,6 +11,41 @@ import wrapt
 from ddp_notebook._frameworks.lightning.names import PACKAGES
 from ddp_notebook._internals import wrapping
 
+_SAVE = """
+import {package} as rank_lightning
+
+
+class SaveInTheMiddle(rank_lightning.Callback):
+    has_saved = False
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step >= {step} and not self.has_saved:
+            self.has_saved = True
+            kinds = [getattr(saver, "save_weights_only", False) for saver in trainer.checkpoint_callbacks]
+            trainer.save_checkpoint(os.environ["NOTES"] + "/middle.ckpt", weights_only=bool(kinds) and all(kinds))
+
+
+def saving(trainer, *args, fit=rank_lightning.Trainer.fit, **kwargs):
+    trainer.callbacks.append(SaveInTheMiddle())
+    return fit(trainer, *args, **kwargs)
+
+
+rank_lightning.Trainer.fit = saving"""
+_RESUME = """
+import {package} as rank_lightning
+
+
+def resuming(trainer, *args, fit=rank_lightning.Trainer.fit, **kwargs):
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # the unbroken run has just written it
+    return fit(trainer, *args, **kwargs | {{"ckpt_path": os.environ["NOTES"] + "/middle.ckpt"}})
+
+
+rank_lightning.Trainer.fit = resuming"""
+
+
+def source(package: str, step: int, *, is_resumed: bool) -> str:
+    return (_RESUME if is_resumed else _SAVE).format(package=package, step=step)
+
 
 def install(checkpoint: str, is_due: Callable[[], bool] | None) -> None:
     for package in PACKAGES:

@@ -6,7 +6,7 @@ import types
 import torch
 from trials import run, values
 
-from ddp_notebook._reproduce import training
+from ddp_notebook._reproduce import excerpts
 
 Pair = collections.namedtuple("Pair", "rows scale")
 
@@ -19,7 +19,7 @@ class Scaled(torch.nn.Linear):
 
 def test_it_needs_nothing_of_ours_and_gives_the_trials_weights():
     source, model, batch = (
-        training.source(),
+        excerpts.training(),
         Scaled(4, 1),
         (Pair(torch.randn(5, 4), torch.full((1,), 50.0)), list("abcde")),
     )

@@ -1,0 +1,86 @@
+"""Witnesses of faults in what the ranks exchange, through collectives or files."""
+
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddp_notebook._reproduce.witnesses.common import Check, before, on_ranks, tensors_in
+
+GATHERS = ("all_gather", "all_gather_into_tensor", "all_to_all", "all_to_all_single", "reduce_scatter_tensor")
+
+
+def before_collectives(note: Callable[[], object]) -> None:
+    """A backward pass counts, since DDP reduces in it."""
+    objects = ("all_gather_object", "broadcast_object_list", "gather_object")
+    for name in ("all_reduce", "barrier", "broadcast", "gather", "reduce", "scatter", *objects, *GATHERS):
+        before(torch.distributed, name, lambda *args, **kwargs: note())
+    before(torch.autograd, "backward", lambda *args, **kwargs: note())
+
+
+def crossed_collectives() -> Check:
+    """Tells calls apart by the lines that led to them, and by the texts in those lines' variables."""
+    calls: list[set[str]] = []
+
+    def note() -> None:
+        frames = list(traceback.walk_stack(None))
+        texts = {
+            f"{k}={v}" for frame, _ in frames for k, v in frame.f_locals.items() if type(v) is str and k[:1] != "_"
+        }
+        calls.append(texts | {f"{frame.f_code.co_filename}:{line}" for frame, line in frames})
+
+    def check() -> None:
+        made = on_ranks(calls[:1000])
+        common = set.intersection(*(set().union(*each) for each in made))
+        for number, together in enumerate(zip(*made, strict=False), 1):
+            apart = sorted((set.union(*together) - set.intersection(*together)) & common)
+            assert not apart, f"crossed-collectives: the ranks made different calls as their number {number}: {apart}"
+
+    before_collectives(note)
+    return check
+
+
+def lost_gradient() -> Check:
+    waiting: set[object] = set()
+
+    def note(*args: Any, **kwargs: Any) -> None:
+        for tensor in tensors_in([args, kwargs]):
+            if tensor.grad_fn is not None:
+                waiting.add(mark := object())
+                tensor.register_hook(functools.partial(arrive, mark))
+
+    def arrive(mark: object, gradient: Any) -> None:
+        if gradient is not None:
+            waiting.discard(mark)
+
+    def check() -> None:
+        assert not waiting, f"lost-gradient: no gradient came back to {len(waiting)} gathered tensors"
+
+    for name in GATHERS:
+        before(torch.distributed, name, note)
+    return check
+
+
+def file_race() -> Check:
+    collectives: list[None] = []
+    opened: dict[tuple[str, int], bool] = {}  # by file and number of collectives before, whether it was overwritten
+
+    def note(file: Any, writes: bool) -> None:
+        path = os.path.abspath(os.fsdecode(file)) if isinstance(file, (str, os.PathLike)) else os.devnull
+        if not path.startswith("/dev/") and "__pycache__" not in path:
+            key = path, len(collectives)
+            opened[key] = writes or opened.get(key, False)
+
+    def check() -> None:
+        mine, *others = on_ranks(dict(opened))
+        raced = sorted({key[0] for other in others for key in mine.keys() & other.keys() if mine[key] or other[key]})
+        assert not raced, f"file-race: a rank overwrote {raced} while another could have it open"
+
+    before_collectives(lambda: collectives.append(None))
+    before(torch, "save", lambda obj, f, *args, **kwargs: note(f, True))
+    sys.addaudithook(lambda event, args: note(args[0], bool(args[2] & os.O_TRUNC)) if event == "open" else None)
+    return check

@@ -1,0 +1,81 @@
+"""The reproduction of each silent fault raises, and passes once the fault is mended."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from manual import ENTRIES, OPTIONS, PREAMBLE, example
+from trials import run
+
+import ddp_notebook
+from ddp_notebook._reproduce import excerpts, witnesses
+
+pytestmark = pytest.mark.slow
+SILENT = [kind for kind in ENTRIES if witnesses.name_for(kind)]
+
+
+def replayed(result, mend=None):
+    """What the last cell raises, or nothing. The file `example.py` may be replaced first."""
+    notebook = nbformat.read(ddp_notebook.reproduce(result, "bug", overwrite=True), as_version=4)
+    if mend:
+        Path("bug/example.py").write_text(mend)
+    assert "ddp_notebook" not in "".join(path.read_text() for path in Path("bug").glob("*.py"))
+    last = subprocess.run([sys.executable, "-c", notebook.cells[-1].source], cwd="bug", capture_output=True, text=True)
+    return last.stdout + last.stderr * bool(last.returncode), last.returncode
+
+
+@pytest.mark.parametrize("kind", SILENT)
+def test_fault_raises_under_plain_torch(kind, folder):
+    Path("example.py").write_text(example(kind, "-"))
+    said, code = replayed(run("example.py", **OPTIONS.get(kind, {})))
+    assert code
+    assert f"AssertionError: {kind}" in said, said[-3000:]
+
+
+@pytest.mark.parametrize("kind", SILENT)
+def test_witness_is_silent_once_the_fault_is_mended(kind, folder):
+    Path("example.py").write_text(
+        example(kind, "+").replace(
+            "\nrank = ", f"\nimport witness\ncheck = witness.{witnesses.name_for(kind)}()\nrank = ", 1
+        )
+        + "\ncheck()\n"
+    )
+    Path("witness.py").write_text(excerpts.checks([witnesses.name_for(kind)]))
+    trial = run("example.py", watch=False)
+    assert trial.ok, str(trial)
+
+
+DRAWS = """\
+import random, numpy, torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+while True:
+    print(f"drew {random.random()} {numpy.random.rand()} {torch.rand(1).item()}\\n", end="", flush=True)
+    model(torch.ones(1)).backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("seed", [7, None])
+def test_seed_and_steps_are_those_of_the_trial(seed, folder):
+    Path("example.py").write_text(DRAWS)
+    trial = run("example.py", steps=2, seed=seed)
+    said, code = replayed(trial)
+    drawn = sorted(re.findall(r"drew [\d. e-]+", "".join(rank.log for rank in trial.ranks)))
+    assert (code, len(drawn)) == (0, 4)
+    assert sorted(re.findall(r"drew [\d. e-]+", said)) == drawn
+
+
+def test_comparison_runs_the_ranks_and_then_one_process(folder):
+    loop = "model = DDP(net)\nfor batch in loader:\n    step(model(batch){})\n"
+    Path("example.py").write_text(PREAMBLE + loop.format(" / dist.get_world_size()"))
+    comparison = ddp_notebook.compare("example.py", steps=3)
+    said, code = replayed(comparison)
+    assert code
+    assert re.search(r"AssertionError: \w+-difference: the runs' gradients differ", said), said[-3000:]
+    Path("bug/example.py").unlink()
+    assert replayed(comparison, mend=PREAMBLE + loop.format(""))[1] == 0
