@@ -3,6 +3,7 @@
 rich replaces `sys.stdout` and `sys.stderr`, but a logger holds the streams that were there before.
 """
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,7 @@ def _hook(live: Any) -> None:
 
 def _on_redirect(original: Callable[[Any], None], live: Any) -> None:
     original(live)
-    if live.console._width is None:
+    if str(live.console._width) in ("None", os.environ.get("COLUMNS")):  # that of the terminal which started Jupyter
         live.console.width = _WIDTH
     for name in ("stdout", "stderr"):
         if (

@@ -180,7 +180,7 @@ def test_the_wait_for_a_slow_peers_buffers_is_drawn_as_waiting(notebook):
     output = run(notebook, "slow")
     expect(output).to_contain_text("waits True")
     output.get_by_role("tab", name="Step time").click()
-    expect(output.get_by_role("tabpanel")).to_contain_text("rank 0")
+    expect(output.get_by_role("tabpanel")).to_contain_text("Rank 0 is the straggler")
 
 
 def test_a_widget_that_missed_its_state_gives_way_to_its_twin(notebook):
