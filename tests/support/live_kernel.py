@@ -23,8 +23,10 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class _ThisInterpreter(KernelSpecManager):
+    launcher = ""
+
     def get_kernel_spec(self, kernel_name):
-        return KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
+        return KernelSpec(argv=[sys.executable, "-m", self.launcher, "-f", "{connection_file}"])
 
 
 class Cell:
@@ -110,9 +112,10 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, env=None):
+    def __init__(self, folder, env=None, launcher="ipykernel_launcher"):
         """Start a kernel in `folder`, with `env` added to this process's environment."""
         self._manager = KernelManager(kernel_spec_manager=_ThisInterpreter())
+        self._manager.kernel_spec_manager.launcher = launcher
         private = {"IPYTHONDIR": os.path.join(folder, ".ipython")}
         self._manager.start_kernel(cwd=str(folder), env={**os.environ, **private, **(env or {})})
         self.pid = self._manager.provisioner.pid

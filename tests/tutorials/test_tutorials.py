@@ -53,6 +53,7 @@ def test_it_runs_to_its_stored_verdicts_within_binders_memory(path):
         fresh = refresh.run(stored)
     print(f"\n{path.stem} peaked at {max(samples) / 1e6:.0f} MB")
     assert verdicts(fresh) == verdicts(stored) != []
+    assert "deprecated" not in str(fresh.cells)
     assert max(samples) < BINDER_MEMORY
 
 
@@ -63,7 +64,8 @@ def test_it_is_stored_as_github_can_draw_it(path):
     assert "widgets" not in stored.metadata
     assert "widget-view" not in text
     assert not re.findall(r"""(?<=[\s"'(;>])/(?:home|root|Users|tmp|work|opt)/\S*""", text)
-    assert all((path.parent / link).exists() for link in re.findall(r"\]\(([\w./]+)\)", text))
+    # Jupyter serves nothing above the folder that it was started on.
+    assert set(re.findall(r"\]\(([\w./]+)\)", text)) <= {other.name for other in path.parent.iterdir()}
     refresh.stamp(stored, path.name)
     assert stored == nbformat.read(path, as_version=4)
 
