@@ -22,8 +22,8 @@ def first_showing(result: Result) -> bool:
     shell = sources.shell()
     if shell is None:
         return True
-    # A trial is copied when its origin is attached, and its ranks are what the copies share.
-    identity = result.ranks[0] if isinstance(result, Trial) and result.ranks else result
+    # A trial is copied when its origin is attached, and its ranks and findings are what the copies share.
+    identity = next(iter((*result.ranks, *result.findings)), result) if isinstance(result, Trial) else result
     if any(shown() is identity for shown in _shown):
         return False
     if _forget not in shell.events.callbacks["pre_run_cell"]:

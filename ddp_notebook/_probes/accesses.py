@@ -101,7 +101,8 @@ class Accesses(Probe):
             return
         self._counts.update([sort, (how, path)])
         after = self._collectives.entered_by_all, entered
-        outbox.send(Accessed(self._host, path, how, after, threads.site_of(places)))
+        is_bookkeeping = not entered and not dist.is_initialized() and not frames.runs_users_code(callers.innermost())
+        outbox.send(Accessed(self._host, path, how, after, threads.site_of(places), is_bookkeeping))
 
     def _is_old(self, name: str) -> bool:
         try:

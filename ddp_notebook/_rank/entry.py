@@ -193,7 +193,7 @@ class RankProcess:
         self._finish_watching(failed=True)
         if inspecting:
             debugger.post_mortem(first.__traceback__)
-        return reporting.exit_code(first) if isinstance(first, SystemExit) else 1
+        return next((reporting.exit_code(each) for each in (first, error) if isinstance(each, SystemExit)), 1) or 1
 
     def _leave(self, code: int) -> NoReturn:
         """Leaves by `os._exit`, since an orderly teardown can deadlock in the process group's destructors."""

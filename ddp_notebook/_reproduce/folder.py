@@ -1,5 +1,6 @@
 """Drafts a reproduction, verifies and minimises it when asked, and writes its folder."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
+_MOST_NAMED = 12  # of more files, only their folders are
 _SECONDS_TO_VERIFY = 600  # beside the time that the ranks are given
 
 
@@ -45,8 +47,9 @@ def write(result: Report | Trial | Comparison, request: Request, say: Callable[[
     files |= {"picture.svg": account.picture} if account.picture else {}
     saving.save(request.folder, files)
     count = len(draft.kept.statements)
+    names = sorted(files if len(files) <= _MOST_NAMED else {re.sub(r"/.*", "/", name) for name in files})
     lines = [
-        f"Wrote {request.folder}: {', '.join(sorted(files))}",
+        f"Wrote {request.folder}: {', '.join(names)}",
         *([f"It keeps {count} statement{'s' * (count != 1)} of this kernel's history."] if count else []),
         *account.remarks,
         *documents.lists(account),

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -110,6 +111,7 @@ class Ranks:
             group = snippets.GROUP.format(backend=wire.backends(self.trial.backend or "gloo"))
             group += snippets.OWN_GROUP * ("_process_group" in text)
             device += "\ntorch.cuda.set_device(rank_device)" * on_gpu
+        group += snippets.OWN_RANKS * bool(origin.script and re.search(r"\b(spawn|start_processes)\(", text))
         return snippets.RANK.format(
             group=group,
             watch="\n".join([f"\nimport {snippets.CHECKS}\n", *watch, ""]) if watch else "",

@@ -119,6 +119,11 @@ OWN_GROUP = """\
 torch.distributed.init_process_group = torch.distributed.destroy_process_group = lambda *args, **kwargs: None
 """
 
+OWN_RANKS = """\
+# The code below starts ranks itself. Here each of torchrun's stands in for one of them.
+torch.multiprocessing.spawn = torch.multiprocessing.start_processes = lambda fn, args=(), *_, **__: fn(rank, *args)
+"""
+
 TRAINING = "repro_training"  # the module that holds the trial's own code for sharing a batch and training on it
 
 SHARE = f'''\

@@ -62,6 +62,10 @@ def is_from_torch_distributed(error: BaseException) -> bool:
 def unwind(error: BaseException) -> tuple[BaseException, list[BaseException]]:
     """The exception that started it, and those raised by the cleanup that it passed through, in order."""
     later: list[BaseException] = []
+    if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
+        steps = list(traceback.walk_tb(error.__traceback__))
+        if steps and not frames.runs_users_code(steps[-1][0]):  # a launcher, as Hydra, prints the exception and exits
+            error = error.__context__
     for link in _chain(error, "__context__"):
         if link.__context__ is None or not _is_from_cleanup(link, link.__context__):
             return link, later

@@ -24,6 +24,7 @@ from ddp_notebook._trial.loop import Loop
 from ddp_notebook._trial.options import Options
 
 _SECONDS_FOR_ORPHANS = 0.5  # to be ended by a template or a supervisor, when no link will say that they have been
+_ALONE = "The script starts only one rank, so nothing that needs two was tried."
 _UNWATCHED = {
     "ddp": "With watch=False, no probe looked at collectives, replicas, gradients or data.",
     "single": "The probes compare ranks, so none looked at this one process.",
@@ -42,6 +43,8 @@ def run(call: Call, options: Options, view: View | None) -> Trial:
                 ended = _attempt(Job(call, options, packed, start, guarded), blank, view, interrupts)
                 if isinstance(ended, Trial):
                     return dataclasses.replace(ended, _is_interrupted=bool(interrupts.count))
+                if ended.nprocs == 1 and options.nprocs is None:
+                    blank = dataclasses.replace(blank, unwatched=(*blank.unwatched, _ALONE))
                 options = ended
 
 
@@ -84,7 +87,8 @@ def _attempt(job: Job, blank: Trial, view: View | None, interrupts: Interrupts) 
 
 def _as_the_code_wants(options: Options, history: History) -> Options | None:
     """Each of these can happen only once."""
-    if history.wants_gpus and options.device == "auto":
+    is_one_for_each_gpu = history.wanted and history.wanted.count == 1 and history.looked_for_gpus
+    if (history.wants_gpus or is_one_for_each_gpu) and options.device == "auto":
         return dataclasses.replace(options, device="pretend", is_demanded=True)
     if history.wanted and options.nprocs is None and options.strategy == "ddp" and not options.nodes:
         return dataclasses.replace(options, nprocs=history.wanted.count)

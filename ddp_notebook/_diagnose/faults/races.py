@@ -22,6 +22,7 @@ class Accessed(Event, tag="Accessed"):
     how: Literal["read", "write", "lock"]
     after: tuple[int, int]  # this many collectives of the default group, and of all groups
     site: int
+    is_bookkeeping: bool = False  # a library did it before there was a group, as launchers save their settings
 
 
 class FileRace(Fault):
@@ -43,6 +44,8 @@ class FileRace(Fault):
     def find(self, inquiry: Inquiry) -> list[Finding]:
         found: dict[object, Finding] = {}
         for (_, path, _), by_rank in self._together.items():
+            if all(event.how == "write" and event.is_bookkeeping for event in by_rank.values()):
+                continue
             if len(by_rank) > 1 and path not in self._locks and any(e.how == "write" for e in by_rank.values()):
                 finding = self._finding(path, dict(sorted(by_rank.items())))
                 if finding.severity == "error" or finding.locations[:1] not in found:
