@@ -70,6 +70,8 @@ def table(distances: Mapping[str, float]) -> str:
 
 def _first_layer(parting: Parting) -> tuple[str, str] | None:
     whole = parting.one[0]
+    if norm := _first_norm(parting):
+        return norm
     if parting.quantity != "loss" or whole.is_collated_anew:
         return None
     within = 2e-2 if whole.is_rough else 2e-5 if parting.step == 1 and not whole.is_on_a_gpu else 5e-4
@@ -82,6 +84,14 @@ def _first_layer(parting: Parting) -> tuple[str, str] | None:
         if is_divided and not numbers.adds_up(sums, parts, within):
             return name, kind
     return None
+
+
+def _first_norm(parting: Parting) -> tuple[str, str] | None:
+    """By its running mean. The sums of a normalised output, and even the loss, may agree where its values do not."""
+    whole = parting.one[0]
+    apart = numbers.distances(whole.buffers, parting.other[0].buffers, floor=1e-3)
+    norms = ((name, kind) for name, (kind, _) in whole.layers.items() if "BatchNorm" in kind and "Sync" not in kind)
+    return next((norm for norm in norms if apart.get(f"{norm[0]}.running_mean", 0) > numbers.tolerance(whole)), None)
 
 
 def _of_layers(parting: Parting) -> Cause | None:

@@ -4,6 +4,7 @@ Rounding grows from step to step, above all under Adam. So a difference counts o
 """
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ def walk(pairs: Iterable[tuple[Ranks, Ranks]], *, needs_equal_inputs: bool) -> W
     done, judge = Walk(), _Judge()
     for one, other in pairs:
         if not done.parting:
+            one = (_named_alike(one[0], other[0]), *one[1:])
             if needs_equal_inputs and (stop := _unmatched(one, other)):
                 done.stop = stop
                 break
@@ -117,6 +119,21 @@ def _norm(ranks: Ranks) -> float:
         if step.gradients
         else 0
     )
+
+
+def _named_alike(step: Step, other: Step) -> Step:
+    """One run may find the model inside a holder, such as an EMA's, and the other inside DDP."""
+    if not step.weights or len(step.weights) != len(other.weights) or step.weights.keys() == other.weights.keys():
+        return step
+    own, theirs = (next(iter(each.weights)).split(".") for each in (step, other))
+    while own and theirs and own[-1] == theirs[-1]:
+        own, theirs = own[:-1], theirs[:-1]
+    old, new = ("".join(f"{part}." for part in parts) for parts in (own, theirs))
+    renamed: dict[str, Any] = {
+        part: {new + name.removeprefix(old): value for name, value in getattr(step, part).items()}
+        for part in ("start", "weights", "gradients", "buffers", "layers")
+    }
+    return dataclasses.replace(step, **renamed)
 
 
 def _unmatched(one: Ranks, other: Ranks) -> str:

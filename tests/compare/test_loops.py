@@ -178,3 +178,35 @@ def test_only_a_trainer_can_be_resumed():
     assert (comparison.ok, comparison.steps) == (False, 0)
     with pytest.raises(ValueError, match="below steps"):
         compare(loop, resume_at=4, steps=4)
+
+
+def test_batch_norm_is_named_where_the_losses_happen_to_agree():
+    def train():
+        torch.manual_seed(0)
+        data = torch.randn(64, 4)
+        model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in DataLoader(data, 8, sampler=DistributedSampler(data)):
+            optimizer.zero_grad()
+            loss = model(batch).pow(3).mean()
+            (loss - loss.detach() + 1).backward()
+            optimizer.step()
+
+    (found,) = differences(compare(train, steps=2))
+    assert found.kind == "expected-difference"
+    assert "BatchNorm" in found.message
+
+
+def test_model_is_compared_whatever_holds_it():
+    def train(world_size):
+        torch.manual_seed(0)
+        data, net = torch.randn(64, 4), nn.Sequential(nn.Linear(4, 4))
+        model = DistributedDataParallel(net) if world_size > 1 else nn.ModuleDict({"online": net})
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for batch in DataLoader(data, 8, sampler=DistributedSampler(data)):
+            optimizer.zero_grad()
+            (model if world_size > 1 else net)(batch).square().mean().backward()
+            optimizer.step()
+
+    comparison = compare(train, steps=2)
+    assert (comparison.steps, differences(comparison)) == (2, []), str(comparison)

@@ -178,3 +178,13 @@ def test_fabric_and_accelerate_get_gpus_and_half_precision():
     for target in (with_fabric, with_accelerate):
         assert_healthy(trial := pretend(target))
         assert values(trial) == ["cuda:0", "cuda:1"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch does not tell an operator's reduction")
+def test_mean_of_integers_is_rounded_down_as_by_nccl():
+    def average(rank):
+        join()
+        dist.all_reduce(count := torch.tensor([1 + 3 * rank], device="cuda"), dist.ReduceOp.AVG)
+        return count.item()
+
+    assert values(pretend(average)) == [2, 2]

@@ -36,6 +36,10 @@ _ADVICE = (
         r"and the Trainer devices=world_size, or run the trial with as many ranks as the Trainer has devices (nprocs).",
     ),
     (
+        r"You requested gpu: \[[\d, ]*?(\d+)\](?s:.*)only has",
+        r"The Trainer asks for GPUs up to number \1. Give it fewer devices, or the trial as many ranks (nprocs).",
+    ),
+    (
         r"mixed torch.Tensor and DTensor",
         "Under FSDP or tensor parallelism a parameter is a DTensor, and is whole only inside its module's forward. "
         "Call the sharded module itself, register another method with register_fsdp_forward_method, and load a full "

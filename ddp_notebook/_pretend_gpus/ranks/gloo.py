@@ -11,7 +11,7 @@ from ddp_notebook._internals import torch_cuda, torch_distributed, wrapping
 
 
 def run(operator: str, arguments: dict[str, Any], group: dist.ProcessGroup, proceed: Callable[..., Any]) -> Any:
-    """NCCL counts elements, where gloo compares shapes."""
+    """NCCL counts elements, where gloo compares shapes. It also takes the mean of integers."""
     if operator in ("_allgather_base_", "_reduce_scatter_base_"):
         output = arguments["output_tensor"]
         if output.is_contiguous():
@@ -23,7 +23,18 @@ def run(operator: str, arguments: dict[str, Any], group: dist.ProcessGroup, proc
             return [outputs], _exchange(group, outputs, [mine] * len(outputs))
     elif operator == "alltoall_":
         return arguments["output_tensors"], _exchange(group, arguments["output_tensors"], arguments["input_tensors"])
+    elif operator == "allreduce_" and _is_a_mean_of_integers(arguments):
+        (tensor,) = arguments["tensors"]
+        torch_distributed.cpu_backend(group).allreduce([total := tensor.to("cpu", copy=True)]).wait()
+        tensor.copy_(total.div(group.size(), rounding_mode="trunc"))
+        return [tensor], torch_cuda.finished_work([tensor])
     return proceed()
+
+
+def _is_a_mean_of_integers(arguments: dict[str, Any]) -> bool:
+    tensor = arguments["tensors"][0]
+    is_mean = torch_distributed.reduction_name(arguments["reduce_op"]) == "AVG"
+    return is_mean and not tensor.is_floating_point() and not tensor.is_complex()
 
 
 def _exchange(group: dist.ProcessGroup, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> Any:
