@@ -3,6 +3,8 @@
 python tests/benchmarks/comparing.py
 """
 
+import contextlib
+import io
 import statistics
 import time
 
@@ -12,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ddp_notebook as dn
 
-STEPS, ROUNDS = 20, 7
+STEPS, ROUNDS = 20, 5
 
 
 def train(world_size, layers, dropout):
@@ -29,19 +31,23 @@ def train(world_size, layers, dropout):
 
 def seconds(run, *args, **options):
     start = time.perf_counter()
-    result = run(train, args, device="cpu", steps=STEPS, **options)
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = run(train, args, device="cpu", steps=STEPS, **options)
     assert (result.ok, result.steps) == (True, STEPS), result
     return time.perf_counter() - start
 
 
 def report(layers, dropout):
-    ratios, baselines = [], []
+    """A comparison runs one device, DP, DDP and one process. With dropout it runs DDP again, as written."""
+    runs = [{"strategy": "single"}, {"strategy": "dp"}, {"nprocs": 2}, {"nprocs": 1}] + [{"nprocs": 2}] * bool(dropout)
+    rounds = []
     for _ in range(ROUNDS):
-        baselines.append(sum(seconds(dn.trial, layers, dropout, nprocs=ranks, watch=False) for ranks in (1, 2)))
-        ratios.append(seconds(dn.compare, layers, dropout) / baselines[-1])
-    low, middle, high = statistics.quantiles(ratios)
-    print(f"{layers} layers, dropout {dropout}: one process and two ranks take {statistics.median(baselines):.2f} s")
-    print(f"  compared: {middle:.2f} (quartiles {low:.2f} and {high:.2f})")
+        plain = [seconds(dn.trial, layers, dropout, watch=False, **options) for options in runs]
+        rounds.append((seconds(dn.compare, layers, dropout), sum(plain), sum(plain[2:4])))
+    print(f"{layers} layers, dropout {dropout}: a comparison takes {statistics.median(r[0] for r in rounds):.2f} s")
+    for index, baseline in ((1, "all of its runs"), (2, "two ranks and one process")):
+        low, middle, high = statistics.quantiles(each[0] / each[index] for each in rounds)
+        print(f"  over {baseline}: {middle:.2f} (quartiles {low:.2f} and {high:.2f})")
 
 
 if __name__ == "__main__":
