@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from IPython.display import display
+
 import ddp_notebook
 from ddp_notebook import _display
 from ddp_notebook._api import flags
+from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall, suggestion
 from ddp_notebook._magics import line as lines
 from ddp_notebook._magics.base import Magics, magic, parser_of
@@ -18,10 +21,13 @@ _DEFAULT_FOLDER = "reproduction"
 
 
 class _Told(type(Path())):  # type: ignore[misc]
-    """A path that a cell does not show, since the summary has named it."""
+    """A path that the magic's own cell does not show, since the summary has named it."""
+
+    told_in: int | None = None
 
     def _ipython_display_(self) -> None:
-        """Shows nothing."""
+        if self.told_in != sources.cell_number():
+            display(Path(self))
 
 
 class Reproductions(Magics):
@@ -44,7 +50,9 @@ class Reproductions(Magics):
                 named.append(words.pop(taken))
             options = parser.read(words)
             result, folder = self._result_and_folder(named, scope)
-            return _Told(ddp_notebook.reproduce(result, folder, **options))
+            notebook = _Told(ddp_notebook.reproduce(result, folder, **options))
+            notebook.told_in = sources.cell_number()
+            return notebook
 
     @magic(_ENV)
     def ddp_env(self, line: str, local_ns: dict[str, Any] | None = None) -> Environment:

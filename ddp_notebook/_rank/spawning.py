@@ -147,7 +147,8 @@ class Spawns:
         environment = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
         key, states = bytes(multiprocessing.current_process().authkey), seeds.capture()
         job = _Job([b""] * is_forked + packed, is_forked, environment, os.getcwd(), sys.path, key, states)
-        (file := Path(self._scratch, f"job-{self._jobs}")).write_bytes(pickle.dumps(job))
+        with (file := Path(self._scratch, f"job-{self._jobs}")).open("xb") as new:  # no probe takes that for a race
+            pickle.dump(job, new)
         self._group.store.set(f"order {self._jobs}", str(file))
         self._take_part(job, parts[0] if is_forked else None)
 

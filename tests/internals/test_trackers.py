@@ -95,7 +95,7 @@ def test_code_that_logs_to_an_existing_mlflow_run_works_and_leaves_it_alone():
             mlflow.log_metric("trial_loss", 1)
             mlflow.log_text("notes", "notes.txt")
 
-    assert_healthy(run(job))
+    assert_healthy(run(job, ignore="file-race"))  # both ranks do write the run's meta.yaml
     assert contents(f"mlruns/0/{live}") == before
 
 

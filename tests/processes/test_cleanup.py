@@ -24,7 +24,9 @@ REPEATED = """
 
     def census():
         me = psutil.Process()
-        family = [me, *(child for child in me.children(recursive=True) if child.ppid() == me.pid or child.children())]
+        parents = {each.pid: each.info["ppid"] for each in psutil.process_iter(["ppid"])}
+        lasting = (c for c in me.children(recursive=True) if parents.get(c.pid) == me.pid or c.pid in parents.values())
+        family = [me, *lasting]
         return len(family), sum(each.num_fds() for each in family), me.num_threads(), os.listdir(tempfile.gettempdir())
 
     dn.trial(train, args=(True,), device="cpu")

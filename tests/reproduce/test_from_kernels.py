@@ -172,6 +172,7 @@ def test_magic_shows_redacted_lines_and_no_path_object(kernel, home):
     assert "Path(" not in told
     assert "token = '<SECRET_1>'" in (home / "shown_bug/ISSUE.md").read_text()
     assert kernel.run("path = %ddp_repro shown_bug --overwrite\nprint(path.is_file())").text.strip().endswith("True")
+    assert "Path('shown_bug')" in kernel.run("path.parent").text
 
 
 @pytest.mark.parametrize("prefix", ["", "%time "])

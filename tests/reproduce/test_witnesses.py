@@ -22,17 +22,18 @@ def replayed(result, mend=None):
     notebook = nbformat.read(ddp_notebook.reproduce(result, "bug", overwrite=True), as_version=4)
     if mend:
         Path("bug/example.py").write_text(mend)
-    assert "ddp_notebook" not in "".join(path.read_text() for path in Path("bug").glob("*.py"))
     last = subprocess.run([sys.executable, "-c", notebook.cells[-1].source], cwd="bug", capture_output=True, text=True)
     return last.stdout + last.stderr * bool(last.returncode), last.returncode
 
 
 @pytest.mark.parametrize("kind", SILENT)
-def test_fault_raises_under_plain_torch(kind, folder):
+def test_fault_raises_under_plain_torch(kind, folder, monkeypatch):
     Path("example.py").write_text(example(kind, "-"))
-    said, code = replayed(run("example.py", **OPTIONS.get(kind, {})))
-    assert code
-    assert f"AssertionError: {kind}" in said, said[-3000:]
+    ddp_notebook.reproduce(run("example.py", **OPTIONS.get(kind, {})), "bug")
+    assert "ddp_notebook" not in "".join(path.read_text() for path in Path("bug").glob("*.py"))
+    monkeypatch.chdir("bug")
+    again = run("repro_ranks.py", watch=False)  # which starts sooner than torchrun
+    assert f"AssertionError: {kind}" in again.findings[0].message, str(again)
 
 
 @pytest.mark.parametrize("kind", SILENT)

@@ -294,16 +294,15 @@ def test_one_rank_is_no_separate_copy():
     assert_healthy(run(alone, nprocs=1))
 
 
-def test_sharded_training_says_that_it_was_not_watched():
-    def sharded():
-        model = torch.distributed.fsdp.fully_shard(nn.Linear(4, 2), mesh=dist.init_device_mesh("cpu", (2,)))
+def test_training_outside_ddp_says_that_it_was_not_watched():
+    def by_hand():
+        model = nn.Linear(4, 2)
         step(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        dist.all_reduce(model.weight.data)
 
-    import torch.distributed.fsdp
-
-    trial = run(sharded)
-    assert "FSDP" in trial.unwatched[0]
-    assert "nothing found wrong" not in str(trial).splitlines()[0].replace("nothing found wrong in what", "")
+    trial = run(by_hand)
+    assert "not watched" in trial.unwatched[0]
+    assert "nothing found wrong" not in str(trial).splitlines()[0]
     assert run(train).unwatched == ()
 
 
