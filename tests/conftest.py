@@ -1,4 +1,6 @@
+import inspect
 import os
+import re
 import sys
 
 import cloudpickle
@@ -37,8 +39,13 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if torch.__version__ < "2.7" and re.search(
+        r"fsdp|hybrid|fully_shard", item.name + inspect.getsource(item.function)
+    ):
+        pytest.skip("this torch runs FSDP2 only on GPUs")
+    if not hasattr(torch.jit, "trace") and re.search(r"\[(script\]|TorchScript)", item.name):
+        pytest.skip("this torch has no TorchScript")

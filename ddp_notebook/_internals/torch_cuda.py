@@ -119,9 +119,10 @@ def place_wrappers(device_for: Callable[[torch.device], torch.device]) -> None:
     torch.Tensor._make_wrapper_subclass = staticmethod(make_there)  # type: ignore[method-assign]
 
 
-def give_nccl_a_timeout() -> None:
-    """A build without NCCL has no default for it, and warns."""
+def make_up_for_nccl() -> None:
+    """A build without NCCL has neither its class nor its default timeout."""
     distributed_c10d.default_pg_nccl_timeout = distributed_c10d.default_pg_nccl_timeout or dist.default_pg_timeout
+    vars(distributed_c10d).setdefault("ProcessGroupNCCL", type("ProcessGroupNCCL", (), {}))  # torch 2.6 names it
 
 
 def let_scripts_call(function: object, like: object) -> None:

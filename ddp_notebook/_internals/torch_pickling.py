@@ -137,7 +137,8 @@ def cuda_is_initialised() -> bool:
 
 def is_bad_cuda_fork() -> bool:
     """In a forked child: whether the parent had touched the CUDA driver, even without initialising torch.cuda."""
-    return (torch := _torch()) is not None and bool(getattr(torch.cuda, "_is_in_bad_fork", bool)())
+    is_marked = (torch := _torch()) is not None and getattr(torch.cuda, "_is_in_bad_fork", bool)()
+    return bool(is_marked and torch.cuda.device_count())  # a CUDA build marks it even where there is no GPU to lose
 
 
 def weights_only_unpickler() -> Any:

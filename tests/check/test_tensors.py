@@ -36,7 +36,11 @@ PARTS = {
     "locked parameter": locked_parameter,
     "weight norm": lambda: quietly(nn.utils.weight_norm, nn.Linear(2, 2)),
     "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
-    "traced": lambda: quietly(torch.jit.trace, nn.Linear(2, 2), torch.ones(2)),
+    **(
+        {"traced": lambda: quietly(torch.jit.trace, nn.Linear(2, 2), torch.ones(2))}
+        if hasattr(torch.jit, "trace")
+        else {}
+    ),
     "optimizer": lambda: torch.optim.Adam(nn.Linear(2, 2).parameters()),
 }
 

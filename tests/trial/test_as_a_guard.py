@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import pytest
 from trials import run
@@ -53,7 +54,8 @@ def test_guard_works_on_what_a_test_module_defines(flags, folder):
 def test_failure_holds_the_findings_and_no_frame_of_ours():
     with pytest.raises(AssertionError, match="lock") as caught:
         ddp_notebook.check([threading.Lock()], transport="pickle").assert_ok()
-    assert [frame.filename for frame in traceback.extract_tb(caught.tb)] == [__file__]
+    assert [Path(entry.path) for entry in caught.traceback.filter(caught)] == [Path(__file__)]  # as pytest shows it
+    assert len(traceback.extract_tb(caught.tb)) == 1 or sys.version_info < (3, 11)
     assert ddp_notebook.check([1], transport="pickle").assert_ok() is None
 
 

@@ -273,7 +273,7 @@ def test_an_exit_on_a_scripts_last_line_is_its_end():
         "import sys\ndef main():\n    return 0\nif __name__ == '__main__':\n    sys.exit(main())\n"
     )
     assert_healthy(run("job.py"))
-    assert_healthy(run(sys.exit))
+    assert_healthy(run(lambda: sys.exit()))
 
 
 def alone():

@@ -220,7 +220,7 @@ def _set_later(kind: type, node: ast.ClassDef, methods: list[Any], home: dict[st
     }
     lines = []
     for name, value in vars(kind).items():
-        if type(value) is types.FunctionType:
+        if type(value) is types.FunctionType and not name.startswith("__annotate"):
             if name not in typed and definitions.is_users(value) and is_top_level(value) and value not in methods:
                 if name not in ("__reduce__", "__reduce_ex__"):  # the other side does not send it
                     needs.names.append(move(needs.draft, value))

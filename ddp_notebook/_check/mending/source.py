@@ -116,6 +116,7 @@ def own_methods(kind: type) -> list[types.FunctionType]:
         method
         for method in dict.fromkeys(found)
         if method.__qualname__.split(".")[-2:] == [name, method.__code__.co_name]
+        and method.__code__.co_name != "__annotate__"  # Python 3.14 writes that one
         and linecache.getlines(method.__code__.co_filename)
     ]
 

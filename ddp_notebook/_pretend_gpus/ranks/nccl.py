@@ -37,7 +37,7 @@ class Nccl:
         self.mode = mode
         self._groups: dict[str, _Group] = {}
         self._messages = gloo.Messages()
-        torch_cuda.give_nccl_a_timeout()
+        torch_cuda.make_up_for_nccl()
         wrapping.wrap(torch_distributed.GROUP_CONSTRUCTOR, self._on_new_group)
         wrapping.wrap(torch_cuda.OBJECTS_DEVICE, self._objects_device)
         wrapping.wrap((dist.ProcessGroup, "barrier"), self._on_barrier)

@@ -39,6 +39,8 @@ class Event:
 
 
 class Stream:
+    device_type = 1  # CUDA
+
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: object) -> None:
         self.device_index = _index(device)
         self.device, self.priority = torch.device("cuda", self.device_index), priority
