@@ -76,7 +76,8 @@ class Accesses(Probe):
             if "lock" in name.lower():
                 self._waited_at = self._collectives.entered
         elif flags & os.O_TRUNC:
-            self._report("write", name)
+            if not os.path.isdir(name):  # tempfile opens a folder, with an opener that makes a file of its own in it
+                self._report("write", name)
         elif not flags & (os.O_WRONLY | os.O_RDWR) and mode is not None:
             self._report("read", name)
 

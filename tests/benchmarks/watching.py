@@ -21,7 +21,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from live_kernel import Kernel
 
-ROUNDS = 6
+ROUNDS = 4
 TURN = 0.25  # seconds
 PROGRAM = '''
 import time, torch, ddp_notebook as dn

@@ -64,7 +64,10 @@ class Job:
     def work(self):
         return 6 * 7
 job = Job()
-get_ipython().run_cell("class Job:\\n    def work(self):\\n        return 42", store_history=True)""",
+# %%
+class Job:
+    def work(self):
+        return 42""",
 }
 
 
@@ -84,7 +87,8 @@ def works_in_a_new_process(kernel):
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_the_object_works_on_both_sides(kernel, name):
-    kernel.run(NOTEBOOKS[name])
+    for source in NOTEBOOKS[name].split("# %%"):
+        kernel.run(source)
     cell = kernel.value("ddp_notebook.check(job).fix_cell")
     assert "ddp_notebook" not in cell
     kernel.run(cell)

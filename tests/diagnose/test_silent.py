@@ -2,6 +2,7 @@
 
 import copy
 import random
+import tempfile
 import time
 
 import numpy
@@ -336,3 +337,11 @@ def test_a_callback_that_stops_one_rank_is_named(tmp_path):
 
     finding = only(run(train, timeout=120), "collective-mismatch")
     assert (finding.ranks, sources(finding)[0]) == ((0,), "control.should_training_stop = True")
+
+
+def test_each_ranks_temporary_file_is_no_race():
+    def scratch():
+        with tempfile.NamedTemporaryFile("w") as file:
+            file.write("mine")
+
+    assert_healthy(run(scratch))
