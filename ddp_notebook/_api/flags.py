@@ -167,6 +167,7 @@ def for_reproduce(parser: Parser) -> Parser:
     add("--minimise", "--minimize", action="store_true", help="then drop statements for as long as it still does")
     add("--budget", type=float, metavar="SECONDS", help="the time that minimising may take")
     add("--overwrite", action="store_true", help="write into a folder that is already there")
+    add("--include", action="append", metavar="PATH", help="add a text file or a folder of them; may be repeated")
     return parser
 
 

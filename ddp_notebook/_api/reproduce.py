@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ddp_notebook import _display
 from ddp_notebook._errors import WrongCall
@@ -23,6 +25,7 @@ def reproduce(
     minimise: bool = False,
     budget: float = 300,
     overwrite: bool = False,
+    include: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
 ) -> Path:
     """Write a folder that causes the failure in `result` with plain torch, and return its notebook's path.
 
@@ -37,6 +40,7 @@ def reproduce(
         minimise: Verify, then drop statements for as long as it still appears.
         budget: The seconds that minimising may take.
         overwrite: Replace the files of an earlier reproduction in `folder`. No other file is ever replaced.
+        include: Text files or folders below the working directory to add, such as a configuration.
     """
     if not isinstance(result, (Report, Trial, Comparison)):
         raise WrongCall(f"Cannot reproduce a {type(result).__name__}. Give the result of check, trial or compare.")
@@ -49,7 +53,7 @@ def reproduce(
         raise WrongCall(f"budget is {budget!r}. Give a number of seconds above zero, such as budget=300.")
     from ddp_notebook._reproduce.folder import Request, write
 
-    request = Request(_destination(folder, overwrite), repo, verify, minimise, budget)
+    request = Request(_destination(folder, overwrite), repo, verify, minimise, budget, _paths(include))
     with _display.progress("Reproducing") as say:
         notebook, summary = write(result, request, say)
     print(summary)
@@ -65,3 +69,10 @@ def _destination(folder: object, overwrite: bool) -> Path:
     if path.is_dir() and any(path.iterdir()) and not overwrite:
         raise WrongCall(f"{path} exists and is not empty. Name another folder, or pass overwrite=True (--overwrite).")
     return path
+
+
+def _paths(include: object) -> tuple[Path, ...]:
+    given: Sequence[Any] = include if isinstance(include, (list, tuple)) else [include]
+    if not all(isinstance(path, (str, os.PathLike)) and os.fspath(path) for path in given):
+        raise WrongCall(f"include is {include!r}. Give a path or a list of paths, such as include=['configs'].")
+    return tuple(Path(path).expanduser() for path in given)

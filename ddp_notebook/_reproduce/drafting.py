@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from ddp_notebook import _display, _environment, _json
 from ddp_notebook._code import sources
 from ddp_notebook._files.changes import Files
 from ddp_notebook._payload.targets import FILLED_IN
-from ddp_notebook._reproduce import endings, scrubbing, slicing, snippets, subject, surroundings
+from ddp_notebook._reproduce import endings, including, scrubbing, slicing, snippets, subject, surroundings
 from ddp_notebook._reproduce.documents import Account
 from ddp_notebook._reproduce.history import Statement
 from ddp_notebook._reproduce.program import Program
@@ -33,9 +33,11 @@ class Draft:
 
 
 class Drafter:
-    def __init__(self, result: Report | Trial | Comparison) -> None:
-        self._origin = result._origin
+    def __init__(self, result: Report | Trial | Comparison, included: Mapping[str, str]) -> None:
+        self._origin, self._included = result._origin, included
         self._subject = subject.find(self._origin, sources.shell())
+        if included and self._origin.script and not self._origin.module:
+            self._subject = dataclasses.replace(self._subject, folder=including.folder_of(self._origin.script))
         self._scrubber = scrubber = scrubbing.Scrubber()
         self._environment = _environment.environment()
         self._raw = _json.encode(_abridged(result))
@@ -59,11 +61,15 @@ class Drafter:
             code, folders = [f"import {origin.module}"], [os.getcwd()]
         elif origin.script:
             code, folders = [surroundings.read(Path(origin.script))], [str(Path(origin.script).parent)]
-        modules = surroundings.of(code, folders).modules
+        code += including.as_code(self._included)
+        modules = {
+            given.folder * os.path.isfile(given.folder + path) + path: text
+            for path, text in surroundings.of(code, folders).modules.items()
+        }
         program = endings.program(self._failure, origin, given, kept.statements, "".join(modules.values()))
         arguments = [repr(argument) for argument in origin.argv]
         around = surroundings.of([*code, *arguments, *program.cells], folders)
-        files = {**modules, **program.files}
+        files = {**self._included, **modules, **program.files}
         states = {path: files.pop(path) for path in (snippets.STATES,) if path in files}  # random, and no secret
         self._scrubber.learn([*files.values(), *program.cells])
         scrub = self._scrubber.scrub
@@ -82,7 +88,12 @@ class Drafter:
         errors = [error for finding in failure.findings for error in finding.errors]
         rows = tuple((name, scrub(value)) for name, value in self._environment.rows)
         remarks = [scrub(remark) for remark in (*draft.program.caveats, *self._gaps(draft), *remarks)]
-        left_out = [scrub(file) for file in draft.around.data_files]
+        held = {str(place) for name in self._included for place in (Path(name), *Path(name).parents)}
+        left_out = [
+            scrub(file)
+            for file in draft.around.data_files
+            if held.isdisjoint(os.path.relpath(Path(start, file)) for start in ("", self._subject.folder))
+        ]
         return Account(
             headline=findings.partition("\n")[0],
             findings=findings,

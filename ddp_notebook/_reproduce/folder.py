@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ddp_notebook._reproduce import documents, minimising, saving, verifying
+from ddp_notebook._reproduce import documents, including, minimising, saving, verifying
 from ddp_notebook._reproduce.drafting import Draft, Drafter
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
@@ -24,13 +24,14 @@ class Request:
     verify: bool
     minimise: bool
     budget: float
+    include: tuple[Path, ...]
 
 
 def write(result: Report | Trial | Comparison, request: Request, say: Callable[[str], None]) -> tuple[Path, str]:
     """The notebook's path, and what to tell the user."""
     badges = documents.badges(request.repo)
     say("reading the history")
-    drafter = Drafter(result)
+    drafter = Drafter(result, including.read(request.include))
     draft, remarks = drafter.draft(), list[str]()
     saving.require_room(request.folder, [*draft.program.files, documents.NOTEBOOK, "ISSUE.md"])
     if request.verify or request.minimise:
@@ -54,6 +55,7 @@ def write(result: Report | Trial | Comparison, request: Request, say: Callable[[
         *account.remarks,
         *documents.lists(account),
         *(f"    {line}" for line in account.redacted),
+        *(["To add text files, such as a configuration, pass include= (--include PATH)."] if account.left_out else []),
         "Nothing was uploaded. Read the files before you share them: no detector finds every secret.",
     ]
     return request.folder / documents.NOTEBOOK, "\n".join(lines)

@@ -31,8 +31,10 @@ def call_of(origin: Origin, subject: Subject) -> tuple[dict[str, str], str]:
     if origin.module:  # its files are among the user's modules
         return {}, snippets.MODULE.format(argv=[origin.module, *origin.argv])
     if origin.script:
-        name = Path(origin.script).name
-        return {name: surroundings.read(Path(origin.script))}, snippets.SCRIPT.format(argv=[name, *origin.argv])
+        name = subject.folder + Path(origin.script).name
+        run = snippets.SCRIPT.format(argv=[name, *origin.argv])
+        beside = snippets.SCRIPTS_FOLDER.format(folder=subject.folder) if subject.folder else ""
+        return {name: surroundings.read(Path(origin.script))}, beside + run
     if subject.cell:
         return {}, subject.cell
     names: Any = {name: name for name in FILLED_IN}

@@ -35,6 +35,7 @@ try:
 except SystemExit as end:
     if end.code:
         raise"""
+SCRIPTS_FOLDER = "import os\nimport sys\n\nsys.path.insert(0, os.path.abspath({folder!r}))\n"
 MODULE = SCRIPT.replace("run_path(sys.argv[0]", "run_module(sys.argv[0], alter_sys=True")
 
 RANK = """\

@@ -29,6 +29,7 @@ class Subject:
     kwargs: Mapping[str, str] = field(default_factory=dict)
     cell: str = ""  # a cell's body, in place of a target
     dropped: tuple[str, ...] = ()  # the shell escapes and magics that were taken out of it
+    folder: str = ""  # where a script stands in the reproduction, with a slash at its end
 
     @property
     def words(self) -> Words:

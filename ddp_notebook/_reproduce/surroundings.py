@@ -47,7 +47,7 @@ def of(code: Iterable[str], search_first: Sequence[str] = ()) -> Surroundings:
                     modules[path] = read(file)
                     waiting.append((modules[path], name if is_package else name.rpartition(".")[0]))
     local = {path.partition("/")[0].removesuffix(".py") for path in modules}
-    data = dict.fromkeys(text for text in strings if _is_data(text))
+    data = dict.fromkeys(text for text in strings if _is_data(text, search_first))
     return Surroundings(dict(sorted(modules.items())), _pins(packages - local), tuple(data))
 
 
@@ -103,10 +103,10 @@ def _pins(packages: set[str]) -> dict[str, str]:
     return {name: version.partition("+")[0] for name in sorted(names, key=str.lower) if (version := installed(name))}
 
 
-def _is_data(text: str) -> bool:
+def _is_data(text: str, folders: Sequence[str]) -> bool:
     if not text.strip("./~ ") or len(text) > _LONGEST_PATH or text.startswith(("/dev/", "/proc/")):
         return False
-    return os.path.exists(os.path.expanduser(text))
+    return any(os.path.exists(os.path.join(folder, os.path.expanduser(text))) for folder in ("", *folders))
 
 
 @functools.lru_cache(maxsize=1)
