@@ -182,6 +182,7 @@ class History:
                 if not record.interrupted or event.phase == "cleanup":
                     record.raised.append(event)
                     self._note_failure(record, event.phase == "run")
+                    self._excuse_the_cut_off()
             case events.Exited():
                 record.exited, record.debugging = event, False
                 self._note_failure(record, record.has_died)
@@ -192,6 +193,7 @@ class History:
             case events.Interrupted():
                 record.interrupted = record.failure is None
                 self.is_stopped_in_pdb |= not self.is_frozen and record.was_debugged
+                self._excuse_the_cut_off()
             case events.Debugging():
                 record.debugging, record.was_debugged = event.active, True
             case events.Found():
@@ -204,6 +206,16 @@ class History:
                 record.destroyed.append(event)
             case events.GaveUp():
                 record.gave_up.append(event.meeting)
+
+    def _excuse_the_cut_off(self) -> None:
+        """A rank whose pdb is quit leaves before its peers are stopped. Either side may be heard of first."""
+        if not self.is_stopped_in_pdb or any(record.has_left or record.has_died for record in self.ranks):
+            return
+        failed = [(record, record.failure) for record in self.ranks if record.failure]
+        if all(failure.disconnected for _, failure in failed):
+            for record, _ in failed:
+                record.raised = [each for each in record.raised if each.phase in ("cleanup", "thread")]
+                record.interrupted, record.failed_as = True, 0
 
     def _note_failure(self, record: RankHistory, has_failed: bool) -> None:
         if has_failed and not record.failed_as:
