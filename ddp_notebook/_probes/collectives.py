@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from ddp_notebook._internals import torch_cuda, torch_distributed
@@ -28,7 +27,6 @@ from ddp_notebook._stacks import failures, threads
 
 PROBE = "collective"
 _Channel = tuple[Channel, tuple[int, ...]]  # with its members by their rank in it
-_MAX_BUCKETS = 4096
 _MAX_TAGS = 1024  # for each pair of ranks; some programs tag every message with its step
 _LONGEST_BOUNDED = 60_000  # milliseconds; a ring of waits is still a deadlock if it takes longer to time out
 
@@ -44,7 +42,6 @@ class Collectives(Probe):
         self.entered = self.entered_by_all = 0  # collectives so far, and those of the default group
         self._order = threading.RLock()
         self._tags: collections.Counter[Channel] = collections.Counter()
-        self._buckets: dict[object, signatures.Signature] = {}
         self._exchanged = False
         self._handled: tuple[int, Failure] | None = None
 
@@ -93,9 +90,9 @@ class Collectives(Probe):
             return None
         caller = callers.innermost()
         if operator == "allreduce_" and len(tensors) == 1 and torch_distributed.runs_the_engine(caller):
-            details = self._describe_bucket(arguments, tensors[0], channel[1])
+            details = self._describe_routine(operator, arguments, channel[1], "gradients", self._models.reducing())
         elif doing := self._meshes.doing:
-            details = self._describe_shards(operator, arguments, channel[1], *doing)
+            details = self._describe_routine(operator, arguments, channel[1], *doing)
         else:
             details = self._describe(operator, arguments, channel[1], route)
         self.entered += 1
@@ -150,34 +147,17 @@ class Collectives(Probe):
     def _round(self) -> int:
         return 1 + self._optimizers.steps + sum(model.gradients.latest[0] for model in self._models.living())
 
-    def _describe_bucket(
-        self, arguments: dict[str, Any], bucket: torch.Tensor, members: tuple[int, ...]
+    def _describe_routine(
+        self, operator: str, arguments: dict[str, Any], members: tuple[int, ...], origin: Origin, subject: str
     ) -> dict[str, Any]:
-        """DDP makes the same all-reduces in every step, so each one's signature is worked out once."""
-        key = bucket.shape, bucket.dtype
-        if key not in self._buckets:
-            self._buckets[key] = signatures.signature("allreduce_", arguments, members)
-            if len(self._buckets) > _MAX_BUCKETS:
-                del self._buckets[next(iter(self._buckets))]
-        return {
-            "operation": "all_reduce",
-            "primitive": "all_reduce",
-            "site": callers.backward_site(),
-            "origin": "gradients",
-            "subject": self._models.reducing(),
-            **vars(self._buckets[key]),
-        }
-
-    def _describe_shards(
-        self, operator: str, arguments: dict[str, Any], members: tuple[int, ...], origin: Origin, module: str
-    ) -> dict[str, Any]:
+        """What DDP and FSDP do in every step needs no reading of who called."""
         primitive = signatures.OPERATORS[operator][0]
         return {
             "operation": primitive,
             "primitive": primitive,
             "site": callers.backward_site(),
             "origin": origin,
-            "subject": module,
+            "subject": subject,
             **vars(signatures.signature(operator, arguments, members)),
         }
 

@@ -1,5 +1,6 @@
 """For each of c10d's operators, what the ranks must agree on. Only that is compared: the rest may rightly differ."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,25 +30,39 @@ def compared_tensors(operator: str, arguments: Mapping[str, Any]) -> list[torch.
 def signature(
     operator: str, arguments: Mapping[str, Any], members: Sequence[int], *, by_nccl: bool = False
 ) -> Signature:
-    tensors = compared_tensors(operator, arguments)
-    sends, receives = _exchange(operator, arguments, len(members), by_nccl)
-    terms = Terms(
-        tuple(sorted({_dtype(tensor) for tensor in tensors})),
-        sum(tensor.numel() for tensor in tensors) if tensors and not sends else None,
+    return _signature(
+        tuple([(tensor.dtype, tensor.shape) for tensor in compared_tensors(operator, arguments)]),
         members[arguments["root_rank"]] if "root_rank" in arguments else None,
         torch_distributed.reduction_name(arguments["reduce_op"]) if "reduce_op" in arguments else "",
+        *_exchange(operator, arguments, len(members), by_nccl),
     )
-    shown = ", ".join(map(describe, tensors[:_SHOWN])) + (", ..." if len(tensors) > _SHOWN else "")
-    shape = tuple(size for size in tensors[0].shape if size != 1) if len(tensors) == 1 and not sends else ()
+
+
+@functools.lru_cache(maxsize=4096)  # training makes the same collectives in every step
+def _signature(
+    tensors: tuple[tuple[torch.dtype, torch.Size], ...],
+    root: int | None,
+    reduction: str,
+    sends: tuple[int, ...],
+    receives: tuple[int, ...],
+) -> Signature:
+    elements = sum(shape.numel() for _, shape in tensors) if tensors and not sends else None
+    terms = Terms(tuple(sorted({_name(dtype) for dtype, _ in tensors})), elements, root, reduction)
+    shown = ", ".join(_shown(*tensor) for tensor in tensors[:_SHOWN]) + (", ..." if len(tensors) > _SHOWN else "")
+    shape = tuple(size for size in tensors[0][1] if size != 1) if len(tensors) == 1 and not sends else ()
     return Signature(shown, terms, shape, sends, receives)
 
 
 def describe(tensor: torch.Tensor) -> str:
-    return f"{_dtype(tensor)}{list(tensor.shape)}"
+    return _shown(tensor.dtype, tensor.shape)
 
 
-def _dtype(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def _shown(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{_name(dtype)}{list(shape)}"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def flatten(nested: Any) -> list[torch.Tensor]:

@@ -3,7 +3,9 @@
 No event carries a time of day: nothing is concluded from comparing two machines' clocks.
 """
 
+import functools
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -290,7 +292,25 @@ def _plain(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(separators=(",", ":"), default=_plain, allow_nan=False, check_circular=False)
 
 
+# Training makes the same collectives in every step, and only their numbers differ. So each is coded once, as number 0.
+_CALL = re.compile(rb'(\["Called",\{"channel":"[^"\\]*","number":)([1-9]\d{0,17})(,.*)', re.DOTALL)
+
+
 def to_line(event: Event) -> bytes:
+    if type(event) is Called and event.handling is None:
+        channel, number, *rest = vars(event).values()
+        before, after = _around_the_number(channel, *rest)
+        return b"%b%d%b" % (before, number, after)
+    return _encode(event)
+
+
+@functools.lru_cache(maxsize=4096)
+def _around_the_number(channel: Channel, *rest: Any) -> tuple[bytes, bytes]:
+    before, _, after = _encode(Called(channel, 0, *rest)).partition(b'"number":0')
+    return before + b'"number":', after
+
+
+def _encode(event: Event) -> bytes:
     try:
         line = _ENCODER.encode([event.tag, event])
     except ValueError:  # a NaN or an infinity, which needs the slower way
@@ -300,6 +320,18 @@ def to_line(event: Event) -> bytes:
 
 def from_line(line: bytes) -> Event:
     """Raises ValueError for anything that no release's `to_line` would write."""
+    if parts := _CALL.fullmatch(line):
+        channel, _, *rest = _fields_of_call(b"%b0%b" % (parts[1], parts[3]))
+        return Called(channel, int(parts[2]), *rest)
+    return _decode(line)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fields_of_call(line: bytes) -> tuple[Any, ...]:
+    return tuple(vars(_decode(line)).values())
+
+
+def _decode(line: bytes) -> Event:
     match json.loads(line):
         case [str(tag), dict(fields)] if tag.isidentifier():
             return _json.decode(_BY_TAG[tag], fields) if tag in _BY_TAG else Unknown(tag)

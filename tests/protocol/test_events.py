@@ -8,7 +8,10 @@ import pytest
 from released import RELEASED, keeps
 
 import ddp_notebook as dn
-from ddp_notebook import _diagnose  # noqa: F401 (faults define events of their own)
+from ddp_notebook import (
+    _diagnose,  # noqa: F401 (faults define events of their own)
+    _json,
+)
 from ddp_notebook._protocol import events
 from ddp_notebook._protocol.channels import Channel
 from ddp_notebook._protocol.terms import Terms
@@ -73,3 +76,16 @@ def test_a_channel_that_no_release_wrote_is_damage(recording, channel):
 def test_two_events_cannot_share_a_tag():
     with pytest.raises(TypeError, match="takes the tag of Beat"):
         type("Pulse", (events.Event,), {}, tag="Beat")
+
+
+def test_calls_that_repeat_keep_their_own_numbers_and_texts():
+    rng = random.Random(0)
+    texts = ["", "loss", '"number":0', '","number":7,', "\\", "é\n", "%d%b"]
+    for _ in range(500):
+        channel = Channel("group", (0, 1), rng.choice([None, *texts[1:5]]))
+        failure = rng.choice([None, events.Failure("KeyError", rng.choice(texts), "")])
+        number, subject = rng.choice([0, 1, 10, rng.getrandbits(70)]), rng.choice(texts)
+        call = events.Called(channel, number, "all_reduce", "all_reduce", 1, subject=subject, handling=failure)
+        line = events.to_line(call)
+        assert json.loads(line) == ["Called", _json.encode(call)]
+        assert events.from_line(line) == call
