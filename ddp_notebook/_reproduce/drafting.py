@@ -12,7 +12,16 @@ from ddp_notebook import _display, _environment, _json
 from ddp_notebook._code import sources
 from ddp_notebook._files.changes import Files
 from ddp_notebook._payload.targets import FILLED_IN
-from ddp_notebook._reproduce import endings, including, scrubbing, slicing, snippets, subject, surroundings
+from ddp_notebook._reproduce import (
+    configurations,
+    endings,
+    including,
+    scrubbing,
+    slicing,
+    snippets,
+    subject,
+    surroundings,
+)
 from ddp_notebook._reproduce.documents import Account
 from ddp_notebook._reproduce.history import Statement
 from ddp_notebook._reproduce.program import Program
@@ -34,11 +43,15 @@ class Draft:
 
 class Drafter:
     def __init__(self, result: Report | Trial | Comparison, included: Mapping[str, str]) -> None:
-        self._origin, self._included = result._origin, included
+        self._origin = result._origin
         self._subject = subject.find(self._origin, sources.shell())
         if included and self._origin.script and not self._origin.module:
             self._subject = dataclasses.replace(self._subject, folder=including.folder_of(self._origin.script))
         self._scrubber = scrubber = scrubbing.Scrubber()
+        self._included = {
+            path: text if path.endswith(".py") else configurations.redact(path, text, scrubber.conceal)
+            for path, text in included.items()
+        }
         self._environment = _environment.environment()
         self._raw = _json.encode(_abridged(result))
         self._type = type(result)

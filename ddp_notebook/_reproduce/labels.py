@@ -17,11 +17,17 @@ _PUBLIC_NAME = re.compile(
     r"(?i)(?:^|[^a-z])(?:rev|revision|commit|sha\d*|md5|hash|checksum|digest|fingerprint|etag|ref|branch|version"
     r"|model|repo|dataset|checkpoint|ckpt|tokenizer|run|experiment)(?:sum|_?(?:id|name|prefix|name_or_path))?$"
 )
+_SECRETS_NAME = re.compile(
+    r"(?i)(?:^|[^a-z])(?:pass|pw|passw(?:or)?ds?|secrets|credentials?|(?:api|access)[_ -]?keys?)$"
+)
+_NO_VALUE = re.compile(r"(?i)|true|false|yes|no|on|off|null|none|~|\?\?\?|-?\d{1,3}|-?\d*\.\d+|<SECRET_\d+>")
 _ABOUT_A_SECRET = ("_file", "_path", "_name", "_dir", "-file", "-stdin", "_env", "_var", "_field", "_prompt")
 
-_QUOTED = r"""[rbf]?(?P<quote>["'])(?P<value>.+?)(?P=quote)"""
+_QUOTED = r"""[rbf]?(?P<quote>["'])(?P<value>(?:\\.|[^\\])+?)(?P=quote)"""
 _WORD = r"""(?P<value>[^\s"'\\]+)"""
-_ASSIGNED = re.compile(r"""([\w-]+)["']?\]?(?:\s*:\s*str)?\s*[=:]\s*(?:[rbf]?(["'])(.+?)\2|([\w.+/~-]{8,}))""")
+_ASSIGNED = re.compile(
+    r"""([\w-]+)["']?\]?(?:\s*:\s*str)?\s*[=:]\s*(?:[rbf]?(["'])((?:\\.|[^\\])+?)\2|([\w.+/~-]{8,}))"""
+)
 _VARIABLE = re.compile(r"[A-Za-z]+\d?(?:[_.][A-Za-z]+\d?)+_?\d*")
 _NAMED = [
     re.compile(pattern)
@@ -99,6 +105,18 @@ def is_secret(name: str, value: str) -> bool:
     if not _MAYBE_SECRET_NAME.search(name) or _TRAINING_NAME.search(name):
         return False
     return _looks_random(value) and not ("key" in name.lower() and is_words(value))
+
+
+def is_secret_setting(name: str, value: str) -> bool:
+    """In a configuration a bare word is a value, where in code it would name a variable."""
+    if _NO_VALUE.fullmatch(value) or (value.isdecimal() and not holds_secrets(name)):
+        return False
+    return is_secret("password" if holds_secrets(name) else name, value)
+
+
+def holds_secrets(name: str) -> bool:
+    """Whatever stands below this name is one."""
+    return bool(_SECRETS_NAME.search(name))
 
 
 def is_public(name: str) -> bool:

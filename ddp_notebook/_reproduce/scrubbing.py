@@ -30,6 +30,7 @@ class Scrubber:
         self._kinds: dict[str, str] = {}
         self._leads: dict[str, set[str]] = {}  # by secret, the texts that it has stood behind
         self._guessed: dict[str, str] = {}  # like `_kinds`, for what only looks random
+        self._concealed: dict[str, str] = {}  # like `_kinds`, for what was replaced where it stood
         self._public: set[str] = set()
         self._numbers: dict[str, int] = {}
         self._homes_replaced = False
@@ -54,6 +55,13 @@ class Scrubber:
             if type(value) is str:
                 self._learn_value(name, value)
 
+    def conceal(self, name: str, value: str) -> str:
+        """The placeholder for a secret that the caller will replace itself. It is also looked for elsewhere."""
+        self._concealed[value] = kind = _value_of(name)
+        if len(value) > 5:  # a shorter one may well be another setting's value too
+            self._add([value], kind)
+        return self._placeholder(value)
+
     def scrub(self, text: str) -> str:
         for secret in sorted({*self._kinds, *self._guessed}, key=len, reverse=True):
             if (secret[:_FRAGMENT] in text or secret[-_FRAGMENT:] in text) and not self._is_public(secret):
@@ -65,7 +73,8 @@ class Scrubber:
 
     def replaced(self) -> list[tuple[str, str]]:
         """Each placeholder that was used, with the kind of thing it stands for."""
-        secrets = [(self._placeholder(secret), (self._guessed | self._kinds)[secret]) for secret in self._numbers]
+        kinds = self._guessed | self._kinds | self._concealed
+        secrets = [(self._placeholder(secret), kinds[secret]) for secret in self._numbers]
         return secrets + [(HOME, "Home folder")] * self._homes_replaced
 
     def _placeholder(self, secret: str) -> str:
@@ -82,7 +91,7 @@ class Scrubber:
 
     def _learn_value(self, name: str, value: str, lead: str = "") -> None:
         if labels.is_secret(name, value):
-            self._add([value], f"Value of {name}" if re.fullmatch(r"[\w-]+", name) else "Named value", lead)
+            self._add([value], _value_of(name), lead)
         elif labels.is_public(name):
             self._public.add(value)
 
@@ -119,6 +128,10 @@ def strings_in(data: Any) -> Iterator[str]:
     elif isinstance(data, (list, Mapping)):
         for item in data.values() if isinstance(data, Mapping) else data:
             yield from strings_in(item)
+
+
+def _value_of(name: str) -> str:
+    return f"Value of {name}" if re.fullmatch(r"[\w-]+", name) else "Named value"
 
 
 def _detectors() -> list[Any]:

@@ -48,7 +48,7 @@ def test_script_fails_the_same_way_with_its_configuration_which_is_copied_only_w
     told = capsys.readouterr().out
     assert "Verified" in told
     assert "left out" not in told
-    assert "db_password: <SECRET_1>" in told
+    assert 'db_password: "<SECRET_1>"' in told
     written = {file.relative_to("with").as_posix(): file for file in Path("with").rglob("*") if file.is_file()}
     assert PROJECT.keys() - written.keys() == {"src/nets/unnamed.py", "configs/.env"}
     assert not any("plum" in file.read_text() for file in written.values())
