@@ -22,6 +22,7 @@ THREAD_BODY: Seam = (threading.Thread, "_bootstrap_inner")
 ENGINE: Seam = (torch.autograd, "_engine_run_backward")
 GROUP_BY_DEVICE: Seam = (torch._C, "_group_tensors_by_device_and_dtype")
 STORAGE_MOVE: Seam = (torch.storage, "_to")
+REBUILD: Seam = (torch._utils, "_rebuild_tensor")  # of a pickled tensor, over its storage
 DEFAULT_DEVICE_MODE: Seam = (torch.utils._device.DeviceContext, "__torch_function__")
 OBJECTS_DEVICE: Seam = (distributed_c10d, "_get_object_coll_device")
 # These hand a model's tensors to a group from C++, in copies that Python never sees.

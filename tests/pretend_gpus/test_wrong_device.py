@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from gpus import join, on_every_kind_of_gpu
 from torch import nn
+from torch.utils.data import DataLoader
 from trials import assert_healthy, only, replica, run, sources
 
 pytestmark = [on_every_kind_of_gpu, pytest.mark.slow]
@@ -66,3 +67,34 @@ def test_clipping_gradients_stays_on_the_ranks_own_gpu(device):
         optimizer.step()
 
     assert_healthy(run(train, device=device))
+
+
+@pytest.mark.parametrize("source", ["notebook", "worker", "file", "old constructor", "buffer"])
+def test_labels_that_were_never_moved_are_found_wherever_they_come_from(device, source, folder):
+    labels = torch.tensor([0, 1])
+    torch.save(labels, "labels.pt")
+    sources_of_labels = {
+        "notebook": lambda: labels,
+        "worker": lambda: next(iter(DataLoader([0, 1], 2, num_workers=1))),
+        "file": lambda: torch.load("labels.pt"),
+        "old constructor": lambda: next(iter(DataLoader([0, 1], 2, collate_fn=torch.LongTensor))),
+        "buffer": lambda: torch.frombuffer(bytearray(16), dtype=torch.int64),
+    }
+
+    def add(is_moved):
+        join()
+        given = sources_of_labels[source]()
+        return (torch.ones(2, device="cuda") + (given.cuda() if is_moved else given)).tolist()
+
+    assert only(run(add, False, device=device), "wrong-device").ranks == (0, 1)
+    assert_healthy(run(add, True, device=device))
+
+
+def test_the_lengths_of_packed_sequences_must_stay_on_the_cpu(device):
+    def pack(place):
+        join()
+        rows, lengths = torch.ones(3, 2, device="cuda"), torch.tensor([3, 1], device=place)
+        return nn.utils.rnn.pack_padded_sequence(rows, lengths).batch_sizes.device.type
+
+    assert "1D CPU int64" in only(run(pack, "cuda", device=device), "exception").message
+    assert run(pack, "cpu", device=device).ranks[0].value == "cpu"

@@ -51,6 +51,7 @@ class Pretence(TorchFunctionMode):
             "set_": self._set,
             "__repr__": self._show,
             "pin_memory": self._pin,
+            "_pack_padded_sequence": self._pack,
             "is_pinned": lambda _, args, __: getattr(marks.of(args[0]), "is_pinned", False),
         }
 
@@ -236,6 +237,11 @@ class Pretence(TorchFunctionMode):
         if mark is not None:
             marks.pass_on(result, OnGpu(mark.gpu) if mark.gpu is not None else _SOMEWHERE_ON_THE_CPU)
         return result
+
+    def _pack(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (gpu := marks.gpu_of(args[1])) is not None:
+            raise RuntimeError(f"'lengths' argument should be a 1D CPU int64 tensor, but got 1D cuda:{gpu} Long tensor")
+        return self._compute("_pack_padded_sequence", _call, func, args, kwargs)
 
     def _pin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         tensor: torch.Tensor = args[0]

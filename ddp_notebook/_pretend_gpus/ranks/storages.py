@@ -1,11 +1,12 @@
-"""Ways onto and off a GPU that no function mode sees: files, pickles, storages, wrappers and the default device."""
+"""Ways onto and off a GPU that no function mode sees: files, loaders, storages, wrappers and the default device."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ddp_notebook._internals import torch_cuda, wrapping
+from ddp_notebook._internals import torch_cuda, torch_distributed, wrapping
+from ddp_notebook._pretend_gpus import operations
 from ddp_notebook._pretend_gpus.ranks import marks
 from ddp_notebook._pretend_gpus.ranks.devices import named
 from ddp_notebook._pretend_gpus.ranks.mode import Pretence
@@ -38,9 +39,15 @@ def install(mode: Pretence) -> None:
         mode.on_landing(gpu, "named")
         return land(storage if devices.are_real else storage.clone(), gpu)
 
-    def from_numpy(original: Callable[..., Any], array: Any) -> Any:
-        marks.pass_on(tensor := original(array), marks.OnCpu(mode.origin()))
+    def from_memory(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        marks.pass_on(tensor := original(*args, **kwargs), marks.OnCpu(mode.origin()))
         return tensor
+
+    def from_outside(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """What the notebook, a file or a loader gives is on the CPU, unless it has said that it is elsewhere."""
+        given = original(*args, **kwargs)
+        marks.pass_on(list(operations.tensors_in(given)), marks.OnCpu())
+        return given
 
     def by_default(original: Any, context: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """This mode lies below ours, and so is also asked from inside operations."""
@@ -53,6 +60,10 @@ def install(mode: Pretence) -> None:
     move = getattr(*torch_cuda.STORAGE_MOVE)
     torch.serialization.register_package(torch_cuda.BEFORE_TORCHS_OWN, location, restore)
     wrapping.wrap(torch_cuda.STORAGE_MOVE, to)
-    wrapping.wrap((torch, "from_numpy"), from_numpy)
+    for name in ("from_numpy", "frombuffer"):
+        wrapping.wrap((torch, name), from_memory)
+    if not devices.are_real:  # a real GPU refuses a CPU tensor by itself
+        wrapping.wrap(torch_cuda.REBUILD, from_outside)
+        wrapping.wrap(torch_distributed.NEXT_BATCH, from_outside)
     torch_cuda.place_wrappers(lambda device: devices.real if device.type == "cuda" else device)
     wrapping.wrap(torch_cuda.DEFAULT_DEVICE_MODE, by_default)
