@@ -13,6 +13,11 @@ from ddp_notebook._reproduce.program import Program
 from ddp_notebook._results.environment import as_markdown
 
 NOTEBOOK = "reproduction.ipynb"
+ISSUE = "ISSUE.md"
+PICTURE = "picture.svg"
+BINDER = "binder/environment.yml"
+GISTS_BINDER = "environment.yml"  # a gist has no folders
+NAMES = (NOTEBOOK, ISSUE, PICTURE, BINDER, GISTS_BINDER)
 FORMAT_VERSION = 1
 EMPTY = "# Empty."
 _REPOSITORY = re.compile(

@@ -33,19 +33,19 @@ def write(result: Report | Trial | Comparison, request: Request, say: Callable[[
     say("reading the history")
     drafter = Drafter(result, including.read(request.include))
     draft, remarks = drafter.draft(), list[str]()
-    saving.require_room(request.folder, [*draft.program.files, documents.NOTEBOOK, "ISSUE.md"])
+    saving.require_room(request.folder, [*draft.program.files, documents.NOTEBOOK, documents.ISSUE])
     if request.verify or request.minimise:
         draft, remarks = _verified(drafter, draft, request, say)
     account = drafter.account(draft, badges, remarks)
     binder = documents.binder(draft.around.pins)
     files = draft.program.files | {
         documents.NOTEBOOK: documents.notebook(draft.program, draft.around.pins, account),
-        "ISSUE.md": documents.issue(account),
-        "binder/environment.yml": binder,
+        documents.ISSUE: documents.issue(account),
+        documents.BINDER: binder,
     }
-    if documents.is_gist(request.repo):  # a gist has no folders
-        files["environment.yml"] = binder
-    files |= {"picture.svg": account.picture} if account.picture else {}
+    if documents.is_gist(request.repo):
+        files[documents.GISTS_BINDER] = binder
+    files |= {documents.PICTURE: account.picture} if account.picture else {}
     saving.save(request.folder, files)
     count = len(draft.kept.statements)
     names = sorted(files if len(files) <= _MOST_NAMED else {re.sub(r"/.*", "/", name) for name in files})

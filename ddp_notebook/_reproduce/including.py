@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ddp_notebook._errors import WrongCall
-from ddp_notebook._reproduce import surroundings
+from ddp_notebook._reproduce import documents, surroundings
 
 _MOST_FILES, _MOST_BYTES = 500, 1 << 20  # each becomes a cell of the notebook
 _WRITABLE = re.compile(r"\.?\w[\w ./@+=,-]*")  # `%%writefile` would read quotes, braces, `$` and a leading dash
-_OURS = re.compile(r"reproduction\.ipynb|ISSUE\.md|picture\.svg|(binder/)?environment\.yml|repro_\w+\.(py|json)")
+_OUR_CODE = re.compile(r"repro_\w+\.(py|json)")
 _DOTTED = re.compile(r"(?<![\w./{$])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+")
 
 
@@ -20,7 +20,7 @@ def read(paths: Sequence[Path]) -> dict[str, str]:
     for file in (file for path in paths for file in _files_at(path)):
         if (name := file.as_posix()) in texts:
             continue
-        if _OURS.fullmatch(name) or not _WRITABLE.fullmatch(name):
+        if name in documents.NAMES or _OUR_CODE.fullmatch(name) or not _WRITABLE.fullmatch(name):
             raise WrongCall(f"Cannot include {name}: a reproduction cannot hold a file of that name. Rename it.")
         size += file.stat().st_size
         if len(texts) == _MOST_FILES or size > _MOST_BYTES:

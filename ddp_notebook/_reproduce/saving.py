@@ -51,13 +51,11 @@ def _exported(folder: Path) -> set[str]:
         is_inside = path.is_file() and path.resolve().is_relative_to(folder.resolve())
         if is_inside and (_read(path).strip() or documents.EMPTY) == copy.strip():
             found.add(name)
-    if _read(folder / "ISSUE.md").startswith("<!-- reproduction, version"):
-        found.add("ISSUE.md")
-    if _PICTURE.search(_read(folder / "picture.svg")):
-        found.add("picture.svg")
-    return found | {
-        name for name in ("binder/environment.yml", "environment.yml") if _BINDER.match(_read(folder / name))
-    }
+    if _read(folder / documents.ISSUE).startswith("<!-- reproduction, version"):
+        found.add(documents.ISSUE)
+    if _PICTURE.search(_read(folder / documents.PICTURE)):
+        found.add(documents.PICTURE)
+    return found | {name for name in (documents.BINDER, documents.GISTS_BINDER) if _BINDER.match(_read(folder / name))}
 
 
 def _read(path: Path) -> str:
