@@ -75,10 +75,7 @@ class Drafter:
         elif origin.script:
             code, folders = [surroundings.read(Path(origin.script))], [str(Path(origin.script).parent)]
         code += including.as_code(self._included)
-        modules = {
-            given.folder * os.path.isfile(given.folder + path) + path: text
-            for path, text in surroundings.of(code, folders).modules.items()
-        }
+        modules = {_placed(path, given.folder): text for path, text in surroundings.of(code, folders).modules.items()}
         program = endings.program(self._failure, origin, given, kept.statements, "".join(modules.values()))
         arguments = [repr(argument) for argument in origin.argv]
         around = surroundings.of([*code, *arguments, *program.cells], folders)
@@ -150,6 +147,12 @@ class Drafter:
             yield f"These were left out, and may matter: {'; '.join(relevant[:_MOST_ESCAPES])}"
         if any("ddp_notebook" in text for text in (*draft.program.cells, *draft.around.modules.values())):
             yield "Some of the kept code names ddp_notebook itself, and needs it installed."
+
+
+def _placed(module: str, scripts_folder: str) -> str:
+    """A module that stands beside the script stays beside it. Any other goes to the top."""
+    beside = scripts_folder + module
+    return beside if os.path.isfile(beside) else module
 
 
 def _failure_in(result: Report | Trial | Comparison) -> Report | Trial:
