@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from ddp_notebook import _display
 from ddp_notebook._errors import WrongCall
@@ -61,7 +61,7 @@ def reproduce(
 
 
 def _destination(folder: object, overwrite: bool) -> Path:
-    if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
+    if not _is_path(folder):
         raise WrongCall(f"folder is {folder!r}. Give the path of a new folder, such as 'reproduction'.")
     path = Path(folder).expanduser()
     if path.exists() and not path.is_dir():
@@ -73,6 +73,10 @@ def _destination(folder: object, overwrite: bool) -> Path:
 
 def _paths(include: object) -> tuple[Path, ...]:
     given: Sequence[Any] = include if isinstance(include, (list, tuple)) else [include]
-    if not all(isinstance(path, (str, os.PathLike)) and os.fspath(path) for path in given):
+    if not all(map(_is_path, given)):
         raise WrongCall(f"include is {include!r}. Give a path or a list of paths, such as include=['configs'].")
     return tuple(Path(path).expanduser() for path in given)
+
+
+def _is_path(value: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(value, (str, os.PathLike)) and bool(os.fspath(value))
