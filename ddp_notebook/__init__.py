@@ -3,6 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
+from ddp_notebook._results import base as _base
+
 if _typing.TYPE_CHECKING:
     from ddp_notebook._api.check import check
     from ddp_notebook._api.compare import compare
@@ -32,6 +34,15 @@ __all__ = [
     "start",
     "trial",
 ]
+
+
+def _load_renderer() -> _base.Renderer:
+    from ddp_notebook import _display
+
+    return _display
+
+
+_base.Result._renderer = _load_renderer
 
 
 def __getattr__(name: str) -> object:

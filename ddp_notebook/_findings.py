@@ -1,10 +1,13 @@
 """What every result is made of: findings, and the places in the user's code that they point at."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["error", "warning"]
+# A vowel, unless it sounds as in "user", or an initial whose own name starts with one, as in "LSTM" and "ndarray".
+_VOWEL_SOUND = re.compile(r"_*(?:[aeioAEIO]|[uU](?![A-Z]|[a-z][aeiou])|[FHLMNRSX](?![a-z])|nd|mm)")
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 2`, or `ranks 0-1, 3`."""
     distinct = set(ranks)
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {spans(distinct)}"
+
+
+def a(noun: str) -> str:
+    """`a list`, `an int`: for a word that is only known when the program runs, such as a type's name."""
+    return f"{'an' if _VOWEL_SOUND.match(noun) else 'a'} {noun}"
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -5,7 +5,7 @@ A flag's `dest` is the argument's name, and a flag that is not given is not pass
 
 import argparse
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from ddp_notebook._check import TRANSPORTS
@@ -181,6 +181,19 @@ def split_leading(parser: Parser, words: Sequence[str]) -> int:
         while action.nargs == "+" and index < len(words) and _continues(action, words[index:]):
             index += 1
     return min(index, len(words))
+
+
+def given_to_script(parser: Parser, leading: Mapping[str, Any], script: str, argv: Sequence[str]) -> list[str]:
+    """A note if the script's command line holds flags of ours, other than those whose options `leading` has."""
+    named = dict.fromkeys(word.partition("=")[0] for word in argv)
+    ours = [name for name in named if name in parser.flags and parser.flags[name].dest not in (*leading, "help")]
+    if not ours:
+        return []
+    return [
+        f"{', '.join(ours)} went to the script, as does all that follows its name. "
+        f"A flag for {parser.name} goes before it: {parser.name} {ours[0]}"
+        f"{'' if parser.flags[ours[0]].nargs == 0 else ' ...'} {script}"
+    ]
 
 
 def _continues(action: argparse.Action, words: Sequence[str]) -> bool:

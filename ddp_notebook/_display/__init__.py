@@ -1,9 +1,10 @@
 """Everything the user sees. Graphviz, IPython and the widgets load only when something needs them."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ddp_notebook._display import markup, notebook, plain, reports
-from ddp_notebook._display.blocks import Image
+from ddp_notebook._display.blocks import Image, Text
 from ddp_notebook._display.cells import CellView
 from ddp_notebook._display.folding import Folding
 from ddp_notebook._display.outlines import outline
@@ -16,7 +17,7 @@ from ddp_notebook._results.report import Mending, Report
 if TYPE_CHECKING:
     import graphviz
 
-__all__ = ["cell_view", "graph", "live_view", "progress", "show", "show_mending", "svg", "text"]
+__all__ = ["cell_view", "graph", "live_view", "progress", "show", "show_mending", "show_notes", "svg", "text"]
 
 
 def text(result: Result) -> str:
@@ -31,6 +32,11 @@ def show(result: Result) -> None:
         _show_tree(result)
     else:
         notebook.put(text(result), lambda: markup.page(markup.render(outline(result))))
+
+
+def show_notes(notes: Sequence[str]) -> None:
+    if notes:
+        notebook.put("\n".join(notes), lambda: markup.page(markup.render(Text(note, "warn") for note in notes)))
 
 
 def show_mending(report: Report, mending: Mending | None) -> None:

@@ -76,15 +76,15 @@ def headline(trial: Trial) -> Headline:
 
 
 def _steps(trial: Trial) -> str:
-    most = max(rank.steps_taken for rank in trial.ranks)
-    if not trial._is_counted or (trial.outcome == "running" and not most):
+    most = max((rank.steps_taken for rank in trial.ranks if rank.steps_taken is not None), default=None)
+    if most is None or (trial.outcome == "running" and not most):
         return ""
     is_uneven = most != trial.steps and trial.outcome == "finished"
     return f" ({trial.steps:,} to {count(most, 'step')})" if is_uneven else f" ({count(trial.steps, 'step')})"
 
 
 def _all_clear(trial: Trial) -> str:
-    if trial._is_counted and not any(rank.steps_taken for rank in trial.ranks):
+    if all(rank.steps_taken == 0 for rank in trial.ranks):
         return "nothing failed, and nothing was trained"
     return "no finding, but not all was watched" if trial.unwatched else "nothing found wrong"
 

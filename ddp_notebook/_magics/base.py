@@ -84,11 +84,16 @@ class Magics:
             return options, lines.Typed(cell_target(cell, scope.names), source=cell, form="cell")
         if not source:
             raise WrongCall(f"Name what to run, as in: {name} train, or {name} trainer.fit(model, loader)")
-        return options, lines.target(source, scope)
+        typed = lines.target(source, scope)
+        if typed.form == "script":
+            script = " ".join([typed.target, *typed.args[: typed.target in flags.MODULE]])
+            typed = dataclasses.replace(typed, notes=tuple(flags.given_to_script(parser, options, script, typed.args)))
+        _display.show_notes(typed.notes)  # now, since without its --steps the trial may run for hours
+        return options, typed
 
     def _keep(self, result: R, typed: lines.Typed) -> R:
         origin = dataclasses.replace(result._origin, source=typed.source, form=typed.form)
-        return self._hand_over(dataclasses.replace(result, _origin=origin))
+        return self._hand_over(dataclasses.replace(result, _origin=origin, notes=(*typed.notes, *result.notes)))
 
     def _hand_over(self, result: R) -> R:
         self._notebook.last = result

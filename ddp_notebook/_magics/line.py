@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import itertools
 import os
 import re
 import shlex
@@ -14,7 +15,10 @@ from ddp_notebook._api import flags
 from ddp_notebook._errors import WrongCall, suggestion
 from ddp_notebook._results.origin import Form
 
-_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\\ |\S)+""")
+# Before any other character, a backslash is part of the word, as in a pattern.
+_QUOTED_OR_ESCAPED = re.compile(r"""("[^"]*"|'[^']*')|\\([ ()\[\]&;~])""")
+_HOME = re.compile(r"(^|^[\w.+-]+=)(~[\w.-]*)(?=/|$)")
 _QUOTED = re.compile(r"""(["']).*?\1""")
 _FLAG_OR_COMMENT = re.compile(r"\s+(?=--?[A-Za-z]|#)")
 _DOLLAR = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
@@ -31,6 +35,7 @@ class Typed:
     kwargs: dict[str, Any] = field(default_factory=dict)
     source: str = ""
     form: Form = "expression"
+    notes: tuple[str, ...] = ()  # on how the line was read
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,10 @@ class Scope:
     names: dict[str, Any]
 
     def words(self, text: str) -> list[str]:
-        """Split as a shell would, with `{x}` and `$x` expanded and a trailing comment left out."""
-        comment = next((word.start() for word in _WORD.finditer(text) if word[0].startswith("#")), len(text))
-        lexer = shlex.shlex(text[:comment], posix=True)
-        lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""  # A backslash may be part of a path.
+        """Split as a shell would, with `~`, `{x}` and `$x` expanded and a trailing comment left out."""
+        typed = itertools.takewhile(lambda word: not word.startswith("#"), _WORD.findall(text))
+        lexer = shlex.shlex(" ".join(map(_as_quoted, typed)), posix=True)
+        lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
         try:
             return [self._expand(word) for word in lexer]
         except ValueError as error:
@@ -68,8 +73,8 @@ class Scope:
     def _expand(self, word: str) -> str:
         try:
             return str(DollarFormatter().vformat(word, (), self.names))
-        except Exception:  # It evaluates the user's code. Like IPython, take a word that fails as it stands.
-            return word
+        except Exception:  # It evaluates the user's code. Like IPython, it leaves the rest to the shell's rules.
+            return os.path.expandvars(word)
 
     def _misspelt(self, error: NameError | AttributeError, missing: str) -> str:
         if isinstance(error, AttributeError):
@@ -165,8 +170,14 @@ def target(source: str, scope: Scope) -> Typed:
     return Typed(callee, args, kwargs, source=source, form="call")
 
 
+def _as_quoted(word: str) -> str:
+    """With quotes in place of backslashes, and the home folder in place of a `~` that starts it or its value."""
+    word = _QUOTED_OR_ESCAPED.sub(lambda found: found[1] or f"'{found[2]}'", word)
+    return _HOME.sub(lambda found: found[1] + shlex.quote(os.path.expanduser(found[2])), word)
+
+
 def _unquoted(word: str) -> str:
-    return _QUOTED.sub(lambda quoted: quoted[0][1:-1], word)
+    return _QUOTED.sub(lambda quoted: quoted[0][1:-1], _as_quoted(word))
 
 
 def _parses(source: str) -> bool:

@@ -68,9 +68,8 @@ def read(folder: Path) -> Trial:
         (*findings, *([_missing(missing, folder)] if missing else []), *itertools.starmap(_cut_short, cut.items())),
         notes=snapshot.notes(history),
         versions=first.versions,
-        steps=min(rank.steps_taken for rank in ranks),
+        steps=min(record.steps for record in history.ranks),
         unwatched=tuple(history.unwatched),
-        _is_counted=True,
     )
 
 

@@ -2,8 +2,9 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, Protocol
 
 from ddp_notebook import _json
 from ddp_notebook._errors import WrongCall
@@ -13,10 +14,21 @@ FORMAT = "ddp_notebook"
 FORMAT_VERSION = 1
 
 
+class Renderer(Protocol):
+    """Draws results, which themselves are only data."""
+
+    def text(self, result: "Result") -> str: ...
+
+    def show(self, result: "Result") -> None: ...
+
+    def graph(self, report: Any, transport: str | None = None) -> Any: ...
+
+
 class Result:
     """Subclasses are dataclasses with `repr=False`, so that a prompt shows the text and not every field."""
 
     saved_as: ClassVar[str]
+    _renderer: ClassVar[Callable[[], Renderer]]  # the package sets it, and unpickling a result imports the package
     findings: tuple[Finding, ...]
 
     @property
@@ -50,17 +62,13 @@ class Result:
         return target
 
     def __str__(self) -> str:
-        from ddp_notebook import _display
-
-        return _display.text(self)
+        return Result._renderer().text(self)
 
     def __repr__(self) -> str:
         return str(self)
 
     def _ipython_display_(self) -> None:
-        from ddp_notebook import _display
-
-        _display.show(self)
+        Result._renderer().show(self)
 
 
 def to_json(result: Result) -> str:

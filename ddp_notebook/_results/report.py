@@ -98,6 +98,4 @@ class Report(Result):
 
     def graph(self, transport: str | None = None) -> "graphviz.Digraph":
         """The tree as it first opens: the paths to the culprits, with healthy branches folded."""
-        from ddp_notebook import _display
-
-        return _display.graph(self, transport)
+        return Result._renderer().graph(self, transport)

@@ -48,7 +48,7 @@ def read(path: Path) -> Result:
 def _parse(path: Path, raw: bytes) -> object:
     text = _text(raw)
     try:
-        return json.loads(text, object_hook=_with_errors)
+        return json.loads(text, object_hook=_upgrade)
     except (ValueError, RecursionError) as error:
         if _OUR_HEAD.match(text) or _SHORTEST_HEAD.startswith("".join(text[:200].split())):
             state = "truncated or damaged" if text.strip() else "empty, so it was truncated or never written"
@@ -56,8 +56,13 @@ def _parse(path: Path, raw: bytes) -> object:
         raise _foreign(path) from error
 
 
-def _with_errors(fields: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.1 saved a finding's errors only inside its message."""
+def _upgrade(fields: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1 saved a finding's errors only inside its message, and counted no steps.
+
+    Release 0.2 saved such a trial again with 0 steps for each rank, and `_is_counted` false.
+    """
+    if fields.get("_is_counted") is False and isinstance(fields.get("ranks"), list):
+        fields["ranks"] = [rank | {"steps_taken": None} if isinstance(rank, dict) else rank for rank in fields["ranks"]]
     if "errors" not in fields and "severity" in fields and isinstance(message := fields.get("message"), str):
         fields["errors"] = re.findall(" fails with (.*)", message)
     return fields

@@ -75,7 +75,7 @@ class Rank:
     trace: str = field(default="", repr=False)  # Chrome trace JSON
     value_summary: str = ""  # all that a saved file keeps of `value`
     value: Any = field(default=None, compare=False, repr=False, metadata=_json.UNSAVED)
-    steps_taken: int = 0
+    steps_taken: int | None = None  # None where they were not counted
     # A live cell's plots and rich values, each by MIME type.
     _shown: tuple[Mapping[str, str], ...] = field(default=(), compare=False, repr=False, metadata=_json.UNSAVED)
 
@@ -121,7 +121,6 @@ class Trial(Result):
     seed: int | str | None = None  # `seed=` takes it, and repeats the random start
     unwatched: tuple[str, ...] = ()  # what no probe covered
     files: Files = field(default_factory=Files)
-    _is_counted: bool = False  # a result that an earlier release saved does not know its steps
     _is_rehearsed: bool = False  # DataParallel ran on pretend GPUs
     _is_interrupted: bool = field(default=False, compare=False, metadata=_json.UNSAVED)  # and not stopped otherwise
     _to_do: tuple[str, ...] = ()  # those of `notes` that ask something of the user

@@ -53,7 +53,7 @@ def begin(title: str, options: Options, *, is_script: bool = False) -> tuple[Sta
     seed = starts.choose(is_script=is_script) if options.seed is None else options.seed
     start, seed = starts.start_of(seed), seed if isinstance(seed, str) else int(seed)
     reason = "reaching the nodes" if options.nodes else launch.place_here(options).reason
-    blank = Trial(title, options.strategy, reason, "running", (), versions=versions(), seed=seed, _is_counted=True)
+    blank = Trial(title, options.strategy, reason, "running", (), versions=versions(), seed=seed)
     if options.strategy == "single" or (options.strategy == "ddp" and not options.watch):
         blank = dataclasses.replace(blank, unwatched=(_UNWATCHED[options.strategy],))
     return start, blank

@@ -66,7 +66,7 @@ class Running:
             ranks=tuple(ranks),
             seconds=loop.seconds(),
             notes=(*self._blank.notes, *snapshot.notes(loop.history)),
-            steps=min(rank.steps_taken for rank in ranks),
+            steps=min(record.steps for record in loop.history.ranks),
             unwatched=(*self._blank.unwatched, *loop.history.unwatched),
         )
 

@@ -1,10 +1,12 @@
 """Telling a magic's flags from its target."""
 
 import inspect
+import subprocess
 
 import pytest
 
 import ddp_notebook
+from ddp_notebook._api import flags
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._magics import checks, comparisons, line, reproductions, trials
 
@@ -60,6 +62,40 @@ def test_a_call_is_taken_apart_and_not_made(capsys):
 def test_a_script_takes_its_arguments_as_a_shell_would():
     call = line.target("'my job.py' --name 'a b' --size {n} # comment", SCOPE)
     assert (call.target, call.args) == ("my job.py", ("--name", "a b", "--size", "4"))
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        r"~/job.py ~ ~/a --out=~/b --out ~/'c d' out=~/e",
+        r"""job.py '~/a' "~" \~/b a~/b ~no_such_user ~db.host""",
+        r"my\ runs\ \(1\)/job.py --name a\ b 'a\ b'",
+        r"job.py $HOME/a --out=${HOME}/b",
+    ],
+)
+def test_a_scripts_line_is_split_and_expanded_as_bash_does(typed, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/my self")
+    # bash leaves the ~ of --out=~/b alone, which nobody means, and splits a variable's value.
+    for_bash = typed.replace("--out=~", '--out="$HOME"').replace("$HOME/", '"$HOME"/').replace("${HOME}", '"$HOME"')
+    expected = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {for_bash}"], text=True).splitlines()
+    options, source = line.parse(PARSERS["ddp_trial"], f"-n 2 {typed}", SCOPE, scripts=True)
+    call = line.target(source, SCOPE)
+    assert (options, [call.target, *call.args]) == ({"nprocs": 2}, expected)
+
+
+def test_a_flags_path_may_hold_a_tilde_and_an_escaped_space(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    options, source = line.parse(PARSERS["ddp_check"], r"--against ~/my\ runs/a.json x", SCOPE)
+    assert (options, source) == ({"against": "/home/me/my runs/a.json"}, "x")
+
+
+@pytest.mark.parametrize(
+    ("leading", "argv", "named"),
+    [({}, ["--steps=2", "--lr", "1", "--pdb"], ["--steps, --pdb"]), ({"steps": 5}, ["--steps", "2"], [])],
+)
+def test_our_flags_after_a_scripts_name_are_pointed_out_unless_we_got_them_too(leading, argv, named):
+    notes = flags.given_to_script(PARSERS["ddp_trial"], leading, "job.py", argv)
+    assert [note.partition(" went to the script")[0] for note in notes] == named
 
 
 @pytest.mark.parametrize(

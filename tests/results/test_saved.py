@@ -1,6 +1,8 @@
 import json
 import math
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -94,6 +96,22 @@ def test_what_an_earlier_format_recorded_is_still_diagnosed(folder):
     trial = dn.load(folder)
     assert [finding.kind for finding in trial.findings] == ["replica-divergence", "duplicate-data"]
     assert [rank.log for rank in trial.ranks] == ["trained\n", "trained\n"]
+
+
+@pytest.mark.parametrize("saved_again_by_the_second", [False, True])
+def test_a_first_release_trial_claims_no_number_of_steps(tmp_path, saved_again_by_the_second):
+    fields = json.loads((RELEASED / "1" / "trial.json").read_text())
+    if saved_again_by_the_second:
+        fields |= {"steps": 0, "_is_counted": False, "ranks": [rank | {"steps_taken": 0} for rank in fields["ranks"]]}
+    (tmp_path / "old.json").write_text(json.dumps(fields))
+    trial = dn.load(dn.load(tmp_path / "old.json").save(tmp_path / "new.json"))
+    assert "step" not in str(trial).splitlines()[0]
+
+
+def test_a_result_that_a_new_process_unpickles_has_its_text(saved):
+    code = "import pickle, sys; print(ascii(str(pickle.load(sys.stdin.buffer))))"
+    shown = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(saved[0]))
+    assert shown.decode().strip() == ascii(str(saved[0]))
 
 
 def test_a_first_release_report_gets_the_errors_that_its_messages_hold():

@@ -151,7 +151,7 @@ class Crew:
             ranks=tuple(ranks),
             findings=tuple(finding for finding in result.findings if finding not in unloaded),
             notes=(*notes, *(finding.message for finding in unloaded[:1])),
-            steps=min(ranks[rank].steps_taken for rank in chosen),
+            steps=min(ranks[rank].steps_taken or 0 for rank in chosen),
         )
 
     def _with_its_files(self, result: Trial) -> Trial:
