@@ -4,9 +4,9 @@ import functools
 import types
 from collections.abc import Callable, Iterator
 
-from ddp_notebook._check.blame.graph import Place
+from ddp_notebook._check.blame.graph import GraphNode
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.objects.anatomy import Step
+from ddp_notebook._check.objects.anatomy import PathStep
 
 _KERNEL = frozenset({"IPython", "ipykernel", "jupyter_client", "zmq", "comm"})
 _MOST_REFERENCES = 500
@@ -16,18 +16,18 @@ class Cannot(Exception):
     """This change does not apply. A message, if there is one, tells the user why."""
 
 
-def is_kernels(place: Place) -> bool:
+def is_kernels(place: GraphNode) -> bool:
     """Whether the kernel needs it as it is."""
     return any(definitions.package_of(type(link.obj)) in _KERNEL for link in place.lineage())
 
 
-def references(place: Place) -> list[tuple[Place, Step]]:
+def references(place: GraphNode) -> list[tuple[GraphNode, PathStep]]:
     """Each holder that an expression leads to, with its step. A shortcut such as `trainer.logger` holds nothing."""
     edges = place.inbound or ([(place.parent, place.step)] if place.parent else [])
     return [(holder, step) for holder, step in edges if not step.hidden and holder.anchor is holder]
 
 
-def put(place: Place, value: str, use: Callable[[str], str]) -> list[str]:
+def put(place: GraphNode, value: str, use: Callable[[str], str]) -> list[str]:
     """`value` is evaluated once. `use` imports a module, and gives its name."""
     if place.anchor is not place:
         raise Cannot
@@ -46,11 +46,11 @@ def put(place: Place, value: str, use: Callable[[str], str]) -> list[str]:
     return lines + [line for holder, step in edges[1:] for line in _put(holder, step, first, use)]
 
 
-def _is_unordered(holder: Place, step: Step) -> bool:
+def _is_unordered(holder: GraphNode, step: PathStep) -> bool:
     return not step.attribute and anatomy.is_a(holder.obj, (set, frozenset))
 
 
-def _put(holder: Place, step: Step, value: str, use: Callable[[str], str]) -> Iterator[str]:
+def _put(holder: GraphNode, step: PathStep, value: str, use: Callable[[str], str]) -> Iterator[str]:
     obj, within, name = holder.obj, holder.path, step.attribute
     path = step.apply(within)
     if type(obj) is functools.partial and name in ("func", "args"):

@@ -39,7 +39,7 @@ def report(
 
 def _run(
     obj: object, name: str, transport: type[base.Transport], seconds: float, say: Callable[[str], None]
-) -> verdict.Verdict:
+) -> verdict.TransportResult:
     say(transport.name)
     start = time.monotonic()
     work = functools.partial(verdict.reach, obj, name, transport, transport.prepare(obj))
@@ -54,7 +54,7 @@ def _run(
     return result._replace(notes=[note, *result.notes])
 
 
-def _join(verdicts: list[verdict.Verdict]) -> tuple[tuple[Finding, ...], tuple[Tree, ...]]:
+def _join(verdicts: list[verdict.TransportResult]) -> tuple[tuple[Finding, ...], tuple[Tree, ...]]:
     """One thing to change is one finding, however many transports meet it."""
     joined: list[Finding] = []
     known: dict[tuple[str, str, str], int] = {}

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ddp_notebook._check.child.watch import KnownAccident, NeedsCopies, Watch
 from ddp_notebook._check.objects import anatomy
-from ddp_notebook._check.objects.anatomy import Step
+from ddp_notebook._check.objects.anatomy import PathStep
 from ddp_notebook._code import sources
 from ddp_notebook._findings import Location
 
@@ -18,7 +18,7 @@ _PLAIN_MISTAKES = ("TypeError", "AttributeError", "NameError", "KeyError", "NotI
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
+class SendFault:
     """Why one object does not go through.
 
     `cause` is "raises" or "name" for an error that a serializer raised, at the object or at looking
@@ -38,7 +38,7 @@ class Visit:
     obj: Any  # held, so that its id stays its own
     parts: Sequence[Any] | None = None  # what is sent in its place; None for a container, whose items are
     kept: list[int] | None = None  # in a large container, the positions that hold more than plain values
-    fault: Fault | None = None
+    fault: SendFault | None = None
     swapped: bool = False  # only its parts travel, and the object itself stands in for its copy
     reduction: Any = None
     changed: tuple[str, ...] = ()  # attributes that serializing it removed or rebound
@@ -46,7 +46,7 @@ class Visit:
     def contents(self) -> Sequence[Any]:
         return anatomy.contents(self.obj, self.kept) if self.parts is None else self.parts
 
-    def fail(self, fault: Fault) -> None:
+    def fail(self, fault: SendFault) -> None:
         self.fault, self.swapped = self.fault or fault, True
 
 
@@ -54,10 +54,10 @@ class Survey:
     def __init__(self, root: object, watch: Watch) -> None:
         self.root, self.watch = root, watch
         self.visits: dict[int, Visit] = {}
-        self.entries: list[tuple[Step, Any]] | None = None  # what is sent, where that is not the root itself
-        self.shortcuts: list[tuple[Step, Any]] = []  # other ways to name things from the root
-        self.overall: list[Fault] = []  # faults of the whole, or of the process
-        self.excesses: list[tuple[Fault, int, dict[int, int]]] = []  # with the room there is, and each use by id
+        self.entries: list[tuple[PathStep, Any]] | None = None  # what is sent, where that is not the root itself
+        self.shortcuts: list[tuple[PathStep, Any]] = []  # other ways to name things from the root
+        self.overall: list[SendFault] = []  # faults of the whole, or of the process
+        self.excesses: list[tuple[SendFault, int, dict[int, int]]] = []  # with the room there is, and each use by id
         self.notes: list[str] = []
         self.keep: list[Any] = []  # copies, whose __del__ must never run
 
@@ -68,14 +68,14 @@ class Survey:
     def blame(self, visit: Visit, error: BaseException, stage: Stage = "dump", cause: str = "raises") -> None:
         self.keep.append(error)  # its frames may hold a half-built copy
         if isinstance(error, KnownAccident):
-            visit.fail(Fault(error.accident.cause, error.accident.description, stage))
+            visit.fail(SendFault(error.accident.cause, error.accident.description, stage))
         elif self.watch.isolated and _comes_from_forking(error):
             visit.swapped = True
             self.note("Code that uses the GPU while it is serialized was not run: the check's process cannot use CUDA.")
         else:
             visit.fail(self._allowing_for_the_sandbox(fault_from(error, stage, cause)))
 
-    def _allowing_for_the_sandbox(self, fault: Fault) -> Fault:
+    def _allowing_for_the_sandbox(self, fault: SendFault) -> SendFault:
         inheritance = self.watch.inheritance
         if inheritance is None or not fault.function:
             return fault
@@ -85,7 +85,7 @@ class Survey:
         return dataclasses.replace(fault, cause="cut-off") if is_cut_off else fault
 
 
-def fault_from(error: BaseException, stage: Stage = "dump", cause: str = "raises") -> Fault:
+def fault_from(error: BaseException, stage: Stage = "dump", cause: str = "raises") -> SendFault:
     function, place = "", None
     for frame, line in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
@@ -94,7 +94,7 @@ def fault_from(error: BaseException, stage: Stage = "dump", cause: str = "raises
         function = function or code.co_name
         if sources.is_users(code.co_filename):
             place = code.co_filename, line, code.co_name
-    return Fault(cause, describe(error), stage, function=function, location=place and sources.locate(*place))
+    return SendFault(cause, describe(error), stage, function=function, location=place and sources.locate(*place))
 
 
 _SERIALIZERS = ("pickle", "copy", "copyreg", "yaml.representer", "cloudpickle.cloudpickle")

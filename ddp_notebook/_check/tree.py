@@ -6,9 +6,9 @@ import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ddp_notebook._check.blame.graph import Graph, Place
+from ddp_notebook._check.blame.graph import Graph, GraphNode
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.objects.anatomy import Step
+from ddp_notebook._check.objects.anatomy import PathStep
 from ddp_notebook._internals import torch_pickling
 from ddp_notebook._results.report import Node, Status, Tree
 
@@ -26,24 +26,24 @@ class Mark(NamedTuple):
 
 
 class _Leaf(NamedTuple):
-    step: Step
+    step: PathStep
     obj: Any
     status: Status
 
 
-def build(graph: Graph, transport: str, marks: Mapping[Place, Mark]) -> Tree:
+def build(graph: Graph, transport: str, marks: Mapping[GraphNode, Mark]) -> Tree:
     """`marks` holds the culprits to draw."""
     holders = {place for marked in marks for place in marked.lineage()}
     sizes, worthwhile = _weigh(graph, holders)
     # Each entry is a place or a leaf, its parent's index and its path. It grows as it is read: breadth first.
-    entries: list[tuple[Place | _Leaf, int | None, str]] = [(graph.root, None, graph.root.step.after)]
+    entries: list[tuple[GraphNode | _Leaf, int | None, str]] = [(graph.root, None, graph.root.step.after)]
     omitted: dict[int, int] = {}
     for index, (entry, _, path) in enumerate(entries):
-        if isinstance(entry, Place):
+        if isinstance(entry, GraphNode):
             room, most_layers = min(_MOST_CHILDREN, _MOST_NODES - len(entries)), 2 * _MOST_NODES - len(entries)
             chosen, omitted[index] = _children(entry, holders, worthwhile, room, most_layers)
             entries += [(child, index, child.step.apply(path) if entry.anchor is entry else path) for child in chosen]
-    indices = {entry: index for index, (entry, _, _) in enumerate(entries) if isinstance(entry, Place)}
+    indices = {entry: index for index, (entry, _, _) in enumerate(entries) if isinstance(entry, GraphNode)}
     guilty = {place for marked, mark in marks.items() if mark.status != "fine" for place in marked.lineage()}
     nodes = []
     for index, (entry, parent, path) in enumerate(entries):
@@ -74,9 +74,9 @@ def build(graph: Graph, transport: str, marks: Mapping[Place, Mark]) -> Tree:
     return Tree(transport, tuple(nodes))
 
 
-def _weigh(graph: Graph, holders: set[Place]) -> tuple[collections.Counter[Place], set[Place]]:
+def _weigh(graph: Graph, holders: set[GraphNode]) -> tuple[collections.Counter[GraphNode], set[GraphNode]]:
     """Tensor bytes by branch, and the places worth drawing: not the scaffolding of reduce values."""
-    sizes: collections.Counter[Place] = collections.Counter()
+    sizes: collections.Counter[GraphNode] = collections.Counter()
     counted = set()
     for place in graph.order:
         storage = torch_pickling.storage_of(place.obj)
@@ -94,21 +94,21 @@ def _is_empty(obj: Any) -> bool:
 
 
 def _children(
-    place: Place, holders: set[Place], worthwhile: set[Place], room: int, most_layers: int
-) -> tuple[list[Place | _Leaf], int]:
+    place: GraphNode, holders: set[GraphNode], worthwhile: set[GraphNode], room: int, most_layers: int
+) -> tuple[list[GraphNode | _Leaf], int]:
     """Layers have room of their own, since they are what people search for."""
     places = [child for child in place.children if child in worthwhile]
     layers = (child for child in places if anatomy.is_from(child.obj, "torch.nn", "Module"))
     first = set(itertools.islice(layers, max(min(most_layers, _MOST_LAYERS), 0)))
-    chosen: list[Place | _Leaf] = [child for child in places if child in holders or child in first]
-    others: list[Place | _Leaf] = [_Leaf(step, value, "left-out") for step, value in place.left_out]
+    chosen: list[GraphNode | _Leaf] = [child for child in places if child in holders or child in first]
+    others: list[GraphNode | _Leaf] = [_Leaf(step, value, "left-out") for step, value in place.left_out]
     others += [child for child in places if child not in holders and child not in first]
     values, unseen = _values(place, room > len(others))
     others += values
     return [*chosen, *others[: max(room, 0)]], unseen + max(len(others) - max(room, 0), 0)
 
 
-def _values(place: Place, wanted: bool) -> tuple[list[_Leaf], int]:
+def _values(place: GraphNode, wanted: bool) -> tuple[list[_Leaf], int]:
     """The plain values in an object, which the survey does not record, and how many more it has."""
     obj, visit = place.obj, place.visit
     if visit.fault or visit.parts == () or definitions.is_definition(obj):
@@ -126,7 +126,7 @@ def _values(place: Place, wanted: bool) -> tuple[list[_Leaf], int]:
     return plain[:_MOST_VALUES], len(plain[_MOST_VALUES:])
 
 
-def _label(step: Step) -> str:
+def _label(step: PathStep) -> str:
     return f"{step.before}…{step.after}" if step.before else step.after
 
 

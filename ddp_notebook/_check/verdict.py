@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from ddp_notebook._check import advice, tree
 from ddp_notebook._check.blame import causes, culprits, grouping
 from ddp_notebook._check.blame.culprits import Culprit
-from ddp_notebook._check.blame.graph import Graph, Place
+from ddp_notebook._check.blame.graph import Graph, GraphNode
 from ddp_notebook._check.child.watch import Watch
-from ddp_notebook._check.survey import Fault, Survey
+from ddp_notebook._check.survey import SendFault, Survey
 from ddp_notebook._check.transports import cloud
 from ddp_notebook._check.transports.base import Transport
 from ddp_notebook._findings import Finding
@@ -19,27 +19,27 @@ _MOST_FINDINGS = 100
 _ALIVE: list[Survey] = []  # in the child, until it exits: freeing a copy would run its __del__
 
 
-class Verdict(NamedTuple):
+class TransportResult(NamedTuple):
     findings: list[Finding]
     tree: Tree
     notes: list[str]
 
 
-def reach(obj: object, name: str, transport: type[Transport], circumstances: Any, watch: Watch) -> Verdict:
+def reach(obj: object, name: str, transport: type[Transport], kernel_state: Any, watch: Watch) -> TransportResult:
     survey = Survey(obj, watch)
     if watch.isolated:
         _ALIVE.append(survey)
-    transport(survey).run(circumstances)
+    transport(survey).run(kernel_state)
     return _judge(survey, name, transport)
 
 
-def undecided(obj: object, name: str, transport: type[Transport], reason: str) -> Verdict:
+def undecided(obj: object, name: str, transport: type[Transport], reason: str) -> TransportResult:
     survey = Survey(obj, Watch(0, {}, isolated=False))
-    survey.overall.append(Fault("no-answer", reason))
+    survey.overall.append(SendFault("no-answer", reason))
     return _judge(survey, name, transport)
 
 
-def _judge(survey: Survey, name: str, transport: type[Transport]) -> Verdict:
+def _judge(survey: Survey, name: str, transport: type[Transport]) -> TransportResult:
     graph = Graph(survey, name)
     groups = [*grouping.group(culprits.culprits(graph)), *grouping.excesses(graph)]
     groups += [_of_the_whole(graph, fault) for fault in dict.fromkeys(survey.overall)]
@@ -48,7 +48,7 @@ def _judge(survey: Survey, name: str, transport: type[Transport]) -> Verdict:
     if len(groups) > _MOST_FINDINGS:
         survey.note(f"{len(groups) - _MOST_FINDINGS:,} more things to change under {transport.name} are not listed.")
     findings = []
-    marks: dict[Place, tree.Mark] = {}
+    marks: dict[GraphNode, tree.Mark] = {}
     for number, members in enumerate(groups[:_MOST_FINDINGS]):
         by_value = _cloudpickle_sends(members, survey, transport)
         paths = grouping.paths(members)
@@ -58,10 +58,10 @@ def _judge(survey: Survey, name: str, transport: type[Transport]) -> Verdict:
             mark = tree.Mark(_status(culprit, by_value), culprit.fault.error, number)
             if marks.setdefault(culprit.target, mark).status == "cloudpickle-only" and mark.status == "culprit":
                 marks[culprit.target] = mark
-    return Verdict(findings, tree.build(graph, transport.name, marks), survey.notes)
+    return TransportResult(findings, tree.build(graph, transport.name, marks), survey.notes)
 
 
-def _of_the_whole(graph: Graph, fault: Fault) -> list[Culprit]:
+def _of_the_whole(graph: Graph, fault: SendFault) -> list[Culprit]:
     return [Culprit(graph.root, graph.root, fault, causes.kind_of(graph.root.obj, fault))]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ddp_notebook._check import assigning
 from ddp_notebook._check.blame.culprits import Culprit
-from ddp_notebook._check.blame.graph import Place
+from ddp_notebook._check.blame.graph import GraphNode
 from ddp_notebook._check.objects import definitions
 from ddp_notebook._check.transports.base import Transport
 from ddp_notebook._findings import Location
@@ -42,7 +42,7 @@ class Case:
         return self.target.path
 
     @property
-    def owner(self) -> Place | None:
+    def owner(self) -> GraphNode | None:
         """The user's own object that has the culprit as an attribute."""
         parent = self.target.parent
         if parent is None or not self.target.step.attribute or definitions.is_definition(parent.obj):

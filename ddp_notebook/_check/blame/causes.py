@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.survey import Fault
+from ddp_notebook._check.survey import SendFault
 from ddp_notebook._internals import torch_pickling
 
 BY_NAME = frozenset({"local-definition", "cell-definition", "main-guard", "redefined", "misnamed", "not-importable"})
@@ -16,7 +16,7 @@ WARNINGS = frozenset(
 )
 
 
-def kind_of(obj: Any, fault: Fault) -> str:
+def kind_of(obj: Any, fault: SendFault) -> str:
     if fault.cause == "name":
         return _naming(obj)
     if fault.cause != "raises":

@@ -11,11 +11,11 @@ from typing import Any
 
 from ddp_notebook import _frameworks
 from ddp_notebook._check.blame import causes
-from ddp_notebook._check.blame.graph import Graph, Place
+from ddp_notebook._check.blame.graph import Graph, GraphNode
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.objects.anatomy import Step
+from ddp_notebook._check.objects.anatomy import PathStep
 from ddp_notebook._check.objects.definitions import is_users_object
-from ddp_notebook._check.survey import Fault
+from ddp_notebook._check.survey import SendFault
 from ddp_notebook._internals import torch_pickling
 
 _PASSAGES = (tuple, list, dict, set, frozenset, collections.deque, types.MethodType, types.BuiltinMethodType)
@@ -31,16 +31,16 @@ _INNER_WORKINGS = (_KEEP_THEIR_KIND | causes.BY_NAME | {"unpicklable", "load-fai
     "not-importable",
 }
 
-Edge = tuple[Place, Step]
+Edge = tuple[GraphNode, PathStep]
 
 
 @dataclass
 class Culprit:
     """`target` is what to change. `source` is what failed: the target, its class, or something inside it."""
 
-    target: Place
-    source: Place
-    fault: Fault
+    target: GraphNode
+    source: GraphNode
+    fault: SendFault
     kind: str
     inside: list["Culprit"] = field(default_factory=list)  # other faults that the same change mends
     is_handle: bool = False  # the target is a library's object, and its inner workings are what failed
@@ -53,12 +53,12 @@ def culprits(graph: Graph) -> list[Culprit]:
         return []
     holders = holders_of_work(graph)
     chains = [list(_library_owners(site, edge, holders)) for site, edge in sites]
-    leaves: dict[Place, set[Place]] = collections.defaultdict(set)
+    leaves: dict[GraphNode, set[GraphNode]] = collections.defaultdict(set)
     for (site, _), chain in zip(sites, chains, strict=True):
         for owner, _ in chain:
             leaves[owner].add(site.source)
     compiled = {place.anchor for place in graph.order if anatomy.is_from(place.obj, "torch.jit", "ScriptModule")}
-    distinct: dict[tuple[Place, Place, str], Culprit] = {}
+    distinct: dict[tuple[GraphNode, GraphNode, str], Culprit] = {}
     for (site, _), chain in zip(sites, chains, strict=True):
         above = [owner for owner, step in chain if _is_sealed(owner, step, site, len(leaves[owner]))]
         if compiled:  # a module by its class, and yet all of it is the compiler's
@@ -70,11 +70,11 @@ def culprits(graph: Graph) -> list[Culprit]:
     return _absorb(list(distinct.values()))
 
 
-def _sites(place: Place) -> Iterator[tuple[Culprit, Edge | None]]:
+def _sites(place: GraphNode) -> Iterator[tuple[Culprit, Edge | None]]:
     """One for each reference to a faulty object, since each holder may be a different thing to change."""
     visit = place.visit
     if visit.changed:
-        yield Culprit(place.anchor, place, Fault("changes-itself", ""), "changes-itself"), None
+        yield Culprit(place.anchor, place, SendFault("changes-itself", ""), "changes-itself"), None
     if visit.fault is None:
         return
     kind = causes.kind_of(place.obj, visit.fault)
@@ -105,11 +105,11 @@ def _is_proxy_of_known(obj: Any, graph: Graph) -> bool:
     return known is not None and bool(known.visit.fault or known.visit.reduction)
 
 
-def _edge_to(place: Place) -> Edge | None:
+def _edge_to(place: GraphNode) -> Edge | None:
     return (place.parent, place.step) if place.parent else None
 
 
-def _library_owners(site: Culprit, edge: Edge | None, holders: set[Place]) -> Iterator[Edge]:
+def _library_owners(site: Culprit, edge: Edge | None, holders: set[GraphNode]) -> Iterator[Edge]:
     """The objects above a fault whose library put it there, from the nearest up."""
     if (
         site.kind not in _INNER_WORKINGS
@@ -142,7 +142,7 @@ def _maker(kind: type, name: str) -> type | None:
     return kind if name.startswith("_") or (name and caches) else None
 
 
-def _made_by_library(owner: Place, step: Step, holders: set[Place]) -> bool:
+def _made_by_library(owner: GraphNode, step: PathStep, holders: set[GraphNode]) -> bool:
     kind, name = type(owner.obj), step.attribute
     if definitions.is_definition(owner.obj):
         return not definitions.is_users(owner.obj)
@@ -156,7 +156,7 @@ def _made_by_library(owner: Place, step: Step, holders: set[Place]) -> bool:
     return not (owner in holders or definitions.takes_argument(kind, name))
 
 
-def _is_sealed(owner: Place, step: Step, site: Culprit, leaves: int) -> bool:
+def _is_sealed(owner: GraphNode, step: PathStep, site: Culprit, leaves: int) -> bool:
     """Whether a user would replace the owner as a whole, and not reach into it."""
     if owner.visit.fault or leaves > 1 or definitions.is_definition(owner.obj):
         return True
@@ -167,9 +167,9 @@ def _is_sealed(owner: Place, step: Step, site: Culprit, leaves: int) -> bool:
     return step.attribute.startswith("_") and not detachable
 
 
-def holders_of_work(graph: Graph) -> set[Place]:
+def holders_of_work(graph: Graph) -> set[GraphNode]:
     """The places that are, or contain, the user's training: nobody would drop those."""
-    holders: set[Place] = set()
+    holders: set[GraphNode] = set()
     verdicts: dict[type, bool] = {}
     for place in reversed(graph.order):
         kind = type(place.obj)
@@ -183,8 +183,8 @@ def holders_of_work(graph: Graph) -> set[Place]:
 
 def _absorb(found: list[Culprit]) -> list[Culprit]:
     """Fold a culprit into one at or above it whose change mends both."""
-    found = _without_messengers(found)
-    at: dict[Place, list[Culprit]] = collections.defaultdict(list)
+    found = _without_passed_on(found)
+    at: dict[GraphNode, list[Culprit]] = collections.defaultdict(list)
     for culprit in sorted(found, key=_precedence):
         at[culprit.target].append(culprit)
     remaining = []
@@ -204,7 +204,7 @@ def _precedence(culprit: Culprit) -> tuple[bool, ...]:
     return culprit.kind in causes.WARNINGS, culprit.fault.stage == "load", culprit.source is not culprit.target
 
 
-def _without_messengers(found: list[Culprit]) -> list[Culprit]:
+def _without_passed_on(found: list[Culprit]) -> list[Culprit]:
     """A hook that serializes a part by itself only passes on that part's error."""
     if not any(culprit.kind == "failing-hook" for culprit in found):
         return found

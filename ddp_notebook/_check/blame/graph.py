@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ddp_notebook._check.objects import anatomy, definitions, properties
-from ddp_notebook._check.objects.anatomy import Part, Step
+from ddp_notebook._check.objects.anatomy import Part, PathStep
 from ddp_notebook._check.survey import Survey, Visit
 from ddp_notebook._internals import torch_pickling
 
@@ -16,23 +16,23 @@ _WRAPPING = anatomy.CONTAINERS | {collections.OrderedDict, types.CellType}
 _SEARCH_DEPTH, _SEARCH_SIZE = 3, 5000  # how far to look for a part that a hook took from deeper down
 
 
-class Place:
+class GraphNode:
     """An object, and the way to it."""
 
     __slots__ = ("anchor", "children", "inbound", "left_out", "links", "obj", "parent", "step", "visit")
 
-    def __init__(self, visit: Visit, parent: "Place | None", step: Step) -> None:
+    def __init__(self, visit: Visit, parent: "GraphNode | None", step: PathStep) -> None:
         self.visit, self.obj, self.parent, self.step = visit, visit.obj, parent, step
         # The nearest place that an expression leads to: this one, unless it exists only while being sent.
-        self.anchor: Place = parent.anchor if parent and (step.hidden or parent.anchor is not parent) else self
-        self.children: list[Place] = []
-        self.inbound: list[tuple[Place, Step]] = []  # every reference to it, without the shortcuts
-        self.links: list[tuple[Step, Place]] = []  # its parts that have a better path elsewhere
+        self.anchor: GraphNode = parent.anchor if parent and (step.hidden or parent.anchor is not parent) else self
+        self.children: list[GraphNode] = []
+        self.inbound: list[tuple[GraphNode, PathStep]] = []  # every reference to it, without the shortcuts
+        self.links: list[tuple[PathStep, GraphNode]] = []  # its parts that have a better path elsewhere
         self.left_out: list[Part] = []
 
-    def lineage(self) -> Iterator["Place"]:
+    def lineage(self) -> Iterator["GraphNode"]:
         """This place, then its parent, up to the root."""
-        place: Place | None = self
+        place: GraphNode | None = self
         while place:
             yield place
             place = place.parent
@@ -47,10 +47,10 @@ class Graph:
     def __init__(self, survey: Survey, name: str) -> None:
         self.survey, self._visits = survey, survey.visits
         real = survey.visits.get(id(survey.root)) if survey.entries is None else None
-        self.root = Place(real or Visit(survey.root, ()), None, Step(name))
+        self.root = GraphNode(real or Visit(survey.root, ()), None, PathStep(name))
         self.places = {id(survey.root): self.root} if real else {}
         self.order = [self.root]  # a parent comes before its children
-        self._queue: list[tuple[float, int, Place, Step, Visit, bool]] = []
+        self._queue: list[tuple[float, int, GraphNode, PathStep, Visit, bool]] = []
         self._ticket = itertools.count()
         self._offer(self.root, 0.0, survey.entries or [], survey.shortcuts)
         if real:
@@ -58,10 +58,10 @@ class Graph:
         while self._queue:
             self._settle(*heapq.heappop(self._queue))
 
-    def _settle(self, cost: float, _: int, parent: Place, step: Step, visit: Visit, shortcut: bool) -> None:
+    def _settle(self, cost: float, _: int, parent: GraphNode, step: PathStep, visit: Visit, shortcut: bool) -> None:
         place = self.places.get(id(visit.obj))
         if place is None:
-            place = self.places[id(visit.obj)] = Place(visit, parent, step)
+            place = self.places[id(visit.obj)] = GraphNode(visit, parent, step)
             parent.children.append(place)
             self.order.append(place)
             self._expand(place, cost)
@@ -70,7 +70,7 @@ class Graph:
         if not shortcut:
             place.inbound.append((parent, step))
 
-    def _expand(self, place: Place, cost: float) -> None:
+    def _expand(self, place: GraphNode, cost: float) -> None:
         visit = place.visit
         if visit.parts is None:
             self._offer(place, cost, list(anatomy.items(visit.obj, visit.kept)), [])
@@ -80,14 +80,14 @@ class Graph:
         elif torch_pickling.is_dense(visit.obj):
             place.left_out = list(anatomy.attributes(visit.obj))
 
-    def _offer(self, place: Place, cost: float, parts: list[Part], shortcuts: list[Part]) -> None:
+    def _offer(self, place: GraphNode, cost: float, parts: list[Part], shortcuts: list[Part]) -> None:
         for shortcut, group in enumerate((parts, shortcuts)):
             for step, value in group:
                 if visit := self._visits.get(id(value)):
                     entry = (cost + step.cost, next(self._ticket), place, step, visit, bool(shortcut))
                     heapq.heappush(self._queue, entry)
 
-    def _name_parts(self, place: Place) -> list[Part]:
+    def _name_parts(self, place: GraphNode) -> list[Part]:
         """Match what the transport took from an object with the attributes and items that hold it."""
         obj, visit = place.obj, place.visit
         natural = [
@@ -152,8 +152,8 @@ def _is_notable(value: Any) -> bool:
     return type(value) not in _WRAPPING or type(value) is types.CellType or bool(value)
 
 
-def _search(starts: list[Part], wanted: dict[int, Any]) -> dict[int, Step]:
-    found: dict[int, Step] = {}
+def _search(starts: list[Part], wanted: dict[int, Any]) -> dict[int, PathStep]:
+    found: dict[int, PathStep] = {}
     level, seen = starts, set[int]()
     for _ in range(_SEARCH_DEPTH):
         following = []

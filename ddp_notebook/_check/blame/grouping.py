@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ddp_notebook._check.blame import causes
 from ddp_notebook._check.blame.culprits import Culprit
-from ddp_notebook._check.blame.graph import Graph, Place
+from ddp_notebook._check.blame.graph import Graph, GraphNode
 from ddp_notebook._check.objects import anatomy, definitions
 
 _MANY = 20  # culprits in one container, beyond which the container is what to change
@@ -28,7 +28,7 @@ def group(culprits: list[Culprit]) -> list[list[Culprit]]:
             leaders[number] = number = leaders[leaders[number]]
         return number
 
-    patterns: dict[Place, int] = {}
+    patterns: dict[GraphNode, int] = {}
     first: dict[tuple[object, ...], int] = {}
     at = {(culprit.target, culprit.kind): culprit for culprit in culprits}
     for number, culprit in enumerate(culprits):
@@ -42,7 +42,7 @@ def group(culprits: list[Culprit]) -> list[list[Culprit]]:
 
 
 def _likenesses(
-    culprit: Culprit, patterns: dict[Place, int], at: dict[tuple[Place, str], Culprit]
+    culprit: Culprit, patterns: dict[GraphNode, int], at: dict[tuple[GraphNode, str], Culprit]
 ) -> Iterator[tuple[object, ...]]:
     target, source, kind = culprit.target, culprit.source.obj, culprit.kind
     yield "pattern", kind, _pattern(target, patterns), type(target.obj)
@@ -79,12 +79,12 @@ def _likenesses(
             yield "owner", owner
 
 
-def _makes(owner: Place, part: Place) -> bool:
+def _makes(owner: GraphNode, part: GraphNode) -> bool:
     kind, name = type(owner.obj), part.step.attribute
     return definitions.assigner(kind, name) is not None and not definitions.takes_argument(kind, name)
 
 
-def _pattern(place: Place, patterns: dict[Place, int]) -> int:
+def _pattern(place: GraphNode, patterns: dict[GraphNode, int]) -> int:
     """Equal for paths that differ only in their indices and keys."""
     unknown = []
     for link in place.lineage():
@@ -119,7 +119,7 @@ def paths(members: list[Culprit]) -> list[str]:
     return list(dict.fromkeys(found))[:_MOST_PATHS]
 
 
-def _aliases(target: Place) -> Iterator[str]:
+def _aliases(target: GraphNode) -> Iterator[str]:
     by_shortcut = (target.parent, target.step) not in target.inbound
     for parent, step in target.inbound[:_MANY]:
         if step.hidden or parent.anchor is not parent or target in parent.lineage():
@@ -132,7 +132,7 @@ def _aliases(target: Place) -> Iterator[str]:
 def excesses(graph: Graph) -> Iterator[list[Culprit]]:
     """For a limit that only the sum exceeds: the largest collections, until the rest would fit."""
     for fault, room, uses in graph.survey.excesses:
-        totals: collections.Counter[Place] = collections.Counter()
+        totals: collections.Counter[GraphNode] = collections.Counter()
         for place in reversed(graph.order):
             totals[place] += uses.get(id(place.obj), 0)
             if place.parent:

@@ -15,7 +15,7 @@ _FEW = 3  # statements that differ only in their keys, beyond which they become 
 _WIDTH = 116
 
 
-class Cell(NamedTuple):
+class FixCell(NamedTuple):
     text: str
     authors: list[list[int]]  # for each line, the patches that it is there for
     module: str  # the source of the module that it writes
@@ -26,7 +26,7 @@ class _Block(NamedTuple):
     authors: list[int]
 
 
-def write(patches: Sequence[Patch], shared: Module, workspace: Workspace, *, is_on_path: bool) -> Cell:
+def write(patches: Sequence[Patch], shared: Module, workspace: Workspace, *, is_on_path: bool) -> FixCell:
     imports = {line for patch in patches for line in patch.imports}
     helpers = {name: text for patch in patches for name, text in patch.helpers.items()}
 
@@ -69,7 +69,9 @@ def write(patches: Sequence[Patch], shared: Module, workspace: Workspace, *, is_
         blocks.append(_Block("\n".join(lines), needy))
     head = [_Block(text + "\n", []) for text in ("\n".join(sorted(imports)), *helpers.values()) if text]
     joined = [(line, block.authors) for block in (*head, *blocks) for line in (*block.text.split("\n"), "")]
-    return Cell("\n".join(line for line, _ in joined).rstrip("\n") + "\n", [authors for _, authors in joined], source)
+    return FixCell(
+        "\n".join(line for line, _ in joined).rstrip("\n") + "\n", [authors for _, authors in joined], source
+    )
 
 
 def _with_publishing(patch: Patch, publish: str, name: str, done: set[str]) -> Patch:

@@ -8,13 +8,13 @@ import types
 from typing import Any
 
 from ddp_notebook._check.assigning import Cannot
-from ddp_notebook._check.blame.graph import Place
+from ddp_notebook._check.blame.graph import GraphNode
 from ddp_notebook._check.mending import moving, source, values
-from ddp_notebook._check.mending.patch import Draft
+from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.objects import anatomy, definitions
 
 
-def hoist(draft: Draft, place: Place) -> tuple[str, list[str], bool]:
+def hoist(draft: PatchDraft, place: GraphNode) -> tuple[str, list[str], bool]:
     """Its name in the module, expressions for the values to bind, and whether it has become a class."""
     function = place.obj
     node = _plain_def(source.of_function(function).node)
@@ -52,7 +52,7 @@ def _plain_def(node: Any) -> ast.FunctionDef:
     return plain  # type: ignore[no-any-return]
 
 
-def _defaults(node: ast.FunctionDef, place: Place) -> list[str]:
+def _defaults(node: ast.FunctionDef, place: GraphNode) -> list[str]:
     """`lambda x, layer=layer:` binds a value too. One that has no source is passed by keyword."""
     stored, passed = place.obj.__defaults__ or (), []
     for position, (argument, value) in enumerate(zip(node.args.args[::-1], stored[::-1], strict=False), 1):
@@ -64,7 +64,7 @@ def _defaults(node: ast.FunctionDef, place: Place) -> list[str]:
     return passed
 
 
-def _variables(draft: Draft, function: types.FunctionType, text: str) -> dict[str, tuple[str, Any]]:
+def _variables(draft: PatchDraft, function: types.FunctionType, text: str) -> dict[str, tuple[str, Any]]:
     """The notebook's variables that can change travel with the function, so that both still mean one object."""
     home = function.__globals__
     if home is not draft.workspace.names:
@@ -126,7 +126,7 @@ def _as_class(node: ast.FunctionDef, names: list[str]) -> str:
     return heading + "".join(f"        self.{name} = {name}\n" for name in names) + "\n" + method
 
 
-def _name(place: Place) -> str:
+def _name(place: GraphNode) -> str:
     name = definitions.name_of(place.obj)
     if name != "<lambda>":
         return name
@@ -137,7 +137,7 @@ def _name(place: Place) -> str:
     return "function"
 
 
-def _argument(draft: Draft, way: str, value: Any) -> str:
+def _argument(draft: PatchDraft, way: str, value: Any) -> str:
     if way.isidentifier():
         return way
     if values.is_constant(value) or values.home_of(value):

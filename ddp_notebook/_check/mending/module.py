@@ -11,7 +11,7 @@ _ORDER = ("import", "value", "definition", "saved")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ModuleEntry:
     """What binds one name. A "saved" value has no source: `text` is its expression in the notebook."""
 
     kind: Literal["import", "value", "definition", "saved"]
@@ -26,13 +26,13 @@ class Module:
     """It only grows. Of its entries, a cell writes those that its patches need."""
 
     name: str
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, ModuleEntry] = field(default_factory=dict)
     moved: dict[object, str] = field(default_factory=dict)  # by id, which is the same in each of the check's children
 
     def copy(self) -> "Module":
         return dataclasses.replace(self, entries=dict(self.entries), moved=dict(self.moved))
 
-    def bind(self, name: str, entry: Entry) -> str:
+    def bind(self, name: str, entry: ModuleEntry) -> str:
         if self.entries.setdefault(name, entry).text != entry.text:
             raise Cannot(f"Two of the definitions that must move mean different things by {name}.")
         return name
@@ -41,14 +41,14 @@ class Module:
         name = self.moved[key] = free(wish, {*taken, *self.entries, *self.moved.values()})
         return name
 
-    def select(self, names: Iterable[str]) -> dict[str, Entry]:
+    def select(self, names: Iterable[str]) -> dict[str, ModuleEntry]:
         """These entries and all that they need, in an order in which they can run."""
         needed, pending = set(), list(names)
         while pending:
             if (name := pending.pop()) not in needed:
                 needed.add(name)
                 pending += self.entries[name].needs
-        chosen: dict[str, Entry] = {}
+        chosen: dict[str, ModuleEntry] = {}
 
         def take(name: str) -> None:
             if name in needed:
@@ -62,7 +62,7 @@ class Module:
         return chosen
 
 
-def text(entries: dict[str, Entry]) -> str:
+def text(entries: dict[str, ModuleEntry]) -> str:
     def of(kind: str) -> list[str]:
         return [entry.text for entry in entries.values() if entry.kind == kind]
 

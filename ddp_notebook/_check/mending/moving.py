@@ -14,8 +14,8 @@ from typing import Any
 from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame import causes
 from ddp_notebook._check.mending import source, values
-from ddp_notebook._check.mending.module import Entry
-from ddp_notebook._check.mending.patch import Draft
+from ddp_notebook._check.mending.module import ModuleEntry
+from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.transports import importability
 from ddp_notebook._code import sources
@@ -27,15 +27,15 @@ _WHOLE_ON_IMPORT = ("torch", "numpy", "os")  # importing these brings the submod
 class Needs:
     """Collects the entries that one statement of the module needs."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: PatchDraft) -> None:
         self.draft, self.module = draft, draft.module
         self.names: list[str] = []
 
     def use(self, name: str) -> str:
-        self.names.append(self.module.bind(f"import {name}", Entry("import", f"import {name}")))
+        self.names.append(self.module.bind(f"import {name}", ModuleEntry("import", f"import {name}")))
         return name
 
-    def entry(self, text: str, scope: dict[str, Any], home: dict[str, Any], live: str = "") -> Entry:
+    def entry(self, text: str, scope: dict[str, Any], home: dict[str, Any], live: str = "") -> ModuleEntry:
         """`scope` has the variables that the statement captured, and `home` its globals."""
         for name in source.globals_in(text):
             if name in scope:
@@ -43,12 +43,12 @@ class Needs:
             elif name in home and not (name == "open" and not definitions.is_users_object(home[name])):  # IPython's
                 self._provide(name, home[name], home, text)
         at_once = set(source.used_at_once(ast.parse(text)))
-        return Entry("definition", text, tuple(self.names), tuple(n for n in self.names if n in at_once), live)
+        return ModuleEntry("definition", text, tuple(self.names), tuple(n for n in self.names if n in at_once), live)
 
     def postpone_annotations(self, functions: list[types.FunctionType]) -> None:
         if any(each.__code__.co_flags & __future__.annotations.compiler_flag for each in functions):
             line = "from __future__ import annotations"
-            self.names.append(self.module.bind(line, Entry("import", line)))
+            self.names.append(self.module.bind(line, ModuleEntry("import", line)))
 
     def _provide(self, name: str, value: Any, home: dict[str, Any], text: str) -> None:
         if name.startswith("__") and name.endswith("__"):
@@ -57,10 +57,10 @@ class Needs:
             self._import(name, value, text)
         elif found := values.home_of(value) or _global_of(home, name) or _library_global(value):
             line = f"from {found[0]} import {found[1]}" + (f" as {name}" if name != found[1] else "")
-            self.names.append(self.module.bind(name, Entry("import", line)))
+            self.names.append(self.module.bind(name, ModuleEntry("import", line)))
         elif anatomy.is_a(value, type) or source.behind(value, name) or is_top_level(value):
             moved = move(self.draft, value, name)
-            alias = Entry("definition", f"{name} = {moved}", (moved,), (moved,))
+            alias = ModuleEntry("definition", f"{name} = {moved}", (moved,), (moved,))
             self.names.append(name if moved == name else self.module.bind(name, alias))
         elif type(value) is types.FunctionType and value.__code__.co_name == "<lambda>" and not value.__closure__:
             self.names.append(self._lambda(name, value))
@@ -80,7 +80,7 @@ class Needs:
             raise Cannot(f"It uses the module {real}, which a new process cannot import.")
         package, _, last = real.rpartition(".")
         line = f"from {package} import {last}" if package and last == name else f"import {real} as {name}"
-        self.names.append(self.module.bind(name, Entry("import", f"import {real}" if real == name else line)))
+        self.names.append(self.module.bind(name, ModuleEntry("import", f"import {real}" if real == name else line)))
         if real.partition(".")[0] not in _WHOLE_ON_IMPORT:
             for chain in re.findall(rf"(?<![\w.]){name}((?:\.\w+)+)", text):
                 parts = (real + chain).split(".")
@@ -88,7 +88,7 @@ class Needs:
                 if used := next((each for each in inner if each in sys.modules), None):
                     self.use(used)
 
-    def _value(self, name: str, value: Any, home: dict[str, Any]) -> Entry:
+    def _value(self, name: str, value: Any, home: dict[str, Any]) -> ModuleEntry:
         inner = Needs(self.draft)
         with contextlib.suppress(Cannot):
             is_lock = type(value) in values.LOCKS
@@ -97,16 +97,16 @@ class Needs:
                 if is_lock
                 else values.expression(value, inner.use)
             )
-            return Entry("value", f"{name} = {text}", tuple(inner.names))
+            return ModuleEntry("value", f"{name} = {text}", tuple(inner.names))
         if home is not self.draft.workspace.names:
             raise Cannot(f"It captures {name}, which cannot be written as source.")
-        return Entry("saved", name, tuple(move(self.draft, each) for each in _Saving(self.draft, name).of(value)))
+        return ModuleEntry("saved", name, tuple(move(self.draft, each) for each in _Saving(self.draft, name).of(value)))
 
 
 class _Saving(pickle.Pickler):
     """Tries a global that has to go to a file, and notes the notebook's definitions in it."""
 
-    def __init__(self, draft: Draft, name: str) -> None:
+    def __init__(self, draft: PatchDraft, name: str) -> None:
         super().__init__(self)
         self._draft, self._name, self._size = draft, name, 0
         self._found: dict[int, Any] = {}
@@ -157,7 +157,7 @@ def is_top_level(function: Any) -> bool:
     return callable(function) and bool(source.behind(function, causes.qualified_name(function)))
 
 
-def move(draft: Draft, definition: Any, name: str = "") -> str:
+def move(draft: PatchDraft, definition: Any, name: str = "") -> str:
     """Returns its name in the module."""
     if known := draft.module.moved.get(id(definition)):
         return known
@@ -174,16 +174,16 @@ def move(draft: Draft, definition: Any, name: str = "") -> str:
     return draft.module.bind(name, entry)
 
 
-def _claim(draft: Draft, definition: Any, name: str) -> None:
+def _claim(draft: PatchDraft, definition: Any, name: str) -> None:
     if draft.module.reserve(id(definition), name) != name:
         raise Cannot(f"Two different definitions that must move are both called {name}.")
 
 
-def _live(draft: Draft, definition: Any, name: str) -> str:
+def _live(draft: PatchDraft, definition: Any, name: str) -> str:
     return name if draft.workspace.names.get(name) is definition else ""
 
 
-def _class(draft: Draft, kind: type) -> str:
+def _class(draft: PatchDraft, kind: type) -> str:
     name, path = definitions.name_of(kind), causes.qualified_name(kind)
     if "." in path.rpartition("<locals>.")[2]:
         raise Cannot(f"{name} is defined inside another class.")

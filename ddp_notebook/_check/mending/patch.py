@@ -10,9 +10,9 @@ from typing import Any
 
 from ddp_notebook._check import assigning
 from ddp_notebook._check.assigning import Cannot
-from ddp_notebook._check.blame.graph import Graph, Place
+from ddp_notebook._check.blame.graph import Graph, GraphNode
 from ddp_notebook._check.mending import helpers, module
-from ddp_notebook._check.mending.module import Entry, Module
+from ddp_notebook._check.mending.module import Module, ModuleEntry
 from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.transports.base import Transport
 
@@ -60,7 +60,7 @@ def _is_helper(value: Any, source: str) -> bool:
     return anatomy.is_a(value, (type, types.FunctionType)) and f'"""{value.__doc__}"""' in source
 
 
-class Draft:
+class PatchDraft:
     """A patch that is being written. Its methods give expressions, and note what those need."""
 
     def __init__(self, workspace: Workspace, graph: Graph, shared: Module) -> None:
@@ -70,7 +70,7 @@ class Draft:
         self.patch.comment = self.patch.comment or comment
         self.patch.lines += lines
 
-    def put(self, place: Place, value: str, comment: str) -> None:
+    def put(self, place: GraphNode, value: str, comment: str) -> None:
         self.say(comment, *assigning.put(place, value, self.use))
 
     def use(self, name: str) -> str:
@@ -87,7 +87,7 @@ class Draft:
         """One that the receiving side calls."""
         if all(each.sends_code or each.name == "deepcopy" for each in self.workspace.transports):
             return self.helper(name)
-        return self.from_module(self.module.bind(name, Entry("definition", helpers.SOURCES[name])))
+        return self.from_module(self.module.bind(name, ModuleEntry("definition", helpers.SOURCES[name])))
 
     def from_module(self, name: str) -> str:
         if not os.access(self.workspace.folder, os.W_OK):
@@ -95,14 +95,14 @@ class Draft:
         self.patch.needs.append(name)
         return f"{self.module.name}.{name}"
 
-    def send_as(self, place: Place, comment: str, make: str, *arguments: str) -> None:
+    def send_as(self, place: GraphNode, comment: str, make: str, *arguments: str) -> None:
         self.say(comment, f"{self.helper('send_as')}({', '.join([own(place), make, *arguments])})")
 
-    def when_sent(self, place: Place, comment: str, change: str) -> None:
+    def when_sent(self, place: GraphNode, comment: str, change: str) -> None:
         """`change` is an expression in `state`."""
         self.say(comment, f"{self.helper('when_sent')}({own(place)}, lambda state: {change})")
 
-    def in_copies(self, place: Place, comment: str, value: str) -> None:
+    def in_copies(self, place: GraphNode, comment: str, value: str) -> None:
         """Give the copies of each owner `value` in place of this attribute. In it, {} is what they would have had."""
         edges = assigning.references(place)
         if not edges or any(step.attribute not in anatomy.namespace(holder.obj) for holder, step in edges):
@@ -120,7 +120,7 @@ def update(name: str, value: str) -> str:
     )
 
 
-def own(place: Place) -> str:
+def own(place: GraphNode) -> str:
     """The path of an object that can be given attributes, and is not the kernel's."""
     if place.anchor is not place or not anatomy.lookup(type(place.obj), "__dict__") or assigning.is_kernels(place):
         raise Cannot

@@ -16,7 +16,7 @@ from ddp_notebook._check.blame.graph import Graph
 from ddp_notebook._check.child.watch import Watch
 from ddp_notebook._check.mending import remedies
 from ddp_notebook._check.mending.module import Module
-from ddp_notebook._check.mending.patch import Draft, Patch, Workspace
+from ddp_notebook._check.mending.patch import Patch, PatchDraft, Workspace
 from ddp_notebook._check.survey import Survey, describe
 from ddp_notebook._check.transports.base import Transport
 from ddp_notebook._code import sources
@@ -34,22 +34,22 @@ class Problem(NamedTuple):
     obstacle: str  # why a remedy does not apply
 
 
-class Outcome(NamedTuple):
+class ProofResult(NamedTuple):
     problems: list[Problem]
     module: Module
     error: str = ""  # that the cell raised
     line: int = 0
 
 
-class Subject(NamedTuple):
+class CheckedObject(NamedTuple):
     obj: object
     name: str
     workspace: Workspace
 
 
 def attempt(
-    subject: Subject, cell: str, shared: Module, transport: type[Transport], circumstances: Any, watch: Watch
-) -> Outcome:
+    subject: CheckedObject, cell: str, shared: Module, transport: type[Transport], kernel_state: Any, watch: Watch
+) -> ProofResult:
     obj, name, workspace = subject
     if name.isidentifier():
         workspace.names[name] = obj
@@ -61,10 +61,10 @@ def attempt(
             lines = [
                 line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == _FILE
             ]
-            return Outcome([], shared, describe(error), lines[0] if lines else 0)
+            return ProofResult([], shared, describe(error), lines[0] if lines else 0)
     survey = Survey(obj, watch)
     _ALIVE.append(survey)
-    transport(survey).run(circumstances)
+    transport(survey).run(kernel_state)
     graph = Graph(survey, as_operand(name))
     found = [*culprits.culprits(graph), *(each for group in grouping.excesses(graph) for each in group)]
     found = [each for each in found if _stands_in_the_way(each.kind)]
@@ -78,7 +78,7 @@ def attempt(
             problems[key], shared = _propose(culprit, workspace, graph, shared)
     faults = [*survey.overall, *([] if found else (visit.fault for visit in survey.visits.values() if visit.fault))]
     unplaced = [Problem(fault.cause, graph.root.path, [], "") for fault in faults if _stands_in_the_way(fault.cause)]
-    return Outcome([*problems.values(), *unplaced[:1]], shared)
+    return ProofResult([*problems.values(), *unplaced[:1]], shared)
 
 
 def _stands_in_the_way(kind: str) -> bool:
@@ -88,7 +88,7 @@ def _stands_in_the_way(kind: str) -> bool:
 def _propose(culprit: Culprit, workspace: Workspace, graph: Graph, shared: Module) -> tuple[Problem, Module]:
     patches, obstacle = [], ""
     for remedy in remedies.BY_KIND.get(culprit.kind, ()):
-        draft = Draft(workspace, graph, shared.copy())
+        draft = PatchDraft(workspace, graph, shared.copy())
         try:
             remedy(draft, culprit)
         except Cannot as reason:

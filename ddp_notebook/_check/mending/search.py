@@ -13,7 +13,7 @@ from ddp_notebook._check.child import isolation
 from ddp_notebook._check.mending import cell, module, proof
 from ddp_notebook._check.mending.module import Module
 from ddp_notebook._check.mending.patch import Patch, Workspace
-from ddp_notebook._check.mending.proof import Outcome, Problem, Subject
+from ddp_notebook._check.mending.proof import CheckedObject, Problem, ProofResult
 from ddp_notebook._check.transports import importability
 from ddp_notebook._check.transports.base import Transport
 from ddp_notebook._code import sources
@@ -48,7 +48,7 @@ def mend(
     shell = sources.shell()
     names = shell.user_ns if shell else vars(sys.modules["__main__"])
     workspace = Workspace(names, tuple(transports), os.getcwd())
-    search = _Search(Subject(obj, _name_in(names, obj, name), workspace), timeout)
+    search = _Search(CheckedObject(obj, _name_in(names, obj, name), workspace), timeout)
     try:
         for number in range(_MOST_ROUNDS):
             say(f"round {number + 1}")
@@ -77,7 +77,7 @@ def _free_module(workspace: Workspace) -> str:
 
 
 class _Search:
-    def __init__(self, subject: Subject, timeout: float) -> None:
+    def __init__(self, subject: CheckedObject, timeout: float) -> None:
         self.subject, self.timeout, self.workspace = subject, timeout, subject.workspace
         self.module = Module(_free_module(self.workspace))
         self.tasks: dict[tuple[str, str], _Task] = {}
@@ -99,12 +99,12 @@ class _Search:
             return None
         return self._result(written.text if patches else "", patches, outcome.problems)
 
-    def _attempt(self, text: str) -> Outcome:
+    def _attempt(self, text: str) -> ProofResult:
         deadline = time.monotonic() + self.timeout
         problems: dict[str, tuple[type[Transport], list[Problem]]] = {}
         for transport in self.workspace.transports:
-            circumstances = transport.prepare(self.subject.obj)
-            work = functools.partial(proof.attempt, self.subject, text, self.module, transport, circumstances)
+            kernel_state = transport.prepare(self.subject.obj)
+            work = functools.partial(proof.attempt, self.subject, text, self.module, transport, kernel_state)
             outcome = isolation.run(work, deadline - time.monotonic(), lambda steps: None)
             if outcome.error:
                 return outcome
@@ -114,7 +114,7 @@ class _Search:
                 problems.setdefault(problem.path, (transport, []))
                 if problems[problem.path][0] is transport:
                     problems[problem.path][1].append(problem)
-        return Outcome([problem for _, listed in problems.values() for problem in listed], self.module)
+        return ProofResult([problem for _, listed in problems.values() for problem in listed], self.module)
 
     def _take(self, problem: Problem, number: int, active: list[_Task]) -> bool:
         """Returns whether the next cell will differ because of it."""

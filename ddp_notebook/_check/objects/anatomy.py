@@ -21,7 +21,7 @@ _NAMED_MEMBERS = ("__self__", "__func__")
 _SUBMODULE, _PUBLIC, _CLUMSY, _PRIVATE, _HIDDEN = 0.1, 1.0, 3.0, 4.0, 1000.0
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     """From an expression to one of its parts: `before + expression + after`."""
 
     after: str
@@ -37,13 +37,13 @@ class Step(NamedTuple):
     def apply(self, expression: str) -> str:
         return expression if self.hidden else f"{self.before}{expression}{self.after}"
 
-    def then(self, other: "Step") -> "Step":
-        return Step(self.after + other.after, self.cost + other.cost, other.before + self.before, self.attribute)
+    def then(self, other: "PathStep") -> "PathStep":
+        return PathStep(self.after + other.after, self.cost + other.cost, other.before + self.before, self.attribute)
 
 
-Part = tuple[Step, Any]
-STATE = Step("(in its pickled state)", _HIDDEN)
-CLASS = Step(")", _CLUMSY, "type(", "__class__")
+Part = tuple[PathStep, Any]
+STATE = PathStep("(in its pickled state)", _HIDDEN)
+CLASS = PathStep(")", _CLUMSY, "type(", "__class__")
 
 
 def is_a(obj: object, kinds: type | tuple[type, ...]) -> bool:
@@ -76,15 +76,15 @@ def _has_plain_dict(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def attribute(name: str) -> Step:
+def attribute(name: str) -> PathStep:
     cost = _PRIVATE if name.startswith("_") else _PUBLIC
     if name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
-        return Step(f".{name}", cost, "", name)
-    return Step(f", {name!r})", cost + _PUBLIC, "getattr(", name)
+        return PathStep(f".{name}", cost, "", name)
+    return PathStep(f", {name!r})", cost + _PUBLIC, "getattr(", name)
 
 
-def subscript(key: object) -> Step | None:
-    return Step(f"[{key!r}]") if _is_literal(key) else None
+def subscript(key: object) -> PathStep | None:
+    return PathStep(f"[{key!r}]") if _is_literal(key) else None
 
 
 def _is_literal(key: Any) -> bool:
@@ -121,7 +121,7 @@ def attributes(obj: Any) -> Iterator[Part]:
     shadowed = _data_descriptors(kind)
     for name, value in list(dict.items(own)):
         if type(name) is str and name not in registries:
-            yield (Step(f")[{name!r}]", _PRIVATE, "vars(", name) if name in shadowed else attribute(name)), value
+            yield (PathStep(f")[{name!r}]", _PRIVATE, "vars(", name) if name in shadowed else attribute(name)), value
     for name, member in _members(kind):
         try:
             yield attribute(name), member.__get__(obj)
@@ -134,11 +134,11 @@ def _registered(module: Any, registry: dict[str, Any]) -> Iterator[Part]:
     keyed = is_from(module, "torch.nn", "ModuleDict") or is_from(module, "torch.nn", "ParameterDict")
     for position, (name, value) in enumerate(registry.items()):
         if keyed:
-            yield Step(f"[{name!r}]", _SUBMODULE), value
+            yield PathStep(f"[{name!r}]", _SUBMODULE), value
         elif name.isdigit() and is_from(module, "torch.nn", "ParameterList"):
-            yield Step(f"[{name}]", _SUBMODULE), value
+            yield PathStep(f"[{name}]", _SUBMODULE), value
         elif name.isdigit() and numbered and is_from(value, "torch.nn", "Module"):
-            yield Step(f"[{position}]", _SUBMODULE), value
+            yield PathStep(f"[{position}]", _SUBMODULE), value
         else:
             step = attribute(name)
             yield step._replace(cost=step.cost - _PUBLIC + _SUBMODULE), value
@@ -163,21 +163,21 @@ def _data_descriptors(kind: type) -> frozenset[str]:
 def _class_attributes(kind: type) -> Iterator[Part]:
     for name, value in vars(kind).items():
         as_stored = type(value) is types.FunctionType or lookup(type(value), "__get__") is None
-        yield (attribute(name) if as_stored else Step(f")[{name!r}]", _CLUMSY, "vars(", name)), value
+        yield (attribute(name) if as_stored else PathStep(f")[{name!r}]", _CLUMSY, "vars(", name)), value
     for position, base in enumerate(kind.__bases__):
-        yield Step(f".__bases__[{position}]", _CLUMSY, "", "__bases__"), base
+        yield PathStep(f".__bases__[{position}]", _CLUMSY, "", "__bases__"), base
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[Part]:
     code = function.__code__
     for position, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
         try:
-            yield Step(f".__closure__[{position}].cell_contents", _PRIVATE, "", name), cell.cell_contents
+            yield PathStep(f".__closure__[{position}].cell_contents", _PRIVATE, "", name), cell.cell_contents
         except ValueError:  # an empty cell
             continue
     for name in dict.fromkeys(_names_in(code)):
         if name in function.__globals__:
-            yield Step(f".__globals__[{name!r}]", _PRIVATE, "", name), function.__globals__[name]
+            yield PathStep(f".__globals__[{name!r}]", _PRIVATE, "", name), function.__globals__[name]
     for name in ("__defaults__", "__kwdefaults__"):
         if value := getattr(function, name):
             yield attribute(name), value
@@ -231,10 +231,10 @@ def items(obj: Any, kept: Sequence[int] | None = None) -> Iterator[Part]:
         item = first[position]
         if len(found) == 2:
             step = subscript(item)
-            yield step or Step(f".values())[{position}]", _CLUMSY, "list("), found[1][position]
+            yield step or PathStep(f".values())[{position}]", _CLUMSY, "list("), found[1][position]
             if step is None:
-                yield Step(f")[{position}]", _CLUMSY, "list("), item
+                yield PathStep(f")[{position}]", _CLUMSY, "list("), item
         elif type(fields) is tuple and len(fields) == len(first):
             yield attribute(fields[position]), item
         else:
-            yield (Step(f"{flat}[{position}]") if indexed else Step(f")[{position}]", _CLUMSY, "list(")), item
+            yield (PathStep(f"{flat}[{position}]") if indexed else PathStep(f")[{position}]", _CLUMSY, "list(")), item

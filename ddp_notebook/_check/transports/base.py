@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ddp_notebook._check.child.watch import OutOfTime
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.survey import Fault, Survey, Visit
+from ddp_notebook._check.survey import SendFault, Survey, Visit
 from ddp_notebook._check.transports import plain
 from ddp_notebook._internals import torch_pickling
 from ddp_notebook._results.origin import Mention
@@ -33,12 +33,12 @@ class Transport:
 
     def __init__(self, survey: Survey) -> None:
         self.survey, self.visits, self.watch = survey, survey.visits, survey.watch
-        self._sieve = plain.Sieve(self.visits, self.atoms, self.containers, self.takes_class)
+        self._bulk = plain.BulkFilter(self.visits, self.atoms, self.containers, self.takes_class)
         self._changed: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     @classmethod
     def prepare(cls, root: object) -> Any:
-        """Runs in the kernel, before the fork. The result arrives as `circumstances`."""
+        """Runs in the kernel, before the fork. The result arrives as `kernel_state`."""
 
     @classmethod
     def source(cls, target: Mention, obj: str) -> str:
@@ -55,14 +55,14 @@ class Transport:
     def choose_entries(self) -> None:
         """Set `survey.entries` where the root stands for something else that is written."""
 
-    def run(self, circumstances: Any = None) -> None:
-        survey, self.circumstances = self.survey, circumstances
+    def run(self, kernel_state: Any = None) -> None:
+        survey, self.kernel_state = self.survey, kernel_state
         state = None if self.watch.isolated else _random_state()
         try:
             self.choose_entries()
             self.send(survey.root if survey.entries is None else tuple(value for _, value in survey.entries))
         except OutOfTime:
-            survey.overall.append(Fault("out-of-time", f"{len(self.visits):,} objects were checked"))
+            survey.overall.append(SendFault("out-of-time", f"{len(self.visits):,} objects were checked"))
         finally:
             if state:
                 state()
@@ -75,7 +75,7 @@ class Transport:
         obj, kind = visit.obj, type(visit.obj)
         if kind not in plain.SIFTED or len(obj) < plain.LARGE:
             return False
-        kept = self._sieve.kept(obj)
+        kept = self._bulk.kept(obj)
         if len(kept) == len(obj):
             return False
         visit.kept, visit.swapped = kept, True

@@ -7,9 +7,9 @@ from typing import Any
 from ddp_notebook import _frameworks
 from ddp_notebook._check.child.watch import KnownAccident
 from ddp_notebook._check.objects import anatomy
-from ddp_notebook._check.objects.anatomy import Step
-from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
-from ddp_notebook._check.transports import base, loading
+from ddp_notebook._check.objects.anatomy import PathStep
+from ddp_notebook._check.survey import SendFault, Survey, Visit, describe, fault_from
+from ddp_notebook._check.transports import base, reducing
 from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._code import syntax
 from ddp_notebook._frameworks.base import Unavailable
@@ -19,7 +19,7 @@ from ddp_notebook._results.origin import Mention
 _CALL_COST = 3.0  # an attribute that holds the same object makes the better path
 
 
-class Checkpoint(Pickle):
+class TorchSave(Pickle):
     name = "checkpoint"
     snippet = 'import torch\n\ntorch.save({obj}, "checkpoint.pt")\ntorch.load("checkpoint.pt")'
     protocol = 2
@@ -48,22 +48,22 @@ class Checkpoint(Pickle):
         try:
             pieces = self.call(Visit(survey.root), found.sections)
         except Unavailable as reason:
-            survey.overall.append(Fault("unavailable", str(reason)))
+            survey.overall.append(SendFault("unavailable", str(reason)))
         except KnownAccident as error:
-            survey.overall.append(Fault(error.accident.cause, error.accident.description))
+            survey.overall.append(SendFault(error.accident.cause, error.accident.description))
         except Exception as error:
             survey.overall.append(fault_from(error))
         else:
-            survey.entries = [(Step(way, _CALL_COST + 4 * way.startswith("._")), value) for way, value in pieces]
+            survey.entries = [(PathStep(way, _CALL_COST + 4 * way.startswith("._")), value) for way, value in pieces]
             for way, owner in found.contributors:
-                survey.shortcuts += [(Step(way).then(step), value) for step, value in anatomy.attributes(owner)]
+                survey.shortcuts += [(PathStep(way).then(step), value) for step, value in anatomy.attributes(owner)]
             survey.note("For a Trainer, this checks the checkpoint that it would write now.")
 
-    def judge_name(self, module: str, name: str) -> Fault | None:
+    def judge_name(self, module: str, name: str) -> SendFault | None:
         if torch_pickling.weights_only_unpickler() is None:
             return None
-        if loading.has_extension_code(module, name):
-            return Fault("refused-global", "UnpicklingError: Unsupported operand, for an extension code", "load")
+        if reducing.has_extension_code(module, name):
+            return SendFault("refused-global", "UnpicklingError: Unsupported operand, for an extension code", "load")
         try:
             torch_pickling.load_weights_only(b"\x80\x02c%s\n%s\n." % (module.encode(), name.encode()), None)
         except pickle.UnpicklingError as error:
@@ -93,19 +93,19 @@ class Checkpoint(Pickle):
             and self._dtypes.setdefault(storage.data_ptr(), obj.dtype) != obj.dtype
         ):
             error = "RuntimeError: Cannot save multiple tensors or storages that view the same data as different types"
-            visit.fail(Fault("retyped-view", error))
+            visit.fail(SendFault("retyped-view", error))
         return super().stub(visit)
 
     def send(self, obj: object) -> None:
         super().send(obj)
         if torch_pickling.weights_only_unpickler() is None:
-            self.survey.overall.append(Fault("unavailable", "This torch keeps its weights-only loader elsewhere."))
+            self.survey.overall.append(SendFault("unavailable", "This torch keeps its weights-only loader elsewhere."))
         elif self.loads:
             self._try_each_shape()
 
     def _try_each_shape(self) -> None:
         """The loader also refuses some steps with allowed classes, such as filling a subclass of dict."""
-        verdicts: dict[tuple[Any, ...], Fault | None] = {}
+        verdicts: dict[tuple[Any, ...], SendFault | None] = {}
         for visit in list(self.visits.values()):
             if visit.reduction and not visit.swapped and visit.parts:
                 shape = (type(visit.obj), visit.reduction.shape())
@@ -114,7 +114,7 @@ class Checkpoint(Pickle):
                 if fault := verdicts[shape]:
                     visit.fail(fault)
 
-    def _try_alone(self, visit: Visit) -> Fault | None:
+    def _try_alone(self, visit: Visit) -> SendFault | None:
         value, swapped, visits = visit.reduction.value(), {}, self.visits
         structure = {id(visit.obj), id(value[0]), *(id(part) for part in value[1:3] if type(part) is tuple)}
         refused = []
@@ -140,7 +140,7 @@ class Checkpoint(Pickle):
         Alone(file, self.protocol).dump(visit.obj)
         return None if refused else self._refused(file.getvalue(), swapped)
 
-    def _refused(self, payload: bytes, swapped: dict[int, Any]) -> Fault | None:
+    def _refused(self, payload: bytes, swapped: dict[int, Any]) -> SendFault | None:
         try:
             loaded = torch_pickling.load_weights_only(payload, lambda key: base.stand_in(swapped[key[1]]))
             self.survey.keep.append(loaded)
@@ -151,6 +151,6 @@ class Checkpoint(Pickle):
         return None
 
 
-def _refusal(error: Exception, name: str) -> Fault:
+def _refusal(error: Exception, name: str) -> SendFault:
     allowable = name if "add_safe_globals" in str(error) else ""
-    return Fault("refused-global", describe(error).partition(" Please use")[0], "load", allowable)
+    return SendFault("refused-global", describe(error).partition(" Please use")[0], "load", allowable)

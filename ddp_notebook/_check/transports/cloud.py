@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 
 from ddp_notebook._check.objects import anatomy
-from ddp_notebook._check.survey import Fault, Survey
+from ddp_notebook._check.survey import SendFault, Survey
 from ddp_notebook._check.transports import importability
 from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._internals import torch_pickling
@@ -39,7 +39,7 @@ class Cloudpickle(Pickle):
         self._real = cloudpickle.Pickler(io.BytesIO())
         self.table = self._real.dispatch_table
 
-    def judge_name(self, module: str, name: str) -> Fault | None:
+    def judge_name(self, module: str, name: str) -> SendFault | None:
         return importability.missing(module, name, inherits=False)
 
     def reduce(self, obj: Any) -> Any:

@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.survey import Fault, Stage, Survey, Visit
+from ddp_notebook._check.survey import SendFault, Stage, Survey, Visit
 from ddp_notebook._check.transports import base
 from ddp_notebook._check.transports.recursive import Recursive
 from ddp_notebook._internals import torch_pickling
@@ -78,7 +78,7 @@ class Deepcopy(Recursive):
         elif torch_pickling.is_dense(obj) and obj.is_leaf:
             visit.parts = [obj.grad, *anatomy.namespace(obj).values()]
         elif not self.watch.isolated and definitions.users_method(type(obj), *_LOAD_HOOKS):
-            visit.fail(Fault("not-loaded", "", "load"))
+            visit.fail(SendFault("not-loaded", "", "load"))
             visit.parts = ()
         else:
             return False

@@ -1,18 +1,16 @@
 """Finds what made the pickler run out of stack, by retracing its steps without recursion."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ddp_notebook._check.survey import Fault, Visit, describe, fault_from
+from ddp_notebook._check.survey import SendFault, Visit, describe, fault_from
 from ddp_notebook._check.transports import chains
-
-if TYPE_CHECKING:
-    from ddp_notebook._check.transports.pickling import Pickle
+from ddp_notebook._check.transports.reducing import Reducer
 
 _BOTTOMLESS = 12_000  # levels; no Python pickles this deep with its default limits
 
 
-def explain(transport: "Pickle", root: object, error: BaseException) -> None:
+def explain(transport: Reducer, root: object, error: BaseException) -> None:
     """Swap out the objects whose own hooks recurse or, failing that, the deepest chain."""
     chain, found_others = _deepest(transport, root)
     if found_others:
@@ -29,10 +27,10 @@ def explain(transport: "Pickle", root: object, error: BaseException) -> None:
     chains.cut(chain, transport.visits)
     if head.swapped:  # it was cut before, and its parts go on from there
         head.parts = ()
-    transport.reject(head, Fault("too-deep", describe(error)))
+    transport.reject(head, SendFault("too-deep", describe(error)))
 
 
-def _deepest(transport: "Pickle", root: object) -> tuple[list[Visit], bool]:
+def _deepest(transport: Reducer, root: object) -> tuple[list[Visit], bool]:
     remembered: set[int] = set()
     chain: list[Visit] = []
     deepest: list[Visit] = []

@@ -13,7 +13,7 @@ import psutil
 
 from ddp_notebook._check.child import isolation
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.survey import Fault, Visit
+from ddp_notebook._check.survey import SendFault, Visit
 from ddp_notebook._check.transports import base
 from ddp_notebook._internals import torch_pickling
 
@@ -50,13 +50,13 @@ class Fork(base.Transport):
         return _Kernel(others, torch_pickling.cuda_is_initialised(), _parallel_torch_hangs())
 
     def send(self, obj: object) -> None:
-        kernel: _Kernel = self.circumstances
+        kernel: _Kernel = self.kernel_state
         if not hasattr(os, "fork"):
-            self.survey.overall.append(Fault("unavailable", "This platform cannot fork. Check spawn instead."))
+            self.survey.overall.append(SendFault("unavailable", "This platform cannot fork. Check spawn instead."))
         if kernel.cuda or torch_pickling.is_bad_cuda_fork():
-            self.survey.overall.append(Fault("cuda-initialised", _CUDA_ERROR))
+            self.survey.overall.append(SendFault("cuda-initialised", _CUDA_ERROR))
         if kernel.torch_hangs:
-            self.survey.overall.append(Fault("torch-threads", ""))
+            self.survey.overall.append(SendFault("torch-threads", ""))
         pending = [obj]
         while pending:
             part = pending.pop()
@@ -71,17 +71,17 @@ class Fork(base.Transport):
     def takes_class(self, kind: type) -> bool:
         return definitions.is_users(kind) or kind is types.SimpleNamespace
 
-    def _hazard(self, obj: Any, kernel: _Kernel) -> Fault | None:
+    def _hazard(self, obj: Any, kernel: _Kernel) -> SendFault | None:
         if torch_pickling.is_tensor(obj):
-            return Fault("cuda-tensor", _CUDA_ERROR) if torch_pickling.facts(obj)[2] == "cuda" else None
+            return SendFault("cuda-tensor", _CUDA_ERROR) if torch_pickling.facts(obj)[2] == "cuda" else None
         if type(obj) in (_LOCK, _RLOCK):
             if not obj.acquire(blocking=False):
-                return Fault("held-lock", "")
+                return SendFault("held-lock", "")
             obj.release()
         elif id(obj) in kernel.threads:
-            return Fault("started-threads", "")
+            return SendFault("started-threads", "")
         elif handle := _handle(obj):
-            return Fault("shared-handle", "", detail=handle)
+            return SendFault("shared-handle", "", detail=handle)
         return None
 
 

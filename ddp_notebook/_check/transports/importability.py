@@ -11,7 +11,7 @@ import tokenize
 from collections.abc import Iterable, Iterator
 
 from ddp_notebook._check.objects import anatomy
-from ddp_notebook._check.survey import Fault
+from ddp_notebook._check.survey import SendFault
 from ddp_notebook._code import sources
 from ddp_notebook._internals import multiprocessing_state
 
@@ -27,7 +27,7 @@ _BINDS_ANYTHING = frozenset({"*", "__getattr__", "locals", "vars"})
 Found = tuple[str | None, list[str]]  # a module's file, and the folders of its submodules
 
 
-def missing(module: str, name: str, *, inherits: bool) -> Fault | None:
+def missing(module: str, name: str, *, inherits: bool) -> SendFault | None:
     """Why `module.name` would not load elsewhere. A spawned process `inherits` sys.path and the main script."""
     top = name.partition(".")[0]
     if module in sources.MAIN_MODULES:
@@ -35,14 +35,14 @@ def missing(module: str, name: str, *, inherits: bool) -> Fault | None:
         if script and _binds(script, top) is not False:
             return None
         error = f"AttributeError: Can't get attribute {name!r} on <module '__main__'>"
-        return Fault("main-guard" if script else "cell-definition", error, "load", name)
+        return SendFault("main-guard" if script else "cell-definition", error, "load", name)
     file = _find(module, inherits)
-    if isinstance(file, Fault):
+    if isinstance(file, SendFault):
         return file
     loaded = anatomy.namespace(sys.modules.get(module)).get("__file__")
     if top and file and (file != loaded or sources.is_users(file)) and _binds(file, top) is False:
         error = f"AttributeError: Can't get attribute {name!r} on <module {module!r} from {file!r}>"
-        return Fault("not-importable", error, "load", module)
+        return SendFault("not-importable", error, "load", module)
     return None
 
 
@@ -70,7 +70,7 @@ def main_script() -> str | None:
     return None if os.path.splitext(os.path.basename(file))[0] == "ipython" else file
 
 
-def _find(module: str, inherits: bool) -> str | Fault | None:
+def _find(module: str, inherits: bool) -> str | SendFault | None:
     """The file that a new process would load, if it has one."""
     name, *rest = module.split(".")
     found = _find_top(name, inherits, tuple(inherited_path() if inherits else sys.path))
@@ -84,7 +84,7 @@ def _find(module: str, inherits: bool) -> str | Fault | None:
         if found is None and parent_file and not (loaded and sources.is_users(loaded)):
             return None
     if found is None:
-        return Fault("not-importable", f"ModuleNotFoundError: No module named {name!r}", "load", module)
+        return SendFault("not-importable", f"ModuleNotFoundError: No module named {name!r}", "load", module)
     return found[0]
 
 

@@ -1,7 +1,6 @@
 """Loads what was dumped, and traces each failure back to the object that the copy was to become."""
 
 import contextlib
-import copyreg
 import io
 import pickle
 from collections.abc import Callable
@@ -10,11 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ddp_notebook._check.child.watch import Unwind
 from ddp_notebook._check.survey import fault_from
 from ddp_notebook._check.transports import base
+from ddp_notebook._check.transports.reducing import Reducer
 from ddp_notebook._internals import multiprocessing_state
 
 if TYPE_CHECKING:
-    from ddp_notebook._check.transports.pickling import Pickle
-
     _PythonUnpickler: Any = object
 else:
     _PythonUnpickler = pickle._Unpickler
@@ -32,26 +30,7 @@ class Payload:
         self.memo: Any = None
 
 
-def globals_in(payload: bytes) -> list[tuple[str, str]]:
-    """The module and name of each global in the pickle of a class or function."""
-    names = []
-
-    class Spy(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            names.append((module, name))
-            return lambda *arguments: None
-
-    copyreg.clear_extension_cache()  # it would answer in the spy's place, and then remember the spy's answer
-    Spy(io.BytesIO(payload)).load()
-    copyreg.clear_extension_cache()
-    return names
-
-
-def has_extension_code(module: str, name: str) -> bool:
-    return (module, name) in vars(copyreg)["_extension_registry"]
-
-
-def load(transport: "Pickle", payload: Payload) -> bool:
+def load(transport: Reducer, payload: Payload) -> bool:
     """True if something failed. It is then swapped out, and what failed after it deserves another run."""
     multiprocessing_state.set_arriving(True)
     transport.leave_process_state()
@@ -118,7 +97,7 @@ class _Tracer(_PythonUnpickler):  # type: ignore[misc]
         code[0]: _traced(code, consumed) for code, consumed in (_CREATING | _FILLING | _FILLING_FROM_MARK).items()
     }
 
-    def __init__(self, transport: "Pickle", payload: Payload) -> None:
+    def __init__(self, transport: Reducer, payload: Payload) -> None:
         super().__init__(io.BytesIO(payload.file.getvalue()))
         self.watch = transport.watch
         self.first: tuple[type, type] | None = None

@@ -5,168 +5,22 @@ once, and swap it out by persistent id if that fails. So one run meets every cul
 """
 
 import collections
-import copyreg
-import io
 import pickle
-import types
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from ddp_notebook._check.child.watch import KnownAccident, Unwind
+from ddp_notebook._check.child.watch import KnownAccident
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
-from ddp_notebook._check.transports import base, depth, importability, loading, newcomer, reduction
-from ddp_notebook._files import overlay
-from ddp_notebook._internals import torch_pickling
+from ddp_notebook._check.survey import SendFault, fault_from
+from ddp_notebook._check.transports import base, depth, loading, new_process
+from ddp_notebook._check.transports.reducing import Reducer
 
-_RUNS_PER_CLASS = 3
 _LOAD_HOOKS = ("__setstate__", "__reduce__", "__reduce_ex__", "__getattr__", "__new__", "__hash__")
 _HOLDERS = frozenset({tuple, list, dict, set, collections.OrderedDict})  # a module has a dozen empty ones
 
 
-class Pickle(base.Transport):
+class Pickle(Reducer):
     name = "pickle"
     snippet = "import pickle\n\npickle.loads(pickle.dumps({obj}))"
-    protocol = pickle.DEFAULT_PROTOCOL
-    atoms = anatomy.ATOMS | {bytearray}
-    pickler: type[pickle.Pickler] = pickle.Pickler
-
-    def __init__(self, survey: Survey) -> None:
-        super().__init__(survey)
-        self.table: Mapping[type, Callable[[Any], Any]] = copyreg.dispatch_table
-        self.loads = self.watch.isolated
-        self.modules: dict[str, None] = {}  # that loading imports
-        self.doubtful: list[Visit] = []  # definitions that only a new interpreter can be sure to find
-        self._doomed: dict[type, Fault] = {}
-        self._rejected: collections.Counter[type] = collections.Counter()
-        self._samples: dict[tuple[type, Any], Fault | None] = {}
-        self._pickling = False
-        self._last: Visit | None = None
-        self._last_hooked: Visit | None = None
-
-    def judge_name(self, module: str, name: str) -> Fault | None:
-        """Why the loading side would refuse or miss this global."""
-        return None
-
-    def real_pickler(self, file: io.BytesIO, stand_in: Callable[[Any], Any]) -> pickle.Pickler:
-        """One that writes real values, but for those to which `stand_in` gives a persistent id."""
-        return type("Real", (self.pickler,), {"persistent_id": staticmethod(stand_in)})(file, self.protocol)  # type: ignore[no-any-return]
-
-    def reduce(self, obj: Any) -> Any:
-        """The reduce value, in pickle's own order of asking; a string for what goes by name."""
-        kind = type(obj)
-        if kind is type or kind is types.FunctionType:
-            return ""
-        if reducer := self.table.get(kind):
-            return reducer(obj)
-        return "" if issubclass(kind, type) else obj.__reduce_ex__(self.protocol)
-
-    def leave_process_state(self) -> None:
-        """Drop what the loading side would not have."""
-
-    def stub(self, visit: Visit) -> bool:
-        """Pass tensor and array bytes without copying them."""
-        obj = visit.obj
-        if type(obj) in copyreg.dispatch_table:
-            return False
-        if torch_pickling.is_dense(obj):
-            visit.parts = list(anatomy.namespace(obj).values())
-        elif torch_pickling.is_storage(obj):
-            visit.parts = ()
-        elif base.is_numeric_array(obj):
-            visit.parts = (type(obj),)
-        elif type(obj) is pickle.PickleBuffer and self.protocol >= 5:  # the pickler writes it by itself
-            obj.raw()  # raises unless it is in one piece
-            visit.swapped = True
-            return True
-        else:
-            return False
-        visit.swapped = True
-        if self.loads and not base.is_numeric_array(obj):
-            self._try_sample(visit)
-        return True
-
-    def round_trip(self, sample: Any) -> None:
-        pickle.loads(pickle.dumps(sample, self.protocol))
-
-    def _try_sample(self, visit: Visit) -> None:
-        """Whether bytes travel depends on their dtype, so a tiny tensor or storage of each really makes the trip."""
-        key = type(visit.obj), getattr(visit.obj, "dtype", None)
-        if key not in self._samples:
-            try:
-                self.round_trip(torch_pickling.sample_of(visit.obj))
-            except Exception as error:
-                self._samples[key] = Fault("unsupported-dtype", describe(error), "load")
-            else:
-                self._samples[key] = None
-        if fault := self._samples[key]:
-            visit.fail(fault)
-
-    def takes_class(self, kind: type) -> bool:
-        if kind in self.table:
-            return False
-        visit = self.visit(kind)
-        return visit.fault is None and visit.reduction is None
-
-    def visit(self, obj: Any) -> Visit:
-        visit = self.visits.get(id(obj))
-        if visit is None:
-            visit = self.visits[id(obj)] = Visit(obj)
-            try:
-                self._examine(visit)
-            except (RecursionError, Unwind):
-                del self.visits[id(obj)]
-                raise
-        return visit
-
-    def _examine(self, visit: Visit) -> None:
-        kind = type(visit.obj)
-        if self.skip_bulk(visit) or kind in self.containers:
-            return
-        visit.parts = ()
-        if kind in self._doomed:
-            visit.fault, visit.swapped = self._doomed[kind], True
-            return
-        try:
-            self.call(visit, lambda _: None if self.stub(visit) else self._take_apart(visit))
-        except reduction.Endless:
-            visit.fail(Fault("endless", "its reduce value yields items without end"))
-        except BaseException as error:
-            # Deep inside the pickler, a RecursionError may be the structure's. `depth` asks again from the top.
-            if isinstance(error, Unwind) or (isinstance(error, RecursionError) and self._pickling):
-                raise
-            self.survey.blame(visit, error)
-            visit.parts = base.beneath(visit)
-
-    def _take_apart(self, visit: Visit) -> None:
-        obj = visit.obj
-        if definitions.has_users_hook(obj):
-            self._last_hooked = visit
-        value = "" if overlay.is_redirection(obj) else self.reduce(obj)
-        if isinstance(value, str):
-            self._look_up(visit)
-            return
-        visit.reduction = reduction.Reduction(obj, value)
-        visit.parts = visit.reduction.parts
-
-    def _look_up(self, visit: Visit) -> None:
-        if overlay.is_redirection(visit.obj):
-            visit.swapped = True
-            return
-        try:
-            names = loading.globals_in(pickle.dumps(visit.obj, self.protocol))
-        except (pickle.PicklingError, AttributeError, ImportError) as error:
-            self.survey.blame(visit, error, cause="name")
-            return
-        for module, name in names:
-            if fault := self.judge_name(module, name):
-                visit.fail(fault)
-            elif loading.has_extension_code(module, name):
-                self.doubtful.append(visit)
-            else:
-                self.modules[module] = None
-                if self.starts_afresh and importability.is_doubtful(module, name):
-                    self.doubtful.append(visit)
 
     def send(self, obj: object) -> None:
         while True:
@@ -176,12 +30,12 @@ class Pickle(base.Transport):
         if not self.watch.isolated:
             self._doubt_loading()
         elif self.starts_afresh and self.loads:
-            newcomer.ask(self)
+            new_process.ask(self)
 
     def dump(self, obj: object) -> loading.Payload | None:
         """None if it failed, in which case something new has been swapped out."""
         payload = loading.Payload()
-        pickler = _Pickler(self, payload)
+        pickler = _SurveyPickler(self, payload)
         self._pickling = True
         try:
             outer = self.watch.enter()
@@ -209,14 +63,6 @@ class Pickle(base.Transport):
         visit.parts = base.beneath(visit)
         self.reject(visit, fault_from(error, cause="mutation" if visit is hooked else "malformed"))
 
-    def reject(self, visit: Visit, fault: Fault) -> None:
-        """For a fault that costs a whole run to find: after a few, the rest of the class shares the verdict."""
-        kind = type(visit.obj)
-        visit.fail(fault)
-        self._rejected[kind] += 1
-        if self._rejected[kind] > _RUNS_PER_CLASS and definitions.is_users(kind):
-            self._doomed[kind] = fault
-
     def _doubt_loading(self) -> None:
         for visit in self.visits.values():
             kind = type(visit.obj)
@@ -224,10 +70,10 @@ class Pickle(base.Transport):
                 issubclass(kind, BaseException) and definitions.users_method(kind, "__init__")
             )
             if visit.reduction and rebuilt_by_user:
-                visit.fail(Fault("not-loaded", "", "load"))
+                visit.fail(SendFault("not-loaded", "", "load"))
 
 
-class _Pickler(pickle.Pickler):
+class _SurveyPickler(pickle.Pickler):
     def __init__(self, transport: Pickle, payload: loading.Payload) -> None:
         super().__init__(payload.file, transport.protocol)
         self._transport, self._swapped, self._atoms = transport, payload.swapped, transport.atoms

@@ -21,7 +21,7 @@ _HOOKS = frozenset(
 )
 
 
-class Sieve:
+class BulkFilter:
     def __init__(
         self,
         visits: Mapping[int, Visit],

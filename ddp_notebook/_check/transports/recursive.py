@@ -6,7 +6,7 @@ from typing import Any
 
 from ddp_notebook._check.child.watch import Unwind
 from ddp_notebook._check.objects import anatomy
-from ddp_notebook._check.survey import Fault, Stage, Survey, Visit, describe
+from ddp_notebook._check.survey import SendFault, Stage, Survey, Visit, describe
 from ddp_notebook._check.transports import base, chains
 
 _HEADROOM = 20  # frames for our own work at the deepest level
@@ -14,7 +14,7 @@ _HEADROOM = 20  # frames for our own work at the deepest level
 
 class _TooDeep(Unwind):
     def __init__(self, head: Visit, error: RecursionError) -> None:
-        self.head, self.fault = head, Fault("too-deep", describe(error))
+        self.head, self.fault = head, SendFault("too-deep", describe(error))
 
 
 class Recursive(base.Transport):

@@ -13,7 +13,7 @@ class Endless(Exception):
     pass
 
 
-class Reduction:
+class ReduceValue:
     """It takes malformed values as they are: rejecting them is the real pickler's job."""
 
     __slots__ = ("_items", "_value", "early", "parts")

@@ -9,7 +9,7 @@ from multiprocessing import context, reduction
 from typing import Any
 
 from ddp_notebook._check.objects import anatomy
-from ddp_notebook._check.survey import Fault, Survey, Visit
+from ddp_notebook._check.survey import SendFault, Survey, Visit
 from ddp_notebook._check.transports import importability
 from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._files import descriptors
@@ -73,7 +73,7 @@ class Spawn(Pickle):
     def prepare(cls, root: object) -> int:
         return len(descriptors.all_open())
 
-    def judge_name(self, module: str, name: str) -> Fault | None:
+    def judge_name(self, module: str, name: str) -> SendFault | None:
         return None if module == __name__ else importability.missing(module, name, inherits=True)
 
     def leave_process_state(self) -> None:
@@ -112,15 +112,15 @@ class Spawn(Pickle):
 
     def _pass_on(self, descriptor: int, visit: Visit) -> None:
         if descriptor in self._passed:
-            visit.fail(Fault("bad-descriptor", _BAD_DESCRIPTOR, detail="is also passed for another object"))
+            visit.fail(SendFault("bad-descriptor", _BAD_DESCRIPTOR, detail="is also passed for another object"))
         elif descriptor < 0:
-            visit.fail(Fault("bad-descriptor", _BAD_DESCRIPTOR, detail="is closed"))
+            visit.fail(SendFault("bad-descriptor", _BAD_DESCRIPTOR, detail="is closed"))
         else:
             self._passed.add(descriptor)
             try:
                 os.fstat(descriptor)
             except OSError as error:
-                visit.fail(Fault("bad-descriptor", f"OSError: {error}", detail="is closed"))
+                visit.fail(SendFault("bad-descriptor", f"OSError: {error}", detail="is closed"))
 
     def send(self, obj: object) -> None:
         earlier = context.get_spawning_popen()
@@ -147,7 +147,7 @@ class Spawn(Pickle):
         error = _BAD_DESCRIPTOR if several else "RuntimeError: unable to resize file <filename not specified>"
         for visit, count in counts:
             if count:
-                visit.fail(Fault("temporary-tensor", error))
+                visit.fail(SendFault("temporary-tensor", error))
 
     def _makes_tensors(self, visit: Visit) -> bool:
         """Whether its reduce value leads to a tensor other than through its attributes."""
@@ -191,17 +191,17 @@ class Spawn(Pickle):
             import resource
 
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            room = limit - self.circumstances - _LAUNCHER_DESCRIPTORS
+            room = limit - self.kernel_state - _LAUNCHER_DESCRIPTORS
             if limit >= 0 and len(unshared) > max(room, 0):
                 detail = (
                     f"{len(unshared):,} storages need a descriptor each, and the limit of {limit:,} leaves {room:,}"
                 )
-                fault = Fault("descriptor-limit", "OSError: [Errno 24] Too many open files", detail=detail)
+                fault = SendFault("descriptor-limit", "OSError: [Errno 24] Too many open files", detail=detail)
                 self.survey.excesses.append((fault, room, {id(visit.obj): 1 for _, visit in unshared}))
         if os.path.isdir(_SHARED_MEMORY):
             sizes = {id(visit.obj): -(-storage.nbytes() // _PAGE) * _PAGE for storage, visit in unshared}
             free = shutil.disk_usage(_SHARED_MEMORY).free
             if (needed := sum(sizes.values())) > free:
                 detail = f"its tensors need {needed / 2**20:,.1f} MiB of /dev/shm, and {free / 2**20:,.1f} MiB is free"
-                fault = Fault("shared-memory-limit", "No space left on device, or a bus error", detail=detail)
+                fault = SendFault("shared-memory-limit", "No space left on device, or a bus error", detail=detail)
                 self.survey.excesses.append((fault, free, sizes))

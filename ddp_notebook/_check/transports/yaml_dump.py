@@ -7,8 +7,8 @@ import yaml
 
 from ddp_notebook import _frameworks
 from ddp_notebook._check.objects import anatomy
-from ddp_notebook._check.objects.anatomy import Step
-from ddp_notebook._check.survey import Fault, Survey, Visit, describe, fault_from
+from ddp_notebook._check.objects.anatomy import PathStep
+from ddp_notebook._check.survey import SendFault, Survey, Visit, describe, fault_from
 from ddp_notebook._check.transports import base
 from ddp_notebook._check.transports.recursive import Recursive
 from ddp_notebook._code import syntax
@@ -49,7 +49,8 @@ class Yaml(Recursive):
         survey = self.survey
         if found := _frameworks.ask(lambda framework: framework.hyperparameters(survey.root)):
             survey.entries = [
-                (Step(way).then(anatomy.subscript(key) or anatomy.STATE), value) for way, key, value in found.entries
+                (PathStep(way).then(anatomy.subscript(key) or anatomy.STATE), value)
+                for way, key, value in found.entries
             ]
             survey.note(found.note)
 
@@ -77,6 +78,6 @@ class Yaml(Recursive):
             dumper.open()
             dumper.serialize(self.survey.keep[-1])
         except RecursionError as error:
-            self.survey.overall.append(Fault("too-deep", describe(error)))
+            self.survey.overall.append(SendFault("too-deep", describe(error)))
         except Exception as error:  # from a node that the user's representer built
             self.survey.overall.append(fault_from(error))

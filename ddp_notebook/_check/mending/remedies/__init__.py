@@ -1,16 +1,15 @@
 """For each kind of culprit, the patches to try, the least intrusive first.
 
-A remedy writes into a `Draft`, or raises `Cannot`. It need not be sure of success, since the proof decides. It must be
-sure that the object still does what it did, since the proof cannot see that.
+A remedy writes into a `PatchDraft`, or raises `Cannot`. It need not be sure of success, since the proof decides.
 """
 
 from collections.abc import Callable, Sequence
 
 from ddp_notebook._check.blame.culprits import Culprit
-from ddp_notebook._check.mending.patch import Draft
+from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.mending.remedies import classes, data, leaving, names, resources
 
-Remedy = Callable[[Draft, Culprit], None]
+Remedy = Callable[[PatchDraft, Culprit], None]
 
 _BY_NAME = (names.alias, names.unpatch, classes.generic, names.replace, names.publish, names.unbind)
 _BROKEN_CLASS = (classes.exception, classes.hashed_early, classes.plain_state)

@@ -6,9 +6,9 @@ from typing import Any
 
 from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame.culprits import Culprit
-from ddp_notebook._check.blame.graph import Place
+from ddp_notebook._check.blame.graph import GraphNode
 from ddp_notebook._check.mending import patch, values
-from ddp_notebook._check.mending.patch import Draft
+from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.mending.remedies import data
 from ddp_notebook._check.objects import anatomy, definitions
 
@@ -16,7 +16,7 @@ _BASES = (collections.OrderedDict, dict, list, set)
 _IS_HEAP_TYPE = 1 << 9
 
 
-def _reduce(draft: Draft, place: Place, comment: str, value: str) -> None:
+def _reduce(draft: PatchDraft, place: GraphNode, comment: str, value: str) -> None:
     """`value` is an expression in `self`."""
     kind, name = type(place.obj), definitions.name_of(place.obj)
     if place.anchor is not place:
@@ -27,7 +27,7 @@ def _reduce(draft: Draft, place: Place, comment: str, value: str) -> None:
         draft.say(comment, f"{owner}.__deepcopy__ = None")
 
 
-def exception(draft: Draft, culprit: Culprit) -> None:
+def exception(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.source
     if not anatomy.is_a(place.obj, BaseException):
         raise Cannot
@@ -50,7 +50,7 @@ def _native_base(kind: type) -> type:
     return base
 
 
-def hashed_early(draft: Draft, culprit: Culprit) -> None:
+def hashed_early(draft: PatchDraft, culprit: Culprit) -> None:
     if culprit.fault.function not in ("__hash__", "__eq__"):
         raise Cannot
     members = [*culprit.source.children, *(place for _, place in culprit.source.links)]
@@ -66,7 +66,7 @@ def hashed_early(draft: Draft, culprit: Culprit) -> None:
     raise Cannot
 
 
-def plain_state(draft: Draft, culprit: Culprit) -> None:
+def plain_state(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.source
     kind = type(place.obj)
     base = _native_base(kind)
@@ -84,7 +84,7 @@ def plain_state(draft: Draft, culprit: Culprit) -> None:
     _reduce(draft, place, comment, value)
 
 
-def injected(draft: Draft, culprit: Culprit) -> None:
+def injected(draft: PatchDraft, culprit: Culprit) -> None:
     """Its `__getstate__` adds an iterator or a view."""
     place, kind = culprit.target, type(culprit.source.obj)
     if culprit.source.anchor is culprit.source or not definitions.users_method(type(place.obj), "__getstate__"):
@@ -98,7 +98,7 @@ def injected(draft: Draft, culprit: Culprit) -> None:
         draft.when_sent(place, "Its __getstate__ gives something that has a plain equivalent.", patch.update(key, form))
 
 
-def submodule(draft: Draft, culprit: Culprit) -> None:
+def submodule(draft: PatchDraft, culprit: Culprit) -> None:
     """Cloudpickle sends the submodules that a function mentions, and fails on one of a class of its own."""
     module = culprit.source.obj
     if not anatomy.is_a(module, types.ModuleType) or type(module) is types.ModuleType:
@@ -109,7 +109,7 @@ def submodule(draft: Draft, culprit: Culprit) -> None:
     draft.say(f"The other side imports {name}, as it does any other module.", line)
 
 
-def parametrized(draft: Draft, culprit: Culprit) -> None:
+def parametrized(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.source
     if "parametrizations" not in anatomy.namespace(place.obj).get("_modules", ()):
         raise Cannot
@@ -117,7 +117,7 @@ def parametrized(draft: Draft, culprit: Culprit) -> None:
     _reduce(draft, place, "The layer's class is made again on the other side, and keeps its parametrization.", value)
 
 
-def generic(draft: Draft, culprit: Culprit) -> None:
+def generic(draft: PatchDraft, culprit: Culprit) -> None:
     """Pydantic makes a class for each `Model[int]`."""
     place, kind = culprit.target, culprit.source.obj
     made: Any = vars(kind).get("__pydantic_generic_metadata__") if kind is type(place.obj) else None

@@ -13,7 +13,7 @@ from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame.culprits import Culprit
 from ddp_notebook._check.child import isolation
 from ddp_notebook._check.mending import patch
-from ddp_notebook._check.mending.patch import Draft
+from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.objects import anatomy
 
 _VIEWS = (collections.abc.KeysView, collections.abc.ValuesView, collections.abc.ItemsView)
@@ -28,7 +28,7 @@ def equivalent_form(obj: Any) -> str:
     return ""
 
 
-def equivalent(draft: Draft, culprit: Culprit) -> None:
+def equivalent(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     if not (form := equivalent_form(place.obj)):
         raise Cannot
@@ -52,7 +52,7 @@ def iterator_form(obj: Any) -> str:
     return "iter(list({}))"
 
 
-def finite_iterator(draft: Draft, culprit: Culprit) -> None:
+def finite_iterator(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     draft.put(place, iterator_form(place.obj).format(place.path), "The items that it has left, from a list.")
     for name, value in draft.workspace.names.items():
@@ -61,7 +61,7 @@ def finite_iterator(draft: Draft, culprit: Culprit) -> None:
     draft.patch.is_first_step = True
 
 
-def yaml_name(draft: Draft, culprit: Culprit) -> None:
+def yaml_name(draft: PatchDraft, culprit: Culprit) -> None:
     if not anatomy.is_from(culprit.target.obj, "torch", "dtype"):
         raise Cannot
     represent = "lambda dumper, dtype: dumper.represent_str(str(dtype))"
@@ -69,7 +69,7 @@ def yaml_name(draft: Draft, culprit: Culprit) -> None:
     draft.say("YAML gets a dtype's name. The object keeps the dtype.", line)
 
 
-def script_module(draft: Draft, culprit: Culprit) -> None:
+def script_module(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     if not anatomy.is_from(place.obj, "torch.jit", "RecursiveScriptModule"):
         raise Cannot
@@ -80,26 +80,26 @@ def script_module(draft: Draft, culprit: Culprit) -> None:
     draft.say("TorchScript travels in its own format.", line)
 
 
-def detach(draft: Draft, culprit: Culprit) -> None:
+def detach(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     draft.put(place, f"{place.path}.detach()", "The same values, without the graph that made them.")
 
 
-def clone(draft: Draft, culprit: Culprit) -> None:
+def clone(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     if not anatomy.is_from(place.obj, "torch", "Tensor") or place.obj.requires_grad:
         raise Cannot
     draft.put(place, f"{place.path}.clone()", "The same values, in memory of their own.")
 
 
-def share_by_name(draft: Draft, culprit: Culprit) -> None:
+def share_by_name(draft: PatchDraft, culprit: Culprit) -> None:
     if any(sum(uses.values()) > _MOST_MAPS for fault, _, uses in draft.graph.survey.excesses if fault is culprit.fault):
         raise Cannot("That is too many tensors to share in any way. Put them into a few large ones.")
     comment = "Share tensors by file name. That takes no descriptors, and keeps each until it has arrived."
     draft.say(comment, f'{draft.use("torch.multiprocessing")}.set_sharing_strategy("file_system")')
 
 
-def resolve(draft: Draft, culprit: Culprit) -> None:
+def resolve(draft: PatchDraft, culprit: Culprit) -> None:
     found = [place for place in culprit.source.children if anatomy.is_from(place.obj, "omegaconf", "Container")]
     if not found:
         raise Cannot
@@ -107,7 +107,7 @@ def resolve(draft: Draft, culprit: Culprit) -> None:
     draft.say("Work the interpolations out here, where their resolvers are registered.", *lines)
 
 
-def far_end_first(draft: Draft, culprit: Culprit) -> None:
+def far_end_first(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     links = [name for name, value in anatomy.namespace(place.obj).items() if type(value) is type(place.obj)]
     if len(links) != 1:
@@ -120,7 +120,7 @@ def far_end_first(draft: Draft, culprit: Culprit) -> None:
     draft.when_sent(holder, "The chain is sent from its far end.", patch.update(place.step.attribute, value))
 
 
-def plain_form(draft: Draft, culprit: Culprit) -> None:
+def plain_form(draft: PatchDraft, culprit: Culprit) -> None:
     """Only in a checkpoint of plain containers. In a model, something would go on using the value."""
     place = culprit.target
     holders = [link for holder, _ in assigning.references(place) for link in holder.lineage()]

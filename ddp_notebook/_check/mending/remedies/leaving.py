@@ -9,12 +9,12 @@ from ddp_notebook._check import assigning
 from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame import culprits
 from ddp_notebook._check.blame.culprits import Culprit
-from ddp_notebook._check.blame.graph import Place
-from ddp_notebook._check.mending.patch import Draft
+from ddp_notebook._check.blame.graph import GraphNode
+from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.objects import anatomy, definitions
 
 
-def _require_resource(draft: Draft, place: Place) -> None:
+def _require_resource(draft: PatchDraft, place: GraphNode) -> None:
     obj = place.obj
     is_data = anatomy.is_from(obj, "torch", "Tensor") or anatomy.is_a(obj, (*anatomy.CONTAINERS, types.MethodType))
     if place.parent is None or is_data or definitions.is_definition(obj) or definitions.is_users(type(obj)):
@@ -23,7 +23,7 @@ def _require_resource(draft: Draft, place: Place) -> None:
         raise Cannot
 
 
-def share(draft: Draft, culprit: Culprit) -> None:
+def share(draft: PatchDraft, culprit: Culprit) -> None:
     """A deep copy stays in this process, where it can use the same one."""
     place = culprit.target
     _require_resource(draft, place)
@@ -35,7 +35,7 @@ def share(draft: Draft, culprit: Culprit) -> None:
     draft.in_copies(place, comment, f"{draft.helper('Call')}(lambda same={{}}: same)")
 
 
-def leave_behind(draft: Draft, culprit: Culprit) -> None:
+def leave_behind(draft: PatchDraft, culprit: Culprit) -> None:
     place, name = culprit.target, definitions.name_of(culprit.target.obj)
     _require_resource(draft, place)
     if not anatomy.is_from(place.obj, "torch.distributed", "ProcessGroup"):  # None means the default group
@@ -52,7 +52,7 @@ def leave_behind(draft: Draft, culprit: Culprit) -> None:
         draft.send_as(place, comment, "type(None)")
 
 
-def _user_of(holder: Place, attribute: str) -> str:
+def _user_of(holder: GraphNode, attribute: str) -> str:
     """The method or function that would fail on None."""
     while not attribute and holder.parent:
         holder, attribute = holder.parent, holder.step.attribute

@@ -9,13 +9,13 @@ from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame import causes
 from ddp_notebook._check.blame.culprits import Culprit
 from ddp_notebook._check.mending import closures, moving, source, values
-from ddp_notebook._check.mending.patch import Draft
+from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.transports import importability
 from ddp_notebook._code import sources
 
 
-def _expression(draft: Draft, culprit: Culprit) -> str:
+def _expression(draft: PatchDraft, culprit: Culprit) -> str:
     """One that gives the definition itself."""
     definition, target = culprit.source.obj, culprit.target
     name = causes.qualified_name(definition)
@@ -28,7 +28,7 @@ def _expression(draft: Draft, culprit: Culprit) -> str:
     return culprit.source.path
 
 
-def publish(draft: Draft, culprit: Culprit) -> None:
+def publish(draft: PatchDraft, culprit: Culprit) -> None:
     definition = culprit.source.obj
     if (
         not definitions.is_users_object(definition)
@@ -52,13 +52,13 @@ def publish(draft: Draft, culprit: Culprit) -> None:
     draft.patch.is_first_step = True
 
 
-def _notebook_name(draft: Draft, function: types.FunctionType) -> str:
+def _notebook_name(draft: PatchDraft, function: types.FunctionType) -> str:
     """The name that a `def` at the top level gave it, perhaps through a decorator."""
     names = [name for name, value in draft.workspace.names.items() if value is function]
     return next((name for name in (*names, function.__qualname__) if source.behind(function, name)), "")
 
 
-def replace(draft: Draft, culprit: Culprit) -> None:
+def replace(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.source
     if type(place.obj) is not types.FunctionType or _notebook_name(draft, place.obj):
         raise Cannot
@@ -75,7 +75,7 @@ def replace(draft: Draft, culprit: Culprit) -> None:
     draft.patch.is_first_step = bool(arguments)
 
 
-def alias(draft: Draft, culprit: Culprit) -> None:
+def alias(draft: PatchDraft, culprit: Culprit) -> None:
     """A module has it under another name than its own, as after a decorator without `functools.wraps`."""
     definition = culprit.source.obj
     if not definitions.is_definition(definition):
@@ -94,7 +94,7 @@ def alias(draft: Draft, culprit: Culprit) -> None:
     raise Cannot
 
 
-def unpatch(draft: Draft, culprit: Culprit) -> None:
+def unpatch(draft: PatchDraft, culprit: Culprit) -> None:
     """A learning-rate scheduler wraps its optimizer's `step`, only to warn of calls in the wrong order."""
     place = culprit.source
     if not (place.parent and anatomy.namespace(place.obj).get("_wrapped_by_lr_sched")):
@@ -103,7 +103,7 @@ def unpatch(draft: Draft, culprit: Culprit) -> None:
     draft.when_sent(place.parent, comment, f"state.pop({place.step.attribute!r}, None)")
 
 
-def unbind(draft: Draft, culprit: Culprit) -> None:
+def unbind(draft: PatchDraft, culprit: Culprit) -> None:
     """A method is sent as its object and its name, which a function that was bound by hand does not have there."""
     place = culprit.source
     if type(place.obj) is not types.MethodType:
@@ -113,7 +113,7 @@ def unbind(draft: Draft, culprit: Culprit) -> None:
     draft.patch.is_first_step = True
 
 
-def newer(draft: Draft, culprit: Culprit) -> None:
+def newer(draft: PatchDraft, culprit: Culprit) -> None:
     old, target = culprit.source.obj, culprit.target
     new = causes.named(old)
     name = causes.qualified_name(new)
@@ -135,7 +135,7 @@ def _set_by_constructor(kind: type) -> set[str]:
     return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 
-def extend_path(draft: Draft, culprit: Culprit) -> None:
+def extend_path(draft: PatchDraft, culprit: Culprit) -> None:
     module = culprit.fault.detail or str(getattr(culprit.source.obj, "__module__", ""))
     file = anatomy.namespace(sys.modules.get(module)).get("__file__")
     if not file or not os.path.isfile(file):

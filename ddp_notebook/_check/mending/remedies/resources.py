@@ -12,7 +12,7 @@ from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame import causes
 from ddp_notebook._check.blame.culprits import Culprit
 from ddp_notebook._check.mending import patch, values
-from ddp_notebook._check.mending.patch import Draft
+from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.mending.remedies import names
 from ddp_notebook._check.objects import anatomy, definitions
 
@@ -32,7 +32,7 @@ def _is(obj: Any, module: str, name: str) -> bool:
     return type(obj) is getattr(sys.modules.get(module), name, None)
 
 
-def _recipe(draft: Draft, obj: Any, path: str) -> _Recipe:
+def _recipe(draft: PatchDraft, obj: Any, path: str) -> _Recipe:
     kind, use = type(obj), draft.use
     if name := patch.standard_stream(obj) or (anatomy.is_a(obj, types.ModuleType) and obj.__name__):
         return _Recipe(f"The other side uses its own {name}.", f"{use('pkgutil')}.resolve_name", (repr(name),))
@@ -79,7 +79,7 @@ def _is_log(file: Any) -> bool:
     return bool(file.writable()) and "r" not in file.mode and not file.readable()
 
 
-def _file(draft: Draft, file: Any, path: str) -> _Recipe:
+def _file(draft: PatchDraft, file: Any, path: str) -> _Recipe:
     location, is_text = repr(_location(file)), type(file) is io.TextIOWrapper
     if _is_log(file):
         mode = ("'a'", "1", repr(file.encoding)) if is_text else ("'ab'", "0")
@@ -89,7 +89,7 @@ def _file(draft: Draft, file: Any, path: str) -> _Recipe:
     return _Recipe("The other side opens the file again, at this position.", draft.helper_there("reopen"), arguments)
 
 
-def _database(draft: Draft, connection: Any, path: str) -> _Recipe:
+def _database(draft: PatchDraft, connection: Any, path: str) -> _Recipe:
     if connection.row_factory:
         raise Cannot
     if location := connection.execute("PRAGMA database_list").fetchone()[2]:
@@ -104,14 +104,14 @@ def _database(draft: Draft, connection: Any, path: str) -> _Recipe:
     return _Recipe(comment, draft.helper_there("database_from"), (f'"\\n".join({path}.iterdump())',))
 
 
-def share_log(draft: Draft, culprit: Culprit) -> None:
+def share_log(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     if type(place.obj) not in _FILES or not (_location(place.obj) and _is_log(place.obj)) or os.name != "posix":
         raise Cannot
     draft.say("The other side appends to the same file.", f"{draft.helper('share_for_appending')}({patch.own(place)})")
 
 
-def tell(draft: Draft, culprit: Culprit) -> None:
+def tell(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     if anatomy.is_from(place.obj, "loguru._logger", "Logger") and place.obj is sys.modules["loguru"].logger:
         raise Cannot  # all who import it would be affected
@@ -119,7 +119,7 @@ def tell(draft: Draft, culprit: Culprit) -> None:
     draft.send_as(place, comment, make, *arguments)
 
 
-def wrap(draft: Draft, culprit: Culprit) -> None:
+def wrap(draft: PatchDraft, culprit: Culprit) -> None:
     """For what cannot be given an attribute."""
     place = culprit.target
     if maker := values.LOCKS.get(type(place.obj)):
@@ -135,7 +135,7 @@ def wrap(draft: Draft, culprit: Culprit) -> None:
         draft.put(place, f"{draft.helper('Remade')}({', '.join([place.path, make, *arguments])})", comment)
 
 
-def weak_reference(draft: Draft, culprit: Culprit) -> None:
+def weak_reference(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     if type(place.obj) is not weakref.ref or place.obj.__callback__ is not None:
         raise Cannot
@@ -149,7 +149,7 @@ def weak_reference(draft: Draft, culprit: Culprit) -> None:
     draft.put(place, f"{draft.helper('sendable_reference')}({place.path}(), along={along})", comment)
 
 
-def inner_workings(draft: Draft, culprit: Culprit) -> None:
+def inner_workings(draft: PatchDraft, culprit: Culprit) -> None:
     """A library's object can go if all that stops it are locks, weak references and small functions."""
     if not culprit.is_handle:
         raise Cannot
@@ -169,7 +169,7 @@ def inner_workings(draft: Draft, culprit: Culprit) -> None:
     draft.patch.is_first_step = False
 
 
-def spawn_context(draft: Draft, culprit: Culprit) -> None:
+def spawn_context(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     obj, path, name = place.obj, place.path, definitions.name_of(place.obj)
     if "fork context" not in culprit.fault.error:

@@ -15,24 +15,22 @@ import sys
 import tempfile
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ddp_notebook._check.child import arrival
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.survey import Fault, Visit
+from ddp_notebook._check.survey import SendFault, Visit
 from ddp_notebook._check.transports import base, importability
+from ddp_notebook._check.transports.reducing import Reducer
 from ddp_notebook._code import sources
 from ddp_notebook._internals import forking, linux_calls, torch_pickling
-
-if TYPE_CHECKING:
-    from ddp_notebook._check.transports.pickling import Pickle
 
 _MOST_OF_A_CLASS = 200
 _MOST_BYTES = 1 << 27  # of tensors and arrays; beyond that they arrive as zeros
 _INSIDE = "DDP_NOTEBOOK_ARRIVAL"  # a module may run a check as it is imported
 
 
-def ask(transport: "Pickle") -> None:
+def ask(transport: Reducer) -> None:
     groups = [[visit] for visit in transport.doubtful if not visit.fault]
     by_class: dict[type, list[Visit]] = collections.defaultdict(list)
     for visit in transport.visits.values():
@@ -55,7 +53,7 @@ def ask(transport: "Pickle") -> None:
         inner = [each for each, at, same in failures if same == error and id(each.visits[at].obj) in parcel.met]
         if not any(each is not parcel and len(each.met) < len(parcel.met) for each in inner):
             cause, detail = ("run-time-state", "") if visit.reduction else ("not-importable", visit.obj.__module__)
-            visit.fail(Fault(cause if "extension code" not in error else "run-time-state", error, "load", detail))
+            visit.fail(SendFault(cause if "extension code" not in error else "run-time-state", error, "load", detail))
 
 
 def _runs_users_code(visit: Visit) -> bool:
@@ -75,7 +73,7 @@ def _runs_users_code(visit: Visit) -> bool:
 class _Parcel:
     """Some objects, pickled one after another with their real values. What is known not to travel becomes None."""
 
-    def __init__(self, transport: "Pickle", visits: list[Visit]) -> None:
+    def __init__(self, transport: Reducer, visits: list[Visit]) -> None:
         self.visits, self.count = visits, 0
         self.met: set[int] = set()
         self._transport, self._room, self._file = transport, _MOST_BYTES, io.BytesIO()
@@ -110,7 +108,7 @@ class _Parcel:
         return None
 
 
-def _load_elsewhere(transport: "Pickle", parcels: list[_Parcel], script: str | None) -> Iterator[tuple[int, str]]:
+def _load_elsewhere(transport: Reducer, parcels: list[_Parcel], script: str | None) -> Iterator[tuple[int, str]]:
     """For each parcel, the position of the first object that failed, and its error."""
     folder = tempfile.mkdtemp()
     request = arrival.Request(
