@@ -15,6 +15,7 @@ from ddp_notebook import _display
 from ddp_notebook._api import flags
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall, require_choice, suggestion
+from ddp_notebook._results import saved
 from ddp_notebook._results.base import to_json
 
 _HELP = """usage: ddp-notebook COMMAND ...
@@ -25,6 +26,9 @@ _HELP = """usage: ddp-notebook COMMAND ...
 Each takes --help, and exits 0 when all is well, 1 with findings, and 2 on a wrong call."""
 _OBJECT = re.compile(r"(.+?\.py|[\w.]+):(\w+(?:\.\w+)*)")
 _STDOUT = "-"
+# As `picture.lay_out` leaves it. Graphviz itself, and any editor, begin the file otherwise.
+_OUR_PICTURE = re.compile(rb'(?s)<svg font-family=.*<g id="n0" class="node')
+_HEAD_BYTES = 2**16
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,12 +59,10 @@ def _check(words: list[str]) -> bool:
         raise WrongCall("Name a file or module and an object in it, as in: ddp-notebook check job.py:trainer")
     options = flags.check_options(parser.read([word for word in words if not named or word != named[0]]))
     assert named  # --help has exited
-    json, svg = options.pop("json", None), options.pop("svg", None)
-    if json == svg == _STDOUT:
-        raise WrongCall("--json and --svg cannot share stdout. Give one of them a file.")
-
-    # The user's module may change folder as it is imported.
-    json, svg = (file if file in (None, _STDOUT) else os.path.abspath(file) for file in (json, svg))
+    json, svg = _destination(options.pop("json", None)), _destination(options.pop("svg", None))
+    if json and json == svg:
+        shared = "stdout" if json == _STDOUT else json
+        raise WrongCall(f"--json and --svg cannot share {shared}. Give each a file of its own.")
     if "against" in options:
         options["against"] = os.path.abspath(options["against"])
 
@@ -83,14 +85,14 @@ def _run(words: list[str]) -> bool:
     parser.add_argument("--json", metavar="FILE", help="save the trial, for ddp_notebook.load")
     taken = flags.split_leading(parser, words)
     options = parser.read(words[:taken])
+    json = _destination(options.pop("json", None))
+    if json == _STDOUT:
+        raise WrongCall("The ranks' logs go to stdout, so --json needs a file, as in: --json trial.json")
     if taken == len(words):
         raise WrongCall("Name the script to run, as in: ddp-notebook run -n 2 train.py")
-    json = options.pop("json", None)
-    if json and not Path(json).absolute().parent.is_dir():
-        raise WrongCall(f"Cannot write {json}: its folder is not there. Create it, or name another file.")
     trial = ddp_notebook.trial(words[taken], tuple(words[taken + 1 :]), **options)
     if json:
-        trial.save(json)
+        _write(json, to_json(trial))
     return trial.ok
 
 
@@ -138,14 +140,42 @@ def _find(obj: Any, where: str, name: str) -> Any:
 def _stdout_to_stderr() -> Iterator[None]:
     """Keep what the user's code prints, natively too, out of the JSON or SVG."""
     sys.stdout.flush()
-    saved = os.dup(1)
+    stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         yield
     finally:
         sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def _destination(named: str | None) -> str | None:
+    """Absolute, since the user's code may change folder."""
+    if named is None or named == _STDOUT:
+        return named
+    _require_room(path := Path(os.path.abspath(os.path.expanduser(named))))
+    return str(path)
+
+
+def _require_room(path: Path) -> None:
+    """A flag whose value was forgotten takes the next word, which is often the user's script."""
+    if not os.path.isdir(path.parent):
+        raise WrongCall(f"Cannot write {path}: its folder is not there. Create it, or name another file.")
+    if os.path.isdir(path):
+        raise WrongCall(f"Cannot write {path}: it is a folder. Name a file in it.")
+    if not os.path.isfile(path):
+        return
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError as error:
+        raise WrongCall(f"Cannot tell what {path} holds: {error.strerror}. Name another file.") from error
+    if head and not saved.begins_as_ours(head) and not _OUR_PICTURE.match(head):
+        raise WrongCall(
+            f"{path} is not a ddp_notebook result, so it is not replaced. "
+            "The word after --json or --svg is the file to write: name a new one there."
+        )
 
 
 def _write(destination: str, text: str) -> None:
@@ -153,6 +183,7 @@ def _write(destination: str, text: str) -> None:
         sys.stdout.buffer.write(text.encode())
         sys.stdout.flush()
         return
+    _require_room(Path(destination))  # the user's code may have made it since
     try:
         Path(destination).write_text(text, encoding="utf-8")
     except OSError as error:

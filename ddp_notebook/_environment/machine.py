@@ -26,13 +26,22 @@ def available_memory() -> int:
     return available
 
 
-def address_towards(host: str) -> str:
-    """This machine's address on the route to `host`; empty if there is none. Connecting UDP sends no packet."""
+def resolve(host: str) -> str:
+    """IPv4 if it has both kinds; empty if it has no address."""
     with contextlib.suppress(OSError, UnicodeError):
-        family, kind, _, _, target = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)
-            return str(probe.getsockname()[0])
+        return str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0])
+    return ""
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def address_towards(address: str) -> str:
+    """This machine's address on the route to another; empty if there is none. Connecting UDP sends no packet."""
+    with contextlib.suppress(OSError), socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 9))
+        return str(probe.getsockname()[0]) if address else ""
     return ""
 
 

@@ -20,11 +20,12 @@ from typing import NoReturn
 
 from ddp_notebook._environment import machine
 from ddp_notebook._files import stores
-from ddp_notebook._processes import descendants
+from ddp_notebook._processes import descendants, group_store
 from ddp_notebook._protocol import wire
 from ddp_notebook._protocol.wire import Frame, Hello, Kind, Launch
 
 _SECONDS_FOR_WORKERS = 0.6
+_AGENT = "from ddp_notebook._processes import node; node.run_agent({})"
 _WORKER = "import sys; from ddp_notebook._processes import node; node.work(sys.argv[1])"
 
 
@@ -48,7 +49,6 @@ class _Node:
         self._workers: list[socket.socket] = []
         self._relays: list[threading.Thread] = []
         self._launch = Frame(Kind.LAUNCH, -1, b"")
-        self._address = ""
         self._held = contextlib.ExitStack()  # until we exit
 
     def serve(self) -> NoReturn:
@@ -107,19 +107,26 @@ class _Node:
             import torch
 
             gpus, nccl = torch.cuda.device_count(), torch.distributed.is_nccl_available()
-        self._address = machine.address_towards(master_addr)
+        address = machine.address_towards(master := machine.resolve(master_addr))
         with socket.socket() as probe:
             probe.bind(("", 0))  # it never listens
             port = probe.getsockname()[1]
-        hello = Hello(software(), gpus, nccl, machine.available_memory(), self._address, port, sys.executable)
+        hello = Hello(software(), gpus, nccl, machine.available_memory(), master, address, port, sys.executable)
         self._send(Frame(Kind.HELLO, -1, wire.dumps(hello)))
 
     def _run_torchrun(self, payload: Frame) -> None:
         launch, path = wire.loads(Launch, self._launch.body), os.path.join(self._folder, "workers")
-        # A machine often resolves its own name to loopback, and gloo would then offer its peers that address.
-        is_hidden = machine.is_loopback(self._address) and launch.peer_address
-        address = machine.address_towards(launch.peer_address) if is_hidden else self._address
-        command = [sys.executable, "-m", "torch.distributed.run", *launch.torchrun, f"--log-dir={self._folder}"]
+        master, store = launch.store_address, []
+        if launch.peer_address:
+            listening = group_store.listen(master, launch.port, launch.peer_address)
+            master, store = listening.getsockname()[0], [listening.detach()]
+        else:
+            group_store.reach(master, launch.port)
+        # Left to itself, gloo offers its peers the address of this machine's name, which is often loopback.
+        towards_peers = machine.address_towards(launch.peer_address or master)
+        interface = machine.interface_variables(master) or machine.interface_variables(towards_peers)
+        command = [sys.executable, "-c", _AGENT.format(store), *launch.torchrun, f"--log-dir={self._folder}"]
+        command += [f"--master-addr={master}", f"--master-port={launch.port}"]
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(path)
             listener.listen(launch.nprocs)
@@ -128,12 +135,15 @@ class _Node:
                 [*command, "--no-python", sys.executable, "-u", "-c", _WORKER, path],
                 stdin=subprocess.DEVNULL,
                 env={
-                    **machine.interface_variables(address),
+                    **interface,
                     "OMP_NUM_THREADS": str(max(machine.cores() // launch.nprocs, 1)),
                     **os.environ,
                 },
                 preexec_fn=descendants.die_with_parent,
+                pass_fds=store,
             )
+            for descriptor in store:
+                os.close(descriptor)
             while len(self._workers) < launch.nprocs and torchrun.poll() is None:
                 with contextlib.suppress(TimeoutError):
                     self._welcome(listener.accept()[0], payload)
@@ -164,6 +174,15 @@ class _Node:
             descendants.end_all()
             shutil.rmtree(self._folder, ignore_errors=True)
             os._exit(0)
+
+
+def run_agent(listening: list[int]) -> None:
+    """torchrun, with the flags in `sys.argv`. The first node has a socket for its store."""
+    from torch.distributed import run
+
+    servers = [group_store.serve(socket.socket(fileno=descriptor), is_shared=True) for descriptor in listening]
+    run.main()
+    del servers
 
 
 def work(path: str) -> NoReturn:

@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from ddp_notebook._environment import machine
 from ddp_notebook._internals import interpreter
-from ddp_notebook._processes import descendants
+from ddp_notebook._processes import descendants, group_store
 from ddp_notebook._processes.supervisor import Supervisor
 
 # DDP's constructor and every optimizer import torch._dynamo, which takes as long as torch itself.
@@ -132,20 +132,7 @@ def _supervise(link: int, payload: int, listening: int | None = None) -> NoRetur
         supervisor.run(ranks)
     listener = socket.socket(fileno=listening)
     os.register_at_fork(after_in_child=listener.close)
-    supervisor.run(ranks, lambda: _serve_store(listener))
-
-
-def _serve_store(listener: socket.socket) -> object:
-    import torch
-
-    return torch.distributed.TCPStore(
-        "127.0.0.1",
-        listener.getsockname()[1],
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-        use_libuv=torch.__version__ >= "2.13",  # in torch 2.6, only the older server takes a socket of ours
-    )
+    supervisor.run(ranks, lambda: group_store.serve(listener))
 
 
 def _torchrun_variables(size: int, port: int, run_id: str) -> dict[str, str]:

@@ -70,7 +70,8 @@ class Launch:
     cells: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     modules: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # file and text, for other machines
     torchrun: tuple[str, ...] = ()  # its flags, for other machines
-    peer_address: str = ""  # another node's, to choose a network interface by
+    store_address: str = ""  # at which the other nodes reach the first
+    peer_address: str = ""  # for the first node alone: another's, to choose a network interface by
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Hello:
     gpus: int
     nccl: bool
     memory: int
+    master: str  # the address that `master_addr` has there
     address: str  # its own, on the route to `master_addr`; empty if there is none
     free_port: int
     python: str

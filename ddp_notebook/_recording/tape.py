@@ -45,7 +45,11 @@ class Tape:
     """Nothing is buffered, so that a kill loses nothing."""
 
     def __init__(self, files: Files, header: Header) -> None:
-        for old in (files.events, files.log, files.stack, *files.segments()):
+        earlier = (files.events, files.log, files.stack, *files.segments())
+        taken = [path for path in (files.header, *earlier) if path.exists() and path.stat().st_size]
+        if taken and not (taken[0] == files.header and f'"{FORMAT}"'.encode() in files.header.read_bytes()):
+            raise SystemExit(f"{taken[0]} is not from a recording, so it is not replaced. Name another --folder.")
+        for old in earlier:
             old.unlink(missing_ok=True)
         files.header.write_text(json.dumps(_json.encode(header), indent=1) + "\n")
         self._files, self._number, self._written = files, 0, 0

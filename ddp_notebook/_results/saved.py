@@ -19,11 +19,15 @@ _SHORTEST_HEAD = f'{{"format":"{FORMAT}"'
 _READ_UNSEEN = 4 * 2**20  # bytes; a longer file must begin as ours do
 
 
+def begins_as_ours(head: bytes) -> bool:
+    return _OUR_HEAD.match(_text(head)) is not None
+
+
 def read(path: Path) -> Result:
     try:
         with path.open("rb") as file:
             raw = file.read(_READ_UNSEEN)
-            if len(raw) == _READ_UNSEEN and not _OUR_HEAD.match(_text(raw[:1024])):
+            if len(raw) == _READ_UNSEEN and not begins_as_ours(raw[:1024]):
                 raise _foreign(path)
             raw += file.read()
     except OSError as error:

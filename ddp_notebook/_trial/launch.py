@@ -88,15 +88,12 @@ def on_nodes(job: Job, exits: contextlib.ExitStack, goes_on: Callable[[], bool])
     payload = memoryview(mmap.mmap(job.packed.file.fileno(), 0, access=mmap.ACCESS_READ))
     placement.require_memory(placed.nprocs, len(payload), min(hello.memory for hello in hellos))
     folder = os.path.dirname(target.path) if isinstance(target, Script) and not target.module else os.getcwd()
-    shared = dataclasses.replace(
-        _launch(job, placed), modules=local_modules.collect(folder), peer_address=nodes.peer_address(hellos)
-    )
-    port = options.master_port or hellos[0].free_port
+    shared = dataclasses.replace(_launch(job, placed), modules=local_modules.collect(folder))
+    launches = nodes.launches(shared, hellos, options.master_port)
     for index, (link, hello, prefix) in enumerate(zip(links, hellos, options.nodes or (), strict=True)):
         job.writes.nodes.append(stores_on_nodes.Node(prefix, hello.python))
-        flags = nodes.torchrun_flags(index, len(links), placed.nprocs, address, port)
         link.ranks = range(index * placed.nprocs, (index + 1) * placed.nprocs)
-        link.send(Frame(Kind.LAUNCH, -1, wire.dumps(dataclasses.replace(shared, torchrun=flags))))
+        link.send(Frame(Kind.LAUNCH, -1, wire.dumps(launches[index])))
         link.send(Frame(Kind.PAYLOAD, -1, cast(bytes, payload)))
     return Launched(placed, links)
 

@@ -1,6 +1,7 @@
 """Reaches other machines through the user's own commands, and names the one that is not fit for a trial."""
 
 import contextlib
+import dataclasses
 import os
 import select
 import shlex
@@ -15,7 +16,7 @@ from ddp_notebook._environment import machine
 from ddp_notebook._findings import Finding
 from ddp_notebook._processes import node
 from ddp_notebook._protocol import wire
-from ddp_notebook._protocol.wire import Frame, Hello, Kind
+from ddp_notebook._protocol.wire import Frame, Hello, Kind, Launch
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.stderr import Stderr
 
@@ -112,19 +113,27 @@ def greet(nodes: Sequence[Node], master_addr: str, goes_on: Callable[[], bool]) 
         for each in awaited:
             if each.stream.fileno() in readable:
                 each.hear(master_addr)
-    problems = (each.problem or (each.hello and _unfit(each.name, each.hello, master_addr)) for each in nodes)
+    problems = (
+        each.problem or (each.hello and _unfit(each.name, each.hello, master_addr, is_first=each is nodes[0]))
+        for each in nodes
+    )
     return [problem for problem in problems if problem]
 
 
-def torchrun_flags(index: int, nodes: int, nprocs: int, master_addr: str, port: int) -> tuple[str, ...]:
-    return (
-        *(f"--nnodes={nodes}", f"--node-rank={index}", f"--nproc-per-node={nprocs}"),
-        *(f"--master-addr={master_addr}", f"--master-port={port}"),
-    )
-
-
-def peer_address(hellos: Sequence[Hello]) -> str:
-    return next((hello.address for hello in hellos if not machine.is_loopback(hello.address)), "")
+def launches(shared: Launch, hellos: Sequence[Hello], master_port: int | None) -> list[Launch]:
+    """The others say where the first node is, since it may know its own name only as loopback."""
+    peers = sorted(hellos[1:], key=lambda hello: machine.is_loopback(hello.master))
+    store, peer = (peers[0].master, peers[0].address) if peers else ("127.0.0.1", "127.0.0.1")
+    return [
+        dataclasses.replace(
+            shared,
+            torchrun=(f"--nnodes={len(hellos)}", f"--node-rank={index}", f"--nproc-per-node={shared.nprocs}"),
+            port=master_port or hellos[0].free_port,
+            store_address=store,
+            peer_address="" if index else peer,
+        )
+        for index in range(len(hellos))
+    ]
 
 
 def lost(link: Link, *, had_started: bool) -> Finding:
@@ -139,7 +148,7 @@ def lost(link: Link, *, had_started: bool) -> Finding:
     return _finding(f"{link.node} answered, but torchrun did not start its ranks.{said}", fix, link.ranks)
 
 
-def _unfit(name: str, hello: Hello, master_addr: str) -> Finding | None:
+def _unfit(name: str, hello: Hello, master_addr: str, *, is_first: bool) -> Finding | None:
     ours = node.software()
     for what, here, there in zip(("Python", "torch", "ddp_notebook"), ours, hello.software, strict=False):
         if here != there:
@@ -148,7 +157,7 @@ def _unfit(name: str, hello: Hello, master_addr: str) -> Finding | None:
                 "Code and tensors are sent as pickles, which need the same versions at both ends.",
                 f"Install {what} {here} there, or name an interpreter that has it with python=... (--python).",
             )
-    if not hello.address:
+    if not hello.address and not is_first:
         fix = "Give as master_addr a name or address of the first node that every node can reach."
         return _finding(f"{name} has no route to master_addr {master_addr!r}.", fix)
     return None

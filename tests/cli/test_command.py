@@ -49,6 +49,27 @@ def test_findings_exit_1_and_are_saved_as_json_and_svg(command, tmp_path):
     assert "✕ .lock" in "".join(ElementTree.parse(tmp_path / "tree.svg").getroot().itertext())
 
 
+@pytest.mark.parametrize(
+    "words",
+    ["run --json train.py job.py", "run --json train.py", "check job.py:trainer --svg train.py --json new.json"],
+)
+def test_an_output_flag_does_not_replace_the_users_file(command, tmp_path, words):
+    done = command(*words.split())
+    assert done.returncode == 2
+    assert "train.py is not a ddp_notebook result" in done.stderr
+    assert (tmp_path / "train.py").read_text() == TRAIN
+
+
+def test_output_flags_replace_our_own_results_but_not_what_the_users_code_has_just_written(command, tmp_path):
+    words = ("--json", "report.json", "--svg", "tree.svg")
+    assert command("check", "job.py:trainer", *words).returncode == 1
+    assert command("check", "job.py:healthy", *words).returncode == 0
+    assert ddp_notebook.load(tmp_path / "report.json").ok
+    (tmp_path / "scores.py").write_text("size = open('scores.json', 'w').write('[0.9]')")
+    assert command("check", "scores.py:size", "--json", "scores.json").returncode == 2
+    assert (tmp_path / "scores.json").read_text() == "[0.9]"
+
+
 def test_a_healthy_object_exits_0_with_nothing_but_json_on_stdout(command):
     done = command("check", "--json", "job:healthy", "--transport", "pickle", "deepcopy")
     assert done.returncode == 0

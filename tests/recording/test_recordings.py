@@ -64,6 +64,14 @@ def test_a_sound_job_keeps_its_arguments_and_output(tmp_path):
     assert "rank 1 got" in trial.ranks[1].log
 
 
+def test_a_recording_does_not_replace_the_users_own_log(tmp_path):
+    (tmp_path / "rank-0.log").write_text("epoch 8")
+    (tmp_path / "train.py").write_text("pass")
+    command = [sys.executable, "-m", "ddp_notebook", "--folder", ".", "train.py"]
+    assert "not from a recording" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert (tmp_path / "rank-0.log").read_text() == "epoch 8"
+
+
 def test_two_launches_in_one_slurm_step_keep_both_recordings(tmp_path):
     step = {"SLURM_JOB_ID": "7", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
     for name in ("first", "second"):

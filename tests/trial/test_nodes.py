@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from trials import is_gone, only, replica, run, wait_for
+from trials import is_gone, only, replica, run, values, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -85,6 +85,39 @@ def test_two_nodes_train_together_and_the_odd_rank_is_named(hosts, tmp_path, mon
     assert [rank.value for rank in trial.ranks] == [(0, "0"), (1, "0"), (0, "1"), (1, "1")]
     assert [hosts[1] in rank.node for rank in trial.ranks] == [False, False, True, True]
     assert "hello from 2" in trial.ranks[2].log
+
+
+def listening_addresses():
+    """In a rank: of its whole network namespace."""
+    dist.barrier()
+    found = {each.laddr.ip.removeprefix("::ffff:") for each in psutil.net_connections("tcp") if each.status == "LISTEN"}
+    dist.barrier()
+    return found
+
+
+def test_nodes_listen_only_towards_each_other_though_the_first_knows_its_name_as_loopback(hosts, tmp_path):
+    prefixes = []
+    for name, address in zip(hosts, ["127.0.1.1", ADDRESSES[0]], strict=True):
+        (tmp_path / name).write_text(f"127.0.0.1 localhost\n{address} gpu1\n")
+        # `ip netns exec` gives the command mounts of its own.
+        prefixes.append(f"ip netns exec {name} sh -c 'mount --bind {tmp_path / name} /etc/hosts && exec \"$0\"'")
+    trial = run(listening_addresses, nprocs=1, nodes=prefixes, master_addr="gpu1", timeout=200)
+    assert values(trial) == [{address} for address in ADDRESSES]
+
+
+def test_an_address_on_no_interface_is_served_on_the_one_that_leads_to_the_peers(hosts):
+    code = (
+        "from ddp_notebook._processes import group_store\n"
+        f"print(group_store.listen('198.51.100.7', 0, '{ADDRESSES[1]}').getsockname()[0])"
+    )
+    said = subprocess.check_output(["ip", "netns", "exec", hosts[0], sys.executable, "-c", code], text=True)
+    assert said.strip() == ADDRESSES[0]
+
+
+def test_a_node_that_cannot_connect_to_the_first_says_where_it_tried(hosts):
+    prefixes = [f"ip netns exec {name}" for name in hosts]
+    finding = only(run(lambda: None, nprocs=1, nodes=prefixes, master_addr="192.0.2.9", timeout=200), "node")
+    assert "does not answer at 192.0.2.9" in finding.message
 
 
 def test_a_node_behind_ssh_whose_link_is_cut_is_named_and_ends_its_ranks(hosts, ssh, tmp_path):
