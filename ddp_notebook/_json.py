@@ -27,19 +27,6 @@ class Malformed(ValueError):
         return f"{'.'.join(reversed(self.where)) or 'the top level'} {self.args[0]}"
 
 
-class Textual:
-    """A type that travels as one string."""
-
-    @property
-    def text(self) -> str:
-        raise NotImplementedError
-
-    @classmethod
-    def from_text(cls, text: str) -> "Textual":
-        """Raises `Malformed` for what `text` would not give."""
-        raise NotImplementedError
-
-
 def encode(value: Any) -> Any:
     if value is None or isinstance(value, (str, int)):
         return value
@@ -49,8 +36,6 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     if isinstance(value, Mapping):
         return {key: encode(item) for key, item in value.items()}
-    if isinstance(value, Textual):
-        return value.text
     kind: type = type(value)
     return {field.name: encode(getattr(value, field.name)) for field in _saved_fields(kind)}
 
@@ -92,8 +77,6 @@ def _reader(hint: Any) -> Reader:
     if origin in (dict, Mapping):
         value = _reader(arguments[1])
         return lambda data: {key: value(entry) for key, entry in _expect(dict, data).items()}
-    if isinstance(hint, type) and issubclass(hint, Textual):
-        return lambda data: hint.from_text(_expect(str, data))
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return functools.partial(_read_dataclass, hint)
     return _read_float if hint is float else functools.partial(_expect, hint)

@@ -4,7 +4,7 @@ from ddp_notebook._diagnose.faults import stall, wording
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._diagnose.state.parting import parting
 from ddp_notebook._findings import name_ranks
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._results.trial import Collective, Rank, RankState, Stack
 
 _BEATS_TO_SHOW_A_WAIT = 2
@@ -36,7 +36,7 @@ def _waiting_for(history: History, absent: list[int]) -> str:
     return f"waiting for {name_ranks(absent)}{wording.at(stall.position(history.ranks[absent[0]]))}" if absent else ""
 
 
-def _rank(rank: int, record: RankHistory, activity: str, parted: set[Meeting]) -> Rank:
+def _rank(rank: int, record: RankHistory, activity: str, parted: set[CallId]) -> Rank:
     state = _state(record, bool(activity))
     frames = record.failure.frames[::-1] if record.failure else stall.position(record)
     if record.exited and record.exited.last and record.has_died:

@@ -129,8 +129,7 @@ class _Wrapper:
     def _chain(self) -> None:
         call = self._original
         for around in self._arounds:
-            call = functools.partial(around, call)
-            call.__wrapped__ = self._original  # for its signature
+            call = functools.update_wrapper(functools.partial(around, call), self._original, updated=())
         self._call = call
 
     def _install(self, value: Any) -> None:

@@ -1,12 +1,12 @@
 """Names process groups, and pairs of ranks, in a way that every rank arrives at by itself."""
 
 import collections
-import dataclasses
 import functools
 
 import torch.distributed as dist
+from msgspec.structs import replace
 
-from ddp_notebook._protocol.channels import Channel, Meeting
+from ddp_notebook._protocol.channels import CallId, Channel, runs_of
 
 _generation = 0
 _counts: collections.Counter[Channel] = collections.Counter()
@@ -18,7 +18,7 @@ def start_generation(number: int = 0) -> None:
     of_group.cache_clear()
 
 
-def next_meeting(channel: Channel) -> Meeting:
+def next_call_id(channel: Channel) -> CallId:
     number = _counts[channel] = _counts[channel] + 1
     return channel, number
 
@@ -32,26 +32,26 @@ def of_group(group: dist.ProcessGroup) -> tuple[Channel, tuple[int, ...]]:
     """The group's channel, and its members by their rank in it."""
     members = tuple(dist.get_process_group_ranks(group))
     name = None if group == dist.group.WORLD else group.group_name
-    return Channel("group", tuple(sorted(members)), name, _generation), members
+    return Channel("group", runs_of(members), name, _generation), members
 
 
 @functools.lru_cache(maxsize=4096)
 def of_pair(group: Channel, ends: tuple[int, int], tag: int) -> Channel:
-    return dataclasses.replace(group, kind="pair", members=tuple(sorted(set(ends))), ends=ends, tag=tag)
+    return replace(group, kind="pair", runs=runs_of(ends), ends=ends, tag=tag)
 
 
 def of_any_source(group: Channel) -> Channel:
-    return dataclasses.replace(group, kind="any")
+    return replace(group, kind="any")
 
 
 def of_models(group: dist.ProcessGroup) -> Channel:
-    return dataclasses.replace(of_group(group)[0], kind="model")
+    return replace(of_group(group)[0], kind="model")
 
 
 def of_new_group(name: str, members: list[int]) -> Channel:
-    return Channel("new_group", tuple(sorted(members)), name, _generation)
+    return Channel("new_group", runs_of(members), name, _generation)
 
 
-def of_mesh(members: tuple[int, ...]) -> Meeting:
+def of_mesh(members: tuple[int, ...]) -> CallId:
     """Stands for whatever these ranks of a mesh should agree on. No group of just them need exist."""
-    return Channel("model", members, "mesh", _generation), 0
+    return Channel("model", runs_of(members), "mesh", _generation), 0

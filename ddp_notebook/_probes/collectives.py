@@ -20,7 +20,7 @@ from ddp_notebook._probes.models import Models
 from ddp_notebook._probes.optimizers import Optimizers
 from ddp_notebook._probes.passes import Passes
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Channel, Meeting
+from ddp_notebook._protocol.channels import CallId, Channel
 from ddp_notebook._protocol.events import CROSSABLE, RETURN, Awaited, Called, Destroying, Failure, Origin
 from ddp_notebook._protocol.terms import Terms
 from ddp_notebook._stacks import failures, threads
@@ -62,21 +62,21 @@ class Collectives(Probe):
     @contextlib.contextmanager
     def after_returning(self, size: int) -> Iterator[None]:
         """A rank that stands in for a script's own process waits here, where that process would have ended."""
-        meeting = channels.next_meeting(Channel("spawned", tuple(range(size))))
-        outbox.send(Called(*meeting, RETURN, RETURN, 0))
-        with self._waits.blocking_on(meeting):
+        call_id = channels.next_call_id(Channel("spawned", ((0, size - 1),)))
+        outbox.send(Called(*call_id, RETURN, RETURN, 0))
+        with self._waits.blocking_on(call_id):
             yield
 
     def _on_operator(self, operator: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
         with self._order:  # so that our numbers follow the order in which threads reach the backend
             call = self._announce(operator, arguments)
-            meeting = (call.channel, call.number) if call else None
+            call_id = (call.channel, call.number) if call else None
             if call and self.gate:
                 self.gate(call)
             if operator != "monitored_barrier_":
                 return proceed()
         # The one operator that waits inside itself.
-        with self._waits.blocking_on(meeting, gives_up=_is_bounded(operator, arguments)):
+        with self._waits.blocking_on(call_id, gives_up=_is_bounded(operator, arguments)):
             return proceed()
 
     @seams.guarded(PROBE)
@@ -99,12 +99,12 @@ class Collectives(Probe):
         self.entered_by_all += channel[0].group is None and channel[0].kind == "group"
         self._exchanged |= "barrier" not in operator and len(channel[1]) > 1
         details["is_bounded"] = _is_bounded(operator, arguments)
-        meeting = channels.next_meeting(channel[0])
-        call = Called(*meeting, handling=self._handling(), device=route.device, is_queued=route.is_queued, **details)
+        call_id = channels.next_call_id(channel[0])
+        call = Called(*call_id, handling=self._handling(), device=route.device, is_queued=route.is_queued, **details)
         outbox.send(call)
-        self._waits.entered(meeting, caller, holds_the_gpu=route.holds_the_gpu)
+        self._waits.entered(call_id, caller, holds_the_gpu=route.holds_the_gpu)
         if route.holds_the_gpu and arguments.get("async_op") is False:
-            outbox.post(Awaited(meeting))
+            outbox.post(Awaited(call_id))
         return call
 
     def _describe(
@@ -202,12 +202,12 @@ class Collectives(Probe):
             outbox.send(Destroying(channels.of_group(group)[0], threads.site(), self._handling()))
 
     def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        meeting = self._announce_group(inspect.signature(original).bind(*args, **kwargs).arguments)
-        with self._waits.blocking_on(meeting):
+        call_id = self._announce_group(inspect.signature(original).bind(*args, **kwargs).arguments)
+        with self._waits.blocking_on(call_id):
             return original(*args, **kwargs)
 
     @seams.guarded(PROBE)
-    def _announce_group(self, arguments: dict[str, Any]) -> Meeting | None:
+    def _announce_group(self, arguments: dict[str, Any]) -> CallId | None:
         members = list(arguments["global_ranks_in_group"])
         self.entered += 1
         if not members:
@@ -215,18 +215,18 @@ class Collectives(Probe):
             return None
         if dist.get_rank() not in members:
             return None
-        meeting = channels.next_meeting(channels.of_new_group(arguments["group_name"], members))
+        call_id = channels.next_call_id(channels.of_new_group(arguments["group_name"], members))
         outbox.send(
             Called(
-                *meeting,
+                *call_id,
                 "new_group",
                 "new_group",
                 threads.site(),
-                terms=Terms(members=meeting[0].members),
+                terms=Terms(members=call_id[0].members),
                 handling=self._handling(),
             )
         )
-        return meeting
+        return call_id
 
 
 def _is_bounded(operator: str, arguments: dict[str, Any]) -> bool:

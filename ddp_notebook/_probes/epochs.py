@@ -14,7 +14,7 @@ from ddp_notebook._diagnose.faults.dropped import Sharded
 from ddp_notebook._diagnose.faults.randomness import Augmented
 from ddp_notebook._probes import augmenting, digests, shards
 from ddp_notebook._probes.backlog import Reading
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
 from ddp_notebook._stacks import threads
 
@@ -35,7 +35,7 @@ class Pass:
         self.batches: list[Reading[int]] = []
         self.fed: list[Reading[int]] = []
         self.rows: list[Reading[list[list[float]]]] = []  # for each batch
-        self.model: Meeting | None = None
+        self.model: CallId | None = None
         self.fetched = self.trained = 0
         self.is_exhausted = False
         self.seed = torch.initial_seed() if shards.may_follow_seed(loader) else None
@@ -66,14 +66,14 @@ class Pass:
         """One batch that was only looked at, or validation, does not count."""
         return self.trained >= (1 if self.is_exhausted and self.fetched == 1 else 2)
 
-    def events(self, model: Meeting) -> Iterator[Event]:
+    def events(self, model: CallId) -> Iterator[Event]:
         yield self._epoch(model)
         if self.division and self.length:
             yield Sharded(model, self.sites, self.division, self.length * self.batch_size)
         if self.board and any(draws := self.board.read()):
             yield Augmented(model, self.sites, tuple(self.indices[:MAX_DIGESTS]), draws, torch.initial_seed())
 
-    def _epoch(self, model: Meeting) -> Epoch:
+    def _epoch(self, model: CallId) -> Epoch:
         by_column = zip(*(sums.value for sums in self.rows), strict=False)
         columns = [tuple(itertools.chain.from_iterable(column)) for column in by_column]
         return Epoch(

@@ -20,7 +20,7 @@ from ddp_notebook._probes.layers import Layers
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._probes.passes import Listener
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
 
 PROBE = "feed"
@@ -36,7 +36,7 @@ class Feeds(Listener):
         self._layers, self._loaders = watch.probe(Layers), watch.probe(Loaders)
         watch.probe(Collectives).hearers.append(self._on_exchange)
         self._number, self._site, self._is_shared = 0, 0, False
-        self._model: Meeting | None = None
+        self._model: CallId | None = None
         self._inputs: list[Reading[int]] = []
         self._shapes: set[Shape] = set()
         self._weights: set[Shape] = set()
@@ -57,7 +57,7 @@ class Feeds(Listener):
         self._draws.clear()
 
     @seams.guarded(PROBE)
-    def on_model(self, model: Meeting, module: nn.Module, inputs: object) -> None:
+    def on_model(self, model: CallId, module: nn.Module, inputs: object) -> None:
         if self._number >= _PASSES or len(self._inputs) >= _MOST_INPUTS:
             return
         if self._model is None:

@@ -10,7 +10,7 @@ from ddp_notebook._probes import callers, digests
 from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.layers import Layers
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 
 Unreduced = Literal["", "no_sync", "bypassed"]
 _MAX_SUMS = 50_000  # micro-batches add to them until a step
@@ -18,7 +18,7 @@ _ALL_FINITE: Reading[NonFinite | None] = Reading((), lambda: None)
 
 
 class Gradients:
-    def __init__(self, model: Meeting, layers: Layers) -> None:
+    def __init__(self, model: CallId, layers: Layers) -> None:
         self._model, self._layers = model, layers
         self.step = 1  # the optimizer step that the gradients are for
         self.reductions = 0

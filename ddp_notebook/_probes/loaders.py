@@ -18,7 +18,7 @@ from ddp_notebook._probes.base import Watch
 from ddp_notebook._probes.epochs import MADE, MAX_DIGESTS, MAX_INDICES, Pass
 from ddp_notebook._probes.passes import Listener
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Idle
 from ddp_notebook._stacks import threads
 
@@ -51,7 +51,7 @@ class Loaders(Listener):
         self._open: list[Pass] = []
         self._fetched: list[Pass] = []  # since the last backward pass
         self._feeding: list[Pass] = []
-        self._reported: collections.Counter[tuple[int, Meeting]] = collections.Counter()
+        self._reported: collections.Counter[tuple[int, CallId]] = collections.Counter()
 
     def install(self) -> None:
         seams.wrap(torch_distributed.NEXT_BATCH, self._on_next)
@@ -62,13 +62,13 @@ class Loaders(Listener):
             seams.wrap((kind, "__init__"), self._on_init)
 
     @seams.guarded(PROBE)
-    def on_model(self, model: Meeting, module: torch.nn.Module, inputs: object) -> None:
+    def on_model(self, model: CallId, module: torch.nn.Module, inputs: object) -> None:
         for passing in self._current():
             if len(passing.fed) < MAX_DIGESTS:
                 passing.fed.append(digests.of_batch(inputs))
 
     @seams.guarded(PROBE)
-    def trains(self, model: Meeting) -> None:
+    def trains(self, model: CallId) -> None:
         """A backward pass has reached this model."""
         self._feeding, self._fetched, self.evaluated = self._current(), [], None
         for passing in self._feeding:

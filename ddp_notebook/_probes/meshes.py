@@ -14,7 +14,7 @@ from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._probes.layers import Layers
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._probes.passes import Listener
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Origin
 
 PROBE = "mesh"
@@ -29,7 +29,7 @@ class Meshes(Listener):
         self.gradients = Gradients(channels.of_mesh((0,)), watch.probe(Layers))
         self.doing: tuple[Origin, str] | None = None  # what FSDP is about, and for which module
         self.ranks: tuple[int, ...] = ()  # those of the latest mesh that was trained
-        self._data: Meeting | None = None  # the ranks that should each have data of their own
+        self._data: CallId | None = None  # the ranks that should each have data of their own
 
     def install(self) -> None:
         torch_sharding.when_fsdp_loads(self._install_in_fsdp)
@@ -45,10 +45,10 @@ class Meshes(Listener):
         for seam, around in zip(torch_sharding.seams(state, groups), arounds, strict=True):
             wrapping.wrap(seam, functools.partial(_unless_compiled, torch_distributed.untraced(around)))
 
-    def by_replicas(self, parameters: Mapping[str, Any]) -> dict[Meeting, dict[str, torch.Tensor]]:
+    def by_replicas(self, parameters: Mapping[str, Any]) -> dict[CallId, dict[str, torch.Tensor]]:
         """DTensors, by the ranks that must agree on them."""
-        layouts: dict[object, Meeting] = {}
-        groups: dict[Meeting, dict[str, torch.Tensor]] = {}
+        layouts: dict[object, CallId] = {}
+        groups: dict[CallId, dict[str, torch.Tensor]] = {}
         for name, parameter in parameters.items():
             mesh, placements = parameter.device_mesh, parameter.placements
             if (layout := (id(mesh), placements)) not in layouts:

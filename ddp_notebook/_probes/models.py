@@ -20,7 +20,7 @@ from ddp_notebook._probes.passes import Passes
 from ddp_notebook._probes.reducer import Reduced
 from ddp_notebook._probes.replica import Replica
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
 
 PROBE = "model"
@@ -29,7 +29,7 @@ PROBE = "model"
 class Model:
     """It holds the module but not the wrapper, so that the user can still free both."""
 
-    def __init__(self, key: Meeting, module: torch.nn.Module, loaders: Loaders, layers: Layers) -> None:
+    def __init__(self, key: CallId, module: torch.nn.Module, loaders: Loaders, layers: Layers) -> None:
         self.key, self.module = key, module
         self.ignored = torch_distributed.ignored_names(module)
         self.held = {n: p for n, p in module.named_parameters() if p.requires_grad and n not in self.ignored}
@@ -98,7 +98,7 @@ class Models(Probe):
             self._watch(key, ddp)
 
     @seams.guarded(PROBE)
-    def _announce(self, original: Callable[..., None], ddp: Any, args: Any, kwargs: Any) -> Meeting | None:
+    def _announce(self, original: Callable[..., None], ddp: Any, args: Any, kwargs: Any) -> CallId | None:
         given = inspect.signature(original).bind(ddp, *args, **kwargs).arguments
         mesh, module = given.get("device_mesh"), given["module"]
         group = mesh.get_group(0) if mesh is not None else given.get("process_group") or dist.group.WORLD
@@ -115,12 +115,12 @@ class Models(Probe):
             slots += [
                 Slot(n, signatures.describe(b), "buffer") for n, b in buffers if not torch.nn.parameter.is_lazy(b)
             ]
-        key = channels.next_meeting(channels.of_models(group))
+        key = channels.next_call_id(channels.of_models(group))
         outbox.send(Wrapped(key, tuple(slots), threads.site()))
         return key
 
     @seams.guarded(PROBE)
-    def _watch(self, key: Meeting, ddp: Any) -> None:
+    def _watch(self, key: CallId, ddp: Any) -> None:
         if not all(map(digests.is_plain, ddp.module.parameters())):
             self.leave_out(
                 "The probes of replicas and gradients stood down for a model with sharded or sparse weights."

@@ -10,7 +10,7 @@ from torch import nn
 from ddp_notebook._internals import torch_cuda, torch_distributed, torch_modules, wrapping
 from ddp_notebook._probes import seams
 from ddp_notebook._probes.base import Probe, Watch
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 
 PROBE = "pass"
 CLOSE_STEPS = 16
@@ -29,7 +29,7 @@ class Listener(Probe):
     def on_begin(self) -> None:
         """The first forward pass since a backward pass begins."""
 
-    def on_model(self, model: Meeting, module: nn.Module, inputs: object) -> None:
+    def on_model(self, model: CallId, module: nn.Module, inputs: object) -> None:
         """A forward pass begins in a model whose gradients the ranks of `model` average."""
 
     def on_enter(self, module: nn.Module, inputs: object) -> None:
@@ -86,7 +86,7 @@ class Passes(Probe):
         if not self.is_looking and not self._is_compiled:
             self._calls.turn(on=True)
 
-    def on_model(self, model: Meeting, module: nn.Module, inputs: object) -> None:
+    def on_model(self, model: CallId, module: nn.Module, inputs: object) -> None:
         if not torch_distributed.in_backward():
             self._begin()
             self._tell("on_model", model, module, inputs)

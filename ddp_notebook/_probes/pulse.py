@@ -8,7 +8,7 @@ from ddp_notebook._pretend_gpus import ranks
 from ddp_notebook._probes import Probes
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Beat
 from ddp_notebook._stacks import threads
 
@@ -31,7 +31,7 @@ class Pulse:
         batches = self.probes.probe(Loaders).batches if self.probes else 0
         outbox.send(Beat(threads.site_of(places), memory, gpu_memory, blocked, threaded, batches, self._held))
 
-    def _look(self) -> tuple[tuple[frames.Place, ...], Meeting | None, bool]:
+    def _look(self) -> tuple[tuple[frames.Place, ...], CallId | None, bool]:
         """It keeps no frame, which would keep its variables alive after it returns."""
         waits, stack, top = self.probes.waits if self.probes else None, frames.main_stack(), frames.main_frame()
         blocked = waits.blocked(top) if waits and top else None

@@ -12,7 +12,7 @@ from ddp_notebook._probes import definitions, seams
 from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._probes.layers import Layers
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
 
 PROBE = "gradient"
@@ -22,7 +22,7 @@ _ticks = itertools.count(1)
 class Reduced(Gradients):
     def __init__(
         self,
-        model: Meeting,
+        model: CallId,
         module: torch.nn.Module,
         parameters: Mapping[str, torch.Tensor],
         layers: Layers,

@@ -1,11 +1,11 @@
 """Reports digests of one model's weights, so that the kernel can compare them between ranks."""
 
-import dataclasses
 import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import msgspec
 import torch
 
 from ddp_notebook._diagnose.faults.divergence import Tracked, Weights
@@ -15,7 +15,7 @@ from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.gradients import Gradients, Unreduced
 from ddp_notebook._probes.passes import CLOSE_STEPS, EVERY_STEP_UNTIL
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
 
 PROBE = "replica"
@@ -28,7 +28,7 @@ _NOT_TAKEN: Reading[tuple[int, ...]] = Reading((), tuple)
 class Stream:
     """A set of parameters whose digests are numbered alike on every rank that has the same set."""
 
-    def __init__(self, model: Meeting, kind: str, parameters: Mapping[str, torch.Tensor], outside: tuple[str, ...]):
+    def __init__(self, model: CallId, kind: str, parameters: Mapping[str, torch.Tensor], outside: tuple[str, ...]):
         self.model, self.names, self.tensors = model, tuple(parameters), list(parameters.values())
         self.digests = digests.Parameters(self.tensors)
         shapes = [tuple(tensor.shape) for tensor in self.tensors]
@@ -43,16 +43,16 @@ class Stream:
 
 
 class Replica:
-    def __init__(self, model: Meeting, held: Mapping[str, torch.Tensor], gradients: Gradients) -> None:
+    def __init__(self, model: CallId, held: Mapping[str, torch.Tensor], gradients: Gradients) -> None:
         self._model, self._held, self._gradients = model, held, gradients
         self._forwards = Stream(model, "forward", held, ())
-        self._streams: dict[tuple[Meeting, str], Stream] = {}
+        self._streams: dict[tuple[CallId, str], Stream] = {}
         self._local_steps = 0
         self._previous = self._forwards.digests.take(whole=False)
         self._is_broken = self._has_optimizer = False
         self.compares = True
 
-    def stream(self, kind: str, parameters: Mapping[str, torch.Tensor], among: Meeting | None = None) -> Stream:
+    def stream(self, kind: str, parameters: Mapping[str, torch.Tensor], among: CallId | None = None) -> Stream:
         """An optimizer that is built again goes on with the numbers of the one before."""
         held = {id(parameter) for parameter in self._held.values()}
         outside = tuple(name for name, parameter in parameters.items() if id(parameter) not in held)
@@ -167,7 +167,7 @@ class Replica:
                 self._is_broken = True
                 outbox.send(own.value or NonFinite(self._model, step, names, site, "weights"))
             elif own.value and not self._held and not self._is_broken:  # it may have reached only other ranks' shards
-                outbox.post(dataclasses.replace(own.value, applied=False))
+                outbox.post(msgspec.structs.replace(own.value, applied=False))
             if compares and not self._is_broken:
                 outbox.post(weights(digests=taken.value, settings=settings.value))
 

@@ -17,7 +17,7 @@ from ddp_notebook._internals import torch_distributed
 from ddp_notebook._probes import routes, seams
 from ddp_notebook._probes.clock import Clock
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Awaited, GaveUp
 
 _MAX_IN_FLIGHT = 64
@@ -28,14 +28,14 @@ class Waits:
         self._clock = clock
         self._main = threading.main_thread().ident
         self._callers: set[int] = set()
-        self._latest: dict[int, Meeting] = {}  # by thread, until the Work that it made is returned
-        self._works: weakref.WeakKeyDictionary[object, Meeting] = weakref.WeakKeyDictionary()
-        self._waiting: Meeting | None = None
-        self._native: tuple[Meeting, int, int, int] | None = (
+        self._latest: dict[int, CallId] = {}  # by thread, until the Work that it made is returned
+        self._works: weakref.WeakKeyDictionary[object, CallId] = weakref.WeakKeyDictionary()
+        self._waiting: CallId | None = None
+        self._native: tuple[CallId, int, int, int] | None = (
             None  # with the thread, frame and instruction that called C++
         )
-        self._holding: collections.deque[Meeting] = collections.deque(maxlen=_MAX_IN_FLIGHT)
-        self._reducing: Meeting | None = None
+        self._holding: collections.deque[CallId] = collections.deque(maxlen=_MAX_IN_FLIGHT)
+        self._reducing: CallId | None = None
         self._finalizing = False
 
     def install(self) -> None:
@@ -45,38 +45,38 @@ class Waits:
             if hasattr(dist.ProcessGroup, name):
                 seams.wrap((dist.ProcessGroup, name), self._on_method)
 
-    def entered(self, meeting: Meeting, caller: FrameType, *, holds_the_gpu: bool = False) -> None:
+    def entered(self, call_id: CallId, caller: FrameType, *, holds_the_gpu: bool = False) -> None:
         """`caller` is the innermost frame that is not ours."""
         thread = threading.get_ident()
         self._callers.add(thread)
-        self._latest[thread] = meeting
+        self._latest[thread] = call_id
         if holds_the_gpu:
-            self._holding.append(meeting)
+            self._holding.append(call_id)
         if torch_distributed.in_backward() and torch_distributed.runs_the_engine(caller):
             # DDP queues its wait after its last bucket's all-reduce, so this callback runs just before it.
-            self._reducing, self._finalizing = meeting, False
+            self._reducing, self._finalizing = call_id, False
             torch_distributed.after_backward(self._before_finalize)
         elif self._acts_for_main():
-            self._native, self._finalizing = (meeting, thread, id(caller), caller.f_lasti), False
+            self._native, self._finalizing = (call_id, thread, id(caller), caller.f_lasti), False
 
     @contextlib.contextmanager
-    def blocking_on(self, meeting: Meeting | None, *, gives_up: bool = False) -> Iterator[None]:
+    def blocking_on(self, call_id: CallId | None, *, gives_up: bool = False) -> Iterator[None]:
         """A wait that `gives_up` ends by itself, so it proves nothing."""
         if not self._acts_for_main():
             yield
             return
-        start, self._waiting = time.perf_counter(), None if gives_up else meeting
+        start, self._waiting = time.perf_counter(), None if gives_up else call_id
         try:
             yield
         except RuntimeError:
-            if gives_up and meeting:
-                outbox.send(GaveUp(meeting))
+            if gives_up and call_id:
+                outbox.send(GaveUp(call_id))
             raise
         finally:
             self._waiting = None
             self._clock.waiting += time.perf_counter() - start
 
-    def blocked(self, top: FrameType) -> Meeting | None:
+    def blocked(self, top: FrameType) -> CallId | None:
         """Called from the side thread, with the main thread's innermost frame."""
         if waiting := self._waiting:
             return waiting
@@ -101,18 +101,18 @@ class Waits:
         thread = threading.get_ident()
         self._latest.pop(thread, None)
         work = original(*args, **kwargs)
-        meeting = self._latest.pop(thread, None)
-        if meeting and work is not None:
-            self._works[work] = meeting
+        call_id = self._latest.pop(thread, None)
+        if call_id and work is not None:
+            self._works[work] = call_id
         if self._acts_for_main():
             self._native = None
         return work
 
     def _on_wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
-        meeting, gives_up = self._works.get(work), any((*args, *kwargs.values()))
+        call_id, gives_up = self._works.get(work), any((*args, *kwargs.values()))
         if not gives_up:
-            self._make_the_gpu_wait(meeting)
-        with self.blocking_on(meeting, gives_up=gives_up):
+            self._make_the_gpu_wait(call_id)
+        with self.blocking_on(call_id, gives_up=gives_up):
             return original(work, *args, **kwargs)
 
     def _on_buffers(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -122,9 +122,9 @@ class Waits:
         finally:
             self._clock.waiting += time.perf_counter() - start
 
-    def _make_the_gpu_wait(self, meeting: Meeting | None) -> None:
-        if meeting and meeting in self._holding and routes.on_default_stream():
-            outbox.post(Awaited(meeting))
+    def _make_the_gpu_wait(self, call_id: CallId | None) -> None:
+        if call_id and call_id in self._holding and routes.on_default_stream():
+            outbox.post(Awaited(call_id))
 
     def _acts_for_main(self) -> bool:
         """For a GPU, autograd runs in a thread of its own while the main one waits."""

@@ -23,9 +23,9 @@ import psutil
 from ddp_notebook._code import sources
 from ddp_notebook._payload import parcel
 from ddp_notebook._processes import descendants
-from ddp_notebook._protocol import wire
+from ddp_notebook._protocol import codec, wire
 from ddp_notebook._protocol.cells import Rested
-from ddp_notebook._protocol.events import Event, Exited, Stacks, Thread, to_line
+from ddp_notebook._protocol.events import Event, Exited, Stacks, Thread
 from ddp_notebook._protocol.wire import Command, Frame, Kind, Launch
 from ddp_notebook._stacks import dumps
 
@@ -34,7 +34,7 @@ _RELAY_INTERVAL, _SHORT_RELAY_INTERVAL = 0.25, 0.02
 _BYTES_IN_A_RELAY = 16_384  # a quarter of a pipe
 _SECONDS_OF_HASTE = 1.0  # after the start and after each command
 _SECONDS_TO_ANSWER = 0.3
-_RESTED = f'["{Rested.tag}",{{'.encode()
+_RESTED = codec.start_of(Rested)
 
 
 @dataclass
@@ -189,7 +189,7 @@ class Supervisor:
             wire.write(self._link, frame)
 
     def _say(self, child: _Child, event: Event) -> None:
-        self._send(Frame(Kind.EVENTS, child.rank, to_line(event)))
+        self._send(Frame(Kind.EVENTS, child.rank, codec.to_line(event)))
 
     def _listen(self) -> None:
         """The side thread. It never waits to write, so it sees the kernel go even when the link is clogged."""

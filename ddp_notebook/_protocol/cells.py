@@ -21,8 +21,7 @@ class Order:
     generation: int = 0  # of the default group, when it is to be made anew
 
 
-@dataclass(frozen=True)
-class Rested(Event, tag="Rested"):
+class Rested(Event, tag="Rested", frozen=True):
     """A live rank has done what it was asked."""
 
     code: int  # with which a trial's rank would have exited
@@ -35,8 +34,7 @@ class Rested(Event, tag="Rested"):
     stale: tuple[tuple[str, str], ...] = ()  # after a new group, the variables that hold an old one, and their kinds
 
 
-@dataclass(frozen=True)
-class Shown(Event, tag="Shown"):
+class Shown(Event, tag="Shown", frozen=True):
     """A plot or a rich value, by MIME type."""
 
     bundle: Mapping[str, str]

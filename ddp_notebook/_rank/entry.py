@@ -22,8 +22,8 @@ from ddp_notebook._probes import Probes, children, pulse, signatures
 from ddp_notebook._probes.collectives import Collectives
 from ddp_notebook._probes.counting import Counter
 from ddp_notebook._probes.profiling import Profiler
-from ddp_notebook._protocol import outbox, wire
-from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, Returned, Started, Sufficed, to_line
+from ddp_notebook._protocol import codec, outbox, wire
+from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, Returned, Started, Sufficed
 from ddp_notebook._rank import debugger, gpus, process, running, spawning, values
 from ddp_notebook._rank.group import DefaultGroup
 from ddp_notebook._stacks import dumps, failures, reporting, threads
@@ -60,7 +60,7 @@ class RankProcess:
     def live(self, payload: int) -> NoReturn:
         """`payload` is the descriptor of its file."""
         events, pid = self._pipes.events, os.getpid()
-        outbox.open_to(lambda batch: wire.write_all(events, b"".join(map(to_line, batch))))
+        outbox.open_to(lambda batch: wire.write_all(events, codec.to_lines(batch)))
         dumps.enable_with_children(self._scratch)
         signal.signal(_STOP_SIGNAL, self._on_stop_signal)
         threading.Thread(target=self._listen, name=threads.SIDE_THREAD, daemon=True).start()

@@ -23,7 +23,7 @@ class Gate:
         if len(call.channel.members) < 2 or (self._hears_anyone and call.primitive == "recv"):
             return
         primitive, terms = ledger.terms(call)
-        key, number = f"{call.channel.text}/{call.number % _SLOTS}", f"{call.number}: "
+        key, number = f"{call.channel!r}/{call.number % _SLOTS}", f"{call.number}: "
         first = own = f"{number}{primitive} {terms.text}"
         with contextlib.suppress(RuntimeError):  # the store's machine is gone
             first = self._seen[key] = self._store.compare_set(key, self._seen.get(key, ""), own).decode()

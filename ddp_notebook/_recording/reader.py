@@ -16,9 +16,10 @@ from ddp_notebook._diagnose import snapshot
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.channels import MAX_RANKS, Channel, Meeting
-from ddp_notebook._protocol.events import Called, Event, Exited, Raised, Sealed, Stacks, Stepped, Thread, from_line
-from ddp_notebook._recording import tape
+from ddp_notebook._protocol import codec
+from ddp_notebook._protocol.channels import MAX_RANKS, CallId, Channel
+from ddp_notebook._protocol.events import Called, Event, Exited, Raised, Sealed, Stacks, Stepped, Thread
+from ddp_notebook._recording import earlier_versions, tape
 from ddp_notebook._results import trial
 from ddp_notebook._results.trial import Outcome, Trial
 from ddp_notebook._stacks import dumps
@@ -36,13 +37,13 @@ def read(folder: Path) -> Trial:
     headers = {own.rank: _header(own.header) for own in files if own.header.exists()}
     diagnosis = _diagnose.Diagnosis(first.world_size)
     history = diagnosis.history
-    records = {rank: _Record(files[rank]) for rank in headers}
+    records = {rank: _Record(files[rank], headers[rank].version) for rank in headers}
     for events in itertools.zip_longest(*(record.events() for record in records.values())):
         for rank, event in zip(headers, events, strict=True):
             if event is not None:
                 diagnosis.add(rank, event)
-    passed = set[Meeting]().union(*(record.passed for record in records.values()))
-    behind = {rank for meeting in passed for rank in history.ledger.absent(meeting)}
+    passed = set[CallId]().union(*(record.passed for record in records.values()))
+    behind = {rank for call_id in passed for rank in history.ledger.absent(call_id)}
     cut = {rank: file for rank, record in records.items() if (file := record.cut_short(history, behind))}
     for rank in cut:
         history.ranks[rank].is_cut_short = True
@@ -98,7 +99,8 @@ def _header(file: Path) -> tape.Header:
 class _Record:
     """One rank's files of events, and the signs that one of them lacks its end."""
 
-    def __init__(self, files: tape.Files) -> None:
+    def __init__(self, files: tape.Files, version: int) -> None:
+        self._from_line = codec.from_line if version > earlier_versions.LAST else earlier_versions.from_line
         self._files, self._parts = files, (files.events, *files.segments())
         self._broken: list[Path] = []  # they end in the middle of a line
         self._seal: Sealed | None = None
@@ -113,12 +115,12 @@ class _Record:
                         if not line.endswith(b"\n") and len(line) < _LONGEST_LINE:
                             self._broken.append(file)
                         elif line.strip():
-                            yield self._noting(from_line(line))
+                            yield self._noting(self._from_line(line))
                     except ValueError as error:
                         raise WrongCall(f"{file} is damaged at line {number}: {error}. Copy it again.") from error
 
     @property
-    def passed(self) -> set[Meeting]:
+    def passed(self) -> set[CallId]:
         """The rank has finished two steps since these, which it could not have without its peers' gradients."""
         return set(self._passed[0].items())
 

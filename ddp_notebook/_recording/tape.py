@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ddp_notebook import _json
 from ddp_notebook._protocol import wire
-from ddp_notebook._protocol.events import Event, Exited, Sealed, to_line
+from ddp_notebook._protocol.codec import to_line, to_lines
+from ddp_notebook._protocol.events import Event, Exited, Frequent, Sealed
 
-FORMAT, VERSION = "ddp_notebook recording", 2
+FORMAT, VERSION = "ddp_notebook recording", 3
 HEADERS = "rank-*.json"
 SEGMENT_BYTES = 4 * 2**20
 _LAST_SEGMENTS_KEPT = 3  # and the first, since most faults are there from the start
@@ -56,8 +57,8 @@ class Tape:
         self._rare, self._frequent = _open(files.events), _open(files.segment(0))
 
     def write(self, events: list[Event]) -> None:
-        rare = b"".join(to_line(event) for event in events if not event.is_frequent)
-        frequent = b"".join(to_line(event) for event in events if event.is_frequent)
+        rare = to_lines([event for event in events if not isinstance(event, Frequent)])
+        frequent = to_lines([event for event in events if isinstance(event, Frequent)])
         wire.write_all(self._rare, rare)
         wire.write_all(self._frequent, frequent)
         self._written += len(frequent)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ddp_notebook import _diagnose
-from ddp_notebook._protocol import events, wire
+from ddp_notebook._protocol import codec, events, wire
 from ddp_notebook._protocol.wire import Command, Frame, Kind
 from ddp_notebook._results.live import Output, Request
 from ddp_notebook._results.trial import Outcome
@@ -197,7 +197,7 @@ class Loop:
         elif frame.kind == Kind.EVENTS:
             self._heard.setdefault(frame.rank, time.monotonic())
             for line in frame.body.splitlines():
-                self._handle(frame.rank, events.from_line(line))
+                self._handle(frame.rank, codec.from_line(line))
 
     def _handle(self, rank: int, event: events.Event) -> None:
         self.diagnosis.add(rank, event)

@@ -18,8 +18,7 @@ def test_a_fault_yields_only_to_earlier_ones(fault):
     assert set(fault.yields_to) <= set(FAULTS[: FAULTS.index(fault)])
 
 
-@dataclass(frozen=True)
-class Overheated(Event, tag="OverheatedInATest"):
+class Overheated(Event, tag="OverheatedInATest", frozen=True):
     degrees: int
 
 

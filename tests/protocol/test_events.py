@@ -1,50 +1,88 @@
-"""Events, channels and terms keep the text that released recordings have."""
+"""Events survive their lines, and those that released recordings hold are read whole."""
 
 import json
+import math
 import random
 import shutil
 
+import msgspec
 import pytest
-from released import RELEASED, keeps
+from released import RELEASED
 
 import ddp_notebook as dn
-from ddp_notebook import (
-    _diagnose,  # noqa: F401 (faults define events of their own)
-    _json,
-)
-from ddp_notebook._protocol import events
-from ddp_notebook._protocol.channels import Channel
+from ddp_notebook._diagnose.faults.metrics import Decided
+from ddp_notebook._findings import spans
+from ddp_notebook._protocol import codec, events
+from ddp_notebook._protocol.channels import Channel, runs_of
 from ddp_notebook._protocol.terms import Terms
+from ddp_notebook._recording import earlier_versions
 
-LINES = (RELEASED / "1" / "every.events").read_bytes().splitlines()
-
-
-def test_the_sample_has_all_22_events_of_the_first_release():
-    assert len({json.loads(line)[0] for line in LINES}) == 22
+LINES = {version: (RELEASED / version / "every.events").read_bytes().splitlines() for version in "12"}
 
 
-@pytest.mark.parametrize("line", LINES, ids=lambda line: json.loads(line)[0])
-def test_a_released_event_is_read_whole_and_written_as_it_was(line):
-    assert keeps(json.loads(line), json.loads(events.to_line(events.from_line(line))))
+def as_released(value):
+    """What versions 1 and 2 wrote for it."""
+    if isinstance(value, Terms):
+        return value.text
+    if isinstance(value, Channel):
+        group = f"{'default' if value.group is None else f'group {value.group}'}.{value.generation}"
+        pair = "pair {}>{}#{} {}".format(*value.ends, value.tag, group)
+        names = {"group": group, "pair": pair, "new_group": f"new_{group}", "spawned": "spawned"}
+        return f"{names.get(value.kind, f'{value.kind} {group}')}@{spans(value.members)}"
+    if isinstance(value, tuple):
+        return list(map(as_released, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    fields = getattr(value, "__struct_fields__", None) or getattr(value, "__dataclass_fields__", None)
+    if fields or isinstance(value, events.Event):
+        return {"meeting" if name == "call_id" else name: as_released(getattr(value, name)) for name in fields or ()}
+    return value
+
+
+def holds(old, new):
+    if isinstance(old, dict):
+        return all(holds(value, new[key]) for key, value in old.items())
+    return len(old) == len(new) and all(map(holds, old, new)) if isinstance(old, list) else old == new
+
+
+@pytest.mark.parametrize(("version", "count"), [("1", 22), ("2", 45)])
+def test_every_released_event_is_read_whole_and_survives_todays_line(version, count):
+    assert len({json.loads(line)[0] for line in LINES[version]}) == count
+    for line in LINES[version]:
+        event = earlier_versions.from_line(line)
+        assert holds(json.loads(line), [event.__struct_config__.tag, as_released(event)])
+        assert as_released(codec.from_line(codec.to_line(event))) == as_released(event)
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_channels_and_terms_survive_their_text(seed):
+def test_channels_and_terms_are_read_from_their_released_text(seed):
     dice = random.Random(seed)
     members = tuple(sorted(dice.sample(range(12), dice.randint(2, 12))))
-    group = dice.choice([None, "7", "a.b@c 1"])
-    for channel in (
-        *(Channel(kind, members, group, seed) for kind in ("group", "any", "model")),
-        Channel("pair", members[:2], group, seed, members[1::-1], dice.randint(-1, 99)),
-        Channel("new_group", members, group or "1", seed),
-        Channel("spawned", members),
-    ):
-        read = Channel.from_text(channel.text)
-        assert (read.text, vars(read)) == (channel.text, vars(channel))
+    group, runs = dice.choice([None, "7", "a.b@c 1"]), runs_of(members)
     dtypes = dice.choice([(), ("int64",), ("bfloat16", "float32")])
     terms = Terms(dtypes, dice.choice([None, 0, 12]), dice.choice([None, 0, 3]), dice.choice(["", "PREMUL_SUM"]))
-    for each in (terms, Terms(members=members)):
-        assert Terms.from_text(each.text) == each
+    assert Channel("group", runs).members == members
+    for channel in (
+        *(Channel(kind, runs, group, seed) for kind in ("group", "any", "model")),
+        Channel("pair", runs_of(members[:2]), group, seed, members[1::-1], dice.randint(-1, 99)),
+        Channel("new_group", runs, group or "1", seed),
+        Channel("spawned", runs),
+    ):
+        call = events.Called(channel, 1, "send", "send", 0, terms=dice.choice([terms, Terms(members=members)]))
+        assert earlier_versions.from_line(json.dumps(["Called", as_released(call)]).encode()) == call
+
+
+@pytest.mark.parametrize("text", ["", "null", "é\n", "a file named \udce9", "\\", type("Word", (str,), {})("loss")])
+@pytest.mark.parametrize("number", [None, 0.1, math.inf, -math.inf, math.nan])
+def test_any_text_and_any_number_survive_their_line(text, number):
+    line = codec.to_line(event := Decided("stop", text, 2**70, number, ()))
+    assert line.count(b"\n") == 1
+    assert repr(codec.from_line(line)) == repr(event)
+
+
+def test_no_two_events_share_a_tag():
+    tags = [kind.__struct_config__.tag for kind in codec.kinds()]
+    assert len(tags) == len(set(tags)) > 40
 
 
 @pytest.fixture
@@ -58,6 +96,7 @@ def append(recording, line):
 
 
 def test_an_event_from_a_later_release_is_skipped_with_a_note(recording):
+    assert codec.from_line(b'{"event":"Overheated","degrees":90}') == events.Unknown("Overheated")
     findings = dn.load(recording).findings
     append(recording, '["Overheated",{"degrees":90}]')
     trial = dn.load(recording)
@@ -73,19 +112,8 @@ def test_a_channel_that_no_release_wrote_is_damage(recording, channel):
         dn.load(recording)
 
 
-def test_two_events_cannot_share_a_tag():
-    with pytest.raises(TypeError, match="takes the tag of Beat"):
-        type("Pulse", (events.Event,), {}, tag="Beat")
-
-
-def test_calls_that_repeat_keep_their_own_numbers_and_texts():
-    rng = random.Random(0)
-    texts = ["", "loss", '"number":0', '","number":7,', "\\", "é\n", "%d%b"]
-    for _ in range(500):
-        channel = Channel("group", (0, 1), rng.choice([None, *texts[1:5]]))
-        failure = rng.choice([None, events.Failure("KeyError", rng.choice(texts), "")])
-        number, subject = rng.choice([0, 1, 10, rng.getrandbits(70)]), rng.choice(texts)
-        call = events.Called(channel, number, "all_reduce", "all_reduce", 1, subject=subject, handling=failure)
-        line = events.to_line(call)
-        assert json.loads(line) == ["Called", _json.encode(call)]
-        assert events.from_line(line) == call
+@pytest.mark.parametrize("line", [b"[]", b"{", b'{"event":"Beat"}', b'{"event":"Beat","site":"1"}', b'{"event":1}'])
+def test_a_line_that_no_release_wrote_is_refused(line):
+    with pytest.raises(ValueError) as raised:  # noqa: PT011
+        codec.from_line(line)
+    assert not isinstance(raised.value, msgspec.MsgspecError)

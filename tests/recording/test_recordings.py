@@ -12,7 +12,7 @@ from released import RELEASED
 from trials import assert_healthy, only, sources, wait_for
 
 import ddp_notebook as dn
-from ddp_notebook._protocol import events
+from ddp_notebook._protocol import codec, events
 from ddp_notebook._recording import tape
 
 pytestmark = pytest.mark.slow
@@ -145,7 +145,7 @@ def test_a_long_recording_stays_small_and_still_shows_its_end(tmp_path, monkeypa
 def test_a_line_cut_short_by_a_kill_is_ignored_and_a_missing_rank_is_said(tmp_path):
     write_job(tmp_path, 3)
     with tape.Files(tmp_path, 0).segment(0).open("ab") as file:
-        file.write(events.to_line(events.Beat(1))[:9])
+        file.write(codec.to_line(events.Beat(1))[:9])
     for file in tmp_path.glob("rank-2.*"):
         file.unlink()
     assert [(finding.kind, finding.ranks) for finding in dn.load(tmp_path).findings][1] == ("undecided", (2,))

@@ -1,7 +1,5 @@
 """The events of a job of any size, in which one rank goes to a barrier while the rest reduce gradients."""
 
-import dataclasses
-
 from ddp_notebook._diagnose import Diagnosis
 from ddp_notebook._diagnose.faults import divergence, model_mismatch
 from ddp_notebook._findings import Location
@@ -10,8 +8,8 @@ from ddp_notebook._protocol.channels import Channel
 
 
 def job(size, odd, steps=20):
-    channel = Channel("group", tuple(range(size)), generation=1)
-    model = dataclasses.replace(channel, kind="model"), 1
+    channel = Channel("group", ((0, size - 1),), generation=1)
+    model = Channel("model", channel.runs, generation=1), 1
     for rank in range(size):
         yield rank, events.Started("cpu")
         yield rank, events.Site(1, (Location("train.py", 20, "loss.backward()"),))

@@ -100,16 +100,16 @@ class CrossedCollectives(Fault):
                     self._crossed = crossed
                 return
 
-    def _is_by_design(self, meetings: tuple[Calls, ...]) -> bool:
+    def _is_by_design(self, call_ids: tuple[Calls, ...]) -> bool:
         """Ranks that take turns in the two arms of one `if` play roles. So do ranks that are the root in turn."""
-        calls = list(meetings[0].values())
-        settings = {call.terms for each in meetings for call in each.values()}
+        calls = list(call_ids[0].values())
+        settings = {call.terms for each in call_ids for call in each.values()}
         if len(settings) > 1 and any(each.root is not None for each in settings):
             return True
         if len({call.subject for call in calls}) > 1:
             # With training between them, the names are tasks and not metrics.
-            return any(len({each[rank].round for each in meetings} - {0}) > 1 for rank in meetings[0])
-        visited = [{arm for each in meetings for arm in each[rank].branch} for rank in meetings[0]]
+            return any(len({each[rank].round for each in call_ids} - {0}) > 1 for rank in call_ids[0])
+        visited = [{arm for each in call_ids for arm in each[rank].branch} for rank in call_ids[0]]
         return any(len({arm.rpartition(":")[0] for arm in arms}) < len(arms) for arms in visited)
 
 

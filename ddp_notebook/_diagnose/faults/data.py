@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Collecting, Inquiry
@@ -11,7 +10,7 @@ from ddp_notebook._diagnose.faults.feeding import SEED_APART, Feeding, inherited
 from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, Location, name_ranks
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
 
 Pair = tuple[tuple[int, int], tuple[int, int]]  # two samples, each as its rank and its position there
@@ -24,11 +23,10 @@ _SAMPLER = (
 )
 
 
-@dataclass(frozen=True)
-class Epoch(Event, tag="Epoch"):
+class Epoch(Event, tag="Epoch", frozen=True):
     """The start of one pass over a loader that fed training."""
 
-    model: Meeting
+    model: CallId
     loader: int  # the same for passes that begin on the same line
     sites: tuple[int, ...]  # where its sampler and the loader were made, and where it is iterated
     sampler: str
@@ -55,9 +53,9 @@ class RepeatedData(Collecting[Epoch]):
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         history = self.history
-        passes: dict[tuple[Meeting, int], dict[int, Epoch]] = {}
+        passes: dict[tuple[CallId, int], dict[int, Epoch]] = {}
         for rank, heard in enumerate(self.heard):
-            counts: dict[Meeting, int] = {}
+            counts: dict[CallId, int] = {}
             for epoch in heard:
                 counts[epoch.model] = counts.get(epoch.model, 0) + 1
                 passes.setdefault((epoch.model, counts[epoch.model]), {})[rank] = epoch
@@ -213,7 +211,7 @@ def _is_same_data(epochs: Epochs, shared: list[Pair]) -> bool:
 def _stale(history: History, by_rank: list[list[Epoch]]) -> Finding | None:
     stale: dict[int, list[Epoch]] = {}
     for rank, heard in enumerate(by_rank):
-        loaders: dict[tuple[Meeting, int], list[Epoch]] = {}
+        loaders: dict[tuple[CallId, int], list[Epoch]] = {}
         for epoch in heard:
             loaders.setdefault((epoch.model, epoch.loader), []).append(epoch)
         if repeating := next(filter(_repeats, loaders.values()), None):

@@ -11,27 +11,25 @@ from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
 from ddp_notebook._diagnose.faults.reduction import Reduction
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.channels import Meeting
-from ddp_notebook._protocol.events import Event
+from ddp_notebook._protocol.channels import CallId
+from ddp_notebook._protocol.events import Event, Frequent
 
 _MAX_PENDING = 4096
 
 
-@dataclass(frozen=True)
-class Tracked(Event, tag="Tracked"):
+class Tracked(Event, tag="Tracked", frozen=True):
     """Names the parameters whose digests a stream of `Weights` will carry."""
 
-    model: Meeting
+    model: CallId
     stream: str
     names: tuple[str, ...]
     outside: tuple[str, ...] = ()  # those that DDP does not hold
 
 
-@dataclass(frozen=True)
-class Weights(Event, tag="Weights", is_frequent=True):
+class Weights(Frequent, tag="Weights", frozen=True):
     """Digests of parameters that should be equal on every rank at the same `number` of a stream."""
 
-    model: Meeting
+    model: CallId
     stream: str
     number: int  # below 0 before a step, where that is reported too
     step: int
@@ -68,11 +66,11 @@ class ReplicaDivergence(Fault):
 
     def __init__(self, history: History) -> None:
         super().__init__(history)
-        self._drifts: dict[Meeting, Drift] = {}
-        self._tracked: dict[tuple[Meeting, str], Tracked] = {}
-        self._pending: dict[tuple[Meeting, str, int], dict[int, Weights]] = {}
-        self._resynced: set[Meeting] = set()
-        self._told: set[Meeting] = set()  # and not seen to agree since
+        self._drifts: dict[CallId, Drift] = {}
+        self._tracked: dict[tuple[CallId, str], Tracked] = {}
+        self._pending: dict[tuple[CallId, str, int], dict[int, Weights]] = {}
+        self._resynced: set[CallId] = set()
+        self._told: set[CallId] = set()  # and not seen to agree since
 
     def go_on_from(self, earlier: "ReplicaDivergence", *, was_told: bool) -> None:
         self._tracked, self._pending, self._resynced = earlier._tracked, earlier._pending, earlier._resynced

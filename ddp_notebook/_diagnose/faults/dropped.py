@@ -6,7 +6,7 @@ from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Collecting, Inquiry
 from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
 from ddp_notebook._findings import Finding
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
 
 
@@ -23,11 +23,10 @@ class Division:
     own: tuple[int, ...] = ()  # and the first of its places in it
 
 
-@dataclass(frozen=True)
-class Sharded(Event, tag="Sharded"):
+class Sharded(Event, tag="Sharded", frozen=True):
     """A pass that fed training."""
 
-    model: Meeting
+    model: CallId
     sites: tuple[int, ...]
     division: Division
     samples: int  # that the whole pass gives, with its last batch taken as full

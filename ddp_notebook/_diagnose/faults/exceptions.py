@@ -90,7 +90,7 @@ class Exceptions(Fault):
         }
         calls: dict[int, Called | Destroying] = {}
         if parting:
-            quits = {rank: each for rank in parting.left if (each := history.ranks[rank].quit(parting.meeting[0]))}
+            quits = {rank: each for rank in parting.left if (each := history.ranks[rank].quit(parting.call_id[0]))}
             calls = {**parting.calls, **quits}
         hidden = {rank: call.handling for rank, call in calls.items() if call.handling and rank not in failures}
         alike: dict[tuple[object, ...], list[int]] = {}

@@ -1,21 +1,19 @@
 """What the ranks' first passes were fed, for the faults of data and of randomness."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Collecting, Inquiry
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
 
 
-@dataclass(frozen=True)
-class Fed(Event, tag="Fed"):
+class Fed(Event, tag="Fed", frozen=True):
     """One of the first passes, forward and backward, through a model whose gradients are averaged."""
 
-    model: Meeting
+    model: CallId
     number: int
     site: int
     seed: int
@@ -50,7 +48,7 @@ class Feeding(Collecting[Fed]):
 
     def by_model(self) -> list[dict[int, list[Fed]]]:
         """For each set of ranks that average their gradients, each one's passes."""
-        groups: dict[Meeting, dict[int, list[Fed]]] = {}
+        groups: dict[CallId, dict[int, list[Fed]]] = {}
         for rank, heard in enumerate(self.heard):
             if heard:
                 groups.setdefault(heard[0].model, {})[rank] = heard

@@ -1,7 +1,6 @@
 """`unsynced-metric`, and the `duplicate-data` of a padded validation set: numbers that are not what they seem."""
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
@@ -20,8 +19,7 @@ _REDUCE = "Add up the metric's sum and its count over all ranks with dist.all_re
 _FINE = "It is fine if one rank's share of the data is enough to decide by."
 
 
-@dataclass(frozen=True)
-class Decided(Event, tag="Decided"):
+class Decided(Event, tag="Decided", frozen=True):
     """A value has decided something."""
 
     matter: Matter
@@ -32,8 +30,7 @@ class Decided(Event, tag="Decided"):
     advice: str = ""  # a framework's
 
 
-@dataclass(frozen=True)
-class Padded(Event, tag="Padded"):
+class Padded(Event, tag="Padded", frozen=True):
     """A count of samples went into a sum over all ranks, with a DistributedSampler's padding in it."""
 
     counted: int

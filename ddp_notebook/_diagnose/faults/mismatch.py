@@ -1,7 +1,7 @@
 """`collective-mismatch`: ranks that disagree on a collective, wait in a ring, or wait for one that has left."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
@@ -9,8 +9,8 @@ from ddp_notebook._diagnose.state import ledger, waiting
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._diagnose.state.parting import Parting
 from ddp_notebook._findings import Finding, Location, name_ranks, spans
-from ddp_notebook._protocol.channels import Channel, Meeting
-from ddp_notebook._protocol.events import Called, Event
+from ddp_notebook._protocol.channels import CallId, Channel
+from ddp_notebook._protocol.events import Called, Frequent
 from ddp_notebook._protocol.terms import Terms
 
 _OPTIONS = {"root", "reduction"}  # the terms that the description of the tensors does not show
@@ -28,8 +28,7 @@ _ORIGINS = {
 }
 
 
-@dataclass(frozen=True)
-class Steered(Event, tag="Steered", is_frequent=True):
+class Steered(Frequent, tag="Steered", frozen=True):
     """A callback of the user's has told its Trainer to stop, save, evaluate or log."""
 
     flag: str
@@ -81,11 +80,11 @@ def _explain(history: History, found: Parting) -> Finding:
     if found.how == "left":
         odd = list(found.left)
         some = next(iter(found.calls.values()))
-        quits = {rank: each for rank in odd if (each := history.ranks[rank].quit(found.meeting[0]))}
+        quits = {rank: each for rank in odd if (each := history.ranks[rank].quit(found.call_id[0]))}
         headline = (
             f"{wording.sentence(name_ranks(odd))} {'went on to destroy the group' if quits else 'finished'}, while "
             f"{wording.subject(list(found.calls), 'still waits', 'still wait')} in {some.operation} "
-            f"({_position(found.meeting)})"
+            f"({_position(found.call_id)})"
         )
         rows |= dict.fromkeys(odd, ("finished", "", "", ""))
         for rank, each in quits.items():
@@ -126,11 +125,11 @@ def _headline(found: Parting, odd: list[int]) -> str:
         return f"Deadlock: {name_ranks(odd)} wait for each other" if len(odd) > 1 else f"Deadlock on {name_ranks(odd)}"
     word = "Deadlock" if len({ledger.terms(call)[0] for call in found.calls.values()}) > 1 else "Mismatch"
     who = f"{wording.subject(odd, 'disagrees', 'disagree')} with {name_ranks(others)}" if others else None
-    return f"{word} at {_position(found.meeting)}: {who or name_ranks(odd) + ' disagree'}"
+    return f"{word} at {_position(found.call_id)}: {who or name_ranks(odd) + ' disagree'}"
 
 
-def _position(meeting: Meeting) -> str:
-    channel, number = meeting
+def _position(call_id: CallId) -> str:
+    channel, number = call_id
     if channel.kind == "pair":
         return "message {} from rank {} to rank {}".format(number, *channel.ends)
     name = wording.group_name(channel)
@@ -144,7 +143,7 @@ def _disputed_terms(found: Parting) -> set[str] | None:
     if found.how != "clash" or len({ledger.terms(call)[0] for call in found.calls.values()}) > 1:
         return None
     every = {call.terms for call in found.calls.values()}
-    return {field.name for field in fields(Terms) if len({getattr(terms, field.name) for terms in every}) > 1}
+    return {name for name in Terms.__struct_fields__ if len({getattr(terms, name) for terms in every}) > 1}
 
 
 def _row(history: History, rank: int, found: Parting, disputed: set[str] | None) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
 
 
@@ -21,11 +21,10 @@ class Slot:
     role: Literal["parameter", "frozen parameter", "buffer"]
 
 
-@dataclass(frozen=True)
-class Wrapped(Event, tag="Wrapped"):
+class Wrapped(Event, tag="Wrapped", frozen=True):
     """Sent before DDP's constructor runs. `model` is its group's channel and its place among that group's models."""
 
-    model: Meeting
+    model: CallId
     slots: tuple[Slot, ...]
     site: int
 
@@ -37,7 +36,7 @@ class ModelMismatch(Fault):
 
     def __init__(self, history: History) -> None:
         super().__init__(history)
-        self._unsettled: dict[Meeting, dict[int, Wrapped]] = {}  # a model that all ranks agree on is forgotten
+        self._unsettled: dict[CallId, dict[int, Wrapped]] = {}  # a model that all ranks agree on is forgotten
 
     def hear(self, rank: int, event: Wrapped) -> None:
         by_rank = self._unsettled.setdefault(event.model, {})

@@ -1,7 +1,5 @@
 """`undecided`: on pretend GPUs, the code reached something that only real ones can do."""
 
-from dataclasses import dataclass
-
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Collecting, Inquiry, Role
 from ddp_notebook._findings import Finding
@@ -10,8 +8,7 @@ from ddp_notebook._protocol.events import Event
 _MAX_REASON = 300
 
 
-@dataclass(frozen=True)
-class NeedsCuda(Event, tag="NeedsCuda"):
+class NeedsCuda(Event, tag="NeedsCuda", frozen=True):
     """Says so of the exception that follows it."""
 
 

@@ -9,7 +9,7 @@ from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry
 from ddp_notebook._diagnose.state.history import MAX_KEPT, History
 from ddp_notebook._findings import Finding, Location, name_ranks
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
 
 _ABOUT_NUMBERS = re.compile(r"\bnan\b|\binf\b|finite", re.IGNORECASE)
@@ -41,9 +41,8 @@ class Layer:
     is_coupled: bool  # the ranks exchange tensors inside a pass, so it may have come from a peer
 
 
-@dataclass(frozen=True)
-class NonFinite(Event, tag="NonFinite"):
-    model: Meeting
+class NonFinite(Event, tag="NonFinite", frozen=True):
+    model: CallId
     step: int
     names: tuple[str, ...]
     site: int

@@ -1,7 +1,6 @@
 """`file-race`: two ranks at one file, one of them writing, with nothing between them to put them in order."""
 
 import os
-from dataclasses import dataclass
 from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
@@ -13,8 +12,7 @@ from ddp_notebook._protocol.events import Event
 _MOST_TOLD = 3
 
 
-@dataclass(frozen=True)
-class Accessed(Event, tag="Accessed"):
+class Accessed(Event, tag="Accessed", frozen=True):
     """A rank reports a bounded number of these."""
 
     host: str

@@ -1,24 +1,22 @@
 """`same-randomness`: ranks, or loader workers, that draw the same noise or augmentations for different data."""
 
 import collections
-from dataclasses import dataclass
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Collecting, Inquiry
 from ddp_notebook._diagnose.faults.feeding import SEED_APART, Fed, Feeding, inherited_seed
 from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
 
 _FINE = "It is fine if the draws are meant to be shared."
 
 
-@dataclass(frozen=True)
-class Augmented(Event, tag="Augmented"):
+class Augmented(Event, tag="Augmented", frozen=True):
     """A data set drew random numbers for the first batches of a pass that fed training."""
 
-    model: Meeting
+    model: CallId
     sites: tuple[int, ...]
     indices: tuple[int, ...]
     draws: tuple[tuple[tuple[str, int], ...], ...]  # for each worker, the generators and their states afterwards
@@ -83,7 +81,7 @@ class SameRandomness(Collecting[Augmented]):
         )
 
     def _among_ranks(self, feeding: Feeding) -> Finding | None:
-        drawers: dict[tuple[Meeting, tuple[str, int]], dict[int, Augmented]] = collections.defaultdict(dict)
+        drawers: dict[tuple[CallId, tuple[str, int]], dict[int, Augmented]] = collections.defaultdict(dict)
         for rank, heard in enumerate(self.heard):
             for event in heard[:1]:
                 for draw in event.draws[0]:

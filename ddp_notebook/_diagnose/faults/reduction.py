@@ -1,14 +1,13 @@
 """`unused-parameter` and `marked-ready-twice`: DDP waits for exactly one gradient for each parameter."""
 
 import re
-from dataclasses import dataclass
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
 from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, Location, name_ranks
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event, Failure
 
 _TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
@@ -29,11 +28,10 @@ _TAKEN_FOR_UNUSED = (
 )
 
 
-@dataclass(frozen=True)
-class Unused(Event, tag="Unused"):
+class Unused(Event, tag="Unused", frozen=True):
     """Parameters that DDP still waits for after backward. With no names, it withdraws the last one."""
 
-    model: Meeting
+    model: CallId
     step: int
     names: tuple[str, ...]
     site: int
@@ -41,8 +39,7 @@ class Unused(Event, tag="Unused"):
     frozen: bool = False  # they stopped requiring gradients after DDP took them
 
 
-@dataclass(frozen=True)
-class ReadyTwice(Event, tag="ReadyTwice"):
+class ReadyTwice(Event, tag="ReadyTwice", frozen=True):
     names: tuple[str, ...]
     site: int
     taken_for_unused: bool = False
@@ -56,7 +53,7 @@ class Reduction(Fault):
 
     def __init__(self, history: History) -> None:
         super().__init__(history)
-        self._unused: list[dict[Meeting, Unused]] = [{} for _ in history.ranks]
+        self._unused: list[dict[CallId, Unused]] = [{} for _ in history.ranks]
         self._twice: dict[int, ReadyTwice] = {}
 
     def hear(self, rank: int, event: Unused | ReadyTwice) -> None:
@@ -90,7 +87,7 @@ def _ready_twice(history: History, heard: dict[int, ReadyTwice]) -> list[Finding
     return [Finding("marked-ready-twice", "error", message, fix, (), tuple(twice), wording.locations(stacks))]
 
 
-def _unused(history: History, heard: list[dict[Meeting, Unused]]) -> list[Finding]:
+def _unused(history: History, heard: list[dict[CallId, Unused]]) -> list[Finding]:
     events = [(rank, e) for rank, by_model in enumerate(heard) for e in by_model.values() if e.names]
     if not events:
         return []

@@ -1,7 +1,5 @@
 """`separate-copies`: ranks that stepped an optimizer, and never exchanged a tensor."""
 
-from dataclasses import dataclass
-
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Role
 from ddp_notebook._diagnose.state.history import History
@@ -9,8 +7,7 @@ from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._protocol.events import Event
 
 
-@dataclass(frozen=True)
-class Alone(Event, tag="Alone"):
+class Alone(Event, tag="Alone", frozen=True):
     """At its end, the rank has stepped an optimizer at `site` and has exchanged no tensor."""
 
     site: int

@@ -35,12 +35,12 @@ def awaited(history: History, beats: int = waiting.STEADY_BEATS) -> dict[int, li
     """For each waiting rank, the ranks that have yet to join it."""
     waits = waiting.blocked(history, beats)
     absent = waiting.absentees(history, waits)
-    found = {rank: absent[meeting] for rank, meeting in waits.items() if absent.get(meeting)}
+    found = {rank: absent[call_id] for rank, call_id in waits.items() if absent.get(call_id)}
     held = {rank for rank, record in enumerate(history.ranks) if rank not in found and _is_held(record, beats)}
     # A send or a broadcast may complete without its peers, so being held after one proves nothing, but it is likely.
-    for meeting, calls in history.ledger.open.items() if held else ():
+    for call_id, calls in history.ledger.open.items() if held else ():
         ahead = [rank for rank, call in calls.items() if rank in held and call.is_queued]
-        found |= dict.fromkeys(ahead, history.ledger.absent(meeting))
+        found |= dict.fromkeys(ahead, history.ledger.absent(call_id))
     for rank in held:
         record = history.ranks[rank]
         if record.destroyed and (last := record.destroyed[-1]).site == record.beat.site:

@@ -1,6 +1,5 @@
 """Faults that one rank can suspect by itself, and that what it does later may clear."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
@@ -12,8 +11,7 @@ from ddp_notebook._protocol.events import Event
 Sign = Literal["idle optimizer", "unheld", "unmatched", "unfilled", "ungathered"]
 
 
-@dataclass(frozen=True)
-class Suspected(Event, tag="Suspected"):
+class Suspected(Event, tag="Suspected", frozen=True):
     """It replaces the rank's earlier one of this sign and number. With no `names`, it clears that."""
 
     sign: Sign

@@ -1,7 +1,6 @@
 """`wrong-device`: a rank that uses a peer's GPU, or gives a CPU tensor to what takes only a GPU's."""
 
 import re
-from dataclasses import dataclass
 from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
@@ -35,8 +34,7 @@ _WHY: dict[How, tuple[str, str]] = {
 }
 
 
-@dataclass(frozen=True)
-class Landed(Event, tag="Landed"):
+class Landed(Event, tag="Landed", frozen=True):
     """The first tensor that a rank put on a GPU in this way."""
 
     gpu: int  # as the rank numbers it
@@ -46,8 +44,7 @@ class Landed(Event, tag="Landed"):
     site: int
 
 
-@dataclass(frozen=True)
-class LeftBehind(Event, tag="LeftBehind"):
+class LeftBehind(Event, tag="LeftBehind", frozen=True):
     """Where the CPU tensor was made that an operation is about to refuse."""
 
     origin: Location

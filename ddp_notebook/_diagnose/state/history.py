@@ -5,12 +5,14 @@ import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import msgspec
+
 from ddp_notebook._diagnose.state.ledger import Ledger
 from ddp_notebook._diagnose.state.pace import Pace
 from ddp_notebook._diagnose.state.timings import Timings
 from ddp_notebook._findings import Finding, Location
 from ddp_notebook._protocol import events
-from ddp_notebook._protocol.channels import Channel, Meeting
+from ddp_notebook._protocol.channels import CallId, Channel
 
 _RECENT_CALLS = 12
 _QUEUED = 256
@@ -59,7 +61,7 @@ class RankHistory:
     counted: int = 0
     has_sufficed: bool = False  # it was ended after its `steps`, or needed a rank that was
     is_outlasted: bool = False  # the latter
-    gave_up: collections.deque[Meeting] = field(default_factory=lambda: collections.deque(maxlen=MAX_KEPT))
+    gave_up: collections.deque[CallId] = field(default_factory=lambda: collections.deque(maxlen=MAX_KEPT))
     is_silent: bool = False  # it did not answer when it was asked for its stacks
     is_cut_short: bool = False  # its recording lacks its end
 
@@ -150,7 +152,7 @@ class History:
                 record.has_moved_on |= event.site != record.beat.site
                 if event.batches != record.beat.batches:
                     record.pace.mark()
-                record.beat = dataclasses.replace(event, blocked=None) if record.has_sufficed else event
+                record.beat = msgspec.structs.replace(event, blocked=None) if record.has_sufficed else event
             case events.Site():
                 record.sites[event.id] = event.frames
             case events.Stacks(of_workers=True):
@@ -205,7 +207,7 @@ class History:
             case events.Destroying():
                 record.destroyed.append(event)
             case events.GaveUp():
-                record.gave_up.append(event.meeting)
+                record.gave_up.append(event.call_id)
 
     def _excuse_the_cut_off(self) -> None:
         """A rank whose pdb is quit leaves before its peers are stopped. Either side may be heard of first."""

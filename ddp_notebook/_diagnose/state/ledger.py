@@ -1,10 +1,9 @@
 """Lines up the ranks' collectives by channel and number. One that all have entered, and agree on, is forgotten."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from ddp_notebook._protocol import events
-from ddp_notebook._protocol.channels import Channel, Meeting
+from ddp_notebook._protocol.channels import CallId, Channel
 from ddp_notebook._protocol.events import Called
 from ddp_notebook._protocol.terms import Terms
 
@@ -13,8 +12,7 @@ BY_FSDP = ("shards", "sharded gradients")
 _MAX_OPEN = 20_000
 
 
-@dataclass(frozen=True)
-class Agreed(events.Event, tag="Agreed"):
+class Agreed(events.Event, tag="Agreed", frozen=True):
     """Every member has entered a collective, and all have agreed so far. No rank sends this one."""
 
     calls: Calls
@@ -22,9 +20,9 @@ class Agreed(events.Event, tag="Agreed"):
 
 class Ledger:
     def __init__(self) -> None:
-        self.open: dict[Meeting, dict[int, Called]] = {}
+        self.open: dict[CallId, dict[int, Called]] = {}
         self.entered: dict[Channel, dict[int, int]] = {}  # by channel and rank, the last number
-        self.clash: Meeting | None = None  # the first at which ranks disagree; it stays open
+        self.clash: CallId | None = None  # the first at which ranks disagree; it stays open
         self.listens_to_anyone: set[int] = set()
         self._groups: dict[tuple[str | None, int], tuple[int, Called]] = {}
 
@@ -32,9 +30,9 @@ class Ledger:
         if call.channel.kind == "any":
             self.listens_to_anyone.add(rank)
             return ()
-        meeting = call.channel, call.number
+        call_id = call.channel, call.number
         self.entered.setdefault(call.channel, {})[rank] = call.number
-        calls = self.open.setdefault(meeting, {})
+        calls = self.open.setdefault(call_id, {})
         calls[rank] = call
         is_complete = len(calls) == len(call.channel.members)
         if self.clash is None and self.is_matchable(call.channel):
@@ -46,13 +44,13 @@ class Ledger:
                 or for_other_modules(call, first)
             )
             if differ or (is_complete and miscounted(calls)):
-                self.clash = meeting
+                self.clash = call_id
             elif call.primitive == "new_group":
                 self._compare_groups(rank, call, calls)
-        if meeting == self.clash:
+        if call_id == self.clash:
             return ()
         if is_complete:
-            del self.open[meeting]
+            del self.open[call_id]
             return (Agreed(calls),) if self.clash is None else ()
         if len(self.open) > _MAX_OPEN:
             del self.open[next(old for old in self.open if old != self.clash)]
@@ -72,9 +70,9 @@ class Ledger:
         """A receive from any source can take any send, so sends to that rank cannot be paired."""
         return not (channel.kind == "pair" and channel.ends[1] in self.listens_to_anyone)
 
-    def absent(self, meeting: Meeting) -> list[int]:
-        """The members that have not entered `meeting`."""
-        channel, number = meeting
+    def absent(self, call_id: CallId) -> list[int]:
+        """The members that have not entered `call_id`."""
+        channel, number = call_id
         entered = self.entered.get(channel, {})
         return [rank for rank in channel.members if entered.get(rank, 0) < number]
 

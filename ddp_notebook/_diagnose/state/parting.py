@@ -6,14 +6,14 @@ from typing import Literal
 
 from ddp_notebook._diagnose.state import waiting
 from ddp_notebook._diagnose.state.history import History
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import RETURN, Called
 
 
 @dataclass(frozen=True)
 class Parting:
     how: Literal["clash", "left", "ring"]
-    meeting: Meeting
+    call_id: CallId
     calls: Mapping[int, Called]
     left: tuple[int, ...] = ()
 
@@ -35,30 +35,30 @@ def parting(history: History, *, final: bool) -> Parting | None:
     stuck = waiting.stuck(history, trust_threads=not final)
     if deserted := _deserted(history, set(stuck.values())):
         return deserted
-    calls = {rank: call for rank, meeting in stuck.items() if (call := waiting.call_at(history, rank, meeting))}
+    calls = {rank: call for rank, call_id in stuck.items() if (call := waiting.call_at(history, rank, call_id))}
     if returned := tuple(rank for rank, call in calls.items() if call.primitive == RETURN):
         waiters = {rank: call for rank, call in calls.items() if rank not in returned}
         return Parting("left", stuck[min(waiters)], waiters, returned) if waiters else None
     return Parting("ring", stuck[min(calls)], calls) if calls else None
 
 
-def _deserted(history: History, waited_at: set[Meeting]) -> Parting | None:
+def _deserted(history: History, waited_at: set[CallId]) -> Parting | None:
     """The first collective that a rank entered and a peer left without."""
     records = history.ranks
     cut_off = {rank for rank, record in enumerate(records) if record.failure and record.failure.disconnected}
     if not cut_off and not any(record.has_left or record.destroyed for record in records):
         return None
-    for meeting, calls in history.ledger.open.items():
-        is_felt = meeting in waited_at or any(records[rank].recent[-1] is calls[rank] for rank in cut_off & set(calls))
+    for call_id, calls in history.ledger.open.items():
+        is_felt = call_id in waited_at or any(records[rank].recent[-1] is calls[rank] for rank in cut_off & set(calls))
         # A message or a group that nobody waits for does no harm.
-        if not history.ledger.is_matchable(meeting[0]) or (meeting[0].kind in ("pair", "new_group") and not is_felt):
+        if not history.ledger.is_matchable(call_id[0]) or (call_id[0].kind in ("pair", "new_group") and not is_felt):
             continue
         if not is_felt and all(_may_give_up(history, rank, call) for rank, call in calls.items()):
             continue
-        absent = history.ledger.absent(meeting)
-        left = [rank for rank in absent if records[rank].has_left or records[rank].quit(meeting[0])]
+        absent = history.ledger.absent(call_id)
+        left = [rank for rank in absent if records[rank].has_left or records[rank].quit(call_id[0])]
         if left:
-            return Parting("left", meeting, calls, tuple(left))
+            return Parting("left", call_id, calls, tuple(left))
     return None
 
 

@@ -3,7 +3,7 @@
 import collections
 
 from ddp_notebook._diagnose.state.history import History
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Awaited, Called
 
 
@@ -15,7 +15,7 @@ class Streams:
         self._rest = {
             rank: collections.deque(record.queue) for rank, record in enumerate(history.ranks) if record.queue
         }
-        self._unstarted: dict[Meeting, set[int]] = {}
+        self._unstarted: dict[CallId, set[int]] = {}
         for rank, queue in self._rest.items():
             for call in queue:
                 if isinstance(call, Called):
@@ -23,14 +23,14 @@ class Streams:
         while sum(map(self._advance, self._rest)):
             pass
 
-    def gate(self, rank: int) -> Meeting | None:
+    def gate(self, rank: int) -> CallId | None:
         """The collective that holds up all else on this rank's GPU."""
         rest = self._rest.get(rank)
-        return rest[0].meeting if rest and isinstance(rest[0], Awaited) else None
+        return rest[0].call_id if rest and isinstance(rest[0], Awaited) else None
 
-    def absent(self, meeting: Meeting) -> list[int]:
-        """The members whose GPU has not begun `meeting`."""
-        return sorted({*self._ledger.absent(meeting), *self._unstarted.get(meeting, ())})
+    def absent(self, call_id: CallId) -> list[int]:
+        """The members whose GPU has not begun `call_id`."""
+        return sorted({*self._ledger.absent(call_id), *self._unstarted.get(call_id, ())})
 
     def _advance(self, rank: int) -> int:
         rest = self._rest[rank]

@@ -5,14 +5,14 @@ import signal
 
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._diagnose.state.streams import Streams
-from ddp_notebook._protocol.channels import Meeting
+from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Called
 
 # A collective can look stuck for an instant while data is on its way, but not for this many beats.
 STEADY_BEATS = 3
 
 
-def blocked(history: History, beats: int = STEADY_BEATS) -> dict[int, Meeting]:
+def blocked(history: History, beats: int = STEADY_BEATS) -> dict[int, CallId]:
     """The ranks whose main thread has been held at one collective for `beats` beats, or whose GPU has."""
     steady = {
         rank: record
@@ -33,16 +33,16 @@ def may_have_timed_out(record: RankHistory) -> bool:
     return bool(record.queue and record.exited and record.exited.code == -signal.SIGABRT)
 
 
-def absentees(history: History, waits: dict[int, Meeting]) -> dict[Meeting, list[int]]:
+def absentees(history: History, waits: dict[int, CallId]) -> dict[CallId, list[int]]:
     """For each collective that is waited at, the ranks that have yet to begin it."""
-    meetings = [m for m in set(waits.values()) if history.ledger.is_matchable(m[0]) and m[0].kind != "any"]
-    if not meetings:
+    call_ids = [m for m in set(waits.values()) if history.ledger.is_matchable(m[0]) and m[0].kind != "any"]
+    if not call_ids:
         return {}
     streams = Streams(history)
-    return {meeting: streams.absent(meeting) for meeting in meetings}
+    return {call_id: streams.absent(call_id) for call_id in call_ids}
 
 
-def stuck(history: History, *, trust_threads: bool) -> dict[int, Meeting]:
+def stuck(history: History, *, trust_threads: bool) -> dict[int, CallId]:
     """The blocked ranks that need a rank which has left, or which is itself stuck.
 
     With `trust_threads`, a rank is not counted while another of its threads might still make the call.
@@ -50,9 +50,9 @@ def stuck(history: History, *, trust_threads: bool) -> dict[int, Meeting]:
     waits, records = blocked(history), history.ranks
     absent = absentees(history, waits)
     left = {rank for rank, record in enumerate(records) if record.has_left}
-    deserted = {meeting for meeting, ranks in absent.items() if any(records[rank].quit(meeting[0]) for rank in ranks)}
+    deserted = {call_id for call_id, ranks in absent.items() if any(records[rank].quit(call_id[0]) for rank in ranks)}
     queued = {
-        meeting for rank, meeting in waits.items() if (call := call_at(history, rank, meeting)) and call.is_queued
+        call_id for rank, call_id in waits.items() if (call := call_at(history, rank, call_id)) and call.is_queued
     }
     while True:
         halted = left | {rank for rank in waits if not (trust_threads and records[rank].beat.threaded)}
@@ -60,20 +60,20 @@ def stuck(history: History, *, trust_threads: bool) -> dict[int, Meeting]:
         hopeless = {rank for rank in halted if rank in left or records[rank].beat.blocked}
         doomed = {m for m, ranks in absent.items() if not (halted if m in queued else hopeless).isdisjoint(ranks)}
         kept = {
-            rank: meeting
-            for rank, meeting in waits.items()
-            if meeting in doomed or meeting in deserted or _has_no_sender(history, rank, meeting, hopeless)
+            rank: call_id
+            for rank, call_id in waits.items()
+            if call_id in doomed or call_id in deserted or _has_no_sender(history, rank, call_id, hopeless)
         }
         if len(kept) == len(waits):
             return kept
         waits = kept
 
 
-def call_at(history: History, rank: int, meeting: Meeting) -> Called | None:
+def call_at(history: History, rank: int, call_id: CallId) -> Called | None:
     known = itertools.chain(history.ranks[rank].recent, history.ranks[rank].queue)
-    recent = (call for call in known if isinstance(call, Called) and (call.channel, call.number) == meeting)
-    return history.ledger.open.get(meeting, {}).get(rank) or next(recent, None)
+    recent = (call for call in known if isinstance(call, Called) and (call.channel, call.number) == call_id)
+    return history.ledger.open.get(call_id, {}).get(rank) or next(recent, None)
 
 
-def _has_no_sender(history: History, rank: int, meeting: Meeting, hopeless: set[int]) -> bool:
-    return meeting[0].kind == "any" and hopeless | {rank} >= set(meeting[0].members)
+def _has_no_sender(history: History, rank: int, call_id: CallId, hopeless: set[int]) -> bool:
+    return call_id[0].kind == "any" and hopeless | {rank} >= set(call_id[0].members)
