@@ -1,6 +1,5 @@
 """A new fault is its record, its probe, and a line in a list."""
 
-from dataclasses import dataclass
 
 import pytest
 from trials import only, run
@@ -39,7 +38,6 @@ class Overheating(Fault):
 
 def test_a_listed_fault_hears_its_own_events_and_keeps_its_place(monkeypatch):
     def job(crashes, rank):
-        @dataclass(frozen=True)
         class Overheated(Event, tag="OverheatedInATest"):
             degrees: int
 
