@@ -58,13 +58,13 @@ def compare(
         raise WrongCall("With nprocs=1 there is nothing to compare with one device. Give 2 or more.")
     warm_up()
     from ddp_notebook import _compare
-    from ddp_notebook._trial import shipping, starts
+    from ddp_notebook._trial import calls, starts
 
-    call = shipping.make_call(target, args, kwargs)
-    origin = dataclasses.replace(shipping.origin_of(call), steps=steps, resume_at=resume_at)
+    call, origin = calls.make(target, args, kwargs)
+    origin = dataclasses.replace(origin, steps=steps, resume_at=resume_at)
     if seed is None:
         options = dataclasses.replace(options, seed=starts.choose(is_script=bool(origin.script), entropy=_ENTROPY))
-    with _display.progress(f"Comparing {shipping.title(call.target)}") as say:
+    with _display.progress(f"Comparing {call.title}") as say:
         runs = _Runs(target, args, call.kwargs, options, origin, say)
         if resume_at is None:
             comparison = _compare.compare(call, runs, say, options.ignore)

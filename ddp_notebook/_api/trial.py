@@ -114,11 +114,11 @@ def _run(
 ) -> Trial:
     if not options.nodes:
         warm_up()  # first, so that the template and this process import torch side by side
-    from ddp_notebook._trial import run, shipping
+    from ddp_notebook._trial import calls, run
 
-    call = shipping.make_call(target, args, kwargs)
-    origin = dataclasses.replace(shipping.origin_of(call), steps=options.steps)
-    view, result = open_view(shipping.title(call.target)), None
+    call, origin = calls.make(target, args, kwargs)
+    origin = dataclasses.replace(origin, steps=options.steps)
+    view, result = open_view(call.title), None
     try:
         result = dataclasses.replace(run.run(call, options, view), _origin=origin)
         return result

@@ -19,7 +19,6 @@ from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 from ddp_notebook._training.gradients import PLAN, Plan
-from ddp_notebook._trial import shipping
 
 _SECONDS_FOR_CHECK = 60
 
@@ -70,7 +69,7 @@ def compare(call: Call, runs: Runs, say: Callable[[str], None], ignore: Collecti
             outcomes["ddp"] = parity.added_to(outcomes["ddp"])
         spawn = _check_spawn(call, say)
         outcomes["spawn"] = verdicts.of_spawn(spawn)
-    title = shipping.title(call.target)
+    title = call.title
     applied = [name for name in trials if outcomes[name].row.verdict != "skipped"]
     rows = tuple(
         dataclasses.replace(outcome.row, steps=trials[name].steps if name in applied else None)
@@ -93,7 +92,7 @@ def compare(call: Call, runs: Runs, say: Callable[[str], None], ignore: Collecti
 
 def compare_resumed(call: Call, runs: Runs, break_at: int, steps: int | None, ignore: Collection[str]) -> Comparison:
     with _folders() as new_folder:
-        result = resuming.compare(shipping.title(call.target), runs.measured, new_folder(), break_at, steps)
+        result = resuming.compare(call.title, runs.measured, new_folder(), break_at, steps)
     return dataclasses.replace(result, findings=tuple(each for each in result.findings if each.kind not in ignore))
 
 
@@ -109,7 +108,7 @@ def _check_spawn(call: Call, say: Callable[[str], None]) -> Report | None:
     if isinstance(call.target, Script):
         return None
     check = functools.partial(_check.check, transports=["spawn"], timeout=_SECONDS_FOR_CHECK, progress=say)
-    parts = [("variables", _sent(call.target))] if isinstance(call.target, Cell) else shipping.parts(call)
+    parts = [("variables", _sent(call.target))] if isinstance(call.target, Cell) else call.parts()
     reports = [check(part, name=name) for name, part in parts if not (type(part) in (tuple, dict) and not part)]
     if not reports:
         return None

@@ -19,17 +19,17 @@ class TooLarge(Exception):
 def pack(value: object, classes: Sequence[type], most: float = math.inf) -> bytes:
     """`classes` came from the kernel. Sent back by value, they would overwrite the methods of the originals."""
     file = io.BytesIO()
-    _Pickler(file, classes, most).dump(value)
+    _ValuePickler(file, classes, most).dump(value)
     return file.getvalue()
 
 
 def unpack(data: bytes, classes: Sequence[type | None]) -> Any:
-    unpickler = _Unpickler(io.BytesIO(data), classes)
+    unpickler = _ValueUnpickler(io.BytesIO(data), classes)
     with copies.without_finalizers(unpickler):
         return unpickler.load()
 
 
-class _Pickler(TensorPickler):
+class _ValuePickler(TensorPickler):
     def __init__(self, file: io.BytesIO, classes: Sequence[type], room: float) -> None:
         super().__init__(file)
         self._room = room
@@ -50,7 +50,7 @@ class _Pickler(TensorPickler):
         return super().reducer_override(obj)
 
 
-class _Unpickler(pickle.Unpickler):
+class _ValueUnpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, classes: Sequence[type | None]) -> None:
         super().__init__(file)
         self._classes = classes

@@ -18,7 +18,7 @@ import torch
 from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._internals import torch_storage, wandb_runs
-from ddp_notebook._payload import apart, by_value, code, copies, hooks, lending, parcel, tensors
+from ddp_notebook._payload import by_value, code, copies, forked, hooks, lending, mapped_file, tensors
 from ddp_notebook._payload.tensors import TensorPickler, same
 
 
@@ -73,10 +73,12 @@ def pack(
 ) -> Packed:
     """`left_out` are globals that the notebook's functions go without. `before_hooks` runs in a child that packs.
 
-    Raises `apart.Failed`, or the error itself, for what cannot be pickled. With `distributed`, it gets no further than
+    Raises `forked.Failed`, or the error itself, for what cannot be pickled. With `distributed`, it gets no further than
     the first of `Contents.launchers`.
     """
-    new_pickler = functools.partial(_Pickler, file, left_out, _frameworks.launchers() if distributed else (), terms)
+    new_pickler = functools.partial(
+        _TargetPickler, file, left_out, _frameworks.launchers() if distributed else (), terms
+    )
     with contextlib.suppress(_RunsAHook):
         pickler = new_pickler(may_run_hooks=False)
         return Packed(file, pickler.write(content), _classes(pickler.definitions), lent=pickler.lent)
@@ -89,15 +91,15 @@ def pack(
 
     on_gpus = torch_storage.on_gpus()
     try:
-        contents = apart.run(in_child, file.fileno())
+        contents = forked.run(in_child, file.fileno())
         if all(identity in on_gpus for identity, _ in contents.on_gpus):
             for identity, start in contents.on_gpus:
-                parcel.write_at(file, start, tensors.content_of(on_gpus[identity]))
+                mapped_file.write_at(file, start, tensors.content_of(on_gpus[identity]))
             return Packed(file, contents, _classes_with(contents.class_ids), lent=_objects_with(contents.lent_ids))
         why = "it holds CUDA memory that no tensor leads to"
-    except apart.Impossible as impossible:
+    except forked.Impossible as impossible:
         why = str(impossible)
-    except apart.Failed:
+    except forked.Failed:
         if not on_gpus:
             raise
         why = "one of its hooks may need CUDA, which a fork cannot use"
@@ -116,7 +118,7 @@ def pack(
 
 
 def unpack(descriptor: int) -> Unpacked:
-    data, buffers = parcel.read(descriptor)
+    data, buffers = mapped_file.read(descriptor)
     unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     with copies.without_finalizers(unpickler):
         content = unpickler.load()
@@ -151,7 +153,7 @@ def _objects_with(ids: tuple[int, ...]) -> tuple[object, ...]:
 _kept_by_child: list[object] = []  # so that nothing that a hook lets go of is finalized there
 
 
-class _Pickler(TensorPickler):
+class _TargetPickler(TensorPickler):
     def __init__(
         self,
         file: BinaryIO,
@@ -162,11 +164,11 @@ class _Pickler(TensorPickler):
         may_run_hooks: bool,
         may_read_gpus: bool = True,
     ) -> None:
-        self._stream, self._parcel = io.BytesIO(), parcel.Writer(file)
+        self._stream, self._writer = io.BytesIO(), mapped_file.Writer(file)
         self._unread: dict[int, int] = {}  # the identity of a storage, by the id of the buffer that stands for it
         self._on_gpus: list[tuple[int, int]] = []
         # Not a method, since a cycle would keep the user's objects alive until a collection.
-        super().__init__(self._stream, functools.partial(_take, self._parcel, self._unread, self._on_gpus))
+        super().__init__(self._stream, functools.partial(_take, self._writer, self._unread, self._on_gpus))
         self.cells: dict[str, tuple[str, str]] = {}
         self.definitions: list[type | types.FunctionType] = []
         self.framework_objects: list[object] = []
@@ -194,7 +196,7 @@ class _Pickler(TensorPickler):
         self.dump(
             (definitions, found, self.global_names(), code.submodules_named(self.packages, self.codes), self.lent)
         )
-        self._parcel.finish(self._stream.getbuffer())
+        self._writer.finish(self._stream.getbuffer())
         return Contents(
             self.cells,
             (),
@@ -278,7 +280,7 @@ class _Pickler(TensorPickler):
 
 
 def _take(
-    writer: parcel.Writer, unread: dict[int, int], on_gpus: list[tuple[int, int]], buffer: pickle.PickleBuffer
+    writer: mapped_file.Writer, unread: dict[int, int], on_gpus: list[tuple[int, int]], buffer: pickle.PickleBuffer
 ) -> bool:
     if id(buffer) not in unread:
         return writer.take(buffer)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.machinery
 import importlib.util
 import inspect
@@ -9,13 +10,14 @@ import os
 import sys
 import tokenize
 import types
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
 
@@ -27,9 +29,35 @@ class Call:
     """The content of a payload."""
 
     target: Any
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    default_dtype: torch.dtype
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+
+    @property
+    def title(self) -> str:
+        target = self.target
+        while isinstance(target, functools.partial):
+            target = target.func
+        if isinstance(target, (Script, Cell)):
+            return (target.module or os.path.basename(target.path)) if isinstance(target, Script) else "the cell"
+        if inspect.ismethod(target):
+            return f"{type(target.__self__).__name__}.{target.__name__}"
+        return target.__name__ if inspect.isroutine(target) or inspect.isclass(target) else type(target).__name__
+
+    def parts(self) -> Iterator[tuple[str, object]]:
+        """What is shipped, under the names that the paths of its culprits start with."""
+        target = self.target
+        if isinstance(target, torch.nn.Module):
+            yield "model", target
+        elif isinstance(target, Cell):
+            yield from target.variables.items()
+        elif inspect.ismethod(target):
+            is_trainer = isinstance(target.__self__, _frameworks.process_bound_types())
+            yield ("trainer", target.__self__) if is_trainer else ("target", target)
+        else:
+            is_named = inspect.isfunction(target) and target.__name__.isidentifier()
+            yield target.__name__ if is_named else "target", target
+        yield from (("args", self.args), ("kwargs", self.kwargs))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from typing import NoReturn
 import psutil
 
 from ddp_notebook._code import sources
-from ddp_notebook._payload import parcel
+from ddp_notebook._payload import mapped_file
 from ddp_notebook._processes import descendants
 from ddp_notebook._protocol import codec, wire
 from ddp_notebook._protocol.cells import Rested
@@ -58,8 +58,8 @@ class Supervisor:
         self._asked = time.monotonic()
         self.launch = wire.loads(Launch, wire.read(link).body)
         if payload is None:
-            with parcel.create() as file:
-                parcel.write_at(file, 0, memoryview(wire.read(link).body))
+            with mapped_file.create() as file:
+                mapped_file.write_at(file, 0, memoryview(wire.read(link).body))
                 payload = os.dup(file.fileno())
         self._payload = payload
         self._scratch = tempfile.mkdtemp(prefix="ddp-")  # short, since sockets are made in it

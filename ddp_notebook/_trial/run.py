@@ -12,7 +12,6 @@ from ddp_notebook._code import frames, sources
 from ddp_notebook._diagnose.state.history import Asked, History
 from ddp_notebook._environment.versions import versions
 from ddp_notebook._findings import Finding
-from ddp_notebook._payload import parcel
 from ddp_notebook._payload.targets import Call, Script
 from ddp_notebook._protocol.state import Start
 from ddp_notebook._results.live import View
@@ -32,9 +31,8 @@ _UNWATCHED = {
 
 
 def run(call: Call, options: Options, view: View | None) -> Trial:
-    start, blank = begin(shipping.title(call.target), options, is_script=isinstance(call.target, Script))
-    with parcel.create() as file, writes.of_pickling_hooks() as guard_hooks:
-        packed = shipping.pack(call, file, guard_hooks, distributed=options.strategy == "ddp")
+    start, blank = begin(call.title, options, is_script=isinstance(call.target, Script))
+    with shipping.packed(call, distributed=options.strategy == "ddp") as packed:
         if isinstance(packed, list):
             return unstarted(blank, "failed", packed)
         with Interrupts() as interrupts:

@@ -9,11 +9,12 @@ from ddp_notebook import _diagnose
 from ddp_notebook._diagnose.state.ledger import Ledger
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import name_ranks
-from ddp_notebook._payload import outbound, parcel
+from ddp_notebook._payload import mapped_file, outbound
+from ddp_notebook._payload.targets import Call
 from ddp_notebook._protocol.cells import Order
 from ddp_notebook._results.live import View
 from ddp_notebook._results.trial import Outcome, Trial
-from ddp_notebook._trial import launch, run, shipping
+from ddp_notebook._trial import launch, run
 from ddp_notebook._trial.interrupts import Interrupts
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.live import aftermath, orders
@@ -52,9 +53,9 @@ class Crew:
         start, self._blank = run.begin("the cell", options)
         self._writes = Writes(options, has_trainer=False)
         self._guarding.enter_context(self._writes.guarding())
-        with parcel.create() as file:
+        with mapped_file.create() as file:
             nothing = outbound.pack(None, file, (), lambda: None, distributed=True)
-            job = launch.Job(shipping.make_call(dict, (), {}), options, nothing, start, self._writes)
+            job = launch.Job(Call(dict), options, nothing, start, self._writes)
             launched = (
                 launch.on_nodes(job, self._exits, lambda: True) if options.nodes else launch.here(job, self._exits)
             )

@@ -8,14 +8,13 @@ from typing import Any, cast
 
 from ddp_notebook._code import cells as syntax
 from ddp_notebook._findings import Finding
-from ddp_notebook._payload import parcel
 from ddp_notebook._payload.lending import Terms
 from ddp_notebook._payload.outbound import Packed
 from ddp_notebook._payload.targets import Call
 from ddp_notebook._protocol import wire
 from ddp_notebook._protocol.cells import Order
 from ddp_notebook._protocol.wire import Command, Frame, Kind
-from ddp_notebook._trial import cells, shipping, writes
+from ddp_notebook._trial import cells, shipping
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.live.holdings import Holdings
 
@@ -82,14 +81,11 @@ class Packer:
 
     def _parcel(self, typed: Typed, names: Collection[str], terms: Terms) -> Parcel | list[Finding]:
         cell = cells.cell_target(typed.source, terms.notebook, typed.name, typed.magic)
-        call = shipping.make_call(
-            dataclasses.replace(cell, variables={n: terms.notebook[n] for n in sorted(names)}), (), {}
-        )
-        with parcel.create() as file, writes.of_pickling_hooks() as guard_hooks:
-            packed = shipping.pack(call, file, guard_hooks, distributed=True, terms=terms)
+        call = Call(dataclasses.replace(cell, variables={n: terms.notebook[n] for n in sorted(names)}))
+        with shipping.packed(call, distributed=True, terms=terms) as packed:
             if isinstance(packed, list):
                 return packed
-            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            content = memoryview(mmap.mmap(packed.file.fileno(), 0, access=mmap.ACCESS_READ))
         self._tokens += len(packed.lent)
         return Parcel(call, packed, content, self._tokens - len(packed.lent), (packed.note,) * bool(packed.note))
 
