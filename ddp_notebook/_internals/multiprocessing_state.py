@@ -32,6 +32,13 @@ def first_folder() -> str:
     return multiprocessing.process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
 
 
+def of_semaphore(obj: Any) -> tuple[int, ...] | None:
+    """The kind, limit, value and holds of the native part of a lock; None for any other object."""
+    if type(obj) is not getattr(sys.modules.get("_multiprocessing"), "SemLock", None):
+        return None
+    return obj.kind, obj.maxvalue, obj._get_value(), obj._count()
+
+
 def passed_to(process: Any) -> list[Any]:
     """The target and the arguments of a process that has not started."""
     return [vars(process).get(name) for name in ("_target", "_args", "_kwargs")]

@@ -52,6 +52,18 @@ def facts(tensor: Any) -> tuple[tuple[int, ...] | None, str, str, bool]:
         return shape, str(tensor.dtype).removeprefix("torch."), tensor.device.type, not tensor.is_leaf
 
 
+def views_a_leaf(tensor: Any) -> bool:
+    """Whether it is a parameter's own memory in another shape, as `weight.t()` is."""
+    base = getattr(tensor, "_base", None)
+    return base is not None and base.is_leaf and base.dtype == tensor.dtype
+
+
+def revision(tensor: Any) -> tuple[bool, int]:
+    """Differs once a tensor has been frozen, or written in place."""
+    with _torch()._C.DisableTorchFunctionSubclass():
+        return tensor.requires_grad, 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
 def untyped(storage: Any) -> Any:
     return getattr(storage, "_untyped_storage", storage)
 
