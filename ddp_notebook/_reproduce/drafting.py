@@ -30,6 +30,8 @@ from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
 _NOT_FOR_PYTHON = re.compile(r"%(ddp_\w+|(re)?load_ext|matplotlib|pinfo2?|config|autoreload|timeit|whos?|writefile)\b")
+# Fields that hold only words of ours, which a weak password may equal.
+_OUR_WORDS = ("kind", "severity", "outcome", "strategy", "verdict", "quantity", "state", "transport", "transports")
 _MOST_ESCAPES = 8
 _LOG_CHARACTERS = 4_000
 
@@ -57,7 +59,6 @@ class Drafter:
         self._type = type(result)
         self._failure = _failure_in(result)
         scrubber.learn(text for statement in self._subject.history for text in (statement.text, *statement.dropped))
-        scrubber.learn(scrubbing.strings_in(self._raw))
         scrubber.learn_named([*os.environ.items(), *self._subject.namespace.items(), *_shown_values(result)])
 
     @property
@@ -81,9 +82,16 @@ class Drafter:
         around = surroundings.of([*code, *arguments, *program.cells], folders)
         files = {**self._included, **modules, **program.files}
         states = {path: files.pop(path) for path in (snippets.STATES,) if path in files}  # random, and no secret
-        self._scrubber.learn([*files.values(), *program.cells])
-        scrub = self._scrubber.scrub
-        cells, files = tuple(map(scrub, program.cells)), {path: scrub(files[path]) for path in files}
+        scrubber, python = (
+            self._scrubber,
+            {path for path in files if path.endswith(".py") or path not in self._included},
+        )
+        texts = [text for path, text in files.items() if path not in python]
+        scrubber.learn(
+            [*(files[path] for path in sorted(python)), *program.cells], [*texts, *scrubbing.strings_in(self._raw)]
+        )
+        cells = tuple(map(scrubber.scrub_code, program.cells))
+        files = {path: (scrubber.scrub_code if path in python else scrubber.scrub)(files[path]) for path in files}
         return Draft(dataclasses.replace(program, cells=cells, files=files | states), kept, around)
 
     def account(self, draft: Draft, badges: str, remarks: list[str]) -> Account:
@@ -122,7 +130,7 @@ class Drafter:
     def _scrubbed(self) -> Any:
         def scrub(data: Any) -> Any:
             if isinstance(data, dict):
-                return {name: scrub(item) for name, item in data.items()}
+                return {name: item if name in _OUR_WORDS else scrub(item) for name, item in data.items()}
             if isinstance(data, list):
                 return [scrub(item) for item in data]
             return self._scrubber.scrub(data) if isinstance(data, str) else data

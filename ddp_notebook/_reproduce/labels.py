@@ -1,137 +1,143 @@
-"""Tells a secret from a public name by what stands next to it: its label, or its place in a URL or command."""
+"""Tells a secret from a public value by the name that it is given, and by its looks."""
 
+import functools
+import os
 import re
-from collections.abc import Iterator
 
-_SECRET_NAME = re.compile(
-    r"(?i)(?:^|[^a-z])(?:secrets?|passphrase|pwd|credentials?|authorization|cookies?"
-    r"|(?:api|access|account|auth|private|secret|license|master|signing|encryption)[_-]?(?:key|token))(?:[^a-z]|$)"
-    r"|(?:passw(?:or)?d|secret)(?:[^a-z]|$)|(?:db|smtp|mail|user|admin|ftp|proxy|redis|mysql|pg)[_-]?(?:pass|pw)$"
+# These match a name's words, in lower case and with spaces between them.
+_SECRET = re.compile(
+    r"\b(?:\w*(?:passw(?:or)?d|secret)s?|pass ?phrases?|passcodes?|pwd|creds|credentials?|authorization|cookies?"
+    r"|(?:api|access|account|app|auth|private|license|master|signing|encryption|subscription) ?(?:key|token)s?"
+    r"|(?:bearer|refresh|bot|hf|hub|github|slack) ?tokens?"
+    r"|(?:db|smtp|mail|email|user|admin|root|ftp|ssh|proxy|redis|mysql|pg) ?(?:pass|pw))\b|^(?:pw|pass)$"
 )
-_MAYBE_SECRET_NAME = re.compile(r"(?i)(?:token|key)s?\W*$")
-_TRAINING_NAME = re.compile(
-    r"(?i)(?:^|[^a-z])(?:monitor|metric|sort|label|input|output|text|image|target|loss|state|split|column|feature"
-    r"|[eb]os|pad|unk|sep|cls|mask|start|end|stop|special)[_-]?(?:token|key)s?$"
+_MAYBE_SECRET = re.compile(r"(?:token|key)s?$|\b(?:pass|pw|pat|auth)$")
+_HOLDER = re.compile(
+    r"\b(?:pass|pw|passw(?:or)?ds?|secrets|creds|credentials?|cookies|(?:api|access) ?(?:key|token)s)$"
 )
-_PUBLIC_NAME = re.compile(
-    r"(?i)(?:^|[^a-z])(?:rev|revision|commit|sha\d*|md5|hash|checksum|digest|fingerprint|etag|ref|branch|version"
-    r"|model|repo|dataset|checkpoint|ckpt|tokenizer|run|experiment)(?:sum|_?(?:id|name|prefix|name_or_path))?$"
+_ABOUT_ONE = re.compile(
+    r"\b(?:file|filename|path|name|dir|stdin|env|var|field|prompt|url|uri|endpoint|type|mode|method|re|regex|pattern"
+    r"|format|template|prefix|message|msg|error|help|label|description|length|size|user|username|host|port|region)s?$"
 )
-_SECRETS_NAME = re.compile(
-    r"(?i)(?:^|[^a-z])(?:pass|pw|passw(?:or)?ds?|secrets|credentials?|(?:api|access)[_ -]?keys?)$"
+_OF_TRAINING = re.compile(
+    r"\b(?:monitor|metric|sort|label|input|output|text|image|target|loss|state|split|column|feature"
+    r"|[eb]os|pad|unk|sep|cls|mask|start|end|stop|special) ?(?:token|key)s?$"
 )
-_NO_VALUE = re.compile(r"(?i)|true|false|yes|no|on|off|null|none|~|\?\?\?|-?\d{1,3}|-?\d*\.\d+|<SECRET_\d+>")
-_ABOUT_A_SECRET = ("_file", "_path", "_name", "_dir", "-file", "-stdin", "_env", "_var", "_field", "_prompt")
-
-_QUOTED = r"""[rbf]?(?P<quote>["'])(?P<value>(?:\\.|[^\\])+?)(?P=quote)"""
-_WORD = r"""(?P<value>[^\s"'\\]+)"""
-_ASSIGNED = re.compile(
-    r"""([\w-]+)["']?\]?(?:\s*:\s*str)?\s*[=:]\s*(?:[rbf]?(["'])((?:\\.|[^\\])+?)\2|([\w.+/~-]{8,}))"""
+_PUBLIC = re.compile(
+    r"\b(?:rev|revision|commit|sha|md|hash|hashe|checksum|digest|fingerprint|etag|ref|branch|version|model|repo"
+    r"|dataset|checkpoint|ckpt|tokenizer|run|experiment)(?: ?sum| id| name| prefix| name or path)?s?$"
 )
-_VARIABLE = re.compile(r"[A-Za-z]+\d?(?:[_.][A-Za-z]+\d?)+_?\d*")
-_NAMED = [
-    re.compile(pattern)
-    for pattern in (
-        rf"""(?:env|get|setdefault|config|header)\(\s*["'](?P<name>[\w-]+)["']\s*(?:,\s*(?:default\s*=)?|\)\s*or)\s*{_QUOTED}""",
-        rf"""["']--(?P<name>[\w-]+)["'],(?:[^()]*\bdefault\s*=)?\s*(?!["']-){_QUOTED}""",
-        rf"""(?<![\w-])--(?P<name>[\w-]+)(?:=| +){_QUOTED}""",
-        rf"""(?<![\w-])--(?P<name>[\w-]+)(?:=| +)(?!-){_WORD}""",
-        rf"""(?:^[!%]|\b(?:export|env) +)(?P<name>[A-Z_]+)={_WORD}""",
-    )
-]
-# Outside a string, `password=word` names a variable.
-_STRING = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
-_IN_A_STRING = re.compile(r"""(?<![\w?&-])(?P<name>[\w-]+)(?:=|: (?=\S+["']$))(?P<value>\{[^}]*\}|[^\s"';&\\]+)""")
-_PLACED = [
-    (kind, re.compile(pattern))
-    for kind, pattern in (
-        ("Password in a URL", r"""://[^\s:/@"']*:(?!\d+/)(?P<value>(?:[^\s"'@]|@(?=[^\s"'/]*@))+)@"""),
-        ("Password in a URL", r"""(?:\bthin:\w+/|\w:(?=[^\s"']+@(?:tcp|unix)\())(?P<value>[^\s"'@]+)@"""),
-        ("Token in a URL", r"://(?P<value>(?=[a-zA-Z_-]*\d)[\w-]{16,}):?@"),
-        ("Token in a URL", r"/(?:api/webhooks/\d+/|hooks?/)(?P<value>(?=[a-zA-Z_-]*\d)[\w-]{16,})"),
-        (
-            "Token in a URL",
-            r"(?i)[?&](?:[\w-]*(?:token|signature|credential|secret|password|api_?key|accesskeyid)|sig|auth|pwd|pass"
-            r"""|(?:key|code)(?==[\w%-]{12}))=(?P<value>[^\s"'&#\\]+)""",
-        ),
-        (
-            "Password",
-            rf"""(?:(?i:auth|credentials|creds)\w*["']?\s*[=:]\s*[\w.]*[(\[]|Auth\(|\.(?:login|authenticate)\()"""
-            rf"""[^,()=]+,\s*{_QUOTED}\s*[)\]]""",
-        ),
-        (
-            "Password in a command",
-            rf"""(?<![\w-])(?:-u|--user)(?:["'],\s*|[= ]+)["']?[\w.@-]*[a-zA-Z][\w.@-]*:{_WORD}""",
-        ),
-        (
-            "Password in a command",
-            rf"""\b(?:(?:sshpass|mysql\w*|docker\W+login)\b.*?[ "']-p|redis-cli\b.*?[ "']-a|wandb\W+login )"""
-            rf"""(?:["'],)? *["']?(?!-){_WORD}""",
-        ),
-        (
-            "Authorization header",
-            r"""(?i)\bauthorization["']?\]?\s*[:=,]\s*[bf]?["']?(?:basic|bearer|token|digest|api-?key|key|bot) +"""
-            + _WORD,
-        ),
-    )
-]
-_SCHEME = re.compile(r"(?i)(?:basic|bearer|token|digest|api-?key|key|bot)(?: .*)?")
+_NO_VALUE = re.compile(r"(?i)|true|false|yes|no|on|off|null|none|~|\?\?\?|-?\d{1,3}|-?\d*\.\d+")
+_STANDS_FOR_ONE = re.compile(
+    r"<[\w -]+>|\{[\w.\[\]'\"]*\}|\{\{.*\}\}|\$\{.*|\$\(.*|\$[A-Z]+(?:_[A-Z\d]+)*|%(?:\(\w+\))?s|\W*|None|[xX]+"
+)
+_SCHEME = re.compile(r"(?i)^(?:basic|bearer|token|digest|api-?key|key|bot)(?: +|$)")
+_FILE = re.compile(r"[\w./~-]+\.(?:json|ya?ml|toml|ini|cfg|txt|pem|key|env|py|pt|csv)|\w+://[^@]*")
+_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 
 
-def placed(line: str) -> Iterator[tuple[str, re.Match[str]]]:
-    """The kind of each secret that only its place gives away, and a match whose group `value` it is."""
-    return ((kind, match) for kind, pattern in _PLACED for match in pattern.finditer(line))
-
-
-def named(line: str) -> Iterator[tuple[str, str, str]]:
-    """Each label, its value, and the text just before that value."""
-    for name, _, quoted, bare in _ASSIGNED.findall(line):
-        if quoted or (_looks_random(bare) and not _VARIABLE.fullmatch(bare)):
-            yield name, quoted or bare, ""
-    inside = (match for string in _STRING.findall(line) for match in _IN_A_STRING.finditer(string))
-    for match in (*(match for pattern in _NAMED for match in pattern.finditer(line)), *inside):
-        yield match["name"], match["value"], lead(match)
-
-
-def lead(match: re.Match[str]) -> str:
-    return match.string[match.start() : match.start("value")]
-
-
-def is_secret(name: str, value: str) -> bool:
-    if value.startswith(("/", "~", ".")) or name.lower().endswith(_ABOUT_A_SECRET) or _SCHEME.fullmatch(value):
+def is_secret(name: str, value: str, *, is_sure: bool = True) -> bool:
+    """Unless the value `is_sure` to be what the name means, it must also look like a password."""
+    words = _words(name)
+    if _ABOUT_ONE.search(words) or not (found := _SECRET.search(words) or _MAYBE_SECRET.search(words)):
         return False
-    if _SECRET_NAME.search(name):
-        return True
-    if not _MAYBE_SECRET_NAME.search(name) or _TRAINING_NAME.search(name):
+    if stands_for_one(value) or _SCHEME.match(value) or is_path(value) or _is_a_name(value, words):
         return False
-    return _looks_random(value) and not ("key" in name.lower() and is_words(value))
+    if found.re is _SECRET:
+        return (is_sure and (found.end() == len(words) or " " not in value)) or looks_like_a_password(value)
+    if _OF_TRAINING.search(words) or not _looks_random(value):
+        return False
+    return not (is_words(value) and ("key" in words or not is_sure))
 
 
 def is_secret_setting(name: str, value: str) -> bool:
     """In a configuration a bare word is a value, where in code it would name a variable."""
-    if _NO_VALUE.fullmatch(value) or (value.isdecimal() and not holds_secrets(name)):
+    if is_no_value(value) or (value.isdecimal() and not holds_secrets(name)):
         return False
     return is_secret("password" if holds_secrets(name) else name, value)
 
 
+def is_no_value(value: str) -> bool:
+    """A switch or a small number."""
+    return bool(_NO_VALUE.fullmatch(value))
+
+
+def without_scheme(value: str) -> str:
+    """What is secret in a header's `Bearer abc`."""
+    return _SCHEME.sub("", value)
+
+
+def names_a_secret(name: str) -> bool:
+    return bool(_SECRET.search(_words(name))) and not describes(name)
+
+
+def describes(name: str) -> bool:
+    """As `password_file` or `user` does, beside a secret."""
+    return bool(_ABOUT_ONE.search(_words(name)))
+
+
 def holds_secrets(name: str) -> bool:
     """Whatever stands below this name is one."""
-    return bool(_SECRETS_NAME.search(name))
+    return bool(_HOLDER.search(_words(name)))
 
 
 def is_public(name: str) -> bool:
     """A value under this name may look random, and the code needs it as it is."""
-    return bool(_PUBLIC_NAME.search(name)) and not _SECRET_NAME.search(name)
+    return bool(_PUBLIC.search(_words(name))) and not _SECRET.search(_words(name))
+
+
+def stands_for_one(value: str) -> bool:
+    """A variable, a template's field or a placeholder."""
+    return bool(_STANDS_FOR_ONE.fullmatch(value)) and not (len(set(value)) > 4 and not re.search(r"\w", value))
 
 
 def is_words(value: str) -> bool:
-    """As in `Qwen/Qwen2.5-0.5B-Instruct` or `val_acc_top1`. Random text seldom keeps one case for three letters."""
-    pieces = re.split(r"[-_./@]+", value)
-    word = r"(?:[A-Z]?[a-z]{3,}|[A-Z]{2,})+[A-Z]?\d{0,4}[a-zA-Z]?|[A-Za-z]{1,2}\d{0,3}|(?:\d+x)?\d{1,4}[A-Za-z]{0,2}"
-    in_words = sum(len(piece) for piece in pieces if len(piece) <= 20 and re.fullmatch(word, piece))
-    return len(pieces) > 1 and in_words >= 0.75 * sum(map(len, pieces))
+    """As in `Qwen/Qwen2.5-0.5B` or `val_acc_top1`. Random text changes between cases and digits twice as often."""
+    pieces = re.findall(r"[A-Za-z\d]+", value)
+    if (
+        (len(pieces) < 2 and not (value.isalpha() and value != value.lower()))
+        or re.fullmatch(r"[\da-fA-F-]+", value)
+        or not re.fullmatch(r"[\w./@:-]+", value)
+    ):
+        return False
+    runs = _RUN.findall(value)
+    letters = sum(map(len, pieces))
+    in_words = sum(len(run) for run in runs if len(run) > 2 and re.search(r"(?i)[aeiouy]", run))
+    return len(runs) - len(pieces) <= letters * (0.3 if in_words > 0.6 * letters else 0.15) + 1 - letters / 40
+
+
+def is_jumbled(value: str) -> bool:
+    """A key that is too short to have the entropy that detect-secrets asks for."""
+    is_mixed = all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d")) and len(set(value)) >= 16
+    return is_mixed and len(value) >= 20 and len(_RUN.findall(value)) >= 0.4 * len(value)
+
+
+def looks_like_a_password(value: str) -> bool:
+    is_mixed = re.search(r"[A-Za-z]", value) and re.search(r"[\d!@#$^&*]", value)
+    return bool(is_mixed and re.fullmatch(r"[^\s(){}\[\]<>\\|]{7,}", value)) and not is_words(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _words(name: str) -> str:
+    return " ".join(run.lower() for run in _RUN.findall(name) if not run.isdigit())
+
+
+def _is_a_name(value: str, words: str) -> bool:
+    """`API_KEY = "api_key"` and `secret = "HF_TOKEN"` say where a secret is kept."""
+    if not re.fullmatch(r"\$?[A-Za-z_-]+", value):
+        return False
+    own = _words(value)
+    is_variable = value[0] == "$" or (value.isupper() and "_" in value)
+    return own in words or bool(_SECRET.fullmatch(own) or (is_variable and (_SECRET.search(own) or "key" in own)))
+
+
+def is_path(value: str) -> bool:
+    if top := re.match(r"(?:~|\.\.?|/[\w.-]+)(?:/|$)", value):
+        return os.path.isdir(os.path.expanduser(top[0])) or is_words(value)
+    return bool(_FILE.fullmatch(value))
 
 
 def _looks_random(value: str) -> bool:
     is_word = re.fullmatch(r"[\w.+/=~:!@#$%^&*-]{8,}", value) and not re.fullmatch(r"[\w.]+\.(weight|bias)", value)
-    return bool(is_word) and ((any(map(str.isdigit, value)) and any(map(str.isalpha, value))) or len(value) >= 20)
+    has_digits = any(map(str.isdigit, value)) and any(map(str.isalpha, value))
+    return bool(is_word) and (has_digits or (len(value) >= 20 and not is_words(value)))

@@ -1,112 +1,183 @@
 """Replaces secrets and home folders with placeholders. Nothing here uses the network."""
 
+import collections
+import json
+import keyword
 import os
 import re
+import urllib.parse
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ddp_notebook._reproduce import labels
+from ddp_notebook._reproduce import bindings, labels, patterns
+from ddp_notebook._reproduce.bindings import Code, Label, Literal
+from ddp_notebook._reproduce.patterns import Found
 
 HOME = "<HOME>"
 _HOMES = r"(?<![\w.])/(?:home|Users)/[\w.@-]+|\b[A-Za-z]:(?:\\+|/)Users(?:\\+|/)[\w.@-]+"
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----(.*?)(?:-----END |\Z)", re.DOTALL)
-# What machine learning uses and detect-secrets 1.5 does not know.
-_MORE_TOKENS = {
-    "Hugging Face token": r"\b(hf_[A-Za-z0-9]{20,})",
-    "API key": r"\b(sk-[\w-]{20,}|AIza[\w-]{35}|github_pat_\w{22,}|wandb_v1_\w{20,})",
-    "Bearer token": r"\bBearer\s+([\w.~+/=-]{12,})",
-}
-_NOT_USED = ("Public IP (ipv4)", "Private Key", "Basic Auth Credentials")  # no secret, or found whole here
-_LONGEST_LINE = 2_000  # the detectors' patterns backtrack, so longer lines are read in overlapping pieces
 _PLACEHOLDER = re.compile(rf"<SECRET_\d+>|{HOME}")
 _SHOWN = 160  # characters of a redacted line
-_FRAGMENT = 10  # this much of a secret's start or end is still a leak
+_FRAGMENT = 4  # this much of a secret, where a display cut it short, is still a leak
+_MOST_FLOWS = 3  # variables and parameters that a value is followed through
 
 
 class Scrubber:
     """It first learns secrets from everything at hand, so that one which code names is also found bare in a log."""
 
     def __init__(self) -> None:
-        self._kinds: dict[str, str] = {}
-        self._leads: dict[str, set[str]] = {}  # by secret, the texts that it has stood behind
-        self._guessed: dict[str, str] = {}  # like `_kinds`, for what only looks random
-        self._concealed: dict[str, str] = {}  # like `_kinds`, for what was replaced where it stood
+        self._secrets: dict[str, Found] = {}
+        self._spellings: dict[str, str] = {}  # the secret that each stands for
+        self._leads: dict[str, set[str]] = collections.defaultdict(set)  # the texts that a secret has stood behind
         self._public: set[str] = set()
-        self._numbers: dict[str, int] = {}
+        self._words = set(keyword.kwlist)  # that the code spells outside its strings
+        self._literals: list[tuple[Code, Literal]] = []
+        self._flows: dict[str, set[Label]] = collections.defaultdict(set)
+        self._numbers: dict[str, int] = {}  # of the placeholders
         self._homes_replaced = False
-        self._learned: set[str] = set()
-        self._detectors = _detectors()
+        self._learned: set[tuple[str, bool]] = set()
         home = os.path.expanduser("~").rstrip("/\\")
         self._homes = re.compile(rf"(?<![\w.]){re.escape(home)}(?![\w.-])|{_HOMES}" if home else _HOMES)
 
-    def learn(self, texts: Iterable[str]) -> None:
-        for text in texts:
-            for block in _PRIVATE_KEY.findall(text):
-                self._add(re.findall(r"[A-Za-z0-9+/=]{16,}", block.replace("\\n", " ")), "Private key")
-            for line in text.splitlines():
-                for start in range(0, len(line), _LONGEST_LINE // 2):
-                    if (piece := line[start : start + _LONGEST_LINE]) not in self._learned:
-                        self._learned.add(piece)
-                        self._learn_line(piece)
+    def learn(self, code: Iterable[str] = (), prose: Iterable[str] = ()) -> None:
+        """`code` that is no Python is read as prose is."""
+        for text in code:
+            if (text, True) not in self._learned:
+                self._learned.add((text, True))
+                if parsed := bindings.read(text):
+                    self._words |= parsed.words
+                    self._learn_code(parsed)
+                else:
+                    self._learn_text(text)
+        for text in prose:
+            self._learn_text(text)
+        self._judge_literals()
 
     def learn_named(self, values: Iterable[tuple[str, object]]) -> None:
         """Variables and attributes, whose values may have come from a prompt or a file."""
         for name, value in values:
             if type(value) is str:
-                self._learn_value(name, value)
+                self._judge(value, [Label(name)])
 
     def conceal(self, name: str, value: str) -> str:
         """The placeholder for a secret that the caller will replace itself. It is also looked for elsewhere."""
-        self._concealed[value] = kind = _value_of(name)
-        if len(value) > 5:  # a shorter one may well be another setting's value too
-            self._add([value], kind)
+        self._add(found := Found(patterns.value_of(name), value))
+        self._secrets.setdefault(value, found)
         return self._placeholder(value)
 
     def scrub(self, text: str) -> str:
-        for secret in sorted({*self._kinds, *self._guessed}, key=len, reverse=True):
-            if (secret[:_FRAGMENT] in text or secret[-_FRAGMENT:] in text) and not self._is_public(secret):
-                pattern = _pattern(secret, self._leads.get(secret, ()))
-                text = re.sub(pattern, lambda _, secret=secret: self._placeholder(secret), text)  # type: ignore[misc]
+        present = [
+            spelling
+            for spelling, secret in sorted(self._spellings.items(), key=lambda entry: -len(entry[0]))
+            if (spelling[:_FRAGMENT] in text or spelling[-_FRAGMENT:] in text) and not self._is_public(secret)
+        ]
+        if present:
+            text = re.sub(
+                "|".join([_PLACEHOLDER.pattern, *(f"({self._pattern(spelling)})" for spelling in present)]),
+                lambda m: self._placeholder(self._spellings[present[m.lastindex - 1]]) if m.lastindex else m[0],
+                text,
+            )
         text, count = self._homes.subn(HOME, text)
         self._homes_replaced |= count > 0
         return text
 
+    def scrub_code(self, text: str) -> str:
+        code = bindings.read(text)
+        return code.changed(self.scrub) if code else self.scrub(text)
+
     def replaced(self) -> list[tuple[str, str]]:
         """Each placeholder that was used, with the kind of thing it stands for."""
-        kinds = self._guessed | self._kinds | self._concealed
-        secrets = [(self._placeholder(secret), kinds[secret]) for secret in self._numbers]
+        secrets = [(self._placeholder(secret), self._secrets[secret].kind) for secret in self._numbers]
         return secrets + [(HOME, "Home folder")] * self._homes_replaced
 
     def _placeholder(self, secret: str) -> str:
         return f"<SECRET_{self._numbers.setdefault(secret, len(self._numbers) + 1)}>"
 
     def _is_public(self, secret: str) -> bool:
-        return secret not in self._kinds and any(secret in value for value in self._public)
+        return self._secrets[secret].is_guessed and any(secret in value for value in self._public)
 
-    def _add(self, secrets: Iterable[str], kind: str, lead: str = "") -> None:
-        for secret in secrets:
-            if len(secret) > 2 and not re.fullmatch(r"<[\w ]+>|\{.*\}|\$[\w{(].*|\*+|%(\(\w+\))?s|None", secret):
-                self._kinds.setdefault(secret, kind)
-                self._leads.setdefault(secret, set()).add(lead)
+    def _add(self, found: Found) -> None:
+        secret = found.value
+        if len(secret) < 3 or labels.stands_for_one(secret) or "{}" in secret or _PLACEHOLDER.search(secret):
+            return
+        if found.lead and (secret.lstrip("$").partition(".")[0] in self._words) and found.lead[-1] not in "\"'":
+            if secret[0] == "$" or found.kind.startswith("Value"):
+                return  # `password=word` in a traceback or a comment names a variable
+        if secret not in self._secrets or (self._secrets[secret].is_guessed and not found.is_guessed):
+            self._secrets[secret] = found
+        self._leads[secret].add(found.lead)
+        rows = [row.strip() for row in secret.splitlines() if len(row.strip()) > 2]
+        escaped = [repr(secret)[1:-1], repr(f'"{secret}')[2:-1], json.dumps(secret)[1:-1]]
+        quoted = [quote(secret, safe="", errors="replace") for quote in (urllib.parse.quote, urllib.parse.quote_plus)]
+        for spelling in (secret, *rows, *escaped, *quoted):
+            self._spellings.setdefault(spelling, secret)
 
-    def _learn_value(self, name: str, value: str, lead: str = "") -> None:
-        if labels.is_secret(name, value):
-            self._add([value], _value_of(name), lead)
-        elif labels.is_public(name):
-            self._public.add(value)
+    def _learn_text(self, text: str) -> None:
+        if len(text) > 5 and (text, False) not in self._learned:
+            self._learned.add((text, False))
+            for found in patterns.secrets(text):
+                self._add(found)
+            for code in bindings.read_parts(text):
+                self._learn_code(code)
 
-    def _learn_line(self, line: str) -> None:
-        for kind, pattern in _MORE_TOKENS.items():
-            self._add(re.findall(pattern, line), kind)
-        for kind, match in labels.placed(line):
-            self._add([match["value"]], kind, labels.lead(match))
-        for detector in self._detectors:
-            if hasattr(detector, "entropy_limit"):
-                self._guessed |= dict.fromkeys(_random_looking(detector, line), detector.secret_type)
-            else:
-                self._add(_detected(detector, line), detector.secret_type)
-        for name, value, lead in labels.named(line):
-            self._learn_value(name, value, lead)
+    def _learn_code(self, code: Code) -> None:
+        for name, label in code.flows:
+            self._flows[name].add(label)
+        self._literals += [(code, literal) for literal in code.literals if len(literal.value) > 2]
+        for text in (*(literal.value for literal in code.literals), *code.commands, *code.comments):
+            self._learn_text(text)
+
+    def _judge_literals(self) -> None:
+        """Once all has been read, since a later statement may show what a value is for."""
+        values = collections.defaultdict(set)
+        for _, literal in self._literals:
+            for label in literal.labels:
+                values[label.name].add(literal.value)
+        for _, literal in self._literals:
+            found, newest = dict.fromkeys(literal.labels), list(literal.labels)
+            for _ in range(_MOST_FLOWS):
+                # Scopes are not told apart, so a variable that has several values may be several variables.
+                newest = [
+                    Label(to.name, to.is_sure and by.is_sure and (len(values[by.name]) < 2 or "#" in by.name))
+                    for by in newest
+                    for to in sorted(self._flows.get(by.name, ()))
+                    if not (by.is_outer or to.is_outer or to in found)
+                ]
+                newest = [label for label in dict.fromkeys(newest) if label not in found]
+                found |= dict.fromkeys(newest)
+            self._judge(literal.value, [label for label in found if "#" not in label.name], is_number=literal.is_number)
+        for code, literal in self._literals:
+            for secret in self._secrets:
+                if secret in literal.value and not any(secret in part for part in code.written(literal)):
+                    self._spellings |= {part: secret for part in code.written(literal) if part not in self._spellings}
+
+    def _judge(self, value: str, names: list[Label], *, is_number: bool = False) -> None:
+        is_described = any(labels.describes(label.name) for label in names[:1])
+        for name, is_sure, is_outer in names:
+            if is_outer and not labels.holds_secrets(name):
+                is_sure = False
+            if is_number:
+                if is_sure and len(value) > bindings.SHORT_NUMBER and labels.holds_secrets(name):
+                    self._add(Found(patterns.value_of(name), value))
+            elif labels.is_public(name):
+                self._public.add(value)
+            elif not (is_outer and is_described):
+                parts = value.split("{}")
+                for part in map(labels.without_scheme, parts):
+                    if labels.is_secret(name, part, is_sure=is_sure and len(parts) == 1):
+                        self._add(Found(patterns.value_of(name), part))
+
+    def _pattern(self, spelling: str) -> str:
+        """Also where a display cut it short. A word that the code needs as a name goes only where it is a value."""
+        whole, leads = re.escape(spelling), self._leads[self._spellings[spelling]]
+        behind = "".join(rf"|(?<={re.escape(lead)}){whole}" for lead in leads if lead)
+        if spelling in self._words or len(spelling) < 3:
+            return rf"""(?<![^"']){whole}(?![^"'])|(?<=: ){whole}(?=\s*$|\n){behind}"""
+        if len(spelling) < 6 or spelling.isalpha() or spelling.isdecimal() or any(spelling in w for w in self._words):
+            whole = rf"(?:(?<!\w)(?<!\d\.)|(?<=\\[nt])){whole}(?!\w|://){behind}"
+        lengths = range(min(len(spelling) - 1, 200), _FRAGMENT - 1, -1)
+        starts = "|".join(re.escape(spelling[:length]) for length in lengths)
+        ends = "|".join(re.escape(spelling[-length:]) for length in lengths)
+        return rf"{whole}|(?:{starts})(?=\.\.\.|…)|(?:(?<=\.\.\.)|(?<=…))(?:{ends})" if lengths else whole
 
 
 def redacted_lines(code: Iterable[str], prose: Iterable[str]) -> list[str]:
@@ -128,53 +199,3 @@ def strings_in(data: Any) -> Iterator[str]:
     elif isinstance(data, (list, Mapping)):
         for item in data.values() if isinstance(data, Mapping) else data:
             yield from strings_in(item)
-
-
-def _value_of(name: str) -> str:
-    return f"Value of {name}" if re.fullmatch(r"[\w-]+", name) else "Named value"
-
-
-def _detectors() -> list[Any]:
-    from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
-
-    kinds: Any = get_mapping_from_secret_type_to_class()
-    detectors = [kind() for name, kind in kinds.items() if name not in _NOT_USED]
-    return sorted(detectors, key=lambda detector: not hasattr(detector, "denylist"))  # the most telling names first
-
-
-def _detected(detector: Any, line: str) -> Iterator[str]:
-    """Only the patterns are used: a detector's own `analyze_line` may ask the secret's issuer whether it is valid."""
-    from detect_secrets.filters import heuristic
-
-    if hasattr(detector, "denylist"):
-        for match in (match for pattern in detector.denylist for match in pattern.finditer(line)):
-            # A group is the secret where the pattern also matches what is around it, and else just a prefix.
-            last = match.lastindex or 0
-            start, end = match.span(last if last and match.end() - match.end(last) < 2 else 0)
-            if core := re.search(r"[^\s\"'=:].*[^\s\"']", line[start:end]):
-                rest = re.match(r"[\w.-]*[\w-]|", line[start + core.end() :])
-                yield core[0] + (rest[0] if rest else "")
-    else:
-        yield from (found for found in detector.analyze_string(line) if not heuristic.is_not_alphanumeric_string(found))
-
-
-def _random_looking(detector: Any, line: str) -> Iterator[str]:
-    from detect_secrets.filters import heuristic
-
-    for found in detector.analyze_string(line):
-        is_dull = heuristic.is_sequential_string(found) or found.startswith("/") or labels.is_words(found)
-        if len(found) >= 16 and not is_dull and detector.calculate_shannon_entropy(found) > detector.entropy_limit:
-            yield found
-
-
-def _pattern(secret: str, leads: Iterable[str]) -> str:
-    """A long secret also where a display cut it short; a short word only where it stands as a value."""
-    whole = re.escape(secret)
-    if len(secret) >= 2 * _FRAGMENT:
-        starts = (re.escape(secret[:length]) for length in range(min(len(secret), 200), _FRAGMENT - 1, -1))
-        ends = (re.escape(secret[-length:]) for length in range(min(len(secret), 200), _FRAGMENT - 1, -1))
-        return rf"{whole}|(?:{'|'.join(starts)})(?=\.\.\.|…)|(?:(?<=\.\.\.)|(?<=…))(?:{'|'.join(ends)})"
-    if len(secret) >= 6 and not secret.isalpha():
-        return whole
-    behind = [rf"(?<={re.escape(lead)}){whole}" for lead in leads if lead]
-    return "|".join([rf"""(?<=["':]){whole}(?=["'@])|(?<=: ){whole}(?=\s*$|\n)""", *behind])

@@ -71,7 +71,7 @@ loop: &loop [*loop]
 def redacted(path, text):
     scrubber = scrubbing.Scrubber()
     text = configurations.redact(path, text, scrubber.conceal)
-    scrubber.learn([text])
+    scrubber.learn(prose=[text])
     text = scrubber.scrub(text)
     assert "plum" not in text
     assert "73914826" not in text

@@ -12,10 +12,10 @@ def made_up(length, letters=string.ascii_letters + string.digits):
     return "".join(random.Random(length).choices(letters, k=length))
 
 
-def scrubbed(*texts):
+def scrubbed(code, *logs):
     scrubber = Scrubber()
-    scrubber.learn(texts)
-    return [scrubber.scrub(text) for text in texts]
+    scrubber.learn([code], logs)
+    return [scrubber.scrub_code(code), *map(scrubber.scrub, logs)]
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +67,19 @@ def _no_network(monkeypatch):
         ("get('https://bucket.invalid/k?X-Amz-Signature={}')", made_up(64, "0123456789abcdef")),
         ("something('{}')", made_up(40, "0123456789abcdef")),
         ("!export API_KEY={} && run", "abc123def456"),
+        ("import json  # wandb: paste {}", made_up(40, "0123456789abcdef")),
+        ("# the password for staging is {}.", "Tr0ub4dor"),
+        ("connect()  # password: {}", "letters"),
+        ("def main():\n    'Log in with the key {}'", made_up(24)),
+        ("secrets = {{'user': 'bob', 'db': '{}'}}", "letters"),
+        ("assert password == '{}'", "Tr0ub4dor"),
+        ("key = b64decode(b'{}')", made_up(22) + "=="),
+        ("FTP('host', 'bob', '{}')", "Tr0ub4dor"),
+        ("run(['curl', '-u',\n 'bob:{}'])", "letters"),
+        ('json.loads(\'{{"password": "{}"}}\')', "letters"),
+        ("yaml.safe_load('''\ndb:\n  password: {}\n''')", "letters"),
+        ("url = f'postgres://{{user}}:{}@' + host", "letters"),
+        ("tokens = ['{}']", made_up(12) + "1"),
         ("pem = '''-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----'''", made_up(64)),
     ],
 )
@@ -92,6 +105,11 @@ def test_secret_is_replaced_and_the_rest_stays(template, secret):
         "password = getpass.getpass()",
         "token = tokens[0]; api_key = os.environ['API_KEY']",
         "sorted(rows, key=operator.itemgetter(0)); attend(query=hidden_states_1, key=encoder_hidden_states_2)",
+        "password = getpass('Your password: '); secret = userdata.get('HF_TOKEN'); pwd = parser.get('db', 'password')",
+        "credentials = 'service.json'; api_key = open('/run/secrets/key').read(); password = '$DB_PASSWORD'",
+        "import json  # as in commit 3f5a9c1e7b2d4f6a8c0e1b3d5f7a9c2e4b6d8f01",
+        "import json  # see https://example.invalid/blob/3f5a9c1e7b2d4f6a8c0e1b3d5f7a9c2e4b6d8f01/train.py",
+        "load('TheBloke/Mixtral-8x7B-Instruct-GPTQ'); load('bartowski/DeepSeek-R1-Distill-Qwen-32B-GGUF')",
         "open('/homework/data.txt')",
     ],
 )
@@ -107,6 +125,16 @@ def test_secret_that_code_names_is_found_bare_and_cut_short_in_a_log():
 
 def test_short_password_does_not_eat_code():
     assert scrubbed("password = 'train'\ntrain(model)") == ["password = '<SECRET_1>'\ntrain(model)"]
+
+
+def test_password_that_is_a_plain_word_goes_from_a_sentence():
+    assert scrubbed("password = 'plum'", "login with plum failed, said the plumber")[1] == (
+        "login with <SECRET_1> failed, said the plumber"
+    )
+
+
+def test_password_that_is_a_number_leaves_code_that_runs():
+    assert scrubbed("connect(password=73914826, port=54321)") == ['connect(password="<SECRET_1>", port=54321)']
 
 
 def test_home_folders_are_replaced_and_listed():
