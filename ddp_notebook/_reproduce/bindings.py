@@ -165,9 +165,9 @@ class _Reader:
             case ast.BoolOp(values=values):  # `os.getenv("PASSWORD") or "default"`
                 for index, value in enumerate(values):
                     self.visit(value, (*labels, *(label for other in values[:index] for label in _names(other))))
-            case ast.Compare(left, _, [right]):
-                self.visit(left, _unsure(_names(right)))
-                self.visit(right, _unsure(_names(left)))
+            case ast.Compare(left, [ast.Eq() | ast.NotEq()], [right]):
+                self.visit(left, _names(right))
+                self.visit(right, _names(left))
             case ast.IfExp(test, body, orelse):
                 self.visit(test, ())
                 self.visit(body, labels)

@@ -1,5 +1,6 @@
 """Lays a reproduction out as files: the notebook, ISSUE.md and Binder's."""
 
+import hashlib
 import json
 import platform
 import re
@@ -7,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ddp_notebook._display import markup
+from ddp_notebook._display.blocks import Image
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._reproduce import snippets
 from ddp_notebook._reproduce.program import Program
@@ -19,6 +22,7 @@ BINDER = "binder/environment.yml"
 GISTS_BINDER = "environment.yml"  # a gist has no folders
 NAMES = (NOTEBOOK, ISSUE, PICTURE, BINDER, GISTS_BINDER)
 FORMAT_VERSION = 1
+DIGESTS = "reproduction_digests"
 EMPTY = "# Empty."
 _REPOSITORY = re.compile(
     r"(?:https?://)?(?:(?P<gist>gist\.github\.com/|gist:)|github\.com/)?"
@@ -33,7 +37,7 @@ class Account:
     headline: str
     findings: str
     traceback: str
-    picture: str  # SVG; empty where there is none
+    picture: Image | None
     environment: str
     badges: str
     remarks: Sequence[str]
@@ -77,9 +81,13 @@ def runnable_cells(program: Program) -> list[str]:
     return [*made, *files, *program.cells]
 
 
-def notebook(program: Program, pins: Mapping[str, str], account: Account) -> str:
+def notebook(program: Program, pins: Mapping[str, str], account: Account, beside: Mapping[str, str]) -> str:
+    """It holds a digest of itself and of each file `beside` it, by which a later export tells what has been edited."""
     shown: list[dict[str, Any]] = [{"text/plain": account.findings}]
-    shown += [{"image/svg+xml": account.picture, "text/plain": "The paths to the culprits"}] * bool(account.picture)
+    if picture := account.picture:
+        # An untrusted notebook shows no SVG output, and keeps the HTML.
+        html = markup.render([picture])
+        shown.append({"text/html": html, "image/svg+xml": picture.svg, "text/plain": picture.description})
     install = snippets.INSTALL.format(pins=json.dumps([f"{name}=={version}" for name, version in pins.items()]))
     opening = [
         f"# {as_markdown(account.headline)}",
@@ -91,14 +99,23 @@ def notebook(program: Program, pins: Mapping[str, str], account: Account) -> str
     for source in (install, *runnable_cells(program)):
         cells.append({"cell_type": "code", "execution_count": None, "outputs": [], "source": source})
     cells[-1]["outputs"] = [{"output_type": "display_data", "metadata": {}, "data": data} for data in shown]
+    digests = {name: digest(text) for name, text in beside.items()}
+    digests[NOTEBOOK] = digest(*(cell["source"] for cell in cells))
     for number, cell in enumerate(cells):
         cell |= {"id": f"cell-{number}", "metadata": {}, "source": cell["source"].splitlines(keepends=True)}
     metadata = {
         "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
         "language_info": {"name": "python", "version": platform.python_version()},
         "reproduction": {"version": FORMAT_VERSION},
+        DIGESTS: digests,
     } | ({"accelerator": "GPU"} if program.gpus else {})
     return json.dumps({"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}, indent=1) + "\n"
+
+
+def digest(*texts: str) -> str:
+    """Blind to what running and saving the notebook changes: blank cells, and the ends of lines and of files."""
+    rows = [row for text in texts if text.strip() != EMPTY for row in text.strip().splitlines()]
+    return hashlib.sha256("\n".join(rows).encode(errors="backslashreplace")).hexdigest()[:12]
 
 
 def issue(account: Account) -> str:

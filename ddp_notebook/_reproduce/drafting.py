@@ -10,11 +10,14 @@ from typing import Any
 
 from ddp_notebook import _display, _environment, _json
 from ddp_notebook._code import sources
+from ddp_notebook._display import curves
+from ddp_notebook._display.blocks import Image
 from ddp_notebook._files.changes import Files
 from ddp_notebook._payload.targets import FILLED_IN
 from ddp_notebook._reproduce import (
     configurations,
     endings,
+    history,
     including,
     scrubbing,
     slicing,
@@ -98,10 +101,6 @@ class Drafter:
         result, scrub = self._scrubbed(), self._scrubber.scrub
         failure = _failure_in(result)
         findings = _display.text(result)
-        has_tree = isinstance(failure, Report) and any(tree.nodes for tree in failure.trees)
-        picture = (
-            _display.svg(failure, endings.transport_of(failure)) if has_tree and isinstance(failure, Report) else ""
-        )
         traceback = next((finding.traceback for finding in failure.findings if finding.traceback), "")
         errors = [error for finding in failure.findings for error in finding.errors]
         rows = tuple((name, scrub(value)) for name, value in self._environment.rows)
@@ -116,7 +115,7 @@ class Drafter:
             headline=findings.partition("\n")[0],
             findings=findings,
             traceback=traceback or "\n".join(dict.fromkeys(errors[:10])),
-            picture=picture,
+            picture=_picture(result, failure),
             environment=dataclasses.replace(self._environment, rows=rows).markdown(),
             badges=badges,
             remarks=remarks,
@@ -142,7 +141,7 @@ class Drafter:
         if not self._failure.findings:
             yield "Nothing was found wrong in this run, so the last cell may well pass."
         kept = draft.kept.statements
-        if missing := sorted(draft.kept.missing - set(FILLED_IN)):
+        if missing := sorted(draft.kept.missing - set(FILLED_IN) - history.given_names(sources.shell())):
             yield f"No plain statement of the history defines {', '.join(missing)}. Define that by hand."
         if inside := [*(escape for statement in kept for escape in statement.dropped), *self._subject.dropped]:
             yield f"The code depends on shell escapes or magics, which were replaced by None: {'; '.join(inside)}"
@@ -155,6 +154,12 @@ class Drafter:
             yield f"These were left out, and may matter: {'; '.join(relevant[:_MOST_ESCAPES])}"
         if any("ddp_notebook" in text for text in (*draft.program.cells, *draft.around.modules.values())):
             yield "Some of the kept code names ddp_notebook itself, and needs it installed."
+
+
+def _picture(result: Report | Trial | Comparison, failure: Report | Trial) -> Image | None:
+    if isinstance(failure, Report) and any(tree.nodes for tree in failure.trees):
+        return Image(_display.svg(failure, endings.transport_of(failure)), "The paths to the culprits")
+    return curves.image(result) if isinstance(result, Comparison) and result.first_difference else None
 
 
 def _placed(module: str, scripts_folder: str) -> str:

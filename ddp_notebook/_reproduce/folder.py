@@ -39,13 +39,13 @@ def write(result: Report | Trial | Comparison, request: Request, say: Callable[[
     account = drafter.account(draft, badges, remarks)
     binder = documents.binder(draft.around.pins)
     files = draft.program.files | {
-        documents.NOTEBOOK: documents.notebook(draft.program, draft.around.pins, account),
         documents.ISSUE: documents.issue(account),
         documents.BINDER: binder,
     }
     if documents.is_gist(request.repo):
         files[documents.GISTS_BINDER] = binder
-    files |= {documents.PICTURE: account.picture} if account.picture else {}
+    files |= {documents.PICTURE: account.picture.svg} if account.picture else {}
+    files[documents.NOTEBOOK] = documents.notebook(draft.program, draft.around.pins, account, files)
     saving.save(request.folder, files)
     count = len(draft.kept.statements)
     names = sorted(files if len(files) <= _MOST_NAMED else {re.sub(r"/.*", "/", name) for name in files})

@@ -1,6 +1,7 @@
 """The statements that this kernel has run, as plain Python."""
 
 import ast
+import builtins
 import itertools
 import re
 import sys
@@ -50,6 +51,13 @@ def note_failures(shell: Any) -> None:
     """Before version 9, IPython keeps no record of which cells raised."""
     if _note_failure not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", _note_failure)
+
+
+def given_names(shell: Any) -> set[str]:
+    """What every kernel starts with, as IPython's own `open`, while the name still means that. Not `Out` or `_`."""
+    given = shell.user_ns_hidden.items() if shell else ()  # which also holds what the user's startup files define
+    unchanged = {name for name, value in given if shell.user_ns.get(name) is value}
+    return unchanged & {*vars(builtins), "exit", "quit", "get_ipython"} - {"_"}
 
 
 def statements(shell: Any, last_cell: int) -> list[Statement]:

@@ -1,15 +1,17 @@
 """Tells a secret from a public value by the name that it is given, and by its looks."""
 
 import functools
+import itertools
 import os
 import re
 
 # These match a name's words, in lower case and with spaces between them.
 _SECRET = re.compile(
     r"\b(?:\w*(?:passw(?:or)?d|secret)s?|pass ?phrases?|passcodes?|pwd|creds|credentials?|authorization|cookies?"
-    r"|(?:api|access|account|app|auth|private|license|master|signing|encryption|subscription) ?(?:key|token)s?"
+    r"|(?:api|access|account|app|auth|priv|private|service|client|db|database|license|master|signing|encryption"
+    r"|subscription) ?(?:key|token)s?"
     r"|(?:bearer|refresh|bot|hf|hub|github|slack) ?tokens?"
-    r"|(?:db|smtp|mail|email|user|admin|root|ftp|ssh|proxy|redis|mysql|pg) ?(?:pass|pw))\b|^(?:pw|pass)$"
+    r"|(?:db|database|key|smtp|mail|email|user|admin|root|ftp|ssh|proxy|redis|mysql|pg) ?(?:pass|pw))\b|^(?:pw|pass)$"
 )
 _MAYBE_SECRET = re.compile(r"(?:token|key)s?$|\b(?:pass|pw|pat|auth)$")
 _HOLDER = re.compile(
@@ -41,25 +43,26 @@ def is_secret(name: str, value: str, *, is_sure: bool = True) -> bool:
     words = _words(name)
     if _ABOUT_ONE.search(words) or not (found := _SECRET.search(words) or _MAYBE_SECRET.search(words)):
         return False
-    if stands_for_one(value) or _SCHEME.match(value) or is_path(value) or _is_a_name(value, words):
+    if (
+        stands_for_one(value)
+        or _NO_VALUE.fullmatch(value)
+        or _SCHEME.match(value)
+        or is_path(value)
+        or _is_a_name(value, words)
+    ):
         return False
     if found.re is _SECRET:
         return (is_sure and (found.end() == len(words) or " " not in value)) or looks_like_a_password(value)
-    if _OF_TRAINING.search(words) or not _looks_random(value):
+    if _OF_TRAINING.search(words) or not _looks_random(value) or is_an_alphabet(value):
         return False
     return not (is_words(value) and ("key" in words or not is_sure))
 
 
 def is_secret_setting(name: str, value: str) -> bool:
     """In a configuration a bare word is a value, where in code it would name a variable."""
-    if is_no_value(value) or (value.isdecimal() and not holds_secrets(name)):
+    if value.isdecimal() and not holds_secrets(name):
         return False
     return is_secret("password" if holds_secrets(name) else name, value)
-
-
-def is_no_value(value: str) -> bool:
-    """A switch or a small number."""
-    return bool(_NO_VALUE.fullmatch(value))
 
 
 def without_scheme(value: str) -> str:
@@ -106,10 +109,18 @@ def is_words(value: str) -> bool:
     return len(runs) - len(pieces) <= letters * (0.3 if in_words > 0.6 * letters else 0.15) + 1 - letters / 40
 
 
+def is_an_alphabet(value: str) -> bool:
+    return sum(ord(after) - ord(before) == 1 for before, after in itertools.pairwise(value)) > 0.8 * len(value)
+
+
 def is_jumbled(value: str) -> bool:
     """A key that is too short to have the entropy that detect-secrets asks for."""
     is_mixed = all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d")) and len(set(value)) >= 16
-    return is_mixed and len(value) >= 20 and len(_RUN.findall(value)) >= 0.4 * len(value)
+    return (
+        is_mixed
+        and len(value) >= 20
+        and len(_RUN.findall(value)) - len(re.findall(r"[-_/]", value)) >= 0.4 * len(value)
+    )
 
 
 def looks_like_a_password(value: str) -> bool:

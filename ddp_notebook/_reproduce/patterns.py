@@ -59,6 +59,7 @@ class Found(NamedTuple):
     value: str
     lead: str = ""  # the text just before it
     is_guessed: bool = False  # it only looks random
+    is_named: bool = False  # as a variable may be too
 
 
 def secrets(text: str) -> Iterator[Found]:
@@ -80,8 +81,8 @@ def _in_line(line: str) -> Iterator[Found]:
         if hasattr(detector, "denylist"):
             yield from (Found(detector.secret_type, value) for value in _detected(detector, line))
     for match in (match for pattern in _NAMED for match in pattern.finditer(line)):
-        if labels.is_secret(match["name"], match["value"]) and not labels.is_no_value(match["value"]):
-            yield Found(value_of(match["name"]), match["value"], _lead(match))
+        if labels.is_secret(match["name"], match["value"]):
+            yield Found(value_of(match["name"]), match["value"], _lead(match), is_named=True)
     words = [word.strip(",;.:()*") for word in re.split(r"""[\s="'`]+|:\s""", line)]
     for index, word in enumerate(words):  # `the password for staging is ...`
         if labels.looks_like_a_password(word):
@@ -118,9 +119,7 @@ def _detected(detector: Any, line: str) -> Iterator[str]:
 
 
 def _random_kinds(word: str) -> Iterator[str]:
-    from detect_secrets.filters import heuristic
-
-    if heuristic.is_sequential_string(word) or word.isdigit() or labels.is_words(word) or labels.is_path(word):
+    if labels.is_an_alphabet(word) or word.isdigit() or labels.is_words(word) or labels.is_path(word):
         return
     for detector in _detectors():
         is_its_kind = hasattr(detector, "entropy_limit") and set(word) <= set(detector.charset)

@@ -99,9 +99,9 @@ class Scrubber:
         secret = found.value
         if len(secret) < 3 or labels.stands_for_one(secret) or "{}" in secret or _PLACEHOLDER.search(secret):
             return
-        if found.lead and (secret.lstrip("$").partition(".")[0] in self._words) and found.lead[-1] not in "\"'":
-            if secret[0] == "$" or found.kind.startswith("Value"):
-                return  # `password=word` in a traceback or a comment names a variable
+        is_bare = found.lead[-1:] not in "\"'" and (secret[0] == "$" or found.is_named)
+        if is_bare and secret.lstrip("$").partition(".")[0] in self._words:
+            return  # `password=word` in a traceback or a comment names a variable
         if secret not in self._secrets or (self._secrets[secret].is_guessed and not found.is_guessed):
             self._secrets[secret] = found
         self._leads[secret].add(found.lead)

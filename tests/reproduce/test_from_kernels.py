@@ -77,6 +77,7 @@ def test_check_failure_fails_the_same_way(kernel, home, tmp_path):
     findings, picture = (output["data"] for output in notebook["cells"][-1]["outputs"])
     assert "held.lock" in findings["text/plain"]
     assert "<svg" in picture["image/svg+xml"]
+    assert "<img" in picture["text/html"]  # which an untrusted notebook shows
     assert notebook["metadata"]["reproduction"] == {"version": 1}
     issue = (home / "lock/ISSUE.md").read_text()
     assert "colab.research.google.com/github/someone/bug/blob/main/reproduction.ipynb" in issue
@@ -163,6 +164,28 @@ def test_only_what_an_export_wrote_is_overwritten(kernel, home):
     assert "parts/sizes.py" in kernel.run("dn.reproduce(report, 'twice', overwrite=True)", may_raise=True).error
     kernel.run("report = dn.check(threading.Lock(), transport='pickle')\ndn.reproduce(report, 'twice', overwrite=True)")
     assert sorted(path.name for path in (home / "twice").rglob("*.[pt][yx]*")) == ["notes.txt", "sizes.py"]
+
+
+def test_what_every_kernel_starts_with_is_not_called_undefined(kernel):
+    kernel.run("opened = [open('log.txt', 'w'), exit, Out]\n%ddp_check opened --transport pickle")
+    assert "defines Out." in kernel.run("%ddp_repro opened_bug").text
+
+
+def test_secret_that_only_the_code_names_goes_from_every_file(kernel, home):
+    kernel.run(
+        "user, passphrase = 'bob', 'marigold'\n"
+        "class Sealed:\n"
+        "    def __reduce__(self):\n"
+        "        raise TypeError(f'{user} came with {passphrase} today')\n"
+        "sealed = {passphrase: Sealed(), 'note': 'x' * 30 + ' ' + passphrase}\n"
+        "%ddp_check sealed --transport pickle"
+    )
+    told = kernel.run("%ddp_repro sealed_bug --verify").text
+    assert "Verified" in told
+    texts = {file.name: file.read_text() for file in (home / "sealed_bug").rglob("*") if file.is_file()}
+    assert "SECRET_" in texts["picture.svg"]
+    assert "came with <SECRET_" in texts["ISSUE.md"]
+    assert "mari" not in told + "".join(texts.values())
 
 
 def test_magic_shows_redacted_lines_and_no_path_object(kernel, home):
