@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ from ddp_notebook._api.trial import Target, run_trial, warm_up
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._results.comparison import Comparison
-from ddp_notebook._results.live import Output, Request
 from ddp_notebook._results.trial import Trial
 from ddp_notebook._trial import Options
 
@@ -64,10 +63,10 @@ def compare(
     origin = dataclasses.replace(origin, steps=steps, resume_at=resume_at)
     if seed is None:
         options = dataclasses.replace(options, seed=starts.choose(is_script=bool(origin.script), entropy=_ENTROPY))
-    with _display.progress(f"Comparing {call.title}") as say:
-        runs = _Runs(target, args, call.kwargs, options, origin, say)
+    with _display.series(call.title) as series:
+        runs = _Runs(target, args, call.kwargs, options, origin, series)
         if resume_at is None:
-            comparison = _compare.compare(call, runs, say, options.ignore)
+            comparison = _compare.compare(call, runs, series.say, options.ignore)
         else:
             comparison = _compare.compare_resumed(call, runs, resume_at, steps, options.ignore)
     return dataclasses.replace(comparison, _origin=origin)
@@ -80,7 +79,7 @@ class _Runs:
     kwargs: Mapping[str, Any]
     options: Options
     origin: object
-    say: Callable[[str], None]
+    series: _display.Series
     device: str = ""  # of the first measured run, which may have asked for pretend GPUs
 
     @property
@@ -104,23 +103,5 @@ class _Runs:
 
     def _run(self, label: str, kwargs: Mapping[str, Any], **changes: Any) -> Trial:
         options = dataclasses.replace(self.options, **changes)
-        trial = run_trial(self.target, self.args, kwargs, options, _Progress(self.say, label))
+        trial = run_trial(self.target, self.args, kwargs, options, self.series.of(label))
         return dataclasses.replace(trial, _origin=self.origin)
-
-
-@dataclass(frozen=True)
-class _Progress:
-    """A view of a trial that only keeps the progress line moving."""
-
-    say: Callable[[str], None]
-    strategy: str
-
-    def update(self, snapshot: Trial, output: Sequence[Output]) -> None:
-        waiting = next((rank.activity for rank in snapshot.ranks if rank.activity), "")
-        self.say(f"{self.strategy}, {waiting}" if waiting else self.strategy)
-
-    def requests(self) -> Sequence[Request]:
-        return ()
-
-    def close(self, result: Trial | None) -> None:
-        pass

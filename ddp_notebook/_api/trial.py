@@ -121,6 +121,8 @@ def _run(
     view, result = open_view(call.title), None
     try:
         result = dataclasses.replace(run.run(call, options, view), _origin=origin)
+        if result._is_interrupted:
+            _display.note_stop()
         return result
     finally:
         if view is not None:

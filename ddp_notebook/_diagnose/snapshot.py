@@ -50,7 +50,7 @@ def _rank(rank: int, record: RankHistory, activity: str, parted: set[CallId]) ->
         gpu_memory=record.beat.gpu_memory,
         location=frames[0] if frames and state != "finished" else None,
         activity=activity if state in ("waiting", "stopped") else "",
-        stacks=tuple(Stack(t.name, t.frames) for t in (*(record.threads or ()), *(record.workers or ())) if t.frames),
+        stacks=_stacks(record, state),
         collectives=tuple(
             Collective(
                 wording.group_name(call.channel),
@@ -68,6 +68,27 @@ def _rank(rank: int, record: RankHistory, activity: str, parted: set[CallId]) ->
         value_summary=record.returned.summary if record.returned else "",
         steps_taken=record.steps,
     )
+
+
+def _stacks(record: RankHistory, state: RankState) -> tuple[Stack, ...]:
+    threads = (*(record.threads or ()), *(record.workers or ()))
+    if state == "finished":  # unless its own code was still running when it was asked
+        threads = tuple(thread for thread in threads if thread.users)
+    stacks = [Stack(thread.name, thread.frames) for thread in threads]
+    if (last := _last_stack(record, state)) and last.frames:
+        stacks = [last, *(stack for stack in stacks if stack.thread != last.thread)]
+    return tuple(stack for stack in stacks if stack.frames)
+
+
+def _last_stack(record: RankHistory, state: RankState) -> Stack | None:
+    """Of a rank that ended before it could be asked, or has ended since."""
+    if record.failure:
+        return Stack("main", record.failure.frames, moment="raised")
+    if record.has_died and record.exited and record.exited.last and record.exited.last.frames:
+        return Stack(record.exited.last.name, record.exited.last.frames, moment="died")
+    if record.has_died or (record.exited and state == "stopped" and not record.threads):
+        return Stack("main", stall.position(record)[::-1], moment="last seen")
+    return None
 
 
 def _state(record: RankHistory, is_waiting: bool) -> RankState:

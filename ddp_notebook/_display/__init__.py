@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ddp_notebook._display import markup, notebook, plain, reports
-from ddp_notebook._display.blocks import Image, Text
+from ddp_notebook._display.blocks import Image, Text, Tone
 from ddp_notebook._display.cells import CellView
 from ddp_notebook._display.folding import Folding
+from ddp_notebook._display.notebook import note_stop, take_stop
 from ddp_notebook._display.outlines import outline
+from ddp_notebook._display.series import Series, series
 from ddp_notebook._display.terminal import TerminalView
 from ddp_notebook._display.waiting import progress
 from ddp_notebook._results.base import Result
@@ -17,7 +19,21 @@ from ddp_notebook._results.report import Mending, Report
 if TYPE_CHECKING:
     import graphviz
 
-__all__ = ["cell_view", "graph", "live_view", "progress", "show", "show_mending", "show_notes", "svg", "text"]
+__all__ = [
+    "Series",
+    "cell_view",
+    "graph",
+    "live_view",
+    "note_stop",
+    "progress",
+    "series",
+    "show",
+    "show_mending",
+    "show_notes",
+    "svg",
+    "take_stop",
+    "text",
+]
 
 
 def text(result: Result) -> str:
@@ -31,12 +47,12 @@ def show(result: Result) -> None:
     if notebook.kernel() is not None and isinstance(result, Report) and result.trees:
         _show_tree(result)
     else:
-        notebook.put(text(result), lambda: markup.page(markup.render(outline(result))))
+        notebook.put_result(outline(result))
 
 
-def show_notes(notes: Sequence[str]) -> None:
+def show_notes(notes: Sequence[str], tone: Tone = "warn") -> None:
     if notes:
-        notebook.put("\n".join(notes), lambda: markup.page(markup.render(Text(note, "warn") for note in notes)))
+        notebook.put("\n".join(notes), lambda: markup.page(markup.render(Text(note, tone) for note in notes)))
 
 
 def show_mending(report: Report, mending: Mending | None) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from ddp_notebook._display import files, markup, notebook, outlines, plain, screen, trials
+from ddp_notebook._display import files, notebook, outlines, plain, screen, trials
 from ddp_notebook._display.wording import alike
 from ddp_notebook._results.live import Output, Request, View
 from ddp_notebook._results.trial import Trial
@@ -36,10 +36,11 @@ class CellView:
             self._view.close(result)
         if result is None:
             return
+        if result._is_interrupted:
+            notebook.note_stop()
         is_brief = not self._view and result.ok and not result.findings
         if not self._view and notebook.first_showing(result) and not is_brief:
-            blocks = outlines.outline(result)
-            notebook.put(plain.render(blocks), lambda: markup.page(markup.render(blocks)))
+            notebook.put_result(outlines.outline(result))
         _show_outputs(result, with_logs=is_brief)
         if is_brief and (remarks := [*result.notes, *filter(None, [plain.render(files.blocks(result.files))])]):
             notebook.put("\n".join(remarks))

@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from ddp_notebook._code import sources
 from ddp_notebook._display import trials
 from ddp_notebook._display.blocks import Block, Section, Text, Verbatim
-from ddp_notebook._display.wording import alike, clip
+from ddp_notebook._display.wording import alike, clip, duration, span
 from ddp_notebook._findings import Location, count
-from ddp_notebook._results.trial import Trial
+from ddp_notebook._results.trial import Stack, Trial
 
 _MOST_STACKS = 12
 _MOST_LINES = 40
+_MOMENTS = {"asked": "", "raised": ", at its exception", "died": ", when it died", "last seen": ", as last seen"}
 
 
 def section(trial: Trial) -> Section | None:
     threads = [(rank, stack) for rank in trial.ranks for stack in rank.stacks if stack.frames]
     if not threads:
         return None
-    merged = list(alike(threads, lambda pair: (pair[1].thread == "main", pair[1].frames)).values())
+    merged = list(alike(threads, lambda pair: (pair[1].thread == "main", pair[1].moment, pair[1].frames)).values())
     # Main threads first, and among those the odd ones out.
     merged.sort(key=lambda pairs: (pairs[0][1].thread != "main", len(pairs)))
     blocks: list[Block] = []
@@ -26,13 +27,21 @@ def section(trial: Trial) -> Section | None:
         names = list(dict.fromkeys(stack.thread for _, stack in pairs))
         thread = clip(names[0], 40) + (f" and {len(names) - 1:,} more" if names[1:] else "")
         title = trials.name(trial, (rank for rank, _ in pairs)) + ("" if names == ["main"] else f", {thread}")
+        title += _when([stack for _, stack in pairs])
         lines = list(_lines(pairs[0][1].frames))
         if len(lines) > _MOST_LINES:
             lines = ["…", *lines[-_MOST_LINES:]]
         blocks.append(Verbatim(title, "\n".join(lines)))
     if len(merged) > _MOST_STACKS:
         blocks.append(Text(f"… and {count(len(merged) - _MOST_STACKS, 'other stack')}, in .ranks[i].stacks", "quiet"))
+    for state, ranks in alike((rank for rank in trial.ranks if not rank.stacks), lambda rank: rank.state).items():
+        blocks.append(Text(f"No stack from {trials.name(trial, ranks)} ({state})", "quiet"))
     return Section("Stacks", blocks, open=trial.outcome in ("timed-out", "stopped"))
+
+
+def _when(stacks: list[Stack]) -> str:
+    seconds = [stack.seconds for stack in stacks if stack.seconds is not None]
+    return _MOMENTS[stacks[0].moment] + (f", {span(seconds, duration)} into the run" if any(seconds) else "")
 
 
 def _lines(frames: tuple[Location, ...]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A running trial in a notebook. The kernel sends bounded snapshots; tabs and the filter live in the browser."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import time
@@ -15,7 +16,7 @@ from ddp_notebook._display.screen import Screen
 from ddp_notebook._display.widget import Widget
 from ddp_notebook._display.wording import clip, printable
 from ddp_notebook._internals.ipykernel_shell import Tap
-from ddp_notebook._results.live import Output, Request
+from ddp_notebook._results.live import Output, PdbAnswer, Request
 from ddp_notebook._results.trial import Trial
 
 _LINES_PER_RANK = 1000
@@ -34,6 +35,8 @@ class TrialWidget(Widget):
     unseen: Any = traitlets.List().tag(sync=True)  # rank, and how many earlier lines it has
     running = traitlets.Bool(True).tag(sync=True)
     listening = traitlets.Bool(True).tag(sync=True)
+    prompt: Any = traitlets.Dict().tag(sync=True)  # pdb's, for a page that the kernel's own input box does not reach
+    session = traitlets.Unicode().tag(sync=True)  # of the page that it does reach
 
 
 class WidgetView:
@@ -47,13 +50,28 @@ class WidgetView:
         self._drawn: Trial | None = None
         self._widget = TrialWidget("trial.js", summary=_parts([Headline(f"Starting {self._title}", "busy")]))
         self._logs: dict[int, Callable[[], bytes]] = {}
-        self._twin: dict[str, str] = {}
+        self._label, self._was_stopped = "", False
         self._wishes: collections.deque[object] = collections.deque()
         self._granted: set[str] = set()  # a message that is overheard is also delivered, later
         self._widget.on_msg(lambda _, content, buffers: self._grant(content))
         self._tap = Tap(notebook.kernel(), self._widget.model_id, self._hear)
         self._widget.listening = self._tap.works
+        self._widget.session = notebook.request().get("header", {}).get("session", "")
         self._widget.show()
+        # For a notebook that is saved now, and opened when this kernel is gone.
+        unended = [Headline(f"No result: {self._title} had not ended when this page last heard of it", "warn")]
+        html = f'<div class="dn-unended unended-{self._widget.twin}">{markup.render(unended + notebook.stamp())}</div>'
+        self._unended = notebook.CellOutput()
+        self._unended.show(notebook.NOTHING | {"text/html": markup.page(html)})
+
+    def begin_run(self, label: str) -> None:
+        """For one of several trials that share the widget."""
+        self._label, self._screens, self._logs, self._drawn, self._log_changed = label, {}, {}, None, True
+        self.say(f"Starting {self._title} ({label})")
+
+    def say(self, text: str) -> None:
+        self._tap.poll()
+        self._widget.summary = _parts([Headline(clip(text, 160), "busy")])
 
     def update(self, snapshot: Trial, output: Sequence[Output]) -> None:
         height = max(3, min(_LINES_PER_RANK, _LINES // max(1, len(snapshot.ranks))))
@@ -63,9 +81,8 @@ class WidgetView:
             self._screens[rank].write("".join(piece.text for piece in pieces))
             self._log_changed = True
         self._logs |= {piece.rank: piece.whole for piece in output}
-        if any(rank.state == "debugging" for rank in snapshot.ranks):
-            self._log_due = self._summary_due = 0.0  # No update comes while pdb waits at its prompt.
         with self._widget.hold_sync():
+            self._widget.prompt = dataclasses.asdict(snapshot._prompt) if snapshot._prompt else {}
             if self._log_changed and time.monotonic() >= self._log_due:
                 self._draw_log()
             if snapshot is not self._drawn and time.monotonic() >= self._summary_due:
@@ -78,25 +95,39 @@ class WidgetView:
         return [self._requests.popleft() for _ in range(len(self._requests))]
 
     def close(self, result: Trial | None) -> None:
-        self._tap.close()
-        if result is not None:
-            blocks = outlines.outline(result)
-            self._twin = {"text/plain": plain.render(blocks), "text/html": markup.page(self._widget.twin_html(blocks))}
+        blocks: list[Block] = [Headline(f"{self._title} did not run to its end", "warn")]
         with self._widget.hold_sync():
-            self._widget.running = False
+            self._end()
             self._draw_log()
             if result is None:
-                self._widget.summary = _parts([Headline(f"{self._title} did not run to its end", "warn")])
-                return
-            self._draw_summary(result)
-        notebook.first_showing(result)
-        notebook.publish_bundle(self._twin)
+                self._widget.summary, self._widget.panels = _parts(blocks), []
+            else:
+                self._draw_summary(result)
+                notebook.first_showing(result)
+                blocks = outlines.outline(result)
+        notebook.publish(plain.render(blocks), markup.page(self._widget.twin_html(blocks)))
         self._screens, self._drawn = {}, None  # the widget keeps this view, which must not keep the ranks' values
+
+    def dismiss(self) -> None:
+        """In place of `close`, where something else shows the result."""
+        self._end()
+        self._widget.take_away()
+
+    def _end(self) -> None:
+        self._tap.poll()
+        self._tap.close()
+        if self._was_stopped:  # also when Stop came too late to stop anything
+            notebook.note_stop()
+        self._widget.running, self._widget.prompt = False, {}
+        self._unended.show(notebook.NOTHING)
 
     def _hear(self, content: object) -> None:
         match content:
             case {"do": "stop"}:
                 self._requests.append("stop")
+                self._was_stopped = True
+            case {"do": "answer", "number": int(number), "text": str(text)}:
+                self._requests.append(PdbAnswer(number, text))
             case {"do": "stacks"}:
                 self._requests.append("stacks")
             case _:
@@ -109,12 +140,11 @@ class WidgetView:
                 logs = {rank: whole() for rank, whole in sorted(self._logs.items()) if only in (None, rank)}
                 titled = (f"==> rank {rank} <==\n".encode() + log + b"\n" for rank, log in logs.items())
                 self._widget.send({"id": wish}, [b"".join(titled if only is None else logs.values())])
-            case {"do": "twin"} if self._twin:
-                self._widget.send({"twin": self._twin})
 
     def _draw_summary(self, trial: Trial) -> None:
         start = time.monotonic()
-        self._widget.summary = _parts(trials.summary(trial))
+        named = dataclasses.replace(trial, target=f"{trial.target} ({self._label})") if self._label else trial
+        self._widget.summary = _parts(trials.summary(named))
         if self._drawn is None or start >= self._panels_due or _standing(trial) != _standing(self._drawn):
             panels = outlines.panels(trial)
             self._widget.panels = [[each.title, markup.render(each.blocks), each.open] for each in panels]

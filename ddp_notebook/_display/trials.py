@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ddp_notebook._display import files, screen
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text, Tone, Verbatim
-from ddp_notebook._display.wording import alike, clip, duration, size
+from ddp_notebook._display.wording import alike, clip, duration, size, span
 from ddp_notebook._findings import Location, count, spans
 from ddp_notebook._results.trial import Rank, RankState, Trial
 
@@ -139,9 +139,9 @@ def _rank_table(trial: Trial) -> list[Block]:
         noun(trial): lambda ranks: Text(_numbers({rank.rank for rank in ranks})),
         "state": lambda ranks: Text(_state(ranks[0]), _STATE_TONES[ranks[0].state]),
         "device": lambda ranks: Text(_either((rank.device for rank in ranks), "device")),
-        "time": lambda ranks: Text(_range([rank.seconds for rank in ranks], duration)),
-        "memory": lambda ranks: Text(_range([rank.memory for rank in ranks], size)),
-        "GPU memory": lambda ranks: Text(_range([rank.gpu_memory for rank in ranks], size)),
+        "time": lambda ranks: Text(span([rank.seconds for rank in ranks], duration)),
+        "memory": lambda ranks: Text(span([rank.memory for rank in ranks], size)),
+        "GPU memory": lambda ranks: Text(span([rank.gpu_memory for rank in ranks], size)),
         "line": lambda ranks: _line(ranks[0]),
         "value": lambda ranks: Text(_either((_value(rank) for rank in ranks), "value"), code=True),
     }
@@ -184,11 +184,6 @@ def _value(rank: Rank) -> str:
 def _either(words: Iterable[str], what: str) -> str:
     distinct = list(dict.fromkeys(words))
     return clip(distinct[0], 70) if len(distinct) == 1 else count(len(distinct), what)
-
-
-def _range(amounts: list[float], words: Callable[[float], str]) -> str:
-    low, high = words(min(amounts)), words(max(amounts))
-    return "" if not max(amounts) else low if low == high else f"{low} to {high}"
 
 
 def profiles(trial: Trial) -> Section | None:

@@ -1,11 +1,11 @@
 """One line of progress, which appears only when work takes long and goes when the work is done."""
 
 import contextlib
+import functools
 import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ddp_notebook._display import notebook
 from ddp_notebook._display.wording import clip
@@ -18,7 +18,8 @@ _REDRAW = 0.2
 
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Say]:
-    draw = _NotebookLine() if notebook.kernel() else _draw_in_terminal
+    in_notebook = functools.partial(_draw_in_notebook, notebook.CellOutput(), title)
+    draw: Say = in_notebook if notebook.kernel() else _draw_in_terminal
     start = time.monotonic()
     due, drawn = start + _QUICK, False
 
@@ -36,17 +37,8 @@ def progress(title: str) -> Iterator[Say]:
             draw("")
 
 
-class _NotebookLine:
-    _handle: Any = None
-
-    def __call__(self, line: str) -> None:
-        from IPython.display import display
-
-        bundle = {"text/plain": line}
-        if self._handle is None:
-            self._handle = display(bundle, raw=True, display_id=True)
-        else:
-            self._handle.update(bundle, raw=True)
+def _draw_in_notebook(output: notebook.CellOutput, title: str, line: str) -> None:
+    output.show({"text/plain": line}, unfinished=f"{title} did not end: the kernel was restarted or died." * bool(line))
 
 
 def _draw_in_terminal(line: str) -> None:

@@ -10,9 +10,8 @@ from typing import Any
 
 import anywidget
 import traitlets
-from IPython.display import display
 
-from ddp_notebook._display import markup
+from ddp_notebook._display import markup, notebook
 from ddp_notebook._display.blocks import Block
 
 _KEPT_ALIVE = 20  # older widgets are closed, and their twins take over
@@ -33,12 +32,21 @@ class Widget(anywidget.AnyWidget):
         bundle: Any = self._repr_mimebundle_()
         data, metadata = bundle if isinstance(bundle, tuple) else (bundle, {})
         data = {"application/vnd.jupyter.widget-view+json": view, **data, "text/plain": ""}
-        display(data, metadata={**metadata, "twin": self.twin}, raw=True)
+        self._output = notebook.CellOutput()
+        self._output.show(data, metadata)
         _alive.append(self)
         while len(_alive) > _KEPT_ALIVE:
-            oldest = _alive.popleft()
-            oldest.layout.close()
-            oldest.close()
+            _alive.popleft()._retire()
+
+    def take_away(self) -> None:
+        self._output.show(notebook.NOTHING)
+        if self in _alive:
+            _alive.remove(self)
+            self._retire()
+
+    def _retire(self) -> None:
+        self.layout.close()
+        self.close()
 
     def twin_html(self, blocks: Sequence[Block]) -> str:
-        return f'<div class="dn-twin {self.twin}">{markup.render(blocks)}</div>'
+        return f'<div class="dn-twin {self.twin}">{markup.render([*blocks, *notebook.stamp()])}</div>'

@@ -44,6 +44,11 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
 
 
+def span(amounts: list[float], words: Callable[[float], str]) -> str:
+    low, high = words(min(amounts)), words(max(amounts))
+    return "" if not max(amounts) else low if low == high else f"{low} to {high}"
+
+
 def alike(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     """Items gathered by key, in order of first appearance."""
     groups: dict[K, list[T]] = {}

@@ -91,6 +91,13 @@ class Magics:
         _display.show_notes(typed.notes)  # now, since without its --steps the trial may run for hours
         return options, typed
 
+    def _newest(self, scope: lines.Scope) -> Any:
+        """The last magic's result, unless a variable holds one that a later cell got from a function."""
+        held = (self._notebook.last, *scope.names.values())
+        known: list[Any] = [each for each in held if type(each) in (Report, Trial, Comparison)]
+        ours = [each for each in known if each._origin and each._origin.is_from_here]
+        return max(ours, key=lambda result: result._origin.cell or 0, default=None)
+
     def _keep(self, result: R, typed: lines.Typed) -> R:
         origin = dataclasses.replace(result._origin, source=typed.source, form=typed.form)
         return self._hand_over(dataclasses.replace(result, _origin=origin, notes=(*typed.notes, *result.notes)))
@@ -99,8 +106,7 @@ class Magics:
         self._notebook.last = result
         # Shown here too, for a magic that is assigned or is not the last line of its cell.
         _display.show(result)
-        trials = result.trials.values() if isinstance(result, Comparison) else [result]
-        if any(isinstance(trial, Trial) and trial._is_interrupted for trial in trials):
+        if _display.take_stop():
             self._shell.displayhook.update_user_ns(result)
             interrupt = KeyboardInterrupt()
             vars(interrupt)["_render_traceback_"] = lambda: ["KeyboardInterrupt: the result so far is in _"]

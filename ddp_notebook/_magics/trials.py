@@ -1,13 +1,16 @@
-"""%ddp_trial."""
+"""%ddp_trial and %ddp_last."""
 
 from typing import Any
 
 import ddp_notebook
+from ddp_notebook import _display
 from ddp_notebook._api import flags
+from ddp_notebook._errors import WrongCall
 from ddp_notebook._magics.base import Magics, magic, parser_of
 from ddp_notebook._results.trial import Trial
 
 _TRIAL = flags.for_trial(parser_of("%ddp_trial [flags] TARGET"))
+_LAST = parser_of("%ddp_last")
 
 
 class Trials(Magics):
@@ -31,3 +34,16 @@ class Trials(Magics):
         with self._reading(local_ns) as scope:
             options, call = self._call(_TRIAL, line, cell, scope)
             return self._keep(ddp_notebook.trial(call.target, call.args, dict(call.kwargs), **options), call)
+
+    @magic(_LAST)
+    def ddp_last(self, line: str, local_ns: dict[str, Any] | None = None) -> Any:
+        """Show this kernel's newest trial, comparison or check again, as when the page has lost its output."""
+        with self._reading(local_ns) as scope:
+            _LAST.read(scope.words(line))
+            if (result := self._newest(scope)) is None:
+                raise WrongCall(
+                    "This kernel has no result. Any on the page is from before it started: run that cell again."
+                )
+        _display.show_notes([f"The newest result is that of In[{result._origin.cell}]."], "quiet")
+        _display.show(result)
+        return result

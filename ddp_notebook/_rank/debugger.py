@@ -1,6 +1,7 @@
 """pdb in a rank, with its prompt in the notebook."""
 
 import io
+import itertools
 import pdb
 import queue
 import sys
@@ -8,9 +9,11 @@ import threading
 from types import FrameType, TracebackType
 from typing import Any
 
-from ddp_notebook._code import sources
+from ddp_notebook._code import frames, sources
+from ddp_notebook._internals import patching
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.events import Debugging
+from ddp_notebook._protocol.events import Debugging, Interrupted
+from ddp_notebook._stacks import threads
 
 answers: queue.SimpleQueue[str] = queue.SimpleQueue()
 _is_stopping = threading.Event()
@@ -24,6 +27,7 @@ def stop() -> None:
 
 def begin_again() -> None:
     _is_stopping.clear()
+    threads.pin_main_stack(None)
     while not answers.empty():
         answers.get()
 
@@ -53,6 +57,24 @@ class _Debugger(pdb.Pdb):
     def canonic(self, filename: str) -> str:
         return filename if sources.cell_name(filename) else super().canonic(filename)
 
+    def format_stack_entry(self, frame_lineno: tuple[FrameType, int], lprefix: str = ": ") -> str:
+        filename = frame_lineno[0].f_code.co_filename
+        entry = super().format_stack_entry(frame_lineno, lprefix)
+        return entry.replace(filename, sources.cell_name(filename) or filename, 1)
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
+        """Without our frames. After an exception it opens on the user's innermost, not on the library's that raised."""
+        whole, current = super().get_stack(f, t)
+        theirs = (entry for entry in whole if not frames.is_plumbing(entry[0].f_code.co_filename))
+        if not (stack := list(itertools.dropwhile(lambda entry: _only_starts_a_rank(entry[0]), theirs))):
+            return whole, current
+        chosen = (n for n, (each, _) in enumerate(stack) if (each is f if f else frames.runs_users_code(each)))
+        return stack, max(chosen, default=len(stack) - 1)
+
+    def stop_here(self, frame: FrameType) -> bool:
+        """A step past the end of the user's code does not stop in what our own code calls next."""
+        return super().stop_here(frame) and any(map(frames.runs_users_code, frames.outward(frame)))
+
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         outbox.send(Debugging(True))
         try:
@@ -61,23 +83,22 @@ class _Debugger(pdb.Pdb):
             outbox.send(Debugging(False, self._console.take()))
 
 
+def _only_starts_a_rank(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return not frames.runs_users_code(frame) and (package == "__main__" or package in sys.stdlib_module_names)
+
+
 def install() -> None:
-    sys.breakpointhook = pdb.set_trace = _set_trace
+    patching.replace((sys, "breakpointhook"), _set_trace)
+    patching.replace((pdb, "set_trace"), _set_trace)
 
 
 def post_mortem(traceback: TracebackType | None) -> None:
-    """Opens on the user's innermost frame, not on the library's that raised."""
-    while traceback is not None and traceback.tb_next and sources.is_ours(traceback.tb_frame.f_code.co_filename):
-        traceback = traceback.tb_next
-    below, link = 0, traceback
-    while link is not None:
-        below = 0 if sources.is_users(link.tb_frame.f_code.co_filename) else below + 1
-        link = link.tb_next
     debugger = _Debugger()
     debugger.reset()
-    if below:
-        debugger.cmdqueue.append(f"up {below}")
     debugger.interaction(None, traceback)
+    if debugger.quitting:
+        outbox.send(Interrupted())
 
 
 def _set_trace(**_: object) -> None:

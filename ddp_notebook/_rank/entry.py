@@ -155,6 +155,7 @@ class RankProcess:
 
     def _fail(self, error: BaseException) -> int:
         self._interruptible = False
+        threads.pin_main_stack(error)
         if self._counter.has_ended:
             if isinstance(error, Exception) and not failures.is_disconnection(error):
                 print(*failures.whole_traceback(error), sep="", end="", file=sys.stderr)

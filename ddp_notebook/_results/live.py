@@ -6,7 +6,14 @@ from typing import Literal, Protocol
 
 from ddp_notebook._results.trial import Trial
 
-Request = Literal["stop", "stacks"]
+
+@dataclass(frozen=True)
+class PdbAnswer:
+    number: int  # of its prompt
+    text: str
+
+
+Request = Literal["stop", "stacks"] | PdbAnswer
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,17 @@ class Stack:
 
     thread: str  # `main`, a thread's name, or `worker 1234` for a child process
     frames: tuple[Location, ...]
+    seconds: float | None = None  # into the trial, where that is known
+    moment: Literal["asked", "raised", "died", "last seen"] = "asked"  # a rank that has ended cannot be asked
+
+
+@dataclass(frozen=True)
+class PdbPrompt:
+    """pdb waits for a line."""
+
+    number: int
+    text: str
+    earlier: str  # the end of all that pdb has printed and been told
 
 
 @dataclass(frozen=True)
@@ -122,7 +133,8 @@ class Trial(Result):
     unwatched: tuple[str, ...] = ()  # what no probe covered
     files: Files = field(default_factory=Files)
     _is_rehearsed: bool = False  # DataParallel ran on pretend GPUs
-    _is_interrupted: bool = field(default=False, compare=False, metadata=_json.UNSAVED)  # and not stopped otherwise
+    _is_interrupted: bool = field(default=False, compare=False, metadata=_json.UNSAVED)  # or Stop, or pdb's quit
+    _prompt: PdbPrompt | None = field(default=None, compare=False, metadata=_json.UNSAVED)  # of a snapshot
     _to_do: tuple[str, ...] = ()  # those of `notes` that ask something of the user
 
     @property

@@ -27,6 +27,7 @@ _MAX_SITES = 20_000
 _MAX_STACK_FRAMES = 200
 _sites: dict[tuple[Place, ...], int] = {(): 0}
 _numbers = itertools.count(1)
+_pinned: list[Place] = []
 
 
 def site(stack: Iterable[FrameType] | None = None) -> int:
@@ -55,8 +56,16 @@ def thread(name: str, places: Iterable[Place]) -> Thread:
 
 def stacks_at(error: BaseException) -> Stacks:
     """Where the main thread was when `error` was raised in it."""
-    walked = traceback.walk_tb(error.__traceback__)
-    return Stacks((thread("main", [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walked]),))
+    return Stacks((thread("main", _places(error)),))
+
+
+def pin_main_stack(error: BaseException | None) -> None:
+    """Once `error` has ended the user's code, the main thread only runs ours, so it is shown where that was raised."""
+    _pinned[:] = _places(error) if isinstance(error, Exception) else ()
+
+
+def _places(error: BaseException) -> list[Place]:
+    return [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
 
 
 @reading_other_threads()
@@ -66,5 +75,11 @@ def stacks() -> Stacks:
         each for each in threading.enumerate() if each is not threading.main_thread() and each.name != SIDE_THREAD
     )
     named = [("main", main_stack()), *((each.name, list(outward(tops.get(each.ident or 0)))) for each in others)]
-    threads = [thread(name, map(place, reversed(stack))) for name, stack in named]
+    threads = [thread(name, map(place, _up_to_debugger(reversed(stack)))) for name, stack in named]
+    if _pinned:
+        threads[0] = thread("main", _pinned)
     return Stacks(tuple(threads))
+
+
+def _up_to_debugger(stack: Iterable[FrameType]) -> Iterable[FrameType]:
+    return itertools.takewhile(lambda frame: frame.f_globals.get("__name__") not in ("bdb", "pdb"), stack)

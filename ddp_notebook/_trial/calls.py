@@ -11,15 +11,16 @@ import torch
 from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
+from ddp_notebook._findings import a
 from ddp_notebook._payload.targets import FILLED_IN, Call, Script, fill_in
 from ddp_notebook._results.origin import Mention, Origin, parameters_of
 
 
 def make(target: Any, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Call, Origin]:
     if not isinstance(args, (tuple, list)):
-        raise WrongCall(f"args is a tuple of arguments, not a {type(args).__name__}. For one, write args=(value,).")
+        raise WrongCall(f"args is a tuple of arguments, not {a(type(args).__name__)}. For one, write args=(value,).")
     if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
-        raise WrongCall(f"kwargs is a dict of arguments by name, not a {type(kwargs).__name__}.")
+        raise WrongCall(f"kwargs is a dict of arguments by name, not {a(type(kwargs).__name__)}.")
     kwargs = dict(kwargs or {})
     if isinstance(target, (str, os.PathLike)):
         if kwargs:
@@ -29,7 +30,7 @@ def make(target: Any, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Call
         raise WrongCall("Give the Trainer's method: trial(trainer.fit, args=(model, loader)), or trial(trainer.train).")
     elif not callable(target):
         raise WrongCall(
-            f"A {type(target).__name__} cannot be run. Give the function itself, as in trial(train), a module with "
+            f"Cannot run {a(type(target).__name__)}. Give the function itself, as in trial(train), a module with "
             "its batch, or a script's path."
         )
     call = Call(target, tuple(args), kwargs)

@@ -1,15 +1,15 @@
 """Turns a kernel interrupt into a flag, so that it cannot land between two steps of the event loop."""
 
-import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 
 class Interrupts:
     def __init__(self) -> None:
         self.count = 0
+        self.listener: Callable[[], None] | None = None  # called inside the signal's handler
         self._previous: Any = None
 
     def __enter__(self) -> "Interrupts":
@@ -21,16 +21,11 @@ class Interrupts:
         if self._previous is not None:
             signal.signal(signal.SIGINT, self._previous)
 
-    @contextlib.contextmanager
-    def raising(self) -> Iterator[None]:
-        """For a blocking call that an interrupt has to break. It still ends up as the flag."""
-        self.__exit__()
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.count += 1
-        finally:
-            self.__enter__()
+    def note_stop(self) -> None:
+        """The Stop button and pdb's `quit` count as a first interrupt, and never as an impatient second."""
+        self.count = max(self.count, 1)
 
     def _on_signal(self, *_: object) -> None:
         self.count += 1
+        if self.listener:
+            self.listener()

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from ddp_notebook import _diagnose
 from ddp_notebook._protocol import codec, events, wire
 from ddp_notebook._protocol.wire import Command, Frame, Kind
-from ddp_notebook._results.live import Output, Request
-from ddp_notebook._results.trial import Outcome
+from ddp_notebook._results.live import Output, PdbAnswer, Request
+from ddp_notebook._results.trial import Outcome, Stack
 from ddp_notebook._trial import prompts
 from ddp_notebook._trial.interrupts import Interrupts
 from ddp_notebook._trial.link import Link
@@ -36,12 +36,14 @@ class Loop:
         self.values: list[list[bytes]] = [[] for _ in self.history.ranks]
         self.lost: list[Link] = []
         self._links, self._interrupts = links, interrupts
-        self._prompts = prompts.Prompts(self.history)
+        self.prompts = prompts.Prompts(self.history)
         self._output: list[Output] = []
         self._begun = self._shown = time.monotonic()
         self._heard: dict[int, float] = {}
         self._started: dict[int, float] = {}
         self._exited: dict[int, float] = {}
+        self._stacks_heard: dict[int, float] = {}
+        self._raised: dict[int, float] = {}
         self._in_debugger = 0.0
         self._wants_stop = False
 
@@ -49,6 +51,11 @@ class Loop:
         if rank is None:
             return time.monotonic() - self._begun
         return self._exited.get(rank, time.monotonic()) - self._started[rank] if rank in self._started else 0.0
+
+    def seconds_at(self, rank: int, stack: Stack) -> float | None:
+        """How far into the trial the rank's stack was as given."""
+        moment = {"asked": self._stacks_heard, "raised": self._raised}.get(stack.moment, self._exited).get(rank)
+        return None if moment is None else moment - self._begun
 
     def run(self, timeout: float | None, show: Show) -> Outcome:
         self._show = show
@@ -58,6 +65,8 @@ class Loop:
             outcome = self._follow(timeout)
             self._end(outcome)
         self._tick()
+        if self._wants_stop or self.history.is_stopped_in_pdb:
+            self._interrupts.note_stop()
         return outcome
 
     def _end(self, outcome: Outcome) -> None:
@@ -143,17 +152,18 @@ class Loop:
             link.send(Frame(Kind.COMMAND, rank, wire.dumps(command)))
 
     def _serve_prompt(self) -> None:
-        rank = self._prompts.next_rank()
+        rank = self.prompts.next_rank()
         if rank is not None:
             self._tick()
-            with self._interrupts.raising(), prompts.given_up_when(self._is_asked_to_stop):
-                self._command(Command("input", self._prompts.ask(rank)), rank)
+            answer = self.prompts.ask(rank, lambda: self._goes_on_at_prompt(rank), self._interrupts)
+            if answer is not None:
+                self._command(Command("input", answer), rank)
             for link in self._links:
-                link.last_heard = time.monotonic()  # we were not listening
+                link.last_heard = time.monotonic()  # in a terminal, we were not listening
 
-    def _is_asked_to_stop(self) -> bool:
-        self._tick()
-        return self._wants_stop
+    def _goes_on_at_prompt(self, rank: int) -> bool:
+        self._pump()
+        return rank in self._running() and not self._wants_stop and not self._interrupts.count
 
     def _pump_until(self, done: Callable[[], bool], seconds: float, then: Callable[[], None] = lambda: None) -> None:
         deadline = time.monotonic() + seconds
@@ -188,6 +198,9 @@ class Loop:
         self._wants_stop |= "stop" in requests
         if "stacks" in requests and not self.history.is_frozen:
             self._ask_for_stacks()
+        for request in requests:
+            if isinstance(request, PdbAnswer):
+                self.prompts.offer(request)
 
     def _take(self, frame: Frame) -> None:
         if frame.kind == Kind.LOG:
@@ -206,10 +219,14 @@ class Loop:
                 self._started[rank] = time.monotonic()
             case events.Exited():
                 self._exited[rank] = time.monotonic()
+            case events.Stacks() if not self.history.is_frozen:
+                self._stacks_heard[rank] = time.monotonic()
+            case events.Raised() if self.history.ranks[rank].failure:
+                self._raised.setdefault(rank, time.monotonic())
             case events.ReplicaOutput():
                 self._log(event.replica % len(self.logs), event.text.encode(errors="replace"))
             case events.Debugging():
-                self._prompts.add(rank, event)
+                self.prompts.add(rank, event)
 
     def _log(self, rank: int, data: bytes) -> None:
         self._output.append(Output(rank, self.logs[rank].add(data), self.logs[rank].whole))

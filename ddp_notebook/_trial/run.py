@@ -62,7 +62,9 @@ def _attempt(job: Job, blank: Trial, view: View | None, interrupts: Interrupts) 
     options = job.options
 
     def goes_on() -> bool:
-        return "stop" not in running.show(view, blank, ()) and not interrupts.count
+        if "stop" in running.show(view, blank, ()):
+            interrupts.note_stop()
+        return not interrupts.count
 
     with job.writes.guarding(), contextlib.ExitStack() as exits:
         pause = exits.enter_context(contextlib.ExitStack())  # so that it ends after the links do

@@ -46,8 +46,7 @@ class Running:
 
     def recent(self) -> Trial:
         """Making a snapshot takes a core from the ranks, so one serves for a moment."""
-        is_debugging = any(record.debugging for record in self.loop.history.ranks)
-        if is_debugging or time.monotonic() >= self._stale_at:
+        if self.loop.prompts.open is not self._recent._prompt or time.monotonic() >= self._stale_at:
             self._recent, self._stale_at = self.snapshot(), time.monotonic() + _SECONDS_FRESH
         return self._recent
 
@@ -57,7 +56,10 @@ class Running:
         for link in self._links:
             for rank in link.ranks:
                 gone: dict[str, Any] = {"state": "lost"} if link in loop.lost else {}
-                ranks[rank] = dataclasses.replace(ranks[rank], node=link.node, seconds=loop.seconds(rank), **gone)
+                stacks = tuple(dataclasses.replace(s, seconds=loop.seconds_at(rank, s)) for s in ranks[rank].stacks)
+                ranks[rank] = dataclasses.replace(
+                    ranks[rank], node=link.node, seconds=loop.seconds(rank), stacks=stacks, **gone
+                )
         # Replicas are threads of one process.
         ranks += [dataclasses.replace(ranks[0], rank=replica) for replica in range(len(ranks), len(loop.logs))]
         return dataclasses.replace(
@@ -68,6 +70,7 @@ class Running:
             notes=(*self._blank.notes, *snapshot.notes(loop.history)),
             steps=min(record.steps for record in loop.history.ranks),
             unwatched=(*self._blank.unwatched, *loop.history.unwatched),
+            _prompt=loop.prompts.open,
         )
 
     def lost(self) -> list[Finding]:

@@ -5,10 +5,10 @@ import json
 import re
 
 import pytest
+from live_kernel import WIDGET
 
 pytestmark = pytest.mark.kernel
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
 JOB = "job = types.SimpleNamespace(logger=types.SimpleNamespace(lock=threading.Lock()), weights=torch.ones(9))"
 NAP = """
 def nap(rank):
@@ -18,14 +18,8 @@ def nap(rank):
 """
 
 
-def widget(cell):
-    """The id and state of the widget that a cell shows."""
-    views = cell.shown(WIDGET)
-    return (views[0]["model_id"], cell.widgets[views[0]["model_id"]]) if views else (None, {})
-
-
 def log(cell):
-    return [tuple(line) for line in widget(cell)[1].get("lines", ())]
+    return [tuple(line) for line in cell.widget[1].get("lines", ())]
 
 
 def test_loading_the_extension_imports_nothing_heavy(kernel):
@@ -37,7 +31,7 @@ def test_check_shows_a_widget_a_static_picture_and_text_once(kernel):
     cell = kernel.run("%ddp_check job")
     assert len(cell.shown(WIDGET)) == 1
     assert cell.text.count("job cannot be sent by spawn: 1 thing to change") == 1
-    assert "✕ .lock" in widget(cell)[1]["drawing"]["svg"]
+    assert "✕ .lock" in cell.widget[1]["drawing"]["svg"]
     assert "✕ .lock" in base64.b64decode(re.search(r'<img [^>]*base64,([^"]+)', cell.html)[1]).decode()
     assert "job.logger.lock" in cell.html
     assert not [output for output in cell.outputs if output["output_type"] == "stream"]
@@ -69,6 +63,7 @@ def test_against_takes_a_file_or_a_variable(kernel):
         ("%ddp_check", "Name the object to check"),
         ("%ddp_trial print -n two", "'two' is not a number of ranks"),
         ("%ddp_trial print --strategy dpp", "Did you mean"),
+        ("%ddp_trial len('a')('b')", "Cannot run an int"),
         ("%ddp_trial missing.py", "missing.py"),
         ("%%ddp_trial print\npass", "runs its cell"),
         ("%ddp_env now", "unexpected 'now'"),
@@ -108,31 +103,40 @@ def test_a_script_gets_its_own_flags(kernel):
     kernel.run("%%writefile job_script.py\nimport sys\nprint(sys.argv[1:])")
     kernel.run("trial = %ddp_trial -n 1 job_script.py -n 5 'a b'")
     assert kernel.value("[rank.log for rank in trial.ranks]") == ["['-n', '5', 'a b']\n"]
+    cell = kernel.run("trial = %ddp_trial job_script.py --steps 2")
+    assert cell.text.startswith("--steps went to the script")
+    assert "%ddp_trial --steps ... job_script.py" in kernel.value("trial.notes[0]")
 
 
-def test_stacks_and_stop_work_while_the_cell_runs_and_queued_cells_still_follow(kernel):
+def test_the_newest_result_can_be_shown_again_whoever_made_it(kernel):
+    kernel.run("%ddp_trial dist.get_rank()")
+    assert "get_rank on 2 ranks finished" in kernel.run("%ddp_last").text
+    kernel.run("later = ddp_notebook.trial(lambda: 1 / 0)")
+    assert "ZeroDivisionError" in kernel.run("%ddp_last").text
+    assert kernel.value("_ is later")
+
+
+def test_stacks_and_stop_work_while_the_cell_runs(kernel):
     kernel.run(NAP)
-    cell = kernel.start("trial = %ddp_trial nap --timeout 100")
+    cell = kernel.start("%ddp_trial nap --timeout 100")
     cell.wait(lambda cell: {(0, "rank 0 is up"), (1, "rank 1 is up")} <= set(log(cell)))
-    queued = kernel.start("outcome = trial.outcome")
-    kernel.send_to_widget(widget(cell)[0], {"do": "stacks"})
-    cell.wait(lambda cell: any(title == "Stacks" and "in nap" in html for title, html, _ in widget(cell)[1]["panels"]))
-    assert widget(cell)[1]["running"]
-    kernel.send_to_widget(widget(cell)[0], {"do": "stop"})
+    kernel.send_to_widget(cell.widget[0], {"do": "stacks"})
+    cell.wait(lambda cell: any(title == "Stacks" and "in nap" in html for title, html, _ in cell.widget[1]["panels"]))
+    assert cell.widget[1]["running"]
+    kernel.send_to_widget(cell.widget[0], {"do": "stop"})
     assert "was stopped" in cell.wait().text
-    assert queued.wait().error is None
-    assert kernel.value("outcome") == "stopped"
+    assert kernel.value("_.outcome") == "stopped"
 
 
 def test_the_panels_follow_a_running_trial(kernel):
     def drawn(cell):
-        return {html for title, html, _ in widget(cell)[1].get("panels", ()) if title == "Collectives"}
+        return {html for title, html, _ in cell.widget[1].get("panels", ()) if title == "Collectives"}
 
     cell = kernel.start("%%ddp_trial\nwhile True:\n    torch.distributed.barrier()\n    time.sleep(0.05)")
     first = drawn(cell.wait(drawn))
     assert "barrier" in drawn(cell.wait(lambda cell: drawn(cell) != first)).pop()
-    assert widget(cell)[1]["running"]
-    kernel.send_to_widget(widget(cell)[0], {"do": "stop"})
+    assert cell.widget[1]["running"]
+    kernel.send_to_widget(cell.widget[0], {"do": "stop"})
     assert "was stopped" in cell.wait().text
 
 

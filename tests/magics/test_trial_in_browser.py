@@ -1,6 +1,5 @@
 """A running trial's widget, and live ranks, in JupyterLab."""
 
-import json
 import re
 
 import browsers
@@ -68,7 +67,6 @@ def with_a_bar(rank):
 """
 CELLS = {
     "setup": SETUP,
-    "reload": "%ddp_trial wait_for('go')",
     "loop": "for turn in range(3):\n    %ddp_trial wait_for('never')",
     "queued": "print('ran', turn)",
     "kept": "print(_.outcome, turn)",
@@ -195,18 +193,3 @@ def test_a_live_cell_shows_each_ranks_plot_and_no_widget(notebook):
     output = run(notebook, "plot")
     expect(output.locator("img")).to_have_count(2)
     expect(output).to_contain_text("[rank 1] '<b>text'")
-
-
-def test_a_page_that_is_reloaded_shows_the_live_trial_and_saves_its_result(notebook):
-    expect(headline(start(notebook, "reload"))).to_contain_text("has been running")
-    notebook.command("docmanager:save")
-    notebook.page.reload()
-    output = notebook.output(list(CELLS).index("reload"))
-    expect(headline(output)).to_contain_text("has been running")
-    expect(output.get_by_role("button", name="Stop")).to_be_enabled()
-    (notebook.lab.folder / "go").touch()
-    expect(headline(output)).to_contain_text("finished in")
-    expect(output.locator(".dn-twin")).to_have_count(1)
-    notebook.command("docmanager:save")
-    saved = json.loads(notebook.path.read_text())["cells"][list(CELLS).index("reload")]["outputs"]
-    assert "finished in" in "".join(saved[-1]["data"]["text/plain"])

@@ -74,6 +74,25 @@ class Notebook:
         self.page.evaluate(f"{kernel}.info.then(() => null)")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 
+    def reload(self):
+        self.page.reload()
+        self.page.wait_for_function(f"{self._CURRENT.replace('.shell', '?.shell')}?.context?.isReady")
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+    def type(self, index, source):
+        """Replace a cell's text, or add a cell at the end."""
+        self.page.evaluate(
+            f"""([index, source]) => {{
+                const notebook = {self._CURRENT}.model.sharedModel;
+                (notebook.getCell(index) ?? notebook.addCell({{ cell_type: "code" }})).setSource(source);
+            }}""",
+            [index, source],
+        )
+
+    def restart(self):
+        self.page.evaluate(f"{self._CURRENT}.sessionContext.restartKernel().then(() => null)")
+        self.wait_for_kernel()
+
     def command(self, name):
         self.page.evaluate("name => window.jupyterapp.commands.execute(name).then(() => null)", name)
 

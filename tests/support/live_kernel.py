@@ -19,6 +19,7 @@ import time
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 
+WIDGET = "application/vnd.jupyter.widget-view+json"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -32,11 +33,11 @@ class _ThisInterpreter(KernelSpecManager):
 class Cell:
     """One execution. `outputs` is what a saved notebook would hold; `messages` is all that came over IOPub."""
 
-    def __init__(self, client, code, answers):
+    def __init__(self, client, code, answers, stop_on_error):
         self.outputs, self.messages, self.prompts = [], [], []
         self.done = False
         self._client, self._answers = client, iter(answers)
-        self._id = client.execute(code, allow_stdin=True, stop_on_error=False)
+        self._id = client.execute(code, allow_stdin=True, stop_on_error=stop_on_error)
 
     @property
     def text(self):
@@ -68,6 +69,12 @@ class Cell:
                 states.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
         return states
 
+    @property
+    def widget(self):
+        """The id and state of the first widget that the cell shows."""
+        views = self.shown(WIDGET)
+        return (views[0]["model_id"], self.widgets[views[0]["model_id"]]) if views else (None, {})
+
     def shown(self, mime_type):
         return [output["data"][mime_type] for output in self.outputs if mime_type in output.get("data", {})]
 
@@ -94,7 +101,8 @@ class Cell:
             self.prompts.append(self._client.get_stdin_msg(timeout=0)["content"]["prompt"])
             answer = next(self._answers, None)
             assert answer is not None, f"No answer is left for {self.prompts[-1]!r}:\n{self.text}"
-            self._client.input(answer)
+            if answer is not ...:
+                self._client.input(answer)
 
     def _take(self, message):
         if message["parent_header"].get("msg_id") != self._id:
@@ -129,9 +137,9 @@ class Kernel:
     def __exit__(self, *raised):
         self.close()
 
-    def start(self, code, answers=()):
-        """Begin a cell and return at once. `answers` go to its `input()` prompts, in order."""
-        return Cell(self._client, code, answers)
+    def start(self, code, answers=(), stop_on_error=False):
+        """Begin a cell and return at once. `answers` go to its `input()` prompts, in order; `...` leaves one open."""
+        return Cell(self._client, code, answers, stop_on_error)
 
     def run(self, code, answers=(), timeout=120, may_raise=False):
         cell = self.start(code, answers).wait(timeout=timeout)

@@ -1,4 +1,4 @@
-// Shared by both widgets: this file is put in front of each one's own script.
+// Shared by the widgets: this file is put in front of each one's own script.
 // Text goes into the page as text nodes. `innerHTML` only ever takes what the kernel has escaped.
 
 function element(tag, attributes = {}, ...children) {
@@ -59,7 +59,7 @@ function mount(model, el, ...children) {
   const attributes = { class: `dn dn-live mathjax_ignore of-${twin}`, "data-lm-suppress-shortcuts": "true" };
   const root = element("div", attributes, style, ...children);
   root.standIn = (isWhole) => {
-    const rule = `${isWhole ? `.${twin}` : `body:has(.${twin}) .of-${twin}`} { display: none; }`;
+    const rule = `.unended-${twin}, ${isWhole ? `.${twin}` : `body:has(.${twin}) .of-${twin}`} { display: none; }`;
     if (style.textContent !== rule) style.textContent = rule;
   };
   root.standIn(true);
@@ -78,8 +78,16 @@ function follow(model, names, draw) {
   draw();
 }
 
-// The widget manager marks its models so when the kernel restarts or dies.
+// The widget manager tells its models of a restart that the user asked for. Of a crash, only the kernel's status tells.
 function whenKernelIsGone(model, react) {
   model.on("comm_live_update", react);
   model.on("comm:close", react);
+  const kernel = model.widget_manager?.kernel;
+  kernel?.statusChanged?.connect((_, status) => /restarting|terminating|dead/.test(status) && react());
+  kernel?.disposed?.connect(() => react());
+}
+
+// What the kernel knows this page by. Only JupyterLab and its kin say.
+function sessionOf(model) {
+  return model.widget_manager?.kernel?.clientId;
 }

@@ -1,4 +1,4 @@
-// A trial: its summary, then tabs for the logs and the panels. Only Stop and Stacks need the kernel.
+// A trial: its summary, then tabs for the logs and the panels. Only Stop, Stacks and pdb need the kernel.
 
 const ALL = "All ranks";
 const STACKS = "Stacks";
@@ -6,6 +6,8 @@ const MOST_RANK_TABS = 8;
 const ROWS_DRAWN = 300; // of a log, around those in view
 const ROW_HEIGHT = 17; // as in widgets.css
 const HUES = [210, 285, 165, 35, 315, 95, 250, 190]; // no red, which would read as an error
+const CUT_OFF = `<p class="dn-headline dn-warn"><b>!&nbsp;No result: the kernel was restarted or died while this ran</b></p>
+  <p class="dn-quiet">Its ranks ended with the kernel. Below is what they had said by then.</p>`;
 
 function render({ model, el }) {
   let chosen = null; // the title of the tab that the user picked
@@ -14,6 +16,9 @@ function render({ model, el }) {
   let shownRank = null;
   let wasRunning = false;
   let awaited = null; // the id of a download
+  let hasKernel = true;
+  let wasTyping = false;
+  const isRunning = () => hasKernel && model.get("running");
 
   const summary = element("div");
   const tabs = tabList("Logs and panels", choose);
@@ -41,6 +46,9 @@ function render({ model, el }) {
   log.append(sheet);
   log.addEventListener("scroll", drawRows);
   const panel = element("div", { role: "tabpanel" });
+  const [said, asking] = [element("pre"), element("code")];
+  const answer = element("input", { "aria-label": "Command for pdb", autocomplete: "off", onkeydown: sendAnswer });
+  const debuggerBox = element("div", { class: "dn-pdb" }, said, element("label", {}, asking, answer));
 
   function choose(title) {
     chosen = title;
@@ -54,12 +62,12 @@ function render({ model, el }) {
   }
 
   function drawSummary() {
-    const parts = model.get("summary");
+    const parts = model.get("running") && !hasKernel ? [CUT_OFF] : model.get("summary");
     while (summary.children.length > parts.length) summary.lastChild.remove();
     parts.forEach((html, index) => setHTML(summary.children[index] ?? summary.appendChild(element("div")), html));
     root.standIn(!model.get("running"));
-    summary.classList.toggle("dn-steady", model.get("running"));
-    stop.hidden = stacks.hidden = !model.get("running");
+    summary.classList.toggle("dn-steady", isRunning());
+    stop.hidden = stacks.hidden = !isRunning();
     stop.disabled = stacks.disabled = !model.get("listening");
     if (stop.disabled) stop.title = stacks.title = "This kernel cannot hear buttons while it runs. Interrupt it instead.";
   }
@@ -74,7 +82,7 @@ function render({ model, el }) {
   }
 
   function drawBody() {
-    const [ranks, running] = [model.get("ranks"), model.get("running")];
+    const [ranks, running] = [model.get("ranks"), isRunning()];
     const panels = new Map(model.get("panels").map(([title, html]) => [title, html]));
     if (stacksAsked && running && !panels.has(STACKS)) panels.set(STACKS, "<p>Asking the ranks…</p>");
     const names = ranks.map(([, name]) => name);
@@ -110,7 +118,7 @@ function render({ model, el }) {
 
     const note = (text) => `<div class="dn-quiet">${text}</div>`;
     const unseen = model.get("unseen").filter(wanted).reduce((sum, [, lines]) => sum + lines, 0);
-    if (!rows.length) rows.push(note(words ? "No line matches." : model.get("running") ? "No output yet." : "No output."));
+    if (!rows.length) rows.push(note(words ? "No line matches." : isRunning() ? "No output yet." : "No output."));
     if (unseen) rows.unshift(note(`… ${unseen.toLocaleString("en")} earlier lines: see .ranks[i].log`));
     const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 24;
     sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
@@ -130,42 +138,48 @@ function render({ model, el }) {
 
   // JupyterLab runs no cell while a prompt is open, even one for which the kernel waits no more.
   function closePrompt() {
-    const prompt = !model.get("running") && el.closest(".jp-OutputArea")?.querySelector(".jp-Stdin-input");
+    const prompt = !isRunning() && el.closest(".jp-OutputArea")?.querySelector(".jp-Stdin-input");
     if (prompt && wasRunning) prompt.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", bubbles: true }));
-    wasRunning = model.get("running");
+    wasRunning = isRunning();
   }
 
-  // A page that was reloaded gets no more outputs of a running cell, so the widget asks for its twin, to be saved.
-  function askForTwin() {
-    if (!model.get("running")) setTimeout(() => outputsWithoutTwin(model) && model.send({ do: "twin" }), 1000);
+  // The kernel's own input box opens only on the page that ran the cell.
+  function drawPrompt() {
+    const { text, earlier } = model.get("prompt");
+    const isReached = [undefined, model.get("session")].includes(sessionOf(model));
+    if (text) [said.textContent, asking.textContent] = [earlier, text];
+    debuggerBox.hidden = isReached || !isRunning() || !asking.textContent;
+    asking.parentNode.hidden = !text;
+    said.scrollTop = said.scrollHeight;
+    if (text && wasTyping) answer.focus({ preventScroll: true });
+    if (text) wasTyping = false;
+  }
+
+  function sendAnswer(event) {
+    if (event.key !== "Enter") return;
+    model.send({ do: "answer", number: model.get("prompt").number, text: answer.value });
+    [answer.value, wasTyping] = ["", true];
+  }
+
+  function loseKernel() {
+    hasKernel = false;
+    saveLog.disabled = true;
+    [drawSummary, drawBody, drawPrompt, closePrompt].forEach((draw) => draw());
   }
 
   model.on("msg:custom", (content, buffers) => {
-    if (content.twin) outputsWithoutTwin(model)?.add({ output_type: "display_data", data: content.twin, metadata: {} });
     if (content.id !== awaited) return;
     awaited = null;
     download(shownRank === null ? "ranks.log" : `rank-${shownRank}.log`, "text/plain", buffers[0]);
   });
-  const root = mount(model, el, summary, bar, log, panel);
+  const root = mount(model, el, summary, bar, log, panel, debuggerBox);
   follow(model, ["summary", "running", "listening"], drawSummary);
   follow(model, ["ranks"], drawPicker);
   follow(model, ["ranks", "panels", "lines", "unseen", "running"], drawBody);
-  follow(model, ["running"], askForTwin);
+  follow(model, ["prompt", "running"], drawPrompt);
   follow(model, ["running"], closePrompt);
-  whenKernelIsGone(model, () => (saveLog.disabled = stop.disabled = stacks.disabled = true));
+  whenKernelIsGone(model, loseKernel);
   requestAnimationFrame(scrollToEnd);
-}
-
-// In JupyterLab, the outputs of this widget's cell, unless its twin is among them.
-function outputsWithoutTwin(model) {
-  const twin = model.get("twin");
-  for (const cell of model.widget_manager?.context?.model?.cells ?? []) {
-    const outputs = Array.from({ length: cell.outputs?.length ?? 0 }, (_, index) => cell.outputs.get(index));
-    if (outputs.some((output) => output.metadata?.twin === twin)) {
-      return outputs.some((output) => `${output.data["text/html"]}`.includes(twin)) ? null : cell.outputs;
-    }
-  }
-  return null;
 }
 
 export default { render };
