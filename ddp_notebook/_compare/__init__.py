@@ -41,7 +41,7 @@ def compare(call: Call, runs: Runs, say: Callable[[str], None], ignore: Collecti
     for strategy in verdicts.WHERE:
         if strategy == "ddp" and not is_module:
             with _folders() as new_folder:
-                loop = loops.Loop(runs.measured, new_folder)
+                loop = loops.MeasuredLoop(runs.measured, new_folder)
                 parity = loop.parity()
             trials[strategy] = (
                 loop.trial if loop.is_as_written(undoes=runs.undoes) else runs.plain(strategy, call.kwargs)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import NamedTuple
 
-from ddp_notebook._compare import parting as numbers
-from ddp_notebook._compare.parting import Parting
+from ddp_notebook._compare import divergence
+from ddp_notebook._compare.divergence import Divergence
 from ddp_notebook._findings import Finding
 
 _MOST_NAMED = 6
@@ -24,34 +24,28 @@ class Cause(NamedTuple):
     is_expected: bool = False
 
 
-def of(parting: Parting, *, has_more_rows: bool) -> Cause:
+def of(found: Divergence, *, has_more_rows: bool) -> Cause:
     """With `has_more_rows`, one process was given larger batches than its code asked for."""
-    if parting.quantity == "lr":
-        return _of_rates(parting, has_more_rows)
-    if parting.quantity == "weights":
-        return _of_weights(parting)
-    return (
-        _of_layers(parting)
-        or _of_clipping(parting)
-        or _of_a_factor(parting)
-        or _of_counts(parting)
-        or _unknown(parting)
-    )
+    if found.quantity == "lr":
+        return _of_rates(found, has_more_rows)
+    if found.quantity == "weights":
+        return _of_weights(found)
+    return _of_layers(found) or _of_clipping(found) or _of_a_factor(found) or _of_counts(found) or _unknown(found)
 
 
-def finding(parting: Parting, cause: Cause, opening: str = "") -> Finding:
+def finding(found: Divergence, cause: Cause, opening: str = "") -> Finding:
     """Its message goes on from the place where it showed."""
-    one, other = parting.one, parting.other
+    one, other = found.one, found.other
     values = {
-        "loss": f": {numbers.loss(other):.6g} against {numbers.loss(one):.6g}",
+        "loss": f": {divergence.loss(other):.6g} against {divergence.loss(one):.6g}",
         "lr": f": {rates(other[0].lr)} against {rates(one[0].lr)}",
     }
-    headline = opening or f"the {WHAT[parting.quantity]} from one process's in step {parting.step}"
+    headline = opening or f"the {WHAT[found.quantity]} from one process's in step {found.step}"
     kind = "expected" if cause.is_expected else "unexplained" if cause.name == _UNKNOWN else "explained"
     return Finding(
         f"{kind}-difference",
         "warning" if cause.is_expected else "error",
-        f"{headline}{values.get(parting.quantity, '')}.\n{cause.why}{table(parting.distances)}",
+        f"{headline}{values.get(found.quantity, '')}.\n{cause.why}{table(found.distances)}",
         cause.fix,
         locations=other[0].frames[:4],
     )
@@ -68,34 +62,34 @@ def table(distances: Mapping[str, float]) -> str:
     return rows + (f"\n    and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else "")
 
 
-def _first_layer(parting: Parting) -> tuple[str, str] | None:
-    whole = parting.one[0]
-    if norm := _first_norm(parting):
+def _first_layer(found: Divergence) -> tuple[str, str] | None:
+    whole = found.one[0]
+    if norm := _first_norm(found):
         return norm
-    if parting.quantity != "loss" or whole.is_collated_anew:
+    if found.quantity != "loss" or whole.is_collated_anew:
         return None
-    within = 2e-2 if whole.is_rough else 2e-5 if parting.step == 1 and not whole.is_on_a_gpu else 5e-4
+    within = 2e-2 if whole.is_rough else 2e-5 if found.step == 1 and not whole.is_on_a_gpu else 5e-4
     for name, (kind, sums) in whole.layers.items():
-        parts = [step.layers[name][1] for step in parting.other if name in step.layers]
-        is_divided = len(parts) == len(parting.other) and sums.elements in (
+        parts = [step.layers[name][1] for step in found.other if name in step.layers]
+        is_divided = len(parts) == len(found.other) and sums.elements in (
             sum(p.elements for p in parts),
             parts[0].elements,
         )
-        if is_divided and not numbers.adds_up(sums, parts, within):
+        if is_divided and not divergence.adds_up(sums, parts, within):
             return name, kind
     return None
 
 
-def _first_norm(parting: Parting) -> tuple[str, str] | None:
+def _first_norm(found: Divergence) -> tuple[str, str] | None:
     """By its running mean. The sums of a normalised output, and even the loss, may agree where its values do not."""
-    whole = parting.one[0]
-    apart = numbers.distances(whole.buffers, parting.other[0].buffers, floor=1e-3)
+    whole = found.one[0]
+    apart = divergence.distances(whole.buffers, found.other[0].buffers, floor=1e-3)
     norms = ((name, kind) for name, (kind, _) in whole.layers.items() if "BatchNorm" in kind and "Sync" not in kind)
-    return next((norm for norm in norms if apart.get(f"{norm[0]}.running_mean", 0) > numbers.tolerance(whole)), None)
+    return next((norm for norm in norms if apart.get(f"{norm[0]}.running_mean", 0) > divergence.tolerance(whole)), None)
 
 
-def _of_layers(parting: Parting) -> Cause | None:
-    if not (layer := _first_layer(parting)):
+def _of_layers(found: Divergence) -> Cause | None:
+    if not (layer := _first_layer(found)):
         return None
     name, kind = layer
     first = f"The first layer whose output differs is {name if name == kind else f'{name} ({kind})'}"
@@ -115,10 +109,10 @@ def _of_layers(parting: Parting) -> Cause | None:
     )
 
 
-def _of_clipping(parting: Parting) -> Cause | None:
-    clippings = [step.clipping for step in parting.other if step.clipping]
+def _of_clipping(found: Divergence) -> Cause | None:
+    clippings = [step.clipping for step in found.other if step.clipping]
     norms = [norm for norm, _ in clippings]
-    if len(norms) < 2 or numbers.gap(min(norms), max(norms)) < 1e-4 or parting.quantity != "gradient":
+    if len(norms) < 2 or divergence.gap(min(norms), max(norms)) < 1e-4 or found.quantity != "gradient":
         return None
     return Cause(
         "clipping before the reduction",
@@ -128,18 +122,18 @@ def _of_clipping(parting: Parting) -> Cause | None:
     )
 
 
-def _of_a_factor(parting: Parting) -> Cause | None:
-    whole, ranks, factor = parting.one[0], len(parting.other), parting.factor
+def _of_a_factor(found: Divergence) -> Cause | None:
+    whole, ranks, factor = found.one[0], len(found.other), found.factor
     if factor is None:
         return None
-    if parting.distances and whole.clipping and (clipping := parting.other[0].clipping):
-        factor = clipping[0] / whole.clipping[0] if numbers.gap(clipping[0], whole.clipping[0]) > 1e-2 else factor
-    within = 10 * numbers.tolerance(whole)
-    is_divided, is_multiplied = numbers.gap(factor, 1 / ranks) < within, numbers.gap(factor, ranks) < within
+    if found.distances and whole.clipping and (clipping := found.other[0].clipping):
+        factor = clipping[0] / whole.clipping[0] if divergence.gap(clipping[0], whole.clipping[0]) > 1e-2 else factor
+    within = 10 * divergence.tolerance(whole)
+    is_divided, is_multiplied = divergence.gap(factor, 1 / ranks) < within, divergence.gap(factor, ranks) < within
     size = f"1/{ranks}" if is_divided else str(ranks) if is_multiplied else f"{factor:.3g}"
     said = f"The ranks' gradients are those of one process times a constant factor, {size}."
-    collectives = {name for step in parting.other for name in step.collectives}
-    is_loss_alike = numbers.gap(numbers.loss(parting.one), numbers.loss(parting.other)) < within
+    collectives = {name for step in found.other for name in step.collectives}
+    is_loss_alike = divergence.gap(divergence.loss(found.one), divergence.loss(found.other)) < within
     if is_divided and is_loss_alike and "all_gather" in collectives:
         return Cause(
             "a gathered loss",
@@ -148,7 +142,7 @@ def _of_a_factor(parting: Parting) -> Cause | None:
             "Gather with torch.distributed.nn.functional.all_gather. Multiplying the loss by the world size is right "
             "only if no parameter is used after the gather.",
         )
-    if is_divided and not is_loss_alike and _is_a_plain_sum(parting):
+    if is_divided and not is_loss_alike and _is_a_plain_sum(found):
         return Cause(
             "a summed loss",
             f"{said} The loss is a sum over the rows, and the ranks' gradients are averaged: a sum is taken for a "
@@ -174,22 +168,22 @@ def _of_a_factor(parting: Parting) -> Cause | None:
     return Cause("a constant factor", said, "Look for a scale of the loss or the gradients that depends on the ranks.")
 
 
-def _is_a_plain_sum(parting: Parting) -> bool:
-    losses = [each for step in (*parting.one, *parting.other) for each in step.losses]
+def _is_a_plain_sum(found: Divergence) -> bool:
+    losses = [each for step in (*found.one, *found.other) for each in step.losses]
     return {each.reduction for each in losses} <= {"sum", ""} and len({round(each.scale, 9) for each in losses}) == 1
 
 
-def _of_counts(parting: Parting) -> Cause | None:
+def _of_counts(found: Divergence) -> Cause | None:
     """One process's loss is the ranks' losses, weighed by how many items each was a mean of."""
-    whole, passes = numbers.loss(parting.one), list(zip(*(step.losses for step in parting.other), strict=False))
+    whole, passes = divergence.loss(found.one), list(zip(*(step.losses for step in found.other), strict=False))
     counts = [[each.items or 1 / each.scale for each in losses] for losses in passes]
-    if parting.quantity != "loss" or all(len(set(each)) == 1 for each in counts):
+    if found.quantity != "loss" or all(len(set(each)) == 1 for each in counts):
         return None
     weighed = sum(
         fmean(each.value * count for each, count in zip(losses, own, strict=True)) / fmean(own)
         for losses, own in zip(passes, counts, strict=True)
     )
-    if numbers.gap(whole, weighed / (parting.other[0].loss_scale or 1)) > numbers.tolerance(parting.one[0]) / 10:
+    if divergence.gap(whole, weighed / (found.other[0].loss_scale or 1)) > divergence.tolerance(found.one[0]) / 10:
         return None
     uneven = next(each for each in counts if len(set(each)) > 1)
     return Cause(
@@ -200,8 +194,8 @@ def _of_counts(parting: Parting) -> Cause | None:
     )
 
 
-def _of_rates(parting: Parting, has_more_rows: bool) -> Cause:
-    one, other, ranks = parting.one[0], parting.other[0], len(parting.other)
+def _of_rates(found: Divergence, has_more_rows: bool) -> Cause:
+    one, other, ranks = found.one[0], found.other[0], len(found.other)
     if one.schedulings != other.schedulings:
         return Cause(
             "a schedule that runs at another pace",
@@ -211,7 +205,7 @@ def _of_rates(parting: Parting, has_more_rows: bool) -> Cause:
             "so multiply its length by their number, or pass step_scheduler_with_optimizer=False.",
         )
     ratios = [mine / theirs for mine, theirs in zip(other.lr, one.lr, strict=False) if theirs]
-    if ratios and any(all(numbers.gap(ratio, scale) < 1e-5 for ratio in ratios) for scale in (ranks, ranks**0.5)):
+    if ratios and any(all(divergence.gap(ratio, scale) < 1e-5 for ratio in ratios) for scale in (ranks, ranks**0.5)):
         return Cause(
             "a learning rate that grows with the ranks",
             "The learning rate is scaled by the world size.",
@@ -227,10 +221,10 @@ def _of_rates(parting: Parting, has_more_rows: bool) -> Cause:
     )
 
 
-def _of_weights(parting: Parting) -> Cause:
-    if not parting.distances.keys() & parting.one[0].buffers.keys():
-        return _unknown(parting)
-    is_norm = all(name.endswith(("running_mean", "running_var")) for name in parting.distances)
+def _of_weights(found: Divergence) -> Cause:
+    if not found.distances.keys() & found.one[0].buffers.keys():
+        return _unknown(found)
+    is_norm = all(name.endswith(("running_mean", "running_var")) for name in found.distances)
     return Cause(
         "BatchNorm" if is_norm else "statistics of one shard",
         "The gradients agree, but these buffers follow the statistics of one shard. DDP keeps rank 0's, and drops "
@@ -249,5 +243,5 @@ _HINTS = {
 }
 
 
-def _unknown(parting: Parting) -> Cause:
-    return Cause(_UNKNOWN, "The cause is unknown.", _HINTS[parting.quantity])
+def _unknown(found: Divergence) -> Cause:
+    return Cause(_UNKNOWN, "The cause is unknown.", _HINTS[found.quantity])

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ddp_notebook._compare import causes, parting
-from ddp_notebook._compare.parting import Ranks, Walk
+from ddp_notebook._compare import causes, divergence
+from ddp_notebook._compare.divergence import Ranks, Walk
 from ddp_notebook._compare.verdicts import Outcome
 from ddp_notebook._findings import Finding
 from ddp_notebook._protocol.measures import Measure, Role
@@ -40,7 +40,7 @@ def steps_of(measure: Measure, ranks: int) -> Iterator[Ranks]:
     return zip(*(measure.read("steps", rank) for rank in range(ranks)), strict=False)
 
 
-class Loop:
+class MeasuredLoop:
     """Every measured run puts back the files that it changed."""
 
     def __init__(self, run: RunMeasured, new_folder: Callable[[], str], *, calms_norms: bool = False) -> None:
@@ -64,16 +64,16 @@ class Loop:
         if walked.steps and "calmed" in self._remarks:
             notes.append("Dropout was switched off in the runs whose numbers were compared.")
         parity = Parity(walked.steps, notes=tuple(notes), points=tuple(walked.points))
-        if not (found := walked.parting or walked.hidden):
+        if not (found := walked.divergence or walked.hidden):
             return parity
         cause = causes.of(found, has_more_rows=has_more_rows)
-        if not walked.parting:
+        if not walked.divergence:
             opening = "only clipping keeps the gradients from differing from one process's"
             finding = causes.finding(found, cause._replace(is_expected=True), opening)
             return dataclasses.replace(parity, findings=(finding,), reason=f"{cause.name}, hidden by clipping")
         findings, reason = [causes.finding(found, cause)], cause.name
         if cause.name == "BatchNorm" and not self._measure.calms_norms:  # it must hide no other cause
-            rest = Loop(self._run, self._new_folder, calms_norms=True).parity()
+            rest = MeasuredLoop(self._run, self._new_folder, calms_norms=True).parity()
             findings += [_with_norms_off(each) for each in rest.findings]
             reason += f" and {rest.reason}" * bool(rest.findings)
         first = Difference(found.step, found.quantity)
@@ -96,7 +96,7 @@ class Loop:
         taken = max(step.number for step in self._measure.read("steps"))
         trial = self._run(one, taken if "cut" in self._remarks else None)
         pairs = zip(steps_of(one, 1), steps_of(self._measure, self._ranks), strict=False)
-        walked = parting.walk(pairs, needs_equal_inputs=True)
+        walked = divergence.walk(pairs, needs_equal_inputs=True)
         failure = next((f.message.partition("\n")[0] for f in trial.findings if f.severity == "error"), trial.outcome)
         if not walked.stop and walked.steps < self.trial.steps:
             ending = (

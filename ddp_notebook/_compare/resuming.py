@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 
-from ddp_notebook._compare import causes, parting, verdicts
+from ddp_notebook._compare import causes, divergence, verdicts
+from ddp_notebook._compare.divergence import Ranks, gap
 from ddp_notebook._compare.loops import RunMeasured, steps_of
-from ddp_notebook._compare.parting import Ranks, gap
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._results.comparison import Comparison, Difference, Row
@@ -36,7 +36,7 @@ def compare(title: str, run: RunMeasured, folder: str, break_at: int, steps: int
         stop = f"the training ended after {whole.steps} steps. Give a smaller resume_at"
     elif not unbroken.file("checkpoint").exists():
         stop = "no Lightning or Hugging Face Trainer trained, and only those can be resumed"
-    walked, notes = parting.Walk(), list[str]()
+    walked, notes = divergence.Walk(), list[str]()
     if stop:
         undecided = Finding(
             "undecided", "warning", f"Nothing was resumed, since {stop}.", "Mend that, and compare again."
@@ -49,8 +49,8 @@ def compare(title: str, run: RunMeasured, folder: str, break_at: int, steps: int
         rest, again = (
             itertools.dropwhile(lambda step: step[0].number <= break_at, steps_of(unbroken, ranks)) for _ in "12"
         )
-        walked = parting.walk(zip(rest, steps_of(resumed, ranks), strict=False), needs_equal_inputs=False)
-        if found := walked.parting:
+        walked = divergence.walk(zip(rest, steps_of(resumed, ranks), strict=False), needs_equal_inputs=False)
+        if found := walked.divergence:
             lacking = _left_out(next(again), next(steps_of(resumed, ranks)), found)
             finding = _finding(found, lacking, break_at)
             reason = f"it lacks {' and '.join(lacking)}" if lacking else "an unexplained difference"
@@ -61,7 +61,7 @@ def compare(title: str, run: RunMeasured, folder: str, break_at: int, steps: int
     rows = tuple(
         dataclasses.replace(o.row, steps=trials[n].steps if n in trials else None) for n, o in outcomes.items()
     )
-    first = walked.parting and Difference(walked.parting.step, walked.parting.quantity)
+    first = walked.divergence and Difference(walked.divergence.step, walked.divergence.quantity)
     compared = max(walked.steps - break_at, 0)
     told = f"parts from the unbroken run in step {first.step}" if first else f"agrees for {compared} steps"
     summary = f"{title}, resumed after step {break_at}, {told if compared else 'could not be compared'}"
@@ -78,12 +78,12 @@ def compare(title: str, run: RunMeasured, folder: str, break_at: int, steps: int
     )
 
 
-def _left_out(unbroken: Ranks, resumed: Ranks, found: parting.Parting) -> dict[str, str]:
+def _left_out(unbroken: Ranks, resumed: Ranks, found: divergence.Divergence) -> dict[str, str]:
     """By the first step after the break: each thing, and the ranks that lack it."""
     pairs = list(zip(unbroken, resumed, strict=True))
     is_misplaced = [one.inputs != other.inputs for one, other in pairs]
     signs = {
-        "the weights": [max(parting.distances(unbroken[0].start, resumed[0].start).values(), default=0) > 1e-6]
+        "the weights": [max(divergence.distances(unbroken[0].start, resumed[0].start).values(), default=0) > 1e-6]
         * len(pairs),
         "the optimizer": [
             len(one.state) != len(other.state) or max(map(gap, one.state, other.state), default=0) > 1e-5
@@ -107,7 +107,7 @@ def _left_out(unbroken: Ranks, resumed: Ranks, found: parting.Parting) -> dict[s
     }
 
 
-def _finding(found: parting.Parting, lacking: dict[str, str], break_at: int) -> Finding:
+def _finding(found: divergence.Divergence, lacking: dict[str, str], break_at: int) -> Finding:
     listed = ", ".join(f"{name}{ranks}" for name, ranks in lacking.items())
     why = f"The checkpoint of step {break_at} did not bring back {listed}." if lacking else "The cause is unknown."
     is_expected = list(lacking) == ["the random state"]

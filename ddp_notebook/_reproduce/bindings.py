@@ -75,7 +75,7 @@ class Code:
 def read(text: str) -> Code | None:
     """None if it is not Python."""
     try:
-        _Reader(code := Code(text)).visit(_parse(text), ())
+        _BindingsReader(code := Code(text)).visit(_parse(text), ())
         code.comments = _comments(text)
     except (SyntaxError, tokenize.TokenError, ValueError, RecursionError, MemoryError):
         return None
@@ -104,7 +104,7 @@ def read_parts(text: str) -> Iterator[Code]:
             yield code
 
 
-class _Reader:
+class _BindingsReader:
     """Hands each name down to the expressions whose value it may get."""
 
     def __init__(self, code: Code) -> None:

@@ -20,7 +20,7 @@ _QUOTED = re.compile(r"""("{3}|'{3}|["'])((?:\\.|.)*?)\1""", re.DOTALL)
 _REFERENCE = re.compile(r"\$[A-Z_]+|%\(\w+\)s|\$\{[^,]*?(?:(?:,|:-) *(?P<default>[^}]*))?\}")
 
 
-class _Value(NamedTuple):
+class _Setting(NamedTuple):
     names: tuple[str, ...]  # its own, and those of what holds it
     text: str
     start: int
@@ -45,9 +45,9 @@ def redact(path: str, text: str, conceal: Callable[[str, str], str]) -> str:
     return "".join(pieces) + text[done:]
 
 
-def _in_tree(text: str) -> list[_Value] | None:
+def _in_tree(text: str) -> list[_Setting] | None:
     """YAML's parser reads JSON too, but for its tabs. None for a file that it cannot read, such as a template."""
-    spaced, found, seen = text.replace("\t", " "), list[_Value](), set[object]()
+    spaced, found, seen = text.replace("\t", " "), list[_Setting](), set[object]()
 
     def walk(node: yaml.Node, names: tuple[str, ...]) -> None:
         if (visit := (id(node), names[:1], any(map(labels.holds_secrets, names)))) in seen:  # through an alias
@@ -64,8 +64,8 @@ def _in_tree(text: str) -> list[_Value] | None:
         elif isinstance(node, yaml.ScalarNode) and (start := starts.get(node.end_mark.index)) is not None:
             end = start + len(text[start : node.end_mark.index].rstrip())
             if not node.style and (pair := re.fullmatch(r"([A-Z_]+)=(.+)", node.value)):
-                found.append(_Value((pair[1],), pair[2], start + pair.start(2), end, ""))
-            found.append(_Value(names, node.value.strip(), start, end, '"'))
+                found.append(_Setting((pair[1],), pair[2], start + pair.start(2), end, ""))
+            found.append(_Setting(names, node.value.strip(), start, end, '"'))
 
     try:
         # A node's own span takes in its anchor and its tag.
@@ -78,7 +78,7 @@ def _in_tree(text: str) -> list[_Value] | None:
     return found
 
 
-def _in_lines(text: str, *, only_comments: bool) -> Iterator[_Value]:
+def _in_lines(text: str, *, only_comments: bool) -> Iterator[_Setting]:
     sections: tuple[str, ...] = ()
     position = 0
     while line := _LINE.search(text, position):
@@ -88,6 +88,6 @@ def _in_lines(text: str, *, only_comments: bool) -> Iterator[_Value]:
         elif line["comment"] or not only_comments:
             names, (start, end) = (line["name"].strip(), *sections), line.span("value")
             if line["value"].startswith(("[", '"', "'")) and (strings := list(_QUOTED.finditer(text, start, end))):
-                yield from (_Value(names, each[2].strip(), *each.span(), '"') for each in strings)
+                yield from (_Setting(names, each[2].strip(), *each.span(), '"') for each in strings)
             else:
-                yield _Value(names, line["value"].strip(), start, end, "")
+                yield _Setting(names, line["value"].strip(), start, end, "")

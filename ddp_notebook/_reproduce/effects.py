@@ -18,7 +18,7 @@ _LOOKS = re.compile(
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSite:
     path: tuple[str, ...]  # `model.fit` as names; only the last is known where the callee is computed
     receiver: str  # the variable at the root of the callee
     arguments: frozenset[str]  # variables that are passed, whole or in part
@@ -35,7 +35,7 @@ class Effects:
     binds: set[str] = field(default_factory=set)
     may_bind: set[str] = field(default_factory=set)  # in a branch, so an earlier value may survive
     stores: set[tuple[str, int]] = field(default_factory=set)  # `a.b.c = 1` is ("a", 2)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallSite] = field(default_factory=list)
     parts: dict[str, set[str]] = field(default_factory=dict)  # `layer = model.body[0]`: layer is a part of model
     bodies: list["Body"] = field(default_factory=list)  # functions, which run later
 
@@ -52,7 +52,7 @@ class Body:
 
 
 def of(node: ast.AST) -> Effects:
-    reader = _Reader()
+    reader = _EffectsReader()
     reader.visit(node)
     return reader.effects
 
@@ -84,7 +84,7 @@ def _passed(node: ast.AST) -> Iterator[str]:
         yield name
 
 
-class _Reader(ast.NodeVisitor):
+class _EffectsReader(ast.NodeVisitor):
     """Visits in the order of execution, so that a name which the statement has just bound is not a read."""
 
     def __init__(self) -> None:
@@ -149,7 +149,7 @@ class _Reader(ast.NodeVisitor):
     def visit_Call(self, node: ast.Call) -> None:
         path = dotted(node.func) or ("", getattr(node.func, "attr", ""))
         arguments = frozenset(name for part in (*node.args, *node.keywords) for name in _passed(part))
-        self.effects.calls.append(Call(path, root(node.func), arguments, node is self._discarded))
+        self.effects.calls.append(CallSite(path, root(node.func), arguments, node is self._discarded))
         self.generic_visit(node)
 
     def visit_alias(self, node: ast.alias) -> None:

@@ -11,7 +11,7 @@ from ddp_notebook._payload.targets import FILLED_IN
 from ddp_notebook._reproduce import effects, snippets
 from ddp_notebook._reproduce.history import Statement
 from ddp_notebook._reproduce.program import Program, as_cells, call_of, module_of
-from ddp_notebook._reproduce.ranks import Ranks
+from ddp_notebook._reproduce.ranks import RanksProgram
 from ddp_notebook._reproduce.subject import Subject
 from ddp_notebook._results.origin import Origin
 from ddp_notebook._results.report import Report
@@ -28,7 +28,7 @@ def program(
         return Program((*as_cells(kept), cloud.ForTrial.source(origin.target, _everything(subject))))
     if failed.strategy == "dp":
         return _for_data_parallel(failed, origin, subject, kept)
-    return Ranks(failed, origin, subject, kept, local_code).program()
+    return RanksProgram(failed, origin, subject, kept, local_code).program()
 
 
 def transport_of(report: Report) -> str:

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Iterable
 
-from ddp_notebook._reproduce import witnesses
+from ddp_notebook._reproduce import assertions
 from ddp_notebook._training import batches, steps
 
 
@@ -16,7 +16,7 @@ def training() -> str:
 
 
 def checks(names: Iterable[str]) -> str:
-    text = "".join(inspect.getsource(module) for module in witnesses.MODULES)
+    text = "".join(inspect.getsource(module) for module in assertions.MODULES)
     return _excerpt(text, set(names), "Watches the training, and raises where plain torch would say nothing.")
 
 

@@ -19,7 +19,7 @@ _TOLERATED = "try:\n{}\nexcept Exception:  # It raised in the notebook too, afte
 
 
 @dataclass(frozen=True)
-class Failure:
+class CellFailure:
     """Where a cell's run ended."""
 
     line: int = sys.maxsize
@@ -35,8 +35,8 @@ class Failure:
         )
 
 
-_NO_FAILURE = Failure()
-_failures: dict[int, Failure] = {}  # by cell
+_NO_FAILURE = CellFailure()
+_failures: dict[int, CellFailure] = {}  # by cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ def statements(shell: Any, last_cell: int) -> list[Statement]:
     return found
 
 
-def parse(shell: Any, source: str, cell: int, failure: Failure = _NO_FAILURE) -> Iterator[Statement]:
+def parse(shell: Any, source: str, cell: int, failure: CellFailure = _NO_FAILURE) -> Iterator[Statement]:
     """`source` has had its magics turned into calls. The statement that raised is the last."""
     try:
         body = ast.parse(source).body
@@ -145,11 +145,11 @@ def _note_failure(result: Any) -> None:
     error = result.error_in_exec
     steps = traceback.walk_tb(error and error.__traceback__)
     inside = list(itertools.dropwhile(lambda step: not sources.cell_name(step[0].f_code.co_filename), steps))
-    failure = Failure(inside[0][1], type(error).__name__, len(inside) > 1) if inside else Failure(0)
+    failure = CellFailure(inside[0][1], type(error).__name__, len(inside) > 1) if inside else CellFailure(0)
     _failures[result.execution_count] = failure
 
 
-def _failure(shell: Any, cell: int) -> Failure:
+def _failure(shell: Any, cell: int) -> CellFailure:
     if cell in _failures:
         return _failures[cell]
     recorded = getattr(shell.history_manager, "exceptions", {}).get(cell)
@@ -158,4 +158,4 @@ def _failure(shell: Any, cell: int) -> Failure:
     shown = COLOUR.sub("", "\n".join(recorded.get("traceback", ())))
     lines = re.findall(rf"In\[{cell}\], line (\d+)\n", shown)
     frames = len(re.findall(r"^-+> *\d+", shown, re.MULTILINE))
-    return Failure(int(lines[0]), recorded.get("ename", ""), frames > 1) if lines else Failure(0)
+    return CellFailure(int(lines[0]), recorded.get("ename", ""), frames > 1) if lines else CellFailure(0)

@@ -54,7 +54,7 @@ _ALONE = re.compile(r"""(?<![^\s"'`=:,(\[])[\w+/-]{16,}=*(?![^\s"'`,;.)\]]|\.\w)
 _LOOKED_BACK = 3  # words before a value, in which its name may stand
 
 
-class Found(NamedTuple):
+class Secret(NamedTuple):
     kind: str
     value: str
     lead: str = ""  # the text just before it
@@ -62,9 +62,9 @@ class Found(NamedTuple):
     is_named: bool = False  # as a variable may be too
 
 
-def secrets(text: str) -> Iterator[Found]:
+def secrets(text: str) -> Iterator[Secret]:
     for block in _PRIVATE_KEY.findall(text):
-        yield from (Found("Private key", row) for row in re.findall(r"[A-Za-z0-9+/=]{16,}", block.replace("\\n", " ")))
+        yield from (Secret("Private key", row) for row in re.findall(r"[A-Za-z0-9+/=]{16,}", block.replace("\\n", " ")))
     for line in text.splitlines():
         for start in range(0, len(line), _LONGEST_LINE // 2):
             yield from _in_line(line[start : start + _LONGEST_LINE])
@@ -74,25 +74,25 @@ def value_of(name: str) -> str:
     return f"Value of {name.lstrip('-')}" if re.fullmatch(r"[\w-]+", name) else "Named value"
 
 
-def _in_line(line: str) -> Iterator[Found]:
+def _in_line(line: str) -> Iterator[Secret]:
     for kind, pattern in _PLACED:
-        yield from (Found(kind, match["value"], _lead(match)) for match in pattern.finditer(line))
+        yield from (Secret(kind, match["value"], _lead(match)) for match in pattern.finditer(line))
     for detector in _detectors() if re.search(r"[\w+/-]{10}", line) and re.search(r"\d|\w{20}", line) else ():
         if hasattr(detector, "denylist"):
-            yield from (Found(detector.secret_type, value) for value in _detected(detector, line))
+            yield from (Secret(detector.secret_type, value) for value in _detected(detector, line))
     for match in (match for pattern in _NAMED for match in pattern.finditer(line)):
         if labels.is_secret(match["name"], match["value"]):
-            yield Found(value_of(match["name"]), match["value"], _lead(match), is_named=True)
+            yield Secret(value_of(match["name"]), match["value"], _lead(match), is_named=True)
     words = [word.strip(",;.:()*") for word in re.split(r"""[\s="'`]+|:\s""", line)]
     for index, word in enumerate(words):  # `the password for staging is ...`
         if labels.looks_like_a_password(word):
             names = words[max(index - _LOOKED_BACK - 1, 0) : index]
             for name in (name for name in names if name.isidentifier() and labels.is_secret(name, word, is_sure=False)):
                 if labels.names_a_secret(name) or len(word) >= 12:
-                    yield Found(value_of(name), word)
+                    yield Secret(value_of(name), word)
     for match in _ALONE.finditer(line):
         if not any(map(labels.is_public, re.findall(r"\w+", line[: match.start()])[-_LOOKED_BACK:])):
-            yield from (Found(kind, match[0], is_guessed=True) for kind in _random_kinds(match[0]))
+            yield from (Secret(kind, match[0], is_guessed=True) for kind in _random_kinds(match[0]))
 
 
 def _lead(match: re.Match[str]) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from ddp_notebook import _frameworks
 from ddp_notebook._protocol import wire
-from ddp_notebook._reproduce import effects, excerpts, slicing, snippets, witnesses
+from ddp_notebook._reproduce import assertions, effects, excerpts, slicing, snippets
 from ddp_notebook._reproduce.history import Statement
 from ddp_notebook._reproduce.program import Program, as_cells, call_of, module_of
 from ddp_notebook._reproduce.subject import Subject
@@ -25,7 +25,7 @@ _LEAST_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Ranks:
+class RanksProgram:
     trial: Trial
     origin: Origin
     subject: Subject
@@ -45,7 +45,7 @@ class Ranks:
         cpu_only = "" if self._on_gpu else ', "CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"'
         gpus = size if trial.backend == "nccl" else int(self._on_gpu)
         launch = snippets.TORCHRUN.format(runs=runs, cpu_only=cpu_only)
-        caveats = self._caveats(gpus, is_watched=bool(witnesses.name_for(kind)) or kind.endswith("-difference"))
+        caveats = self._caveats(gpus, is_watched=bool(assertions.name_for(kind)) or kind.endswith("-difference"))
         return Program((launch,), files | scripts | self._seeding()[1], caveats, gpus, self._seconds)
 
     @property
@@ -66,12 +66,12 @@ class Ranks:
         return max(math.ceil(seconds * 2), _LEAST_SECONDS) if self._hangs else math.ceil(seconds * 10) + 120
 
     def _one_run(self, kind: str) -> dict[str, str]:
-        witness = "" if self._hangs else witnesses.name_for(kind)
+        assertion = "" if self._hangs else assertions.name_for(kind)
         bound = self.origin.steps if self.trial.outcome == "finished" and not self._is_module else None
-        watch = [f"rank_check = {snippets.CHECKS}.{witness}()"] if witness else []
-        watch += [f"{snippets.CHECKS}.stop_after({bound}{', rank_check' * bool(witness)})"] if bound else []
-        files = {SCRIPT: self._script(len(self.trial.ranks), watch, "rank_check()\n" * bool(witness))}
-        needed = filter(None, [witness, "stop_after" * bool(bound)])
+        watch = [f"rank_check = {snippets.CHECKS}.{assertion}()"] if assertion else []
+        watch += [f"{snippets.CHECKS}.stop_after({bound}{', rank_check' * bool(assertion)})"] if bound else []
+        files = {SCRIPT: self._script(len(self.trial.ranks), watch, "rank_check()\n" * bool(assertion))}
+        needed = filter(None, [assertion, "stop_after" * bool(bound)])
         return files | ({f"{snippets.CHECKS}.py": excerpts.checks(needed)} if watch else {})
 
     def _two_runs(self, kind: str) -> tuple[dict[str, str], str]:

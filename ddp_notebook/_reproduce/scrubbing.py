@@ -11,7 +11,7 @@ from typing import Any
 
 from ddp_notebook._reproduce import bindings, labels, patterns
 from ddp_notebook._reproduce.bindings import Code, Label, Literal
-from ddp_notebook._reproduce.patterns import Found
+from ddp_notebook._reproduce.patterns import Secret
 
 HOME = "<HOME>"
 _HOMES = r"(?<![\w.])/(?:home|Users)/[\w.@-]+|\b[A-Za-z]:(?:\\+|/)Users(?:\\+|/)[\w.@-]+"
@@ -25,7 +25,7 @@ class Scrubber:
     """It first learns secrets from everything at hand, so that one which code names is also found bare in a log."""
 
     def __init__(self) -> None:
-        self._secrets: dict[str, Found] = {}
+        self._secrets: dict[str, Secret] = {}
         self._spellings: dict[str, str] = {}  # the secret that each stands for
         self._leads: dict[str, set[str]] = collections.defaultdict(set)  # the texts that a secret has stood behind
         self._public: set[str] = set()
@@ -60,7 +60,7 @@ class Scrubber:
 
     def conceal(self, name: str, value: str) -> str:
         """The placeholder for a secret that the caller will replace itself. It is also looked for elsewhere."""
-        self._add(found := Found(patterns.value_of(name), value))
+        self._add(found := Secret(patterns.value_of(name), value))
         self._secrets.setdefault(value, found)
         return self._placeholder(value)
 
@@ -95,7 +95,7 @@ class Scrubber:
     def _is_public(self, secret: str) -> bool:
         return self._secrets[secret].is_guessed and any(secret in value for value in self._public)
 
-    def _add(self, found: Found) -> None:
+    def _add(self, found: Secret) -> None:
         secret = found.value
         if len(secret) < 3 or labels.stands_for_one(secret) or "{}" in secret or _PLACEHOLDER.search(secret):
             return
@@ -157,14 +157,14 @@ class Scrubber:
                 is_sure = False
             if is_number:
                 if is_sure and len(value) > bindings.SHORT_NUMBER and labels.holds_secrets(name):
-                    self._add(Found(patterns.value_of(name), value))
+                    self._add(Secret(patterns.value_of(name), value))
             elif labels.is_public(name):
                 self._public.add(value)
             elif not (is_outer and is_described):
                 parts = value.split("{}")
                 for part in map(labels.without_scheme, parts):
                     if labels.is_secret(name, part, is_sure=is_sure and len(parts) == 1):
-                        self._add(Found(patterns.value_of(name), part))
+                        self._add(Secret(patterns.value_of(name), part))
 
     def _pattern(self, spelling: str) -> str:
         """Also where a display cut it short. A word that the code needs as a name goes only where it is a value."""

@@ -18,7 +18,7 @@ from ddp_notebook._code import sources
 from ddp_notebook._environment.facts import DISTRIBUTED_VARIABLE
 from ddp_notebook._frameworks import PACKAGES
 from ddp_notebook._reproduce import effects
-from ddp_notebook._reproduce.effects import Body, Call, Effects
+from ddp_notebook._reproduce.effects import Body, CallSite, Effects
 from ddp_notebook._reproduce.history import Statement
 
 _UNKNOWN = object()
@@ -205,7 +205,7 @@ class _Flow:
                     rebound |= (body.effects.binds | body.effects.may_bind) - body.own
         return rebound
 
-    def _bodies_run_by(self, call: Call, own: frozenset[str]) -> Iterator[Body]:
+    def _bodies_run_by(self, call: CallSite, own: frozenset[str]) -> Iterator[Body]:
         for value in self._current.get(call.receiver, ()) if call.receiver not in own else ():
             if isinstance(value.made_by.node, ast.FunctionDef):
                 yield value.bodies[0]
@@ -217,7 +217,7 @@ class _Flow:
         self._variables[statement] = re.findall(r"\b[A-Z][A-Z0-9_]+\b", statement.text)
         return True
 
-    def _call_into_module(self, statement: Statement, call: Call, module: Any, own: frozenset[str]) -> None:
+    def _call_into_module(self, statement: Statement, call: CallSite, module: Any, own: frozenset[str]) -> None:
         if call.path[1:2] == ("environ",):
             self._sets_up_the_process(statement, call.receiver, own)
         elif call.discarded and _is_the_users_module(module):
@@ -255,7 +255,7 @@ def _mark(changed: _Value, statement: Statement, through_holders: bool) -> None:
             waiting += [part for part in value.built_from if not _is_code(part) and not _is_data(part.live)]
 
 
-def _changes_receiver(call: Call, receiver: object) -> bool:
+def _changes_receiver(call: CallSite, receiver: object) -> bool:
     """An array's methods return new arrays, but for those that end in an underscore."""
     name = call.path[-1]
     if hasattr(type(receiver), "__array__"):
@@ -271,7 +271,7 @@ def _changes_parameters(body: Body) -> bool:
     return bool(_wholes(touched, of.parts, set(body.parameters)))
 
 
-def _full_name(call: Call, receiver: Any) -> str:
+def _full_name(call: CallSite, receiver: Any) -> str:
     if isinstance(receiver, types.ModuleType):
         return ".".join((receiver.__name__, *call.path[1:]))
     return f"{receiver.__module__}.{receiver.__name__}" if inspect.isfunction(receiver) else ""

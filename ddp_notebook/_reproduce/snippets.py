@@ -95,7 +95,7 @@ SEED_TORCH = 'torch.set_rng_state(torch.tensor(list(base64.b64decode(rank_states
 SEED_NUMPY = 'sys.modules["numpy"].random.set_state(rank_states["numpy"])\n'
 SEED_PYTHON = 'random.setstate((3, tuple(rank_states["python"][1]), rank_states["python"][2]))\n'
 
-CHECKS = "repro_check"  # the module that holds the witnesses
+CHECKS = "repro_check"  # the module that holds the assertions
 
 GROUP = """\
 torch.distributed.init_process_group(

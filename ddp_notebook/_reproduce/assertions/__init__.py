@@ -1,9 +1,9 @@
 """Plain torch that makes a silent fault raise. Reproductions carry copies of it, so it names nothing else of ours.
 
-A witness is named after its kind of finding. It starts to watch when it is called, and returns a check for the end.
+An assertion is named after its kind of finding. It starts to watch when it is called, and returns a check for the end.
 """
 
-from ddp_notebook._reproduce.witnesses import common, data, exchanges, runs, weights
+from ddp_notebook._reproduce.assertions import common, data, exchanges, runs, weights
 
 MODULES = (common, data, exchanges, runs, weights)
 

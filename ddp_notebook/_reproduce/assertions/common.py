@@ -1,4 +1,4 @@
-"""What several witnesses use."""
+"""What several assertions use."""
 
 import functools
 import os

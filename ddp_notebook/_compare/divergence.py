@@ -23,7 +23,7 @@ _PLAIN_DESCENT = ("SGD", "ASGD")
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     quantity: Quantity
     one: Ranks
     other: Ranks
@@ -38,8 +38,8 @@ class Parting:
 @dataclass
 class Walk:
     steps: int = 0
-    parting: Parting | None = None
-    hidden: Parting | None = None  # a factor that clipping takes out again
+    divergence: Divergence | None = None
+    hidden: Divergence | None = None  # a factor that clipping takes out again
     stop: str = ""  # why no more was compared
     points: list[Point] = field(default_factory=list)
 
@@ -47,20 +47,20 @@ class Walk:
 def walk(pairs: Iterable[tuple[Ranks, Ranks]], *, needs_equal_inputs: bool) -> Walk:
     done, judge = Walk(), _Judge()
     for one, other in pairs:
-        if not done.parting:
+        if not done.divergence:
             one = (_named_alike(one[0], other[0]), *one[1:])
             if needs_equal_inputs and (stop := _unmatched(one, other)):
                 done.stop = stop
                 break
-            parting = judge.parting(one, other)
+            found = judge.divergence(one, other)
             draws = {step.draws for step in (*one, *other)}
-            if parting and parting.quantity != "lr" and needs_equal_inputs and len(draws) > 1:
+            if found and found.quantity != "lr" and needs_equal_inputs and len(draws) > 1:
                 done.stop = "the code draws random numbers of its own, and one process cannot be given the ranks'"
                 break
-            if not parting and judge.is_blurred:
+            if not found and judge.is_blurred:
                 done.stop = "rounding had grown too large to tell a fault from it"
                 break
-            done.parting, done.hidden = parting, done.hidden or _hidden_by_clipping(one, other)
+            done.divergence, done.hidden = found, done.hidden or _hidden_by_clipping(one, other)
         if one[0].number > done.steps:
             done.points.append(Point(one[0].number, (loss(one), loss(other)), (_norm(one), _norm(other))))
         done.steps = one[0].number
@@ -158,11 +158,11 @@ def _unmatched(one: Ranks, other: Ranks) -> str:
     )
 
 
-def _hidden_by_clipping(one: Ranks, other: Ranks) -> Parting | None:
+def _hidden_by_clipping(one: Ranks, other: Ranks) -> Divergence | None:
     if not (first := one[0].clipping) or not (second := other[0].clipping) or first[1] != second[1]:
         return None
     is_hidden = min(first[0], second[0]) > first[1] and gap(first[0], second[0]) > 0.2
-    return Parting("gradient", one, other, factor=second[0] / first[0]) if is_hidden else None
+    return Divergence("gradient", one, other, factor=second[0] / first[0]) if is_hidden else None
 
 
 class _Judge:
@@ -172,7 +172,7 @@ class _Judge:
         self._others: dict[str, Any] = {}
         self.is_blurred = False
 
-    def parting(self, one: Ranks, other: Ranks) -> Parting | None:
+    def divergence(self, one: Ranks, other: Ranks) -> Divergence | None:
         first, second = one[0], other[0]
         within, apart = tolerance(first), distances(first.gradients, second.gradients)
         worst, losses = max(apart.values(), default=0.0), gap(loss(one), loss(other))
@@ -185,11 +185,11 @@ class _Judge:
             # all.
             is_broad = len(differing) == len(apart) or worst > (2e-2 if first.number == 1 else 0.2)
             if has_loss_jumped or is_broad or (factor and gap(factor, 1) > 2e-2):
-                return Parting("loss" if losses > within / 10 else "gradient", one, other, differing, factor)
+                return Divergence("loss" if losses > within / 10 else "gradient", one, other, differing, factor)
         if len(first.lr) != len(second.lr) or any(map(_are_other_rates, first.lr, second.lr)):
-            return Parting("lr", one, other)
+            return Divergence("lr", one, other)
         moved = self._buffers(first, second, within) | self._updates(first, second, worst)
-        return Parting("weights", one, other, moved) if moved else None
+        return Divergence("weights", one, other, moved) if moved else None
 
     def _jumps(self, what: str, distance: float, within: float) -> bool:
         has_jumped = distance > max(within, _SUDDEN * max(self._recent[what], default=0))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ddp_notebook._reproduce.witnesses.common import parameters, whole
+from ddp_notebook._reproduce.assertions.common import parameters, whole
 
 
 def notes(name: str) -> Path:

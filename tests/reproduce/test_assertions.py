@@ -11,10 +11,10 @@ from manual import ENTRIES, OPTIONS, PREAMBLE, example
 from trials import run
 
 import ddp_notebook
-from ddp_notebook._reproduce import excerpts, witnesses
+from ddp_notebook._reproduce import assertions, excerpts
 
 pytestmark = pytest.mark.slow
-SILENT = [kind for kind in ENTRIES if witnesses.name_for(kind)]
+SILENT = [kind for kind in ENTRIES if assertions.name_for(kind)]
 
 
 def replayed(result, mend=None):
@@ -37,14 +37,14 @@ def test_fault_raises_under_plain_torch(kind, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", SILENT)
-def test_witness_is_silent_once_the_fault_is_mended(kind, folder):
+def test_assertion_is_silent_once_the_fault_is_mended(kind, folder):
     Path("example.py").write_text(
         example(kind, "+").replace(
-            "\nrank = ", f"\nimport witness\ncheck = witness.{witnesses.name_for(kind)}()\nrank = ", 1
+            "\nrank = ", f"\nimport assertion\ncheck = assertion.{assertions.name_for(kind)}()\nrank = ", 1
         )
         + "\ncheck()\n"
     )
-    Path("witness.py").write_text(excerpts.checks([witnesses.name_for(kind)]))
+    Path("assertion.py").write_text(excerpts.checks([assertions.name_for(kind)]))
     trial = run("example.py", watch=False)
     assert trial.ok, str(trial)
 

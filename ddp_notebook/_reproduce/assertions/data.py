@@ -1,4 +1,4 @@
-"""Witnesses of faults in what the ranks train on."""
+"""Assertions against faults in what the ranks train on."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ddp_notebook._reproduce.witnesses.common import Check, is_same_on_ranks, on_ranks, tensors_in
+from ddp_notebook._reproduce.assertions.common import Check, is_same_on_ranks, on_ranks, tensors_in
 
 
 def digest(value: Any) -> str:

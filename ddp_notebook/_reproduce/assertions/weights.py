@@ -1,4 +1,4 @@
-"""Witnesses of faults in the weights and their optimizer."""
+"""Assertions against faults in the weights and their optimizer."""
 
 import sys
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ddp_notebook._reproduce.witnesses.common import Check, before, is_same_on_ranks, on_ranks, parameters, whole
+from ddp_notebook._reproduce.assertions.common import Check, before, is_same_on_ranks, on_ranks, parameters, whole
 
 
 def replica_divergence(kind: str = "replica-divergence") -> Check:

@@ -1,4 +1,4 @@
-"""Witnesses of faults in what the ranks exchange, through collectives or files."""
+"""Assertions against faults in what the ranks exchange, through collectives or files."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._reproduce.witnesses.common import Check, before, on_ranks, tensors_in
+from ddp_notebook._reproduce.assertions.common import Check, before, on_ranks, tensors_in
 
 GATHERS = ("all_gather", "all_gather_into_tensor", "all_to_all", "all_to_all_single", "reduce_scatter_tensor")
 
