@@ -290,7 +290,7 @@ def test_a_saved_trial_opens_whole(tmp_path):
         ({"timeout": float("nan")}, "seconds above 0"),
         ({"args": torch.ones(2)}, r"args=\(value,\)"),
         ({"args": (1,)}, "too many positional"),
-        ({"target": 3}, "cannot be run"),
+        ({"target": 3}, "Cannot run an int"),
         ({"target": "no_such_script.py"}, "No such file"),
         ({"nodes": "ssh gpu1"}, "list of command prefixes"),
         ({"nodes": ["env", "env"]}, "master_addr"),
