@@ -51,9 +51,9 @@ def reproduce(
         )
     if isinstance(budget, bool) or not isinstance(budget, (int, float)) or not 0 < budget < math.inf:
         raise WrongCall(f"budget is {budget!r}. Give a number of seconds above zero, such as budget=300.")
-    from ddp_notebook._reproduce.folder import ExportOptions, write
+    from ddp_notebook._reproduce.folder import Export, write
 
-    request = ExportOptions(_destination(folder, overwrite), repo, verify, minimise, budget, _paths(include))
+    request = Export(_destination(folder, overwrite), repo, verify, minimise, budget, _paths(include))
     with _display.progress("Reproducing") as say:
         notebook, summary = write(result, request, say)
     print(summary)

@@ -26,6 +26,8 @@ def outline(comparison: Comparison) -> list[Block]:
     }
     tone: Tone = "bad" if not comparison.ok else "warn" if comparison.findings else "good"
     ddp = comparison.trials.get("ddp")
+    ranks = ddp or comparison.trials.get("unbroken")
+    is_pretend = any(trial.device == "pretend" and not trial._is_rehearsed for trial in comparison.trials.values())
     runs = [
         Section(
             f"The {name} trial", [Text(trial.placement, "quiet"), *trials.details(trial), *trials.log_endings(trial)]
@@ -33,8 +35,9 @@ def outline(comparison: Comparison) -> list[Block]:
         for name, trial in comparison.trials.items()
     ]
     return [
-        Headline(comparison.summary or comparison.target, tone),
+        Headline((comparison.summary or comparison.target) + ", on pretend GPUs" * is_pretend, tone),
         Table.of_columns(columns),
+        *([Text(f"It ran as {ranks.placement}.", "warn" if is_pretend else "quiet")] if ranks and ranks.ranks else ()),
         Findings(comparison.findings),
         *filter(None, [curves.image(comparison)]),
         *(Text(note, "quiet") for note in comparison.notes),

@@ -11,7 +11,11 @@ _STROKES = (
     'stroke="#d9822b" stroke-width="1.6" stroke-dasharray="5 3"',
 )
 _GREY, _RED = "#7d8590", "#e5534b"  # legible on light and dark pages
-_LEFT, _TOP, _WIDTH, _HEIGHT, _PANEL = 56, 44, 280, 120, 356
+_TOP, _WIDTH, _HEIGHT, _GAP = 44, 270, 120, 16
+# The browser picks the font, and only monospaced ones agree on their widths.
+_FONT, _SIZE, _CHARACTER = "Menlo,Consolas,'DejaVu Sans Mono',monospace", 11, 6.8
+
+Pairs = Sequence[tuple[float, float]]
 
 
 def image(comparison: Comparison) -> Image | None:
@@ -21,25 +25,40 @@ def image(comparison: Comparison) -> Image | None:
     names = ("unbroken", "resumed") if "unbroken" in comparison.trials else ("one process", "the ranks")
     shapes = []
     for index, (name, stroke) in enumerate(zip(names, _STROKES, strict=True)):
-        left = _LEFT + 130 * index
+        left = 2 + 130 * index
         shapes += [f'<path d="M{left} 10h26" {stroke}/>', f'<text x="{left + 32}" y="14">{name}</text>']
-    steps, mark = [point.step for point in points], first.step if first else None
-    shapes += _panel(_LEFT, "loss", steps, [point.losses for point in points], mark)
-    shapes += _panel(_LEFT + _PANEL, "gradient norm", steps, [point.norms for point in points], mark)
-    width, height = 2 * _PANEL, _TOP + _HEIGHT + 22
+    steps, mark, width = [point.step for point in points], first.step if first else None, 0
+    for title, pairs in (
+        ("loss", [each.losses for each in points]),
+        ("gradient norm", [each.norms for each in points]),
+    ):
+        ticks = _ticks(pairs)
+        left = width + math.ceil(max(map(len, ticks.values())) * _CHARACTER) + 7
+        shapes += _panel(left, title, steps, pairs, ticks, mark)
+        width = left + _WIDTH + _GAP
+    height = _TOP + _HEIGHT + 22
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        f'font-family="system-ui,sans-serif" font-size="11.5" fill="{_GREY}">{"".join(shapes)}</svg>'
+        f'font-family="{_FONT}" font-size="{_SIZE}" fill="{_GREY}">{"".join(shapes)}</svg>'
     )
     told = f"They part in step {mark}." if mark else "They agree."
     return Image(svg, f"The loss and the gradient norm of {' and '.join(names)}, up to step {steps[-1]}. {told}")
 
 
-def _panel(
-    left: int, title: str, steps: Sequence[int], pairs: Sequence[tuple[float, float]], mark: int | None
-) -> list[str]:
+def _ticks(pairs: Pairs) -> dict[float, str]:
+    """The axis's ends, with digits enough to tell them apart. A range that is only rounding is drawn as one value."""
     finite = [value for pair in pairs for value in pair if math.isfinite(value)] or [0.0]
-    low, high, bottom = min(finite), max(finite), _TOP + _HEIGHT
+    for digits in range(3, 6):
+        ticks = {end: f"{end:.{digits}g}" for end in (min(finite), max(finite))}
+        if len(set(ticks.values())) == 2:
+            return ticks
+    return {finite[0]: f"{finite[0]:.3g}"}
+
+
+def _panel(
+    left: int, title: str, steps: Sequence[int], pairs: Pairs, ticks: dict[float, str], mark: int | None
+) -> list[str]:
+    low, high, bottom = min(ticks), max(ticks), _TOP + _HEIGHT
 
     def x(step: int) -> float:
         return left + 6 + (_WIDTH - 12) * (step - steps[0]) / max(steps[-1] - steps[0], 1)
@@ -50,7 +69,7 @@ def _panel(
     shapes = [
         f'<path d="M{left} {_TOP}V{bottom}h{_WIDTH}" fill="none" stroke="{_GREY}" stroke-width=".7"/>',
         f'<text x="{left}" y="{_TOP - 8}">{title}</text>',
-        *(f'<text x="{left - 5}" y="{y(end) + 4:.1f}" text-anchor="end">{end:.3g}</text>' for end in {low, high}),
+        *(f'<text x="{left - 5}" y="{y(end) + 4:.1f}" text-anchor="end">{ticks[end]}</text>' for end in ticks),
         f'<text x="{left}" y="{bottom + 15}">step {steps[0]}</text>',
         f'<text x="{left + _WIDTH}" y="{bottom + 15}" text-anchor="end">{steps[-1]}</text>',
     ]

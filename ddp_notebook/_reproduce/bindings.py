@@ -183,7 +183,7 @@ class _BindingsReader:
                 if any((_text(item) or "").startswith("-") for item in items):
                     self._code.commands.append(" ".join(_text(item) or "{}" for item in items))
             case ast.Dict(keys, values):
-                self._entries([key and _text(key) for key in keys], values, labels, ())
+                self._entries([_text(key) if key else None for key in keys], values, labels, ())
                 self._rest(node, *values)
             case ast.Call():
                 self._call(node, labels)
@@ -316,8 +316,8 @@ def _names(node: ast.AST | None) -> Labels:
         case ast.Name(id=name) | ast.Attribute(attr=name):
             return (Label(name),)
         case ast.Subscript(holder, key):
-            name = "" if _is_number(key) else _text(key)
-            return (*[Label(name or "")] * bool(name), *(x._replace(is_outer=bool(name)) for x in _names(holder)))
+            name = "" if _is_number(key) else _text(key) or ""
+            return (*[Label(name)] * bool(name), *(x._replace(is_outer=bool(name)) for x in _names(holder)))
         case ast.Call(args=[first, *_]) if name := _text(first) or "":
             return (Label(name),)
         case ast.Starred(part):

@@ -18,7 +18,7 @@ _SECONDS_TO_VERIFY = 600  # beside the time that the ranks are given
 
 
 @dataclass(frozen=True)
-class ExportOptions:
+class Export:
     folder: Path
     repo: str | None
     verify: bool
@@ -27,7 +27,7 @@ class ExportOptions:
     include: tuple[Path, ...]
 
 
-def write(result: Report | Trial | Comparison, request: ExportOptions, say: Callable[[str], None]) -> tuple[Path, str]:
+def write(result: Report | Trial | Comparison, request: Export, say: Callable[[str], None]) -> tuple[Path, str]:
     """The notebook's path, and what to tell the user."""
     badges = documents.badges(request.repo)
     say("reading the history")
@@ -61,9 +61,7 @@ def write(result: Report | Trial | Comparison, request: ExportOptions, say: Call
     return request.folder / documents.NOTEBOOK, "\n".join(lines)
 
 
-def _verified(
-    drafter: Drafter, draft: Draft, request: ExportOptions, say: Callable[[str], None]
-) -> tuple[Draft, list[str]]:
+def _verified(drafter: Drafter, draft: Draft, request: Export, say: Callable[[str], None]) -> tuple[Draft, list[str]]:
     if draft.program.gpus and draft.program.gpus > torch.cuda.device_count():
         return draft, ["Not verified: this machine has too few GPUs."]
     seconds = _SECONDS_TO_VERIFY + draft.program.seconds

@@ -103,6 +103,7 @@ def test_the_first_difference_and_its_cause(fault, where, severity, words):
 def test_a_healthy_loop_agrees(fault, device):
     comparison = compare(loop, (fault, "cuda" if device == "pretend" else "cpu"), device=device)
     assert (comparison.steps, comparison.findings) == (8, ()), str(comparison)
+    assert ("on pretend GPUs" in str(comparison).splitlines()[0]) == (device == "pretend")
 
 
 def test_a_loop_that_draws_its_targets_claims_nothing():
