@@ -1,5 +1,6 @@
 """Drafts a reproduction, verifies and minimises it when asked, and writes its folder."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from ddp_notebook._reproduce.drafting import Draft, Drafter
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
+from ddp_notebook._trial import template
 
 _MOST_NAMED = 12  # of more files, only their folders are
 _SECONDS_TO_VERIFY = 600  # beside the time that the ranks are given
@@ -35,7 +37,9 @@ def write(result: Report | Trial | Comparison, request: Export, say: Callable[[s
     draft, remarks = drafter.draft(), list[str]()
     saving.require_room(request.folder, [*draft.program.files, documents.NOTEBOOK, documents.ISSUE])
     if request.verify or request.minimise:
-        draft, remarks = _verified(drafter, draft, request, say)
+        # torchrun and each of its ranks import torch anew, and with the templates they would outgrow a small machine.
+        with template.set_aside() if draft.program.seconds else contextlib.nullcontext():
+            draft, remarks = _verified(drafter, draft, request, say)
     account = drafter.account(draft, badges, remarks)
     binder = documents.binder(draft.around.pins)
     files = draft.program.files | {

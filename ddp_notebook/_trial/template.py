@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ddp_notebook._code import sources
@@ -92,6 +93,20 @@ def warm_up() -> None:
             wanted = _Wanted(_fingerprint(), _frameworks_modules())
             for index in range(count()):
                 _request(index, wanted, [])
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Frees the templates' memory for other processes that import torch, and warms new ones afterwards."""
+    with _lock:
+        were_warm = bool(_current)
+        while _current:
+            _current.popitem()[1].retire()
+    try:
+        yield
+    finally:
+        if were_warm:
+            warm_up()
 
 
 def connect(payload: int, listener: int, supervisors: int) -> list[Link]:
