@@ -7,7 +7,7 @@ from torch import nn
 
 from ddp_notebook._data_parallel import holders
 from ddp_notebook._findings import Finding
-from ddp_notebook._internals import torch_data_parallel as private
+from ddp_notebook._internals import torch_cuda
 
 
 def find(model: nn.Module) -> dict[str, str]:
@@ -15,7 +15,7 @@ def find(model: nn.Module) -> dict[str, str]:
     parameters: dict[int, list[tuple[str, torch.Tensor]]] = {}
     aliases = {}
     for path, tensor in _candidates(model):
-        sharing = parameters.setdefault(id(private.memory_of(tensor)), [])
+        sharing = parameters.setdefault(id(torch_cuda.memory_of(tensor)), [])
         if any(other is tensor for _, other in sharing):
             continue  # tied weights are one object, and move together
         if owner := next((name for name, other in sharing if _overlap(tensor, other)), None):
@@ -42,7 +42,7 @@ def _candidates(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     yield from sorted(tensors, key=lambda entry: not isinstance(entry[1], nn.Parameter))
     for path, value in holders.attributes(model):
         if not callable(value):
-            yield from ((held.path, held.tensor) for held in holders.holdings(path, value) if held.through is None)
+            yield from ((held.path, held.tensor) for held in holders.references(path, value) if held.through is None)
 
 
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -10,12 +10,13 @@ from torch import nn
 
 from ddp_notebook._code import frames
 from ddp_notebook._data_parallel import holders, lines
-from ddp_notebook._data_parallel.holders import Holding
-from ddp_notebook._data_parallel.strays import Origin
+from ddp_notebook._data_parallel.holders import Reference
+from ddp_notebook._data_parallel.strays import Stray
 from ddp_notebook._findings import Finding, Location
+from ddp_notebook._internals import torch_cuda
 from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._pretend_gpus import operations
-from ddp_notebook._pretend_gpus.gpus import describe
+from ddp_notebook._pretend_gpus.operations import describe
 
 _MIXED = "Expected all tensors to be on the same device"
 _ERROR = f'"{_MIXED}"'
@@ -29,56 +30,56 @@ class Blame:
         self.model, self.arguments = model, arguments
 
     @functools.cached_property
-    def _held(self) -> dict[int, list[Holding]]:
+    def _held(self) -> dict[int, list[Reference]]:
         return _by_memory(holders.attributes(self.model))
 
     @functools.cached_property
     def _registered(self) -> dict[int, str]:
-        return {id(private.memory_of(tensor)): path for path, tensor in holders.registered(self.model)}
+        return {id(torch_cuda.memory_of(tensor)): path for path, tensor in holders.registered(self.model)}
 
-    def holding(self, tensor: torch.Tensor) -> Holding | None:
+    def reference(self, tensor: torch.Tensor) -> Reference | None:
         """Among the attributes that lead to `tensor`, the one that the running code went through."""
         codes = [frame.f_code for frame in lines.inside_replica()]
         names = {name for code in codes for name in code.co_names}
 
-        def likelihood(holding: Holding) -> tuple[bool, bool, int]:
-            running = getattr(_function_of(holding.through), "__code__", None) in codes
-            return running, holding.attribute.rpartition(".")[2] in names, -len(holding.path)
+        def likelihood(reference: Reference) -> tuple[bool, bool, int]:
+            running = getattr(_function_of(reference.through), "__code__", None) in codes
+            return running, reference.attribute.rpartition(".")[2] in names, -len(reference.path)
 
-        return max(self._held.get(id(private.memory_of(tensor)), []), key=likelihood, default=None)
+        return max(self._held.get(id(torch_cuda.memory_of(tensor)), []), key=likelihood, default=None)
 
-    def clash(self, origin: Origin, met: torch.Tensor, stale: Mapping[str, str]) -> Finding:
+    def clash(self, origin: Stray, met: torch.Tensor, stale: Mapping[str, str]) -> Finding:
         """`stale` maps aliases that the move left behind to their parameters."""
-        memory, used, where = id(private.memory_of(origin.tensor)), lines.here(), describe(origin.place)
+        memory, used, where = id(torch_cuda.memory_of(origin.tensor)), lines.here(), describe(origin.place)
         if origin.made_by:
             return _made(origin, met, used)
         if passed := _by_memory(self.arguments.items()).get(memory):
             return _inside_argument(passed[0], self.arguments[passed[0].attribute], where, used)
-        original, holding = self._registered.get(memory), self.holding(origin.tensor)
-        if holding and holding.path in stale:
+        original, reference = self._registered.get(memory), self.reference(origin.tensor)
+        if reference and reference.path in stale:
             return _error(
                 "data-alias",
-                f"{holding.path} is an alias of {stale[holding.path]}.data, and the move to the GPU left it on "
-                f"{where}.\n"
+                f"{reference.path} is an alias of {stale[reference.path]}.data, and the move to the GPU left it "
+                f"on {where}.\n"
                 "A move gives a parameter new memory. The alias keeps the old values, which training never updates.",
-                f"Keep no alias: read {_own(stale[holding.path])}.detach() where it is needed, or make it a property.",
-                holding.path,
+                f"Keep no alias: read {_own(stale[reference.path])}.detach() where you need it, or make it a property.",
+                reference.path,
                 used,
             )
-        if holding and holding.through is not None and not isinstance(holding.through, nn.Module):
-            return _bound(holding, original, where, used)
-        if holding and original:
+        if reference and reference.through is not None and not isinstance(reference.through, nn.Module):
+            return _bound(reference, original, where, used)
+        if reference and original:
             return _error(
                 "bound-to-original",
-                f"{holding.attribute} refers to the original model, so every replica uses {original} on {where}.\n"
+                f"{reference.attribute} refers to the original model, so every replica uses {original} on {where}.\n"
                 "Replicas get their own copies only through registered attributes; this one is handed over as it is.",
                 "Reach the layer or parameter through its registered attribute, or hold it in an nn.ModuleList, "
                 "nn.ModuleDict or nn.ParameterList.",
-                holding.attribute,
+                reference.attribute,
                 used,
             )
-        if holding:
-            return _not_replicated(holding, where, used)
+        if reference:
+            return _not_replicated(reference, where, used)
         return _outside(origin, met, original, used)
 
 
@@ -107,18 +108,18 @@ def compiled(path: str) -> Finding:
     return _error("bound-to-original", message, _COMPILE_LATER, path)
 
 
-def moved_in_forward(holding: Holding) -> Finding:
+def moved_in_forward(reference: Reference) -> Finding:
     return _error(
         "not-replicated",
-        f"{holding.attribute} is not replicated, and each replica moves it to its own GPU.\n"
+        f"{reference.attribute} is not replicated, and each replica moves it to its own GPU.\n"
         "Replicas run at the same time and share this one object, so they take it away from each other.",
         "Register it as a submodule (nn.ModuleList or nn.ModuleDict for several), and drop the move.",
-        holding.attribute,
+        reference.attribute,
         lines.here(),
     )
 
 
-def _made(origin: Origin, met: torch.Tensor, used: Location | None) -> Finding:
+def _made(origin: Stray, met: torch.Tensor, used: Location | None) -> Finding:
     where, name = describe(origin.place), _local_name(origin.tensor) or _local_name(met) or "A tensor"
     if origin.made_by in operations.MOVES - {"tensor", "as_tensor", "asarray"} or origin.place is not None:
         verb, why = "sent to", "Each replica has a GPU of its own, so no fixed or stored device suits them all"
@@ -134,28 +135,28 @@ def _made(origin: Origin, met: torch.Tensor, used: Location | None) -> Finding:
     )
 
 
-def _inside_argument(holding: Holding, argument: Any, where: str, used: Location | None) -> Finding:
+def _inside_argument(reference: Reference, argument: Any, where: str, used: Location | None) -> Finding:
     return _error(
         "not-split",
-        f"The argument {holding.attribute} ({type(argument).__name__}) is not split, so {holding.path} stays whole on "
-        f"{where}.\nDataParallel looks for tensors only inside tuples, lists and dicts: {_ERROR}.",
+        f"The argument {reference.attribute} ({type(argument).__name__}) is not split, so {reference.path} stays "
+        f"whole on {where}.\nDataParallel looks for tensors only inside tuples, lists and dicts: {_ERROR}.",
         "Pass the tensors themselves, or in a dict or NamedTuple.",
-        holding.attribute,
+        reference.attribute,
         used,
     )
 
 
-def _bound(holding: Holding, original: str | None, where: str, used: Location | None) -> Finding:
-    function, is_hook = _function_of(holding.through), holding.attribute.endswith("_hooks")
-    name = getattr(function, "__name__", type(holding.through).__name__)
+def _bound(reference: Reference, original: str | None, where: str, used: Location | None) -> Finding:
+    function, is_hook = _function_of(reference.through), reference.attribute.endswith("_hooks")
+    name = getattr(function, "__name__", type(reference.through).__name__)
     what = (
         "bound method"
-        if inspect.ismethod(holding.through)
+        if inspect.ismethod(reference.through)
         else "closure"
         if inspect.isfunction(function)
         else "callable"
     )
-    path = holding.attribute.rpartition(".")[0] if is_hook else holding.path
+    path = reference.attribute.rpartition(".")[0] if is_hook else reference.path
     subject = f"The hook {name} on {path}" if is_hook else f"{path} ({name})"
     defined = lines.defined_at(function)
     if original is None:
@@ -167,7 +168,7 @@ def _bound(holding: Holding, original: str | None, where: str, used: Location | 
             path,
             used or defined,
         )
-    if private.is_compiled(holding.through):
+    if private.is_compiled(reference.through):
         fix = _COMPILE_LATER
     elif is_hook:
         fix = "Reach layers through the hook's `module` argument, or move this code into forward."
@@ -186,16 +187,18 @@ def _bound(holding: Holding, original: str | None, where: str, used: Location | 
     )
 
 
-def _not_replicated(holding: Holding, where: str, used: Location | None) -> Finding:
-    name = holding.attribute.rpartition(".")[2]
-    if holding.through is not None:
-        what = f"holds layers ({type(holding.through).__name__}) that are not registered as submodules"
+def _not_replicated(reference: Reference, where: str, used: Location | None) -> Finding:
+    name = reference.attribute.rpartition(".")[2]
+    if reference.through is not None:
+        what = f"holds layers ({type(reference.through).__name__}) that are not registered as submodules"
         fix = f"Make self.{name} an nn.ModuleList or nn.ModuleDict, so that the optimizer sees them too."
-    elif isinstance(holding.tensor, nn.Parameter):
+    elif isinstance(reference.tensor, nn.Parameter):
         what = "holds parameters that are not registered"
         fix = f"Make self.{name} an nn.ParameterList or nn.ParameterDict."
     else:
-        what = "is a plain tensor" if holding.path == holding.attribute else f"holds a plain tensor, {holding.path}"
+        what = (
+            "is a plain tensor" if reference.path == reference.attribute else f"holds a plain tensor, {reference.path}"
+        )
         what += ", neither a parameter nor a buffer"
         fix = (
             f'Register it with self.register_buffer("{name}", tensor, persistent=False), '
@@ -203,28 +206,28 @@ def _not_replicated(holding: Holding, where: str, used: Location | None) -> Find
         )
     return _error(
         "not-replicated",
-        f"{holding.attribute} {what}.\nDataParallel does not copy that to the replicas, so it stays on {where}: "
+        f"{reference.attribute} {what}.\nDataParallel does not copy that to the replicas, so it stays on {where}: "
         f"{_ERROR}.",
         fix,
-        holding.attribute,
+        reference.attribute,
         used,
     )
 
 
-def _outside(origin: Origin, met: torch.Tensor, original: str | None, used: Location | None) -> Finding:
-    where, memory = describe(origin.place), id(private.memory_of(origin.tensor))
+def _outside(origin: Stray, met: torch.Tensor, original: str | None, used: Location | None) -> Finding:
+    where, memory = describe(origin.place), id(torch_cuda.memory_of(origin.tensor))
     for frame in filter(frames.runs_users_code, lines.inside_replica()):
         code = frame.f_code
         free = [(name, frame.f_locals.get(name)) for name in code.co_freevars]
-        for holding in _by_memory([*free, *((name, frame.f_globals.get(name)) for name in code.co_names)]).get(
+        for reference in _by_memory([*free, *((name, frame.f_globals.get(name)) for name in code.co_names)]).get(
             memory, []
         ):
             return _error(
                 "bound-to-original" if original else "not-replicated",
-                f"{holding.attribute} is a variable from outside the model, so every replica uses it on {where}.\n"
+                f"{reference.attribute} is a variable from outside the model, so every replica uses it on {where}.\n"
                 f"DataParallel copies only what the module has registered: {_ERROR}.",
                 "Reach it through self, as a submodule or a registered buffer.",
-                holding.attribute,
+                reference.attribute,
                 used,
             )
     if origin.place is not None:
@@ -252,11 +255,11 @@ def _error(kind: str, message: str, fix: str, path: str, *locations: Location | 
     )
 
 
-def _by_memory(values: Iterable[tuple[str, Any]]) -> dict[int, list[Holding]]:
-    held: dict[int, list[Holding]] = {}
+def _by_memory(values: Iterable[tuple[str, Any]]) -> dict[int, list[Reference]]:
+    held: dict[int, list[Reference]] = {}
     for path, value in values:
-        for holding in holders.holdings(path, value):
-            held.setdefault(id(private.memory_of(holding.tensor)), []).append(holding)
+        for reference in holders.references(path, value):
+            held.setdefault(id(torch_cuda.memory_of(reference.tensor)), []).append(reference)
     return held
 
 

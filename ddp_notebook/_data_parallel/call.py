@@ -6,22 +6,20 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
-from ddp_notebook._data_parallel import aliases, arguments, blame, holders, logs
+from ddp_notebook._data_parallel import aliases, arguments, blame, devices, holders, logs
 from ddp_notebook._data_parallel.blame import Blame
-from ddp_notebook._data_parallel.devices import Devices
 from ddp_notebook._data_parallel.host import Host
 from ddp_notebook._data_parallel.lines import defined_at, format_error, present, quoted, raised_at
 from ddp_notebook._data_parallel.outputs import Outputs
-from ddp_notebook._data_parallel.replica import Pass, Replica
-from ddp_notebook._data_parallel.writes import Writes
+from ddp_notebook._data_parallel.replica import ForwardPass, WatchedReplica
+from ddp_notebook._data_parallel.writes import ReplicaWrites
 from ddp_notebook._findings import Finding, Location, exception_name, name_ranks
+from ddp_notebook._internals import patching
 from ddp_notebook._internals import torch_data_parallel as private
-from ddp_notebook._pretend_gpus import cuda
 from ddp_notebook._training import batches
 
 _forward, _scatter, _gather = nn.DataParallel.forward, nn.DataParallel.scatter, nn.DataParallel.gather
@@ -31,14 +29,14 @@ class Explained(Exception):
     """Ends the target after a failure that a finding has explained."""
 
 
-class Call:
-    def __init__(self, devices: Devices, host: Host, parallel: Any, method: str, stale: dict[str, str]) -> None:
-        self.devices, self.gpus, self.host = devices, devices.gpus, host
+class ParallelCall:
+    def __init__(self, count: int, host: Host, parallel: Any, method: str, stale: dict[str, str]) -> None:
+        self.count, self.host = count, host
         self.parallel, self.method, self.stale = parallel, method, stale
         self.model: nn.Module = parallel.module
         self.function = getattr(type(self.model), method).__get__(self.model) if method else self.model.forward
         self.findings: list[Finding] = []
-        self.replicas: list[Replica] = []
+        self.replicas: list[WatchedReplica] = []
         self.shares: list[int] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], called_at: Location | None) -> Any:
@@ -65,14 +63,14 @@ class Call:
         self.shares = [batches.count_rows(share, parallel.dim) for share in zip(inputs, kwargs, strict=False)]
         if len(modules) == 1:
             self.host.note("A batch was too small to split, so only one replica ran it.")
-        writes = Writes(self.model, modules)
-        shared = Pass(self.gpus, self.method, Blame(self.model, self.arguments), writes, self.stale, self.findings)
-        self.replicas = [Replica(shared, module, n, parallel.device_ids[n]) for n, module in enumerate(modules)]
+        writes = ReplicaWrites(self.model, modules)
+        shared = ForwardPass(self.method, Blame(self.model, self.arguments), writes, self.stale, self.findings)
+        self.replicas = [WatchedReplica(shared, module, n, parallel.device_ids[n]) for n, module in enumerate(modules)]
         if self.method:
             for replica in self.replicas:
                 private.tell_replica_its_device(replica.module, torch.device("cuda", replica.gpu))
-        with logs.by_replica(lambda n, text: self.host.write(min(n, self.gpus.count - 1), text)), _module_calls_noted():
-            outputs = self.devices.apply(parallel, self.replicas, inputs, kwargs)
+        with logs.by_replica(lambda n, text: self.host.write(min(n, self.count - 1), text)), _module_calls_noted():
+            outputs = devices.apply(parallel, self.replicas, inputs, kwargs)
         self.findings += writes.findings(self.function)
         failed = [replica for replica in self.replicas if replica.error is not None]
         if failed:
@@ -82,7 +80,7 @@ class Call:
 
     def gather(self, parallel: Any, outputs: Sequence[Any], device: Any) -> Any:
         join = functools.partial(_gather, parallel, output_device=device)
-        checked = Outputs(self.gpus, join, self.function, self.shares, parallel.dim, self._made_at)
+        checked = Outputs(join, self.function, self.shares, parallel.dim, self._made_at)
         joined = checked.join(outputs)
         self.findings += checked.findings
         return joined
@@ -90,11 +88,11 @@ class Call:
     def _made_at(self, tensor: torch.Tensor) -> Location | None:
         return next((origin.location for replica in self.replicas for origin in replica.strays.known(tensor)), None)
 
-    def _explain(self, failed: Sequence[Replica]) -> None:
+    def _explain(self, failed: Sequence[WatchedReplica]) -> None:
         """Blame the split only for an error that the whole batch does not raise."""
         error = failed[0].error
         assert error is not None
-        if cuda.needs_real_cuda(error) or not self._whole_batch_works():
+        if not self._whole_batch_works():
             raise error
         ranks, at = tuple(replica.index for replica in failed), raised_at(error)
         failure = f"{type(error).__name__}: {error}".strip()
@@ -158,4 +156,4 @@ def _module_calls_noted() -> contextlib.AbstractContextManager[Any]:
         copies = replica.parameters(module, recurse) if replica and private.is_replica(module) else None
         return named_parameters(module, prefix, recurse, remove_duplicate) if copies is None else copies
 
-    return mock.patch.multiple(nn.Module, __setattr__=assign, named_parameters=parameters)
+    return patching.replace_in((nn.Module,), __setattr__=assign, named_parameters=parameters)

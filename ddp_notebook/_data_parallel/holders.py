@@ -20,7 +20,7 @@ _DEEPEST = 8
 
 
 @dataclass(frozen=True)
-class Holding:
+class Reference:
     """One way from an attribute to a tensor."""
 
     attribute: str  # `model.block.layers`
@@ -63,9 +63,9 @@ def attributes(root: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield f"{paths[id(module)]}.{name}", value
 
 
-def holdings(attribute: str, value: Any) -> Iterator[Holding]:
+def references(attribute: str, value: Any) -> Iterator[Reference]:
     """The tensors that `value` leads to, nearest first."""
-    start = Holding(attribute, attribute, torch.Tensor())
+    start = Reference(attribute, attribute, torch.Tensor())
     queue, seen = deque([(value, start, 0)]), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
         value, way, depth = queue.popleft()

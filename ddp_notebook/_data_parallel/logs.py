@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-running = threading.local()  # `replica`: the `Replica` that this thread is running
+running = threading.local()  # `replica`: the `WatchedReplica` that this thread is running
 
 
-class _Routed:
+class _ReplicaStream:
     def __init__(self, stream: TextIO, write: Callable[[int, str], None]) -> None:
         self._stream, self._write = stream, write
 
@@ -27,7 +27,7 @@ class _Routed:
 
 @contextlib.contextmanager
 def by_replica(write: Callable[[int, str], None]) -> Iterator[None]:
-    routed: dict[int, Any] = {id(stream): _Routed(stream, write) for stream in (sys.stdout, sys.stderr)}
+    routed: dict[int, Any] = {id(stream): _ReplicaStream(stream, write) for stream in (sys.stdout, sys.stderr)}
     with contextlib.ExitStack() as stack:
         for handler in logging.getLogger().handlers:
             if isinstance(handler, logging.StreamHandler) and id(handler.stream) in routed:

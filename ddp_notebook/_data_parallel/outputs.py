@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._data_parallel.devices import ON_THE_CPU
+from ddp_notebook._data_parallel.devices import place
 from ddp_notebook._data_parallel.lines import present, quoted, returned_at
 from ddp_notebook._findings import Finding, Location, Severity
-from ddp_notebook._pretend_gpus.gpus import Gpus
+from ddp_notebook._pretend_gpus.data_parallel import ON_THE_CPU
 from ddp_notebook._training import batches
 
 _AS_TENSOR = "Return a tensor on the input's device, and call .item() or .tolist() after DataParallel has gathered it."
@@ -19,14 +19,13 @@ class Outputs:
 
     def __init__(
         self,
-        gpus: Gpus,
         gather: Callable[[Sequence[Any]], Any],
         function: Any,
         shares: Sequence[int],
         dim: int,
         made_at: Callable[[torch.Tensor], Location | None],
     ) -> None:
-        self.gpus, self.gather, self.function = gpus, gather, function
+        self.gather, self.function = gather, function
         self.shares, self.dim, self.made_at = shares, dim, made_at
         self.findings: list[Finding] = []
 
@@ -74,7 +73,7 @@ class Outputs:
             )
 
     def _join_tensors(self, tensors: Sequence[torch.Tensor], report: Callable[..., Any]) -> Any:
-        on_cpu = next((tensor for tensor in tensors if self.gpus.place(tensor) is None), None)
+        on_cpu = next((tensor for tensor in tensors if place(tensor) is None), None)
         if on_cpu is not None:
             return report(
                 f'is a CPU tensor, which gather rejects: "{ON_THE_CPU}".',

@@ -12,37 +12,33 @@ from torch import nn
 from ddp_notebook._code.frames import locate, runs_users_code
 from ddp_notebook._data_parallel import blame, logs
 from ddp_notebook._data_parallel.lines import here, inside_replica, is_torchs, present, quoted, raised_at
-from ddp_notebook._data_parallel.strays import Listener, Origin, Strays
-from ddp_notebook._data_parallel.writes import Writes
+from ddp_notebook._data_parallel.strays import Stray, StrayListener, Strays
+from ddp_notebook._data_parallel.writes import ReplicaWrites
 from ddp_notebook._findings import Finding, Location
 from ddp_notebook._internals import torch_data_parallel as private
-from ddp_notebook._pretend_gpus.gpus import Gpus
 
 _MOST_RETRIES = 8
 
 
 @dataclass
-class Pass:
+class ForwardPass:
     """What the replicas of one forward pass share."""
 
-    gpus: Gpus
     method: str  # empty to call the module itself
     blame: blame.Blame
-    writes: Writes
+    writes: ReplicaWrites
     stale: dict[str, str]
     findings: list[Finding] = field(default_factory=list)
     mended: set[tuple[Location, ...]] = field(default_factory=set)  # calls of `parameters()` that now get the copies
 
 
-class Replica:
-    def __init__(self, shared: Pass, module: nn.Module, index: int, gpu: int) -> None:
+class WatchedReplica:
+    def __init__(self, shared: ForwardPass, module: nn.Module, index: int, gpu: int) -> None:
         self.shared, self.module, self.index, self.gpu = shared, module, index, gpu
         self.error: Exception | None = None
-        self.strays = Strays(
-            shared.gpus, gpu, Listener(self._clash, self._needs_cpu, self._moved, shared.writes.in_place)
-        )
+        self.strays = Strays(gpu, StrayListener(self._clash, self._needs_cpu, self._moved, shared.writes.in_place))
         self._empty_calls: dict[tuple[Location, ...], bool] = {}  # with whether the user made the call
-        self._blamed: set[Origin] = set()
+        self._blamed: set[Stray] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Never raises, so that every replica gets its turn; see `error`."""
@@ -98,7 +94,7 @@ class Replica:
             self._report(_no_parameters(suspect, error))
         return output
 
-    def _clash(self, origin: Origin, met: torch.Tensor) -> None:
+    def _clash(self, origin: Stray, met: torch.Tensor) -> None:
         if origin not in self._blamed:
             self._blamed.add(origin)
             self._report(self.shared.blame.clash(origin, met, self.shared.stale))
@@ -107,8 +103,8 @@ class Replica:
         self._report(blame.needs_cpu(operation))
 
     def _moved(self, parameter: torch.Tensor) -> None:
-        if holding := self.shared.blame.holding(parameter):
-            self._report(blame.moved_in_forward(holding))
+        if reference := self.shared.blame.reference(parameter):
+            self._report(blame.moved_in_forward(reference))
 
     def _report(self, finding: Finding) -> None:
         self.shared.findings.append(replace(finding, ranks=(self.index,)))

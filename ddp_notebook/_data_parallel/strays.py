@@ -9,10 +9,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ddp_notebook._data_parallel import lines
+from ddp_notebook._data_parallel.devices import place
 from ddp_notebook._findings import Location
-from ddp_notebook._internals import torch_data_parallel as private
+from ddp_notebook._internals import torch_cuda
 from ddp_notebook._pretend_gpus import operations
-from ddp_notebook._pretend_gpus.gpus import Gpus
 from ddp_notebook._pretend_gpus.operations import Place, tensors_in
 
 _MOST_ORIGINS = 4
@@ -20,7 +20,7 @@ _SILENT = frozenset({"untyped_storage", "dim", "size", "get:shape", "get:dtype",
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class Stray:
     """A tensor off the replica's GPU that was not computed from another such tensor."""
 
     tensor: torch.Tensor
@@ -30,8 +30,8 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Listener:
-    clash: Callable[[Origin, torch.Tensor], None]  # the origin, and the tensor that met the replica's own
+class StrayListener:
+    clash: Callable[[Stray, torch.Tensor], None]  # the origin, and the tensor that met the replica's own
     needs_cpu: Callable[[str], None]  # an operation got a GPU tensor where it takes only CPU ones
     moved_parameter: Callable[[torch.Tensor], None]
     wrote: Callable[[torch.Tensor], None]
@@ -40,21 +40,21 @@ class Listener:
 class Strays(TorchFunctionMode):
     """After a clash it moves the tensor and goes on, so that one run finds every fault."""
 
-    def __init__(self, gpus: Gpus, home: int, listener: Listener) -> None:
-        self.gpus, self.home, self.listener = gpus, home, listener
-        self._origins: dict[int, tuple[Any, tuple[Origin, ...]]] = {}
+    def __init__(self, home: int, listener: StrayListener) -> None:
+        self.home, self.listener = home, listener
+        self._origins: dict[int, tuple[Any, tuple[Stray, ...]]] = {}
 
-    def known(self, tensor: torch.Tensor) -> tuple[Origin, ...]:
-        return self._origins.get(id(private.memory_of(tensor)), (None, ()))[1]
+    def known(self, tensor: torch.Tensor) -> tuple[Stray, ...]:
+        return self._origins.get(id(torch_cuda.memory_of(tensor)), (None, ()))[1]
 
-    def origins(self, tensor: torch.Tensor) -> tuple[Origin, ...]:
-        memory = private.memory_of(tensor)
+    def origins(self, tensor: torch.Tensor) -> tuple[Stray, ...]:
+        memory = torch_cuda.memory_of(tensor)
         if id(memory) not in self._origins:
-            self._origins[id(memory)] = memory, (Origin(tensor, self.gpus.place(tensor), lines.here()),)
+            self._origins[id(memory)] = memory, (Stray(tensor, place(tensor), lines.here()),)
         return self._origins[id(memory)][1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, place = operations.name_of(func), kwargs or {}, self.gpus.place
+        name, kwargs = operations.name_of(func), kwargs or {}
         if name in _SILENT:
             return func(*args, **kwargs)
         if name == "set:data" and isinstance(args[0], nn.Parameter) and place(args[0]) != place(args[1]):
@@ -67,12 +67,11 @@ class Strays(TorchFunctionMode):
             self.listener.wrote(args[0])
         result = func(*args, **kwargs)
         for tensor in tensors_in(result):
-            if (landed := place(tensor)) != self.home:
-                self._trace(tensor, name, [source for source in away if place(source) == landed])
+            if (there := place(tensor)) != self.home:
+                self._trace(tensor, name, [source for source in away if place(source) == there])
         return result
 
     def _mend(self, name: str, args: Any, kwargs: Any) -> Any:
-        place = self.gpus.place
         together = operations.must_share_a_device(name, args, kwargs, place)
         if len({place(tensor) for tensor in together}) < 2:
             return args, kwargs
@@ -80,19 +79,19 @@ class Strays(TorchFunctionMode):
         for tensor in strays.values():
             for origin in self.origins(tensor):
                 self.listener.clash(origin, tensor)
-        return operations.with_tensors((args, kwargs), lambda t: self.gpus.put(t, self.home) if id(t) in strays else t)
+        return operations.with_tensors((args, kwargs), lambda t: t.to(self.home) if id(t) in strays else t)
 
     def _mend_cpu_only(self, name: str, args: Any, kwargs: Any) -> Any:
         position = {"numpy": 0, "__array__": 0, "_pack_padded_sequence": 1}.get(name)
-        if position is None or self.gpus.place(args[position]) is None:
+        if position is None or place(args[position]) is None:
             return args
         if name != "numpy" or not kwargs.get("force"):
             self.listener.needs_cpu(name)
-        return (*args[:position], self.gpus.put(args[position], None), *args[position + 1 :])
+        return (*args[:position], args[position].cpu(), *args[position + 1 :])
 
     def _trace(self, tensor: torch.Tensor, name: str, sources: list[torch.Tensor]) -> None:
         inherited = dict.fromkeys(origin for source in sources for origin in self.origins(source))
-        memory = private.memory_of(tensor)
+        memory = torch_cuda.memory_of(tensor)
         if id(memory) not in self._origins:
-            origins = tuple(inherited)[:_MOST_ORIGINS] or (Origin(tensor, self.gpus.place(tensor), lines.here(), name),)
+            origins = tuple(inherited)[:_MOST_ORIGINS] or (Stray(tensor, place(tensor), lines.here(), name),)
             self._origins[id(memory)] = memory, origins

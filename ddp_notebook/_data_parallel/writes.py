@@ -11,13 +11,14 @@ from torch import nn
 from ddp_notebook._code import frames
 from ddp_notebook._data_parallel import holders, lines
 from ddp_notebook._findings import Finding, Location
+from ddp_notebook._internals import torch_cuda
 from ddp_notebook._internals import torch_data_parallel as private
 
 _RETURN_IT = "Return the value from forward, and store it after DataParallel has gathered it."
 _ABSENT = object()
 
 
-class Writes:
+class ReplicaWrites:
     """All of these are warnings: a cache or a scratch value may be lost without harm."""
 
     def __init__(self, model: nn.Module, replicas: Sequence[nn.Module]) -> None:
@@ -27,7 +28,7 @@ class Writes:
         self._paths = {key: path for root in (model, *replicas) for key, path in holders.module_paths(root).items()}
         self._found: dict[str, Finding] = {}
         self._in_place: dict[int, Location | None] = {}
-        self._buffers = {id(private.memory_of(buffer)) for buffer in replicas[0].buffers()}
+        self._buffers = {id(torch_cuda.memory_of(buffer)) for buffer in replicas[0].buffers()}
         self._containers = [
             (path, value, _state(value))
             for path, value in holders.attributes(model)
@@ -57,7 +58,7 @@ class Writes:
         )
 
     def in_place(self, tensor: torch.Tensor) -> None:
-        memory = id(private.memory_of(tensor))
+        memory = id(torch_cuda.memory_of(tensor))
         if memory in self._buffers and frames.runs_users_code(next(frames.callers())):
             self._in_place.setdefault(memory, lines.here())
 
@@ -69,7 +70,7 @@ class Writes:
         if self._in_place:
             last = dict(holders.registered(self.replicas[-1]))
             for path, buffer in holders.registered(self.replicas[0]):
-                memory = id(private.memory_of(buffer))
+                memory = id(torch_cuda.memory_of(buffer))
                 if memory in self._in_place and path in last and not torch.equal(buffer.cpu(), last[path].cpu()):
                     self._warn(
                         "lost-write",

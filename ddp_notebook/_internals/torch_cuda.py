@@ -1,55 +1,66 @@
-"""The private names behind devices: the stack of function modes, CUDA's start, and the registry of groups."""
+"""What is private about devices: the stack of function modes, CUDA's start, and the registry of groups."""
 
 import contextlib
-import threading
+import functools
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.utils._device
 from torch.distributed import distributed_c10d
 
-from ddp_notebook._internals.wrapping import Seam, wrap
+from ddp_notebook._internals import names, patching
 
-START: Seam = (torch.cuda, "_lazy_init")  # C++ calls it too, before the first CUDA tensor
-CHOICES: tuple[Seam, ...] = tuple(
-    seam
-    for seam in ((torch.cuda, "set_device"), *((torch.accelerator, f"set_device_{end}") for end in ("index", "idx")))
-    if hasattr(*seam)
-)
-THREAD_BODY: Seam = (threading.Thread, "_bootstrap_inner")
-ENGINE: Seam = (torch.autograd, "_engine_run_backward")
-GROUP_BY_DEVICE: Seam = (torch._C, "_group_tensors_by_device_and_dtype")
-STORAGE_MOVE: Seam = (torch.storage, "_to")
-REBUILD: Seam = (torch._utils, "_rebuild_tensor")  # of a pickled tensor, over its storage
-DEFAULT_DEVICE_MODE: Seam = (torch.utils._device.DeviceContext, "__torch_function__")
-OBJECTS_DEVICE: Seam = (distributed_c10d, "_get_object_coll_device")
-# These hand a model's tensors to a group from C++, in copies that Python never sees.
-MODEL_COLLECTIVES: tuple[Seam, ...] = ((dist, "_verify_params_across_processes"), (dist, "_broadcast_coalesced"))
+ENGINE = (torch.autograd, "_engine_run_backward")
 BEFORE_TORCHS_OWN = 5  # a priority among the ways to load a storage
 
-has_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
-without_modes: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+
+def has_modes() -> bool:
+    return bool(names.HAS_MODES.value())
+
+
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    return names.WITHOUT_MODES.value()  # type: ignore[no-any-return]
 
 
 def make_current(index: int) -> None:
     """Unlike `set_device`, it takes no memory on that GPU for a context."""
-    torch.cuda._maybe_exchange_device(index)
+    names.EXCHANGE_DEVICE.read()(index)
+
+
+def hear_choices(on_choice: Callable[[], None]) -> None:
+    """Of code that chooses its GPU."""
+
+    def choose(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        on_choice()
+        original(*args, **kwargs)
+
+    for owner, name in (
+        (torch.cuda, "set_device"),
+        *((torch.accelerator, f"set_device_{n}") for n in ("index", "idx")),
+    ):
+        if hasattr(owner, name):
+            patching.wrap((owner, name), choose, finish=torch.compiler.disable)
 
 
 def hear_questions(on_question: Callable[[], None]) -> None:
     """Of code that asks whether there are GPUs. torch.compile takes the answers for constants, and does not tell."""
 
-    def ask(original: Callable[[], object]) -> object:
-        if not torch.compiler.is_compiling():
-            on_question()
-        return original()
+    def asking(original: Callable[[], object]) -> Callable[[], object]:
+        @functools.wraps(original)
+        def ask() -> object:
+            if not torch.compiler.is_compiling():
+                on_question()
+            return original()
+
+        let_scripts_call(ask, original)
+        return ask
 
     for module in (torch.cuda, torch.accelerator):
         for name in ("is_available", "device_count"):
-            original = getattr(module, name)
-            let_scripts_call(wrap((module, name), ask), original)
+            patching.replace((module, name), asking(getattr(module, name)))
 
 
 def hear_of_loads(on_load: Callable[[int], None]) -> None:
@@ -64,17 +75,17 @@ def hear_of_loads(on_load: Callable[[int], None]) -> None:
 
 def is_spoiled_by_fork() -> bool:
     """Whether this process was forked from one that had started CUDA, and so cannot use it."""
-    return bool(torch.cuda._is_in_bad_fork())
+    return bool(names.IN_BAD_FORK.read()())
 
 
 def raw_stream(index: int) -> int:
     """The current stream's handle, which is 0 for the default one."""
-    return torch._C._cuda_getCurrentRawStream(index)
+    return int(names.RAW_STREAM.value(index))
 
 
 def is_entered(mode: object) -> bool:
     """False inside an operation that the mode is handling, and in a thread that never entered it."""
-    return has_modes() and any(each is mode for each in torch.overrides._get_current_function_mode_stack())
+    return has_modes() and any(each is mode for each in names.MODE_STACK.value())
 
 
 def enter(mode: Any) -> None:
@@ -84,52 +95,63 @@ def enter(mode: Any) -> None:
 
 def leave(mode: object) -> None:
     """Takes a mode off this thread's stack, wherever in it the mode is."""
-    entered = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    entered = names.MODE_STACK.value()
     for each in reversed(entered):
+        torch.overrides.TorchFunctionMode.__exit__(each, None, None, None)  # type: ignore[no-untyped-call]
+    for each in entered:
         if each is not mode:
-            torch.overrides._push_mode(each)
+            torch.overrides.TorchFunctionMode.__enter__(each)  # type: ignore[no-untyped-call]
 
 
-def default_device(function: object) -> torch.device | None:
-    """What `set_default_device` or `with torch.device(...)` will give to this function."""
-    device = torch.utils._device.CURRENT_DEVICE
-    return device if device is not None and function in torch.utils._device._device_constructors() else None
+def takes_the_default_device(function: object) -> bool:
+    return function in names.DEVICE_CONSTRUCTORS.value()
+
+
+def default_device() -> torch.device | None:
+    """What `set_default_device` chose. Its mode lies below all others."""
+    modes = names.MODE_STACK.value()
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, names.DEVICE_MODE.value)), None)
 
 
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
     """The device, dtype and memory format that `Tensor.to` reads from its arguments."""
-    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    device, dtype, _, memory_format = names.PARSE_TO.value(*args, **kwargs)
     return device, dtype, memory_format
+
+
+def is_operator(function: object) -> bool:
+    """Whether it is one of `torch.ops`."""
+    return type(function).__module__ == type(torch.ops).__module__
+
+
+def has_cpu_kernel(operator: Any) -> bool:
+    return bool(names.HAS_KERNEL.value(operator.name(), "CPU"))
+
+
+def is_declared(name: str) -> bool:
+    """Whether torch's C++ has this name in some build. Its type stubs list those of every build."""
+    stubs = Path(torch.__file__).with_name("_C").glob("*.pyi")
+    return any(re.search(rf"\b{re.escape(name)}\b", stub.read_text()) for stub in stubs)
+
+
+def memory_of(tensor: torch.Tensor) -> Any:
+    """The object that all views of this tensor's data share, or the tensor itself where there is none."""
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, ValueError):
+        return memory_of(names.UNWRAP.value(tensor)) if names.IS_WRAPPED.value(tensor) else tensor
 
 
 def inner_tensor(tensor: Any) -> torch.Tensor | None:
     """What a wrapper, such as a DTensor, keeps its values in."""
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
-    return next((inner for name in names if isinstance(inner := getattr(tensor, name), torch.Tensor)), None)
-
-
-def place_wrappers(device_for: Callable[[torch.device], torch.device]) -> None:
-    """A wrapper's class states its device to C++, unseen by any mode."""
-    make = torch.Tensor._make_wrapper_subclass
-
-    def make_there(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("device") is not None:
-            kwargs["device"] = device_for(torch.device(kwargs["device"]))
-        return make(*args, **kwargs)
-
-    torch.Tensor._make_wrapper_subclass = staticmethod(make_there)  # type: ignore[method-assign]
-
-
-def make_up_for_nccl() -> None:
-    """A build without NCCL has neither its class nor its default timeout."""
-    distributed_c10d.default_pg_nccl_timeout = distributed_c10d.default_pg_nccl_timeout or dist.default_pg_timeout
-    vars(distributed_c10d).setdefault("ProcessGroupNCCL", type("ProcessGroupNCCL", (), {}))  # torch 2.6 names it
+    held = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return next((inner for name in held if isinstance(inner := getattr(tensor, name), torch.Tensor)), None)
 
 
 def let_scripts_call(function: object, like: object) -> None:
     """TorchScript knows torch's builtins by their identity, and cannot compile a wrapper around one."""
-    if operator := torch.jit._builtins._find_builtin(like):
-        torch.jit._builtins._register_builtin(function, operator)
+    if names.FIND_BUILTIN.is_there and (operator := names.FIND_BUILTIN.value(like)):
+        names.REGISTER_BUILTIN.value(function, operator)
 
 
 def backends_of(backend: str) -> dict[str, str]:
@@ -139,20 +161,20 @@ def backends_of(backend: str) -> dict[str, str]:
 
 def rename_backend(group: dist.ProcessGroup, backend: str) -> None:
     """Changes what `get_backend` says, and so what new groups ask for."""
-    world = distributed_c10d._world
+    world = names.GROUP_REGISTRY.value
     world.pg_map[group] = backend, world.pg_map[group][1]
     world.pg_backend_config[group] = str(distributed_c10d.BackendConfig(dist.Backend(backend)))
 
 
 def uses_nccl(group: dist.ProcessGroup) -> bool:
-    return "cuda:nccl" in distributed_c10d._world.pg_backend_config.get(group, "")
+    return "cuda:nccl" in names.GROUP_REGISTRY.value.pg_backend_config.get(group, "")
 
 
 def finished_work(result: object) -> Any:
     """For a c10d operator to return."""
     future: torch.futures.Future[object] = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+    return names.WORK_FROM_FUTURE.value(future).boxed()
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:
@@ -162,4 +184,4 @@ def is_capturing(tensor: torch.Tensor) -> bool:
 
 def largest_magnitudes(tensors: list[torch.Tensor]) -> torch.Tensor:
     """One number for each tensor, NaN if it holds one, in a few kernels for all of them."""
-    return torch.stack(torch._foreach_norm(tensors, float("inf")))
+    return torch.stack(names.FOREACH_NORM.value(tensors, float("inf")))

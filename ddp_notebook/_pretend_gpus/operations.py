@@ -13,6 +13,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 MOVES = _names("to cuda cpu type type_as as_tensor asarray tensor")
 FACTORIES = _names(
     "arange linspace logspace zeros ones empty full rand randn randint randperm eye empty_strided "
@@ -54,6 +55,10 @@ _TAKE_CPU_BATCH_SIZES = _names("lstm gru rnn_tanh rnn_relu")
 _REFUSE_CPU_SCALARS = _names("cat concat concatenate stack hstack vstack dstack")
 _TAKE_ANY_SCALAR = _names("fill_ masked_fill masked_fill_ index_fill index_fill_")
 _IN_PLACE_OPERATORS = _names("__iadd__ __isub__ __imul__ __itruediv__ __ifloordiv__ __ipow__ __iand__ __ior__")
+
+
+def describe(place: Place) -> str:
+    return "the CPU" if place is None else f"cuda:{place}"
 
 
 def name_of(function: Any) -> str:

@@ -8,10 +8,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
+from ddp_notebook import _pretend_gpus
 from ddp_notebook._code import frames, sources
 from ddp_notebook._diagnose.faults.wrong_device import How, Landed, LeftBehind
 from ddp_notebook._internals import torch_cuda
-from ddp_notebook._pretend_gpus import ranks
 from ddp_notebook._probes import seams
 from ddp_notebook._probes.base import Probe, Watch
 from ddp_notebook._probes.optimizers import Optimizers
@@ -32,7 +32,7 @@ class Landings(Probe):
         self._mode = _Arrivals(self._landed)
 
     def install(self) -> None:
-        if pretence := ranks.current:
+        if pretence := _pretend_gpus.current:
             pretence.on_landing, pretence.on_left_behind = self._landed, self._left_behind
         elif torch.cuda.device_count() > 1:
             torch_cuda.hear_of_loads(lambda gpu: self._landed(gpu, "loaded"))
@@ -66,7 +66,9 @@ class Landings(Probe):
     @seams.guarded(PROBE)
     def _report(self, gpu: int, how: How) -> None:
         visible = (
-            ranks.current.devices.names() if ranks.current else os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            _pretend_gpus.current.devices.names()
+            if _pretend_gpus.current
+            else os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         )
         name = visible[gpu].strip() if gpu < len(visible) and visible[gpu] else gpu
         identity = f"{os.environ.get('GROUP_RANK', 0)}/{name}"

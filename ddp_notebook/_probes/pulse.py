@@ -3,8 +3,8 @@
 import psutil
 import torch
 
+from ddp_notebook import _pretend_gpus
 from ddp_notebook._code import frames
-from ddp_notebook._pretend_gpus import ranks
 from ddp_notebook._probes import Probes
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._protocol import outbox
@@ -25,7 +25,7 @@ class Pulse:
     def beat(self) -> None:
         with frames.reading_other_threads():
             places, blocked, threaded = self._look()
-        is_real = not ranks.current or ranks.current.devices.are_real
+        is_real = not _pretend_gpus.current or _pretend_gpus.current.devices.are_real
         gpu_memory = torch.cuda.memory_reserved() if is_real and torch.cuda.is_initialized() else 0
         memory = self._process.memory_info().rss
         batches = self.probes.probe(Loaders).batches if self.probes else 0

@@ -4,10 +4,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ddp_notebook import _pretend_gpus
 from ddp_notebook._internals import torch_cuda, torch_distributed
-from ddp_notebook._pretend_gpus import ranks
+from ddp_notebook._pretend_gpus import marks
 from ddp_notebook._pretend_gpus.operations import tensors_in
-from ddp_notebook._pretend_gpus.ranks import marks
 from ddp_notebook._probes import signatures
 
 # The others may complete on one rank before a peer has begun them.
@@ -29,7 +29,7 @@ def of(operator: str, arguments: dict[str, Any]) -> Route:
     tensor = next(iter(tensors_in(list(arguments.values()))), None)
     if tensor is None or "barrier" in operator:
         return _PLAIN
-    if ranks.current:
+    if _pretend_gpus.current:
         mark = marks.of(tensor)
         return _PLAIN if mark is None else Route("cpu" if mark.gpu is None else "cuda")
     if not tensor.is_cuda:

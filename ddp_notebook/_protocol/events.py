@@ -162,6 +162,7 @@ class LookedForGpus(Event, tag="LookedForGpus", frozen=True):
     """The user's code asked whether there is a GPU, and was told that there is none."""
 
     frames: tuple[Location, ...]
+    is_demand: bool = False  # the code failed for want of them
 
 
 class Sealed(Event, tag="Sealed", frozen=True):

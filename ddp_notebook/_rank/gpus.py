@@ -4,32 +4,37 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
-from ddp_notebook import _frameworks
+from ddp_notebook import _frameworks, _pretend_gpus
 from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.needs_cuda import NeedsCuda
-from ddp_notebook._internals import torch_cuda, wrapping
-from ddp_notebook._pretend_gpus import ranks
-from ddp_notebook._probes import seams
-from ddp_notebook._protocol import demands, outbox
-from ddp_notebook._protocol.events import Failure, LookedForGpus, WantsGpus
+from ddp_notebook._internals import lookup, names, patching, torch_cuda
+from ddp_notebook._pretend_gpus import demands, gaps
+from ddp_notebook._pretend_gpus.mode import Pretence
+from ddp_notebook._pretend_gpus.nccl import Nccl
+from ddp_notebook._protocol import outbox
+from ddp_notebook._protocol.events import LookedForGpus, WantsGpus
 from ddp_notebook._protocol.wire import Launch
-from ddp_notebook._stacks import failures
 
 _CPU = torch.device("cpu")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_MOST_GPUS = 16
 
 
 def provide(launch: Launch) -> "Gpus":
     """Call it before the probes are installed, which must see what the code calls."""
     for framework in _frameworks.FRAMEWORKS:
         framework.look_for_gpus_again()
+    if launch.gpus == "real":
+        return _Real(launch)
     if launch.gpus in ("none", "on demand"):
-        return _None(may_pretend=launch.gpus == "on demand", is_watched=launch.strategy != "dp")
-    return _Real(launch) if launch.gpus == "real" else _Pretend(launch)
+        # Frameworks that choose for themselves must not take a GPU, nor conclude that they are alone.
+        os.environ.update({_VISIBLE: "", "ACCELERATE_USE_CPU": "true"})
+        return _Rehearsed(launch) if launch.strategy == "dp" else _None(launch)
+    return _Pretend(launch)
 
 
 class Gpus:
@@ -54,18 +59,21 @@ class Gpus:
 
 
 class _None(Gpus):
-    def __init__(self, *, may_pretend: bool, is_watched: bool) -> None:
-        self._may_pretend, self._has_looked = may_pretend, False
-        # Frameworks that choose for themselves must not take a GPU, nor conclude that they are alone.
-        os.environ.update({_VISIBLE: "", "ACCELERATE_USE_CPU": "true"})
-        if may_pretend:
-            wrapping.wrap(torch_cuda.START, self._on_start)
-        if is_watched:
-            torch_cuda.hear_questions(self._on_question)
+    def __init__(self, launch: Launch) -> None:
+        self._may_pretend, self._is_script = launch.gpus == "on demand", launch.settings is None
+        self._questions, self._has_looked = demands.Questions(), False
+        torch_cuda.hear_questions(self._on_question)
+        self._may_restart = self._may_pretend and not launch.is_live
+        if self._may_restart:
+            patching.wrap(names.CUDA_START, self._on_start)
 
     def on_failure(self, error: BaseException) -> None:
-        if self._may_pretend and demands.wants_gpus(_words(failures.describe(error))):
-            _start_again()
+        if demands.is_for_gpus(error, self._questions):
+            outbox.send(LookedForGpus((), is_demand=True))
+            if self._may_restart:
+                _start_again()
+            elif self._may_pretend:  # live ranks hold the user's variables
+                outbox.send(WantsGpus())
 
     def _on_start(self, original: Callable[[], None]) -> None:
         """A library may only be probing. If it is not, its error will tell."""
@@ -75,6 +83,7 @@ class _None(Gpus):
         original()
 
     def _on_question(self) -> None:
+        self._questions.hear()
         if not self._has_looked and frames.runs_users_code(next(frames.callers())):
             self._has_looked = True
             outbox.send(LookedForGpus(frames.users()))
@@ -86,13 +95,8 @@ class _Some(Gpus):
         self._stands_by = launch.has_group  # the trial has chosen this rank's GPU, and the code has not
         self.device = torch.device("cuda", self._own)
 
-    def _hear_choices(self) -> None:
-        def choose(original: Callable[[Any], None], *args: Any, **kwargs: Any) -> None:
-            self._stands_by = False
-            original(*args, **kwargs)
-
-        for seam in torch_cuda.CHOICES:
-            seams.wrap(seam, choose)
+    def _on_choice(self) -> None:
+        self._stands_by = False
 
 
 class _Real(_Some):
@@ -101,8 +105,8 @@ class _Real(_Some):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         self.real, self._has_started = self.device, False
-        self._hear_choices()
-        wrapping.wrap(torch_cuda.START, self._on_start)
+        torch_cuda.hear_choices(self._on_choice)
+        patching.wrap(names.CUDA_START, self._on_start)
 
     def leave_the_choice(self) -> None:
         if self._stands_by and self._has_started:
@@ -129,10 +133,10 @@ class _Pretend(_Some):
             torch.cuda.set_device(self.real)
         else:
             os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers would download CUDA kernels
-        self._nccl = ranks.install(launch.nprocs, self.real, outbox.note)
-        self._devices = self._nccl.mode.devices
+        mode = self._pretend(launch.nprocs)
+        self._nccl, self._devices = Nccl(mode), mode.devices
         self._devices.stand_by(self._own * self._stands_by)
-        self._hear_choices()
+        torch_cuda.hear_choices(self._on_choice)
 
     def leave_the_choice(self) -> None:
         if self._stands_by:
@@ -144,8 +148,7 @@ class _Pretend(_Some):
             torch.cuda.synchronize()
 
     def on_failure(self, error: BaseException) -> None:
-        failure = failures.describe(error)
-        if not self._devices.are_real and demands.wants_real_gpus(error, f"{failure.type}: {failure.message}"):
+        if isinstance(error, lookup.MissingName) or (not self._devices.are_real and gaps.is_a_gap(error)):
             outbox.send(NeedsCuda())
 
     def as_they_are(self) -> contextlib.AbstractContextManager[object]:
@@ -155,9 +158,19 @@ class _Pretend(_Some):
         with contextlib.suppress(RuntimeError):  # the store is gone, and so are the peers
             self._nccl.leave()
 
+    def _pretend(self, count: int) -> Pretence:
+        return _pretend_gpus.install(count, self.real, outbox.note)
 
-def _words(failure: Failure) -> str:
-    return f"{failure.type}: {failure.message}\n{failure.frames[-1].source if failure.frames else ''}"
+
+class _Rehearsed(_Pretend):
+    """For DataParallel, under code that runs on the CPU. It may name any GPUs as its `device_ids`."""
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self.device = _CPU
+
+    def _pretend(self, count: int) -> Pretence:
+        return _pretend_gpus.install(max(count, _MOST_GPUS), self.real, outbox.note, is_strict=False)
 
 
 def _start_again() -> NoReturn:

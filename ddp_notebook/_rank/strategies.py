@@ -61,7 +61,7 @@ def run_one_process(
     if framework and (first := framework.first_batch(target, args, kwargs)):
         host.note("The Trainer's model was run under DataParallel on its first batch, in place of the whole training.")
         target, args, kwargs = first
-    with _data_parallel.watching(replicas, device, host) as watch:
+    with _data_parallel.watching(replicas, host) as watch:
         if isinstance(target, nn.Module):
             return _run_dp(target, args, kwargs, device, watch, counter.hand_over(steps.STEPS))
         return counter.call(target, args, kwargs)
@@ -96,7 +96,7 @@ def _run_dp(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     device: torch.device,
-    watch: _data_parallel.Watch,
+    watch: _data_parallel.DataParallelWatch,
     length: int,
 ) -> object:
     module, batch, plan = _unpack(target, args, kwargs)

@@ -34,7 +34,7 @@ class Placement:
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        return (_CAVEATS[self.gpus],) if self.gpus in _CAVEATS else ()
+        return (_CAVEATS[self.gpus],) if self.gpus in _CAVEATS and not self.is_rehearsed else ()
 
 
 def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
@@ -75,14 +75,13 @@ def _gpus(options: Options, gpus: int, nprocs: int) -> tuple[Gpus, str]:
 
 
 def _for_data_parallel(nprocs: int, kind: Gpus, gpus: int, where: str) -> Placement:
-    """A rehearsal pretends GPUs of its own."""
     replicas = f"nn.DataParallel with {count(nprocs, 'replica')}"
     if kind != "real":
-        return Placement(nprocs, "none", "gloo", f"a rehearsal of {replicas} {where}", True)
+        return Placement(nprocs, kind, "gloo", f"a rehearsal of {replicas} {where}", True)
     if gpus >= nprocs:
         return Placement(nprocs, kind, "gloo", f"{replicas} {where}")
     reason = f"a rehearsal of {replicas} on one GPU, since there are too few for the real thing"
-    return Placement(nprocs, kind, "gloo", reason, True)
+    return Placement(nprocs, "shared", "gloo", reason, True)
 
 
 def require_memory(processes: int, copied_bytes: int, available: int) -> None:

@@ -1,31 +1,19 @@
-import collections
+from types import SimpleNamespace
 
+import cloudpickle
 import pytest
-import torch
-
-from ddp_notebook._probes.counting import Counter
-from ddp_notebook._rank.strategies import run_one_process
-
-
-class Run:
-    """A host that keeps what it is told."""
-
-    def __init__(self):
-        self.findings, self.notes, self.logs = [], [], collections.defaultdict(str)
-        self.found, self.note = self.findings.append, self.notes.append
-
-    def write(self, replica, text):
-        self.logs[replica] += text
+import trials
 
 
 @pytest.fixture
-def run():
-    """Runs a target in this process, as a trial's process would."""
+def run(request):
+    """Tries a target under DataParallel."""
 
     def start(target, args=(), kwargs=None, *, strategy="dp", replicas=2, device="cpu"):
-        host = Run()
-        options = {"strategy": strategy, "replicas": replicas, "device": torch.device(device), "host": host}
-        host.value = run_one_process(target, args, kwargs or {}, Counter(), **options)
-        return host
+        trial = trials.run(target, *args, kwargs=kwargs, strategy=strategy, nprocs=replicas, device=device)
+        logs = {rank.rank: rank.log for rank in trial.ranks}
+        return SimpleNamespace(findings=list(trial.findings), notes=trial.notes, logs=logs, value=trial.ranks[0].value)
 
-    return start
+    cloudpickle.register_pickle_by_value(request.module)
+    yield start
+    cloudpickle.unregister_pickle_by_value(request.module)

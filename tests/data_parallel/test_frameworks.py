@@ -74,4 +74,4 @@ def test_hugging_face_train_is_rehearsed_on_its_first_batch(run, tmp_path):
         bert(), arguments, train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS]
     )
     result = run(trainer.train)
-    assert (result.findings, result.value["rows"]) == ([], 4)
+    assert (result.findings, result.value["result"]["rows"]) == ([], 4)

@@ -1,9 +1,7 @@
 """Functions that wrap their own model, and what one run reports as a whole."""
 
 import logging
-import sys
 
-import pytest
 import torch
 from dp_models import Case, Model, has, masked
 from torch import nn
@@ -32,7 +30,7 @@ def tutorial(step, setup=None):
 
 def test_rehearsed_training_gives_what_one_device_gives(run):
     rehearsed, single = (run(tutorial, (Model.project,), strategy=name) for name in ("dp", "single"))
-    assert (rehearsed.findings, rehearsed.notes) == ([], [])
+    assert (rehearsed.findings, rehearsed.notes) == ([], ())
     torch.testing.assert_close(rehearsed.value, single.value)
 
 
@@ -49,8 +47,8 @@ def test_alias_is_seen_when_the_function_moves_the_model(run):
 
 def test_function_that_never_wraps_is_told_the_truth_and_noted(run):
     result = run(lambda: torch.cuda.is_available())
-    assert result.value == torch.cuda.is_available()
-    assert (result.findings, result.notes) == ([], [_data_parallel.UNUSED])
+    assert result.value is False
+    assert (result.findings, result.notes) == ([], (_data_parallel.UNUSED,))
 
 
 def test_other_batch_dimension_and_device_ids_are_honoured(run):
@@ -107,13 +105,12 @@ def test_one_run_reports_every_fault(run):
 
 
 def test_error_that_one_device_raises_too_is_left_as_it_is(run):
-    with pytest.raises(ZeroDivisionError):
-        run(*Case(lambda s, x, names: 1 / 0, None, list("abcdef")).build())
+    findings = run(*Case(lambda s, x, names: 1 / 0, None, list("abcdef")).build()).findings
+    assert [finding.raised for finding in findings if finding.severity == "error"] == ["ZeroDivisionError"]
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the constructor works where there is a GPU")
 def test_call_that_needs_real_cuda_is_undecided(run):
-    (finding,) = run(*Case(lambda s, x: s.layer(x) + torch.cuda.FloatTensor(5)).build()).findings
+    (finding,) = run(*Case(lambda s, x: torch.cuda.CUDAGraph()).build()).findings
     assert finding.kind == "undecided"
 
 
@@ -123,13 +120,29 @@ def test_each_replica_has_its_own_log(run):
         logging.getLogger().warning("rows %d", len(x))
         return self.layer(x)
 
-    handler = logging.StreamHandler(sys.stderr)
-    logging.getLogger().addHandler(handler)
-    try:
-        logs = run(Model(step), (torch.ones(5, 5),)).logs
-    finally:
-        logging.getLogger().removeHandler(handler)
-    assert logs == {0: "on cuda:0\nrows 3\n" * 3, 1: "on cuda:1\nrows 2\n" * 3}
+    def train():
+        logging.basicConfig(format="%(message)s")
+        fit(nn.DataParallel(Model(step)), "cpu")
+
+    logs = run(train).logs
+    assert logs == {0: "on cuda:0\nrows 3\n" * 3, 1: "on cuda:1\nrows 3\n" * 3}
+
+
+def test_code_that_chose_the_cpu_in_the_notebook_may_mix_it_with_the_replicas_outputs(run):
+    def train():
+        output = nn.DataParallel(nn.Linear(5, 5))(torch.ones(4, 5))
+        return (output - torch.ones(5)).detach().numpy().shape
+
+    assert (run(train).findings, run(train).value) == ([], (4, 5))
+
+
+def test_a_script_for_gpus_runs_its_own_data_parallel_on_pretend_ones(run):
+    def train():
+        output = nn.DataParallel(nn.Linear(5, 5).cuda())(torch.ones(4, 5))
+        output.sum().backward()
+        return str(output.device)
+
+    assert run(train, strategy="ddp", device="pretend").value == "cuda:0"
 
 
 def test_first_replica_keeps_its_batch_norm_statistics(run):

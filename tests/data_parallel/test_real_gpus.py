@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from dp_models import HEALTHY, RAISING, SILENT
+from dp_models import CASES, HEALTHY, RAISING, rehearse_all
 from gpus import is_simulated, two_gpus
 from torch import nn
 
@@ -10,8 +10,6 @@ from ddp_notebook._training.batches import to_device
 from ddp_notebook._training.steps import loss_of
 
 pytestmark = pytest.mark.gpu
-one_gpu = pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
-CASES = {name: entry[0] for name, entry in (RAISING | SILENT).items()} | HEALTHY
 RECURRENT = {"batch-second output", "lengths on the gpu", "lstm", "padded to a total", "ragged output"}
 BEYOND_THE_SIMULATOR = RECURRENT | {"generator", "sparse embedding", "sparse matrix"}
 
@@ -22,6 +20,11 @@ def skip_what_the_simulator_lacks(name):
         pytest.skip("the simulator has no fused RNNs, sparse tensors or CUDA generators")
 
 
+@pytest.fixture(scope="module")
+def by_device():
+    return {device: rehearse_all(device, BEYOND_THE_SIMULATOR if is_simulated else ()) for device in ("cpu", "cuda")}
+
+
 def plain_data_parallel(case):
     model, args = case.build()
     loss_of(nn.DataParallel(model.cuda(), device_ids=[0, 1])(*to_device(args, torch.device("cuda", 0)))).backward()
@@ -29,7 +32,7 @@ def plain_data_parallel(case):
 
 
 def verdicts(result):
-    return {(finding.kind, finding.severity, finding.paths) for finding in result.findings}
+    return {(finding.kind, finding.severity, finding.paths) for finding in result.findings}, result.error
 
 
 @two_gpus
@@ -45,15 +48,7 @@ def test_what_the_rehearsal_passes_trains(name):
     assert any(parameter.grad is not None for parameter in plain_data_parallel(CASES[name]).parameters())
 
 
-@two_gpus
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"shared cache", "layer moved in forward"}))  # those two race
-def test_real_run_finds_what_the_rehearsal_finds(run, name):
-    assert verdicts(run(*CASES[name].build(), device="cuda")) == verdicts(run(*CASES[name].build()))
-
-
-@one_gpu
-@pytest.mark.parametrize("name", CASES)
-def test_rehearsal_on_a_gpu_finds_what_it_finds_on_the_cpu(run, name, monkeypatch):
-    on_cpu = run(*CASES[name].build())
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert verdicts(run(*CASES[name].build(), device="cuda")) == verdicts(on_cpu)
+def test_gpus_find_what_the_cpu_finds(by_device, name):
+    """Two GPUs run the real DataParallel, and one rehearses it."""
+    assert verdicts(by_device["cuda"][name]) == verdicts(by_device["cpu"][name])

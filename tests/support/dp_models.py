@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import functools
+import traceback
+import types
 import typing
 
 import numpy
@@ -11,6 +13,10 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
+
+import ddp_notebook as dn
+from ddp_notebook._probes.counting import Counter
+from ddp_notebook._rank.strategies import run_one_process
 
 TABLE = torch.ones(5)
 Pair = collections.namedtuple("Pair", "left right")
@@ -366,3 +372,27 @@ HEALTHY = {
 
 def masked_on(x, device):
     return x * torch.ones(5, device=device)
+
+
+CASES = {name: entry[0] for name, entry in (RAISING | SILENT).items()} | HEALTHY
+
+
+def rehearse_all(device, skipped=()):
+    """Every case in one trial, which costs far less than a trial for each."""
+    names = [name for name in CASES if name not in skipped]
+    trial = dn.trial(_rehearse, (names, torch.device(device)), strategy="dp", nprocs=2, device=device, timeout=300)
+    assert trial.ranks[0].value, str(trial)
+    return trial.ranks[0].value
+
+
+def _rehearse(names, device):
+    results = {name: types.SimpleNamespace(findings=[], losses=[], error="") for name in names}
+    for name, result in results.items():
+        host = types.SimpleNamespace(found=result.findings.append, note=str, write=lambda *_: None)
+        options = {"strategy": "dp", "replicas": 2, "device": device, "host": host}
+        try:
+            value = run_one_process(*CASES[name].build(), {}, Counter(), **options)
+            result.losses = value and value["metrics"]["losses"]
+        except Exception:
+            result.error = traceback.format_exc()
+    return results

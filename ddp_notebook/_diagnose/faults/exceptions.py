@@ -7,7 +7,6 @@ from ddp_notebook._diagnose.faults import reduction, wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Role
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol import demands
 from ddp_notebook._protocol.events import Called, Destroying, Failure
 
 _MAX_FINDINGS = 5
@@ -173,9 +172,9 @@ def _for_want_of_gpus(history: History, failure: Failure) -> str:
     """A guard looks for GPUs, and then exits, or raises with words about them."""
     if history.ranks[0].device not in ("cpu", ""):
         return ""
-    if demands.wants_gpus(failure.message):
-        return f"The code needs a GPU. {wording.PRETEND}"
     looked, last = history.looked_for_gpus, failure.frames[-1:]
+    if looked and looked.is_demand:
+        return f"The code needs a GPU. {wording.PRETEND}"
     is_guard = failure.type == "SystemExit" or re.search(
         r"(?i)cuda|gpu", failure.message + "".join(f.source for f in last)
     )

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._internals import torch_cuda, wrapping
-from ddp_notebook._pretend_gpus.cuda import generator_on, standing_for
-from ddp_notebook._pretend_gpus.ranks import answers
-from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+from ddp_notebook._internals import names, patching
+from ddp_notebook._pretend_gpus import answers
+from ddp_notebook._pretend_gpus.mode import Pretence
+from ddp_notebook._pretend_gpus.stand_ins import standing_for, wrap
 
 
 def install(mode: Pretence) -> None:
@@ -28,19 +28,19 @@ def install(mode: Pretence) -> None:
         groups = original(*args, **kwargs).items()
         return {(found[0][0][0].device, dtype): found for (_, dtype), found in groups}
 
-    wrapping.wrap(torch_cuda.GROUP_BY_DEVICE, group)
-    wrapping.replace(answers.modules(), _get_device_index=lambda *args, **kwargs: real.index)
-    wrapping.wrap((torch.cuda, "get_rng_state"), get_state)
-    wrapping.wrap((torch.cuda, "set_rng_state"), set_state)
-    stream = torch.Stream
+    wrap(names.GROUP_BY_DEVICE, group)
+    patching.replace_in(answers.modules(), _get_device_index=lambda *args, **kwargs: real.index)
+    wrap((torch.cuda, "get_rng_state"), get_state)
+    wrap((torch.cuda, "set_rng_state"), set_state)
+    stream, generator = torch.Stream, torch.Generator
 
     def new_stream(*args: Any, **kwargs: Any) -> Any:
         if len(args) > 1 or "stream_id" in kwargs:  # one that exists already
             return stream(*args, **kwargs)
         return stream(translated(args[0] if args else kwargs.pop("device", None)), **kwargs)
 
-    wrapping.replace(
+    patching.replace_in(
         (torch,),
-        Generator=generator_on(real),
+        Generator=standing_for(generator, lambda device="cpu": generator(translated(device))),
         Stream=standing_for(stream, new_stream),
     )

@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import wrapt
 from torch.distributed.device_mesh import DeviceMesh
 
-from ddp_notebook._internals import wrapping
-from ddp_notebook._pretend_gpus import operations
-from ddp_notebook._pretend_gpus.ranks import generators
-from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+from ddp_notebook._internals import names, patching
+from ddp_notebook._pretend_gpus import generators, operations
+from ddp_notebook._pretend_gpus.mode import Pretence
+from ddp_notebook._pretend_gpus.stand_ins import wrap
 
 
 def install(mode: Pretence) -> None:
     def device_type(mesh: Any) -> str:
-        asked: str = mesh._device_type
+        asked: str = names.MESH_DEVICE_TYPE.of(mesh)
         return mode.devices.real.type if asked == "cuda" and not mode.is_believed else asked
 
     def believing() -> contextlib.AbstractContextManager[object]:
@@ -34,24 +33,19 @@ def install(mode: Pretence) -> None:
             with believing():
                 tracking.enter_context(original(*args, **kwargs))
             if is_inside and not mode.devices.are_real:
-                generators.defaults[mode.devices.current].lend()
+                generators.defaults[mode.devices.current].seed_the_cpu()
             try:
                 yield
             finally:
                 with believing():
                     tracking.close()
 
-    def track_random_numbers(module: Any) -> None:
-        wrapping.wrap((module.OffsetBasedRNGTracker, "__init__"), build)
-        wrapping.wrap((module.OffsetBasedRNGTracker, "_distribute_region"), region)
-
-    def admit_the_tracker(module: Any) -> None:
-        wrapping.wrap((module, "is_rng_supported_mesh"), lambda ask, mesh: mesh._device_type == "cuda" or ask(mesh))
-
     # torch 2.6 has a plain attribute, and so sets it.
-    DeviceMesh.device_type = property(device_type, lambda mesh, kind: setattr(mesh, "_device_type", kind))  # type: ignore[assignment,method-assign]
-    wrapt.register_post_import_hook(track_random_numbers, "torch.distributed.tensor._random")
-    wrapt.register_post_import_hook(admit_the_tracker, "torch.distributed.tensor._dispatch")
+    kind = property(device_type, lambda mesh, kind: setattr(mesh, names.MESH_DEVICE_TYPE.attribute, kind))
+    patching.replace((DeviceMesh, "device_type"), kind, create=True)
+    wrap(names.RANDOM_TRACKER, build)
+    wrap(names.RANDOM_REGION, region)
+    wrap(names.MESH_HAS_GENERATORS, lambda ask, mesh: names.MESH_DEVICE_TYPE.of(mesh) == "cuda" or ask(mesh))
     if not mode.devices.are_real:
         mode.variants.append({"scaled_dot_product_attention": _attend}.get)
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._internals import torch_cuda, torch_distributed, wrapping
+from ddp_notebook._internals import names, patching, torch_cuda, torch_distributed
+from ddp_notebook._pretend_gpus import gloo, marks
+from ddp_notebook._pretend_gpus.devices import CPU
+from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._pretend_gpus.operations import tensors_in
-from ddp_notebook._pretend_gpus.ranks import gloo, marks
-from ddp_notebook._pretend_gpus.ranks.devices import CPU
-from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+from ddp_notebook._pretend_gpus.stand_ins import wrap
 
 # By operator, the arguments that NCCL reads or writes in place. It flattens lists into a buffer of its own.
 _CONTIGUOUS = {
@@ -37,14 +38,16 @@ class Nccl:
         self.mode = mode
         self._groups: dict[str, _Group] = {}
         self._messages = gloo.Messages()
-        torch_cuda.make_up_for_nccl()
-        wrapping.wrap(torch_distributed.GROUP_CONSTRUCTOR, self._on_new_group)
-        wrapping.wrap(torch_cuda.OBJECTS_DEVICE, self._objects_device)
-        wrapping.wrap((dist.ProcessGroup, "barrier"), self._on_barrier)
+        c10d = dist.distributed_c10d  # a build without NCCL has neither its default timeout nor its class
+        patching.replace_in((c10d,), default_pg_nccl_timeout=c10d.default_pg_nccl_timeout or dist.default_pg_timeout)
+        vars(c10d).setdefault("ProcessGroupNCCL", type("ProcessGroupNCCL", (), {}))
+        wrap(names.GROUP_CONSTRUCTOR, self._on_new_group)
+        wrap(names.OBJECTS_DEVICE, self._objects_device)
+        wrap((dist.ProcessGroup, "barrier"), self._on_barrier)
         if hasattr(dist.ProcessGroup, "shutdown"):  # not in torch 2.6
-            wrapping.wrap((dist.ProcessGroup, "shutdown"), self._on_shutdown)
-        for seam in torch_cuda.MODEL_COLLECTIVES:
-            wrapping.wrap(seam, self._on_model)
+            wrap((dist.ProcessGroup, "shutdown"), self._on_shutdown)
+        for name in (names.VERIFY_MODEL, names.BROADCAST_MODEL):  # they pass copies that Python never sees
+            wrap(name, self._on_model)
         for operator in torch_distributed.C10D_OPERATORS:
             torch_distributed.intercept(operator, functools.partial(self._on_operator, operator))
 

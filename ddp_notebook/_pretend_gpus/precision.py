@@ -6,22 +6,26 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._internals import torch_cuda, wrapping
-from ddp_notebook._pretend_gpus import operations
-from ddp_notebook._pretend_gpus.ranks import batch_norm
-from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+from ddp_notebook._internals import patching, torch_cuda
+from ddp_notebook._pretend_gpus import batch_norm, operations
+from ddp_notebook._pretend_gpus.mode import Pretence
+from ddp_notebook._pretend_gpus.stand_ins import wrap
 
 _is_autocast_enabled = torch.is_autocast_enabled
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 def install(mode: Pretence) -> None:
+    mode.variants.append(_kernel)
+    if not mode.is_strict:
+        return
+    mode.variants.append(_under_autocast)
     for name in ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"):
         original = getattr(torch, name)
-        torch_cuda.let_scripts_call(wrapping.wrap((torch, name), _on_the_cpu), like=original)
+        wrap((torch, name), _on_the_cpu)
+        torch_cuda.let_scripts_call(getattr(torch, name), like=original)
     torch.set_autocast_dtype("cpu", torch.float16)  # CUDA's default
-    wrapping.replace((torch,), get_autocast_gpu_dtype=functools.partial(torch.get_autocast_dtype, "cuda"))
-    mode.variants.append(_variant)
+    patching.replace_in((torch,), get_autocast_gpu_dtype=functools.partial(torch.get_autocast_dtype, "cuda"))
 
 
 def _on_the_cpu(original: Callable[..., Any], *args: Any) -> Any:
@@ -31,9 +35,13 @@ def _on_the_cpu(original: Callable[..., Any], *args: Any) -> Any:
     return original("cpu", *args)
 
 
-def _variant(name: str) -> Callable[..., Any] | None:
+def _kernel(name: str) -> Callable[..., Any] | None:
     if kernel := batch_norm.KERNELS.get(name):
         return lambda run, func, gpu, args, kwargs: run(func if gpu is None else kernel, gpu, args, kwargs)
+    return None
+
+
+def _under_autocast(name: str) -> Callable[..., Any] | None:
     if name == "binary_cross_entropy":
         return _unsafe_to_autocast
     return _in_float32 if name in operations.AUTOCAST_TO_FLOAT32 else None

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._internals import torch_cuda, torch_distributed, wrapping
+from ddp_notebook._internals import torch_cuda, torch_distributed
+from ddp_notebook._pretend_gpus.stand_ins import wrap
 
 
 def run(operator: str, arguments: dict[str, Any], group: dist.ProcessGroup, proceed: Callable[..., Any]) -> Any:
@@ -55,8 +56,8 @@ class Messages:
         self._arriving: weakref.WeakKeyDictionary[object, tuple[torch.Tensor, torch.Tensor]]
         self._arriving = weakref.WeakKeyDictionary()
         self._latest: tuple[torch.Tensor, torch.Tensor] | None = None
-        wrapping.wrap((dist.ProcessGroup, "recv"), self._on_receive)
-        wrapping.wrap((dist.Work, "wait"), self._on_wait)
+        wrap((dist.ProcessGroup, "recv"), self._on_receive)
+        wrap((dist.Work, "wait"), self._on_wait)
 
     def pass_on(self, operator: str, arguments: dict[str, Any], proceed: Callable[..., Any]) -> Any:
         (tensor,) = arguments["tensors"]

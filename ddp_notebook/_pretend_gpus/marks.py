@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ddp_notebook._code import frames
-from ddp_notebook._internals import torch_cuda, torch_data_parallel
+from ddp_notebook._internals import torch_cuda
 
 ATTRIBUTE = "_ddp_notebook_mark"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -48,10 +48,10 @@ Mark = OnCpu | OnGpu
 
 def memory_of(tensor: torch.Tensor) -> Any:
     if type(tensor) in _PLAIN:
-        return torch_data_parallel.memory_of(tensor)
+        return torch_cuda.memory_of(tensor)
     with torch_cuda.without_modes():
         inner = torch_cuda.inner_tensor(tensor)
-        return torch_data_parallel.memory_of(tensor) if inner is None else memory_of(inner)
+        return torch_cuda.memory_of(tensor) if inner is None else memory_of(inner)
 
 
 def of(tensor: torch.Tensor) -> Mark | None:

@@ -12,11 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from ddp_notebook._code import frames
 from ddp_notebook._internals import torch_cuda
-from ddp_notebook._pretend_gpus import operations
-from ddp_notebook._pretend_gpus.gpus import describe
-from ddp_notebook._pretend_gpus.ranks import marks
-from ddp_notebook._pretend_gpus.ranks.devices import CPU, Devices, named
-from ddp_notebook._pretend_gpus.ranks.marks import Mark, OnCpu, OnGpu
+from ddp_notebook._pretend_gpus import marks, operations
+from ddp_notebook._pretend_gpus.devices import CPU, Devices, named
+from ddp_notebook._pretend_gpus.gaps import run_operation
+from ddp_notebook._pretend_gpus.marks import Mark, OnCpu, OnGpu
 
 How = Literal["default", "named", "loaded"]
 Handler = Callable[[Any, Any, dict[str, Any]], Any]  # the function, its arguments, and those by name
@@ -28,8 +27,10 @@ _SOMEWHERE_ON_THE_CPU = OnCpu()
 
 
 class Pretence(TorchFunctionMode):
-    def __init__(self, devices: Devices) -> None:
-        self.devices = devices
+    def __init__(self, devices: Devices, note: Callable[[str], None], *, is_strict: bool) -> None:
+        """Unless `is_strict`, the code chose the CPU for want of a GPU. Devices then mix freely, and GPU 0 gives the
+        numbers that the CPU would."""
+        self.devices, self.note, self.is_strict = devices, note, is_strict
         self.variants: list[Variant] = []
         self.on_landing: Callable[[int, How], object] = lambda gpu, how: None
         self.on_left_behind: Callable[[frames.Place], object] = lambda origin: None  # before an error for a CPU tensor
@@ -99,11 +100,11 @@ class Pretence(TorchFunctionMode):
 
     def _handler_for(self, func: Any) -> Handler:
         name = operations.name_of(func)
-        is_torchs = not isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+        is_torchs = not torch_cuda.is_operator(func)
         if is_torchs and name in self._by_name:
             return self._by_name[name]
         stand_ins = [stand_in for variant in self.variants if (stand_in := variant(name))] if is_torchs else []
-        run = functools.reduce(lambda inner, outer: functools.partial(outer, inner), stand_ins, _call)
+        run = functools.reduce(lambda inner, outer: functools.partial(outer, inner), stand_ins, run_operation)
         if name in operations.FACTORIES or name in operations.FROM_DATA:
             return functools.partial(self._create, name, run)
         if operations.follows_its_first(name):
@@ -157,7 +158,8 @@ class Pretence(TorchFunctionMode):
 
     def _create(self, name: str, run: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = kwargs.get("device")
-        given = torch_cuda.default_device(func) if given is None else given
+        if given is None and torch_cuda.takes_the_default_device(func):
+            given = torch_cuda.default_device()
         source = args[0] if name in operations.FROM_DATA and args and isinstance(args[0], torch.Tensor) else None
         device = named(given) if given is not None else CPU if source is None else self.device_of(source)
         if device.type not in ("cpu", "cuda") or kwargs.get("out") is not None:
@@ -239,9 +241,9 @@ class Pretence(TorchFunctionMode):
         return result
 
     def _pack(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (gpu := marks.gpu_of(args[1])) is not None:
+        if self.is_strict and (gpu := marks.gpu_of(args[1])) is not None:
             raise RuntimeError(f"'lengths' argument should be a 1D CPU int64 tensor, but got 1D cuda:{gpu} Long tensor")
-        return self._compute("_pack_padded_sequence", _call, func, args, kwargs)
+        return self._compute("_pack_padded_sequence", run_operation, func, args, kwargs)
 
     def _pin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         tensor: torch.Tensor = args[0]
@@ -253,7 +255,7 @@ class Pretence(TorchFunctionMode):
         return pinned
 
     def _to_numpy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (gpu := marks.gpu_of(args[0])) is None:
+        if not self.is_strict or (gpu := marks.gpu_of(args[0])) is None:
             return func(*args, **kwargs)
         if kwargs.get("force"):
             return func(*args, **kwargs).copy()
@@ -273,15 +275,13 @@ class Pretence(TorchFunctionMode):
     def _require_one_device(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         shared = operations.must_share_a_device(name, args, kwargs, marks.gpu_of)
         known = [tensor for tensor in shared if marks.of(tensor) is not None]
-        places = [describe(gpu).removeprefix("the ").lower() for gpu in dict.fromkeys(map(marks.gpu_of, known))]
-        if len(places) > 1:
+        places = [
+            operations.describe(gpu).removeprefix("the ").lower() for gpu in dict.fromkeys(map(marks.gpu_of, known))
+        ]
+        if len(places) > 1 and self.is_strict:
             found = " and ".join(places[:2])
             message = f"Expected all tensors to be on the same device, but found at least two devices, {found}!"
             raise self.refuse(RuntimeError(message), known)
-
-
-def _call(func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
 
 
 def _untouched(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

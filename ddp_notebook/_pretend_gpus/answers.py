@@ -8,17 +8,17 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
-from ddp_notebook._internals import wrapping
-from ddp_notebook._pretend_gpus.ranks import marks
-from ddp_notebook._pretend_gpus.ranks.mode import Pretence
-from ddp_notebook._protocol.demands import NeedsRealCuda
-
-_LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+from ddp_notebook._internals import patching
+from ddp_notebook._pretend_gpus import marks
+from ddp_notebook._pretend_gpus.gaps import NeedsRealCuda
+from ddp_notebook._pretend_gpus.mode import Pretence
+from ddp_notebook._pretend_gpus.operations import LEGACY_TYPES
+from ddp_notebook._pretend_gpus.stand_ins import nothing, wrap
 
 
 def modules() -> tuple[Any, ...]:
-    names = ("cuda", "cuda.memory", "cuda.random", "cuda.streams", "cuda.graphs", "accelerator", "accelerator.memory")
-    return tuple(filter(None, (sys.modules.get(f"torch.{name}") for name in names)))
+    paths = ("cuda", "cuda.memory", "cuda.random", "cuda.streams", "cuda.graphs", "accelerator", "accelerator.memory")
+    return tuple(filter(None, (sys.modules.get(f"torch.{name}") for name in paths)))
 
 
 def choose_devices(mode: Pretence) -> None:
@@ -38,7 +38,7 @@ def choose_devices(mode: Pretence) -> None:
     def name_device(context: Any, device: Any) -> None:
         context.idx, context.prev_idx = devices.index_of(device), -1
 
-    wrapping.replace(
+    patching.replace_in(
         (torch.cuda, torch.accelerator),
         is_available=lambda: devices.count() > 0,
         device_count=devices.count,
@@ -47,8 +47,8 @@ def choose_devices(mode: Pretence) -> None:
         **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), devices.choose),
         device_index=lambda device: torch.cuda.device(-1 if device is None else device),
     )
-    torch.cuda.device.__init__ = name_device  # type: ignore[assignment,method-assign]
-    wrapping.replace((torch.distributed, torch.distributed.distributed_c10d), is_nccl_available=lambda: True)
+    patching.replace((torch.cuda.device, "__init__"), name_device)
+    patching.replace_in((torch.distributed, torch.distributed.distributed_c10d), is_nccl_available=lambda: True)
 
 
 def install(mode: Pretence) -> None:
@@ -87,7 +87,7 @@ def install(mode: Pretence) -> None:
         return _Zeros(sizes | {"num_alloc_retries": 0, "num_ooms": 0})
 
     moments = {"current": now, "peak": most}
-    wrapping.replace(
+    patching.replace_in(
         modules(),
         **dict.fromkeys(("init", "_lazy_init"), devices.start),
         is_initialized=lambda: devices.is_started,
@@ -108,27 +108,25 @@ def install(mode: Pretence) -> None:
         memory_snapshot=lambda *_, **__: [],
         get_allocator_backend=lambda: "native",
         **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"), lambda *_, **__: 0),
-        **dict.fromkeys(("empty_cache", "empty_host_cache", "ipc_collect", "reset_accumulated_memory_stats"), _nothing),
-        **dict.fromkeys(("set_per_process_memory_fraction", "set_sync_debug_mode", "_sleep"), _nothing),
-        **dict.fromkeys(("_record_memory_history", "_dump_snapshot", "_set_allocator_settings"), _nothing),
+        **dict.fromkeys(("empty_cache", "empty_host_cache", "ipc_collect", "reset_accumulated_memory_stats"), nothing),
+        **dict.fromkeys(("set_per_process_memory_fraction", "set_sync_debug_mode", "_sleep"), nothing),
+        **dict.fromkeys(("_record_memory_history", "_dump_snapshot", "_set_allocator_settings"), nothing),
         **dict.fromkeys(("CUDAGraph", "graph", "graph_pool_handle", "make_graphed_callables"), _Graph),
     )
-    wrapping.replace((torch.cuda.nvtx,), **dict.fromkeys(("range_push", "range_pop", "mark"), _nothing))
-    wrapping.replace((torch.cuda.profiler,), start=_nothing, stop=_nothing)
-    wrapping.replace((torch.cuda.nccl,), version=lambda: (2, 21, 5))
-    wrapping.replace((torch.backends.cuda,), is_built=lambda: True)
-    wrapping.replace((torch.backends.cudnn,), is_acceptable=lambda tensor: False)
-    wrapping.replace((torch.version,), cuda=torch.version.cuda or "12.4")
+    patching.replace_in((torch.cuda.nvtx,), **dict.fromkeys(("range_push", "range_pop", "mark"), nothing))
+    patching.replace_in((torch.cuda.profiler,), start=nothing, stop=nothing)
+    patching.replace_in((torch.cuda.nccl,), version=lambda: (2, 21, 5))
+    patching.replace_in((torch.backends.cuda,), is_built=lambda: True)
+    patching.replace((torch.backends.cudnn, "is_acceptable"), lambda tensor: False)
+    patching.replace_in((torch.version,), cuda=torch.version.cuda or "12.4")
     logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in record.msg)
-    wrapping.replace((torch._C,), _get_accelerator=lambda check=False: cuda)
-    torch._C._cuda_clearCublasWorkspaces = _nothing
-    for name in _LEGACY_TYPES:
-        setattr(torch.cuda, f"{name}Tensor", _Legacy(f"{name}Tensor", (), {"__module__": "torch.cuda"}))
-    wrapping.wrap((torch, "set_default_tensor_type"), _set_default_tensor_type)
-
-
-def _nothing(*args: object, **kwargs: object) -> None:
-    pass
+    patching.replace_in((torch._C,), _get_accelerator=lambda check=False: cuda)
+    patching.replace((torch._C, "_cuda_clearCublasWorkspaces"), nothing, create=True)
+    for name in LEGACY_TYPES:
+        patching.replace(
+            (torch.cuda, f"{name}Tensor"), _Legacy(f"{name}Tensor", (), {"__module__": "torch.cuda"}), create=True
+        )
+    wrap((torch, "set_default_tensor_type"), _set_default_tensor_type)
 
 
 class _Zeros(dict[str, int]):

@@ -8,25 +8,24 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._internals import wrapping
-from ddp_notebook._pretend_gpus import operations
-from ddp_notebook._pretend_gpus.cuda import standing_for
-from ddp_notebook._pretend_gpus.ranks import answers
-from ddp_notebook._pretend_gpus.ranks.devices import CPU, named
-from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+from ddp_notebook._internals import patching
+from ddp_notebook._pretend_gpus import answers, operations
+from ddp_notebook._pretend_gpus.devices import CPU, named
+from ddp_notebook._pretend_gpus.mode import Pretence
+from ddp_notebook._pretend_gpus.stand_ins import standing_for
 
 _STATE = struct.Struct("<QQ")  # CUDA's layout, which DTensor reads and writes
 _STRIDE = 4  # CUDA's offsets are its multiples
 _Generator = torch.Generator
 
 
-class Default:
+class DefaultGenerator:
     """A seed and an offset, as on a real GPU. Each draw seeds the CPU's generator from the two."""
 
     def __init__(self) -> None:
         self._seed, self._offset = torch.initial_seed(), 0
 
-    def manual_seed(self, seed: int) -> "Default":
+    def manual_seed(self, seed: int) -> "DefaultGenerator":
         self._seed, self._offset = int(seed) % 2**64, 0
         return self
 
@@ -42,14 +41,14 @@ class Default:
     def set_state(self, state: torch.Tensor) -> None:
         self._seed, self._offset = _STATE.unpack(bytes(state.tolist()[-_STATE.size :]))
 
-    def lend(self) -> None:
-        """Seeds the CPU's generator for one operation. The caller puts it back."""
+    def seed_the_cpu(self) -> None:
+        """For one operation. The caller puts the CPU's state back."""
         digest = hashlib.blake2b(_STATE.pack(self._seed, self._offset), digest_size=7).digest()
         torch.default_generator.manual_seed(int.from_bytes(digest, "little"))
 
     def draw(self, operation: Callable[[], Any]) -> Any:
         cpus, offset = torch.default_generator.get_state(), self._offset
-        self.lend()
+        self.seed_the_cpu()
         try:
             return operation()
         finally:
@@ -58,7 +57,7 @@ class Default:
                 self._offset += _STRIDE
 
 
-defaults: collections.defaultdict[int, Default] = collections.defaultdict(Default)
+defaults: collections.defaultdict[int, DefaultGenerator] = collections.defaultdict(DefaultGenerator)
 
 
 class _OnGpu(_Generator):
@@ -79,25 +78,16 @@ def _restore(device: torch.device, state: torch.Tensor) -> torch.Generator:
     return _generator(device).set_state(state)
 
 
-def _drawing(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
-    if (generator := kwargs.get("generator")) is not None:
-        if gpu is not None and not isinstance(generator, _OnGpu):
-            raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-    elif gpu is not None:
-        return defaults[gpu].draw(lambda: run(func, gpu, args, kwargs))
-    return run(func, gpu, args, kwargs)
-
-
 def install(mode: Pretence) -> None:
     devices = mode.devices
 
-    def of(device: Any = None) -> Default:
+    def of(device: Any = None) -> DefaultGenerator:
         return defaults[devices.index_of(device)]
 
-    def every() -> list[Default]:
+    def every() -> list[DefaultGenerator]:
         return [defaults[index] for index in range(devices.count())]
 
-    def each(action: Callable[[Default], object]) -> None:
+    def each(action: Callable[[DefaultGenerator], object]) -> None:
         for generator in every():
             action(generator)
 
@@ -105,18 +95,27 @@ def install(mode: Pretence) -> None:
         for generator, state in zip(every(), states, strict=False):
             generator.set_state(state)
 
-    wrapping.replace(
+    patching.replace_in(
         answers.modules(),
         default_generators=tuple(every()),
         manual_seed=lambda seed: of().manual_seed(seed) and None,
         manual_seed_all=lambda seed: each(lambda generator: generator.manual_seed(seed)),
         seed=lambda: of().seed() and None,
-        seed_all=lambda: each(Default.seed),
+        seed_all=lambda: each(DefaultGenerator.seed),
         initial_seed=lambda: of().initial_seed(),
         get_rng_state=lambda device="cuda": of(device).get_state(),
         set_rng_state=lambda new_state, device="cuda": of(device).set_state(new_state),
         get_rng_state_all=lambda: [generator.get_state() for generator in every()],
         set_rng_state_all=set_states,
     )
-    wrapping.replace((torch,), Generator=standing_for(_Generator, _generator))
-    mode.variants.append(lambda name: _drawing if operations.draws(name) else None)
+    patching.replace_in((torch,), Generator=standing_for(_Generator, _generator))
+
+    def drawing(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (generator := kwargs.get("generator")) is not None:
+            if gpu is not None and mode.is_strict and not isinstance(generator, _OnGpu):
+                raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+        elif gpu or (gpu == 0 and mode.is_strict):
+            return defaults[gpu].draw(lambda: run(func, gpu, args, kwargs))
+        return run(func, gpu, args, kwargs)
+
+    mode.variants.append(lambda name: drawing if operations.draws(name) else None)

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._internals import torch_cuda, torch_distributed, wrapping
-from ddp_notebook._pretend_gpus import operations
-from ddp_notebook._pretend_gpus.ranks import marks
-from ddp_notebook._pretend_gpus.ranks.devices import named
-from ddp_notebook._pretend_gpus.ranks.mode import Pretence
+from ddp_notebook._internals import names, torch_cuda
+from ddp_notebook._pretend_gpus import marks, operations
+from ddp_notebook._pretend_gpus.devices import named
+from ddp_notebook._pretend_gpus.mode import Pretence
+from ddp_notebook._pretend_gpus.stand_ins import wrap
 
 
 def install(mode: Pretence) -> None:
-    devices = mode.devices
+    devices, move = mode.devices, names.STORAGE_MOVE.value
 
     def location(storage: Any) -> str | None:
         """A file says which GPU it came from, so that loading it without `map_location` goes wrong as it would."""
@@ -29,7 +29,7 @@ def install(mode: Pretence) -> None:
 
     def land(storage: Any, gpu: int) -> Any:
         with torch_cuda.without_modes():
-            moved = move(storage, devices.real) if devices.are_real else storage
+            moved = move(storage, devices.real, False) if devices.are_real else storage
         marks.put(moved, marks.OnGpu(gpu))
         return moved
 
@@ -50,20 +50,25 @@ def install(mode: Pretence) -> None:
         return given
 
     def by_default(original: Any, context: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """This mode lies below ours, and so is also asked from inside operations."""
-        if context.device.type != "cuda":
+        """The mode of `set_default_device` lies below ours, and so is also asked from inside operations."""
+        if context.device.type != "cuda" or mode.is_believed:
             return original(context, func, types, args, kwargs)
-        if torch_cuda.default_device(func) is not None and (kwargs or {}).get("device") is None:
+        if torch_cuda.takes_the_default_device(func) and (kwargs or {}).get("device") is None:
             kwargs = (kwargs or {}) | {"device": devices.real}
         return func(*args, **(kwargs or {}))
 
-    move = getattr(*torch_cuda.STORAGE_MOVE)
+    def make_wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A wrapper's class states its device to C++."""
+        if kwargs.get("device") is not None and named(kwargs["device"]).type == "cuda":
+            kwargs["device"] = devices.real
+        return original(*args, **kwargs)
+
     torch.serialization.register_package(torch_cuda.BEFORE_TORCHS_OWN, location, restore)
-    wrapping.wrap(torch_cuda.STORAGE_MOVE, to)
+    wrap(names.STORAGE_MOVE, to)
     for name in ("from_numpy", "frombuffer"):
-        wrapping.wrap((torch, name), from_memory)
+        wrap((torch, name), from_memory)
     if not devices.are_real:  # a real GPU refuses a CPU tensor by itself
-        wrapping.wrap(torch_cuda.REBUILD, from_outside)
-        wrapping.wrap(torch_distributed.NEXT_BATCH, from_outside)
-    torch_cuda.place_wrappers(lambda device: devices.real if device.type == "cuda" else device)
-    wrapping.wrap(torch_cuda.DEFAULT_DEVICE_MODE, by_default)
+        wrap(names.REBUILD, from_outside)
+        wrap(names.NEXT_BATCH, from_outside)
+    wrap(names.MAKE_WRAPPER, make_wrapper)
+    wrap((names.DEVICE_MODE.value, "__torch_function__"), by_default)
