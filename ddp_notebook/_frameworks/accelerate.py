@@ -4,10 +4,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
 from ddp_notebook._frameworks.base import Framework
-from ddp_notebook._internals import wrapping
+from ddp_notebook._internals import patching
 
 _MARK = "_is_accelerate_prepared"
 
@@ -17,18 +15,14 @@ class Accelerate(Framework):
     launchers = ("accelerate.accelerator:Accelerator",)
 
     def use_the_ranks(self, *, may_spawn: bool) -> None:
-        wrapt.register_post_import_hook(_prepare_again, "accelerate.accelerator")
+        """A model that the notebook prepared for one process is marked as done, and would never be wrapped in DDP."""
+        prepared_here: weakref.WeakSet[Any] = weakref.WeakSet()
 
+        def prepare_model(original: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+            if model not in prepared_here:
+                vars(model).pop(_MARK, None)
+            prepared = original(accelerator, model, *args, **kwargs)
+            prepared_here.update((model, prepared))
+            return prepared
 
-def _prepare_again(module: Any) -> None:
-    """A model that the notebook once prepared for one process is marked as done, and would never be wrapped in DDP."""
-    prepared_here: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def prepare_model(original: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if model not in prepared_here:
-            vars(model).pop(_MARK, None)
-        prepared = original(accelerator, model, *args, **kwargs)
-        prepared_here.update((model, prepared))
-        return prepared
-
-    wrapping.wrap((module.Accelerator, "prepare_model"), prepare_model)
+        patching.wrap("accelerate.accelerator:Accelerator.prepare_model", prepare_model)

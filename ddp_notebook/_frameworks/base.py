@@ -47,20 +47,12 @@ class Budget(Protocol):
         """Inside, the Trainer ends the training itself. `explain_idleness` is asked if it takes no step."""
 
 
-class Decisions(Protocol):
+class Decisions(NamedTuple):
     """Hears of the metrics that a framework goes by."""
 
-    def wrap(self, seam: tuple[Any, str], around: Callable[..., Any]) -> None:
-        """Calls to the attribute become `around(original, *args, **kwargs)`."""
-
-    def logged(self, name: str) -> object: ...
-
-    def steered(self, flag: str) -> object:
-        """A callback is setting a flag by which the Trainer will stop, save, evaluate or log."""
-
-    def decided(
-        self, matter: Literal["checkpoint", "schedule", "stop"], name: str, value: Any, advice: str
-    ) -> object: ...
+    logged: Callable[[str], object]
+    steered: Callable[[str], object]  # a callback sets this flag, by which the Trainer stops, saves, evaluates or logs
+    decided: Callable[[Literal["checkpoint", "schedule", "stop"], str, Any, str], object]  # a name, its value, advice
 
 
 class Modules(Protocol):

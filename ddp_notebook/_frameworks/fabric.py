@@ -1,11 +1,10 @@
 """Lightning Fabric, under both of its names."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
 from ddp_notebook._frameworks.base import Framework
+from ddp_notebook._internals import names, patching
 
 
 class Fabric(Framework):
@@ -18,22 +17,12 @@ class Fabric(Framework):
     }
 
     def use_the_ranks(self, *, may_spawn: bool) -> None:
-        for package in ("lightning.fabric", "lightning_fabric"):
-            launch_no_processes(package, may_spawn)
+        """Of a DDP strategy's launchers, Lightning's too, only "popen" accepts processes that others have started."""
 
-
-def launch_no_processes(package: str, may_spawn: bool) -> None:
-    """Of a DDP strategy's launchers, only "popen" accepts processes that others have started."""
-
-    def patch(module: Any) -> None:
-        original = module.DDPStrategy._configure_launcher
-
-        @functools.wraps(original)
-        def configure(strategy: Any) -> None:
-            if not (may_spawn and strategy._start_method == "spawn"):
-                strategy._start_method = "popen"
+        def configure(original: Callable[[Any], None], strategy: Any) -> None:
+            if not (may_spawn and names.LIGHTNING_START_METHOD.of(strategy) == "spawn"):
+                setattr(strategy, names.LIGHTNING_START_METHOD.attribute, "popen")
             original(strategy)
 
-        module.DDPStrategy._configure_launcher = configure
-
-    wrapt.register_post_import_hook(patch, f"{package}.strategies.ddp")
+        for name in names.LIGHTNING_LAUNCHERS:
+            patching.wrap(name, configure)

@@ -1,4 +1,1 @@
-"""Every private name of torch, Lightning and transformers that the package uses, one file per area.
-
-A name that is missing turns its feature off with a message; it never fails a check or a trial.
-"""
+"""Others' private names (`names`), the one piece that patches (`patching`), and small readers that rest on them."""

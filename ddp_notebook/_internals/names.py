@@ -1,11 +1,109 @@
 """The private names of others that the package leans on, each with what it serves. None is used except through here."""
 
 from contextlib import nullcontext
+from typing import Any
 
 from ddp_notebook._internals.lookup import Name
 
+_DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
+_C10D = "torch.distributed.distributed_c10d"
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+_DYNAMO = "torch._C._dynamo.eval_frame"
+
+
+def _field(path: str, serves: str, **options: Any) -> Name:
+    return Name(path, serves, on_instances=True, **options)
+
+
+def _lightning(path: str, serves: str) -> tuple[Name, ...]:
+    return tuple(Name(f"{package}.{path}", serves) for package in ("lightning.pytorch", "pytorch_lightning"))
+
+
+def _nothing(*args: object) -> None:
+    pass
+
+
 # Autograd.
 RUN_BACKWARD = Name("torch.autograd:_engine_run_backward", "seeing backward passes")
+GRAPH_TASK_ID = Name("torch._C:_current_graph_task_id", "telling backward passes from forward ones")
+QUEUE_CALLBACK = Name("torch.autograd:Variable._execution_engine.queue_callback", "seeing DDP wait for its gradients")
+IS_PROFILING = Name("torch.autograd.profiler:_is_profiler_enabled", "staying out of your profile", spare=False)
+RECORD_OPERATORS = Name("torch.autograd:_enable_record_function", "staying out of your profile", spare=_nothing)
+
+# Modules, tensors and loaders.
+MODULE_CALL = Name("torch.nn:Module._call_impl", "seeing layers run")
+OWN_PARAMETERS = _field("torch.nn:Module._parameters", "reading a module's tensors", spare={})
+OWN_BUFFERS = _field("torch.nn:Module._buffers", "reading a module's tensors", spare={})
+OWN_MODULES = _field("torch.nn:Module._modules", "reading a module's layers")
+UNSAVED_BUFFERS = _field("torch.nn:Module._non_persistent_buffers_set", "comparing only saved buffers")
+CLIP_WITH_NORM = Name("torch.nn.utils.clip_grad:_clip_grads_with_norm_", "seeing gradients clipped")
+SPARSE_VALUES = Name("torch:Tensor._values", "reading sparse gradients")
+SWAP_MEMORY = Name("torch:UntypedStorage._swap_data_ptr_", "sharing a target's tensors between ranks", optional=True)
+NEXT_BATCH = Name(f"{_LOADER}.__next__", "seeing batches")
+NEXT_INDICES = Name(f"{_LOADER}._next_index", "seeing which samples are read")
+FETCH = Name("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch", "seeing random augmentations")
+
+# Operators, modes and tracers.
+ALL_OPERATORS = Name("torch._C:_dispatch_get_all_op_names", "listing collectives")
+OPERATOR_SCHEMA = _field("torch._ops:OpOverload._schema", "listing collectives")
+KEYS_AFTER = Name("torch._C:_dispatch_keyset_full_after", "seeing collectives and random draws")
+DISPATCH_MODES = Name("torch._C:_len_torch_dispatch_stack", "staying out of dispatch modes")
+TRACING_STATE = Name("torch._C:_get_tracing_state", "staying out of traces")
+FUNCTORCH_IS_ACTIVE = Name("torch._C:_are_functorch_transforms_active", "staying out of torch.func")
+
+# torch.compile.
+COMPILE_FRAME = Name("torch._dynamo.convert_frame:_compile", "leaving compiled modules alone")
+SKIP_CODE = Name("torch._dynamo.eval_frame:skip_code", "staying out of torch.compile", spare=_nothing)
+CURRENT_TRACER = Name("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", "seeing compiled steps")
+FRAME_ACTION = Name(f"{_DYNAMO}:_FrameAction", "cheaper probes", optional=True)  # from torch 2.7, like the next two
+FRAME_STRATEGY = Name(f"{_DYNAMO}:_FrameExecStrategy", "cheaper probes", optional=True)
+SET_FRAME_STRATEGY = Name(f"{_DYNAMO}:set_code_exec_strategy", "cheaper probes", optional=True)
+
+# Process groups.
+NEW_GROUP = Name(f"{_C10D}:_new_process_group_helper", "following process groups")
+GROUP_TABLES = Name(f"{_C10D}:_world", "following process groups")
+SET_DEFAULT_GROUP = Name(f"{_C10D}:_update_default_pg", "giving live ranks a new group")
+UNREGISTER_GROUPS = Name(f"{_C10D}:_unregister_all_process_groups", "giving live ranks a new group")
+ABORT_GROUPS = Name(f"{_C10D}:_abort_process_group", "stopping a rank that waits in NCCL", spare=_nothing)
+GROUP_BACKEND = Name("torch.distributed:ProcessGroup._get_backend", "pretend NCCL")
+
+# DistributedDataParallel.
+DDP_BEFORE_FORWARD = Name(f"{_DDP}._pre_forward", "seeing DDP's forward passes")
+DDP_SYNC_BUFFERS = Name(f"{_DDP}._sync_buffers", "telling DDP's collectives from yours")
+DDP_BROADCAST = Name(f"{_DDP}._distributed_broadcast_coalesced", "timing DDP's wait for buffers")
+DDP_REMOVE_HOOKS = Name(f"{_DDP}._remove_autograd_hooks", "wrapping a live model again", spare=_nothing)
+DDP_JOIN_CONFIG = _field(f"{_DDP}._join_config", "knowing of Join")
+DDP_COMM_HOOKS = _field(f"{_DDP}._comm_hooks", "knowing of communication hooks")
+DDP_DELAYED = _field(f"{_DDP}._delay_all_reduce_params", "knowing of delayed reductions")
+DDP_REDUCES_IN_PYTHON = _field(f"{_DDP}._use_python_reducer", "knowing of the Python reducer")
+DDP_IGNORED = _field("torch.nn:Module._ddp_params_and_buffers_to_ignore", "what DDP ignores", spare=(), optional=True)
+
+# FSDP2 and DTensor. Neither is imported before the user's code does so.
+LOCAL_TENSOR = _field("torch.distributed.tensor:DTensor._local_tensor", "reading shards")
+FSDP_ROOT_FORWARD = Name(f"{_FSDP}._fsdp_state:FSDPState._root_pre_forward", "seeing FSDP's forward passes")
+FSDP_UNSHARD = Name(f"{_FSDP}._fsdp_param_group:FSDPParamGroup.unshard", "naming its collectives")
+FSDP_POST_BACKWARD = Name(f"{_FSDP}._fsdp_param_group:FSDPParamGroup.post_backward", "naming its collectives")
+FSDP_REDUCE = Name(f"{_FSDP}._fsdp_param_group:foreach_reduce", "reading FSDP's gradients")
+FSDP_CONTEXT = _field(f"{_FSDP}._fsdp_state:FSDPState._state_ctx", "finding FSDP's root")
+FSDP_GROUPS = _field(f"{_FSDP}._fsdp_state:FSDPState._fsdp_param_groups", "FSDP's mesh", spare=None, optional=True)
+FSDP_GROUP = _field(f"{_FSDP}._fsdp_state:FSDPState._fsdp_param_group", "FSDP's mesh, where a module has one group")
+FSDP_MODULE_NAME = _field(f"{_FSDP}._fsdp_param_group:FSDPParamGroup._module_fqn", "naming FSDP's modules")
+FSDP_PARAMETER_NAME = _field(f"{_FSDP}._fsdp_param:FSDPParam._param_fqn", "naming FSDP's parameters")
+
+# Frameworks, and other libraries.
+LIGHTNING_LOG = _lightning("trainer.connectors.logger_connector.result:_ResultCollection.log", "placing metrics")
+LIGHTNING_SAVE_BEST = _lightning("callbacks.model_checkpoint:ModelCheckpoint._save_monitor_checkpoint", "metrics")
+LIGHTNING_STOP_EARLY = _lightning("callbacks.early_stopping:EarlyStopping._evaluate_stopping_criteria", "metrics")
+LIGHTNING_SPAWNED_FIT = _lightning("trainer.trainer:Trainer._fit_impl", "ending a spawned fit after its steps")
+LIGHTNING_LAUNCHERS = tuple(
+    Name(f"{package}.strategies.ddp:DDPStrategy._configure_launcher", "running in the trial's ranks")
+    for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
+)
+LIGHTNING_START_METHOD = _field(
+    "lightning.pytorch.strategies:DDPStrategy._start_method", "telling how it starts ranks", spare="", optional=True
+)
+RICH_REDIRECT = Name("rich.live:Live._enable_redirect_io", "logs beside a progress bar", optional=True)
 
 # Function modes, and real GPUs.
 HAS_MODES = Name("torch._C:_is_torch_function_mode_enabled", "reading tensors past function modes", spare=bool)
@@ -16,7 +114,6 @@ EXCHANGE_DEVICE = Name("torch.cuda:_maybe_exchange_device", "giving a rank its G
 IN_BAD_FORK = Name("torch.cuda:_is_in_bad_fork", "telling whether an import has started CUDA", spare=bool)
 RAW_STREAM = Name("torch._C:_cuda_getCurrentRawStream", "following NCCL's queue", optional=True)
 FOREACH_NORM = Name("torch:_foreach_norm", "reading gradients on a GPU")
-GROUP_REGISTRY = Name("torch.distributed.distributed_c10d:_world", "telling which groups use NCCL")
 FIND_BUILTIN = Name("torch.jit._builtins:_find_builtin", "TorchScript", optional=True)
 REGISTER_BUILTIN = Name("torch.jit._builtins:_register_builtin", "TorchScript", optional=True)
 
@@ -50,9 +147,8 @@ GATHER = Name("torch.nn.parallel.scatter_gather:Gather", PRETENDING)
 REPLICATE_TENSORS = Name("torch.nn.parallel.replicate:_broadcast_coalesced_reshape", PRETENDING)
 IS_REPLICA = Name("torch.nn:Module._is_replica", "watching DataParallel", on_instances=True)
 REPLICA_PARAMETERS = Name("torch.nn:Module._former_parameters", "watching DataParallel", on_instances=True)
-GROUP_CONSTRUCTOR = Name("torch.distributed.distributed_c10d:_new_process_group_helper", "following process groups")
-NEXT_BATCH = Name("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "seeing batches")
 
 
-def every() -> dict[str, Name]:
-    return {key: name for key, name in globals().items() if isinstance(name, Name)}
+def every() -> list[Name]:
+    entries = (entry if isinstance(entry, tuple) else (entry,) for entry in globals().values())
+    return [name for entry in entries for name in entry if isinstance(name, Name)]

@@ -8,20 +8,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
-from ddp_notebook._internals import wrapping
+from ddp_notebook._internals import names, patching
 
 _WIDTH = 160  # with no terminal rich takes 80, at which a bar with metrics wraps
 
 
 def install() -> None:
-    wrapt.register_post_import_hook(_hook, "rich.live")
-
-
-def _hook(live: Any) -> None:
-    if hasattr(getattr(live, "Live", None), "_enable_redirect_io"):
-        wrapping.wrap((live.Live, "_enable_redirect_io"), _on_redirect)
+    patching.wrap(names.RICH_REDIRECT, _on_redirect)
 
 
 def _on_redirect(original: Callable[[Any], None], live: Any) -> None:

@@ -13,7 +13,6 @@ from torch.distributed import distributed_c10d
 
 from ddp_notebook._internals import names, patching
 
-ENGINE = (torch.autograd, "_engine_run_backward")
 BEFORE_TORCHS_OWN = 5  # a priority among the ways to load a storage
 
 
@@ -161,13 +160,13 @@ def backends_of(backend: str) -> dict[str, str]:
 
 def rename_backend(group: dist.ProcessGroup, backend: str) -> None:
     """Changes what `get_backend` says, and so what new groups ask for."""
-    world = names.GROUP_REGISTRY.value
+    world = names.GROUP_TABLES.value
     world.pg_map[group] = backend, world.pg_map[group][1]
     world.pg_backend_config[group] = str(distributed_c10d.BackendConfig(dist.Backend(backend)))
 
 
 def uses_nccl(group: dist.ProcessGroup) -> bool:
-    return "cuda:nccl" in names.GROUP_REGISTRY.value.pg_backend_config.get(group, "")
+    return "cuda:nccl" in names.GROUP_TABLES.value.pg_backend_config.get(group, "")
 
 
 def finished_work(result: object) -> Any:

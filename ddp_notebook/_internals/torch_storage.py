@@ -2,11 +2,12 @@
 
 import functools
 import gc
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ddp_notebook._internals import torch_pickling
+from ddp_notebook._internals import names, patching, torch_pickling
 
 _borrowed: set[int] = set()
 
@@ -25,7 +26,7 @@ def identity(storage: torch.UntypedStorage) -> int:
 
 def share_until_resized(storage: torch.UntypedStorage) -> bool:
     """A storage over foreign memory cannot grow, so it gets a copy of its own then. False on a torch that cannot."""
-    if not hasattr(storage, "_swap_data_ptr_"):
+    if not names.SWAP_MEMORY.is_there:
         return False
     _copy_before_resizing()
     _borrowed.add(identity(storage))
@@ -34,20 +35,14 @@ def share_until_resized(storage: torch.UntypedStorage) -> bool:
 
 @functools.cache
 def _copy_before_resizing() -> None:
-    def wrap(owner: type, name: str) -> None:
-        original = getattr(owner, name)
+    def resize(original: Callable[..., Any], resized: Any, *args: Any, **kwargs: Any) -> Any:
+        storage = None if torch.compiler.is_compiling() else torch_pickling.storage_of(resized)
+        if storage is not None and identity(storage) in _borrowed and not storage.resizable():
+            names.SWAP_MEMORY.value(storage, storage.clone())
+        return original(resized, *args, **kwargs)
 
-        @functools.wraps(original)
-        def resize(resized: Any, *args: Any, **kwargs: Any) -> Any:
-            storage = None if torch.compiler.is_compiling() else torch_pickling.storage_of(resized)
-            if storage is not None and identity(storage) in _borrowed and not storage.resizable():
-                storage._swap_data_ptr_(storage.clone())
-            return original(resized, *args, **kwargs)
-
-        setattr(owner, name, resize)
-
-    for seam in ((torch.UntypedStorage, "resize_"), (torch.Tensor, "resize_"), (torch.Tensor, "resize_as_")):
-        wrap(*seam)
+    for target in ((torch.UntypedStorage, "resize_"), (torch.Tensor, "resize_"), (torch.Tensor, "resize_as_")):
+        patching.wrap(target, resize)
 
 
 def on_gpus() -> dict[int, torch.UntypedStorage]:

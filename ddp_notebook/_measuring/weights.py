@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from ddp_notebook._internals import torch_cuda, torch_modules, torch_sharding
-from ddp_notebook._measuring.notebook import Notebook
-from ddp_notebook._probes import definitions
+from ddp_notebook._measuring.log import StepLog
+from ddp_notebook._taps import definitions
 from ddp_notebook._training import gradients
 
 
 class Trained:
-    def __init__(self, notebook: Notebook, optimizer: torch.optim.Optimizer) -> None:
-        self._notebook = notebook
+    def __init__(self, log: StepLog, optimizer: torch.optim.Optimizer) -> None:
+        self._log = log
         self._places = {id(parameter): place for place, parameter in enumerate(_parameters(optimizer))}
         holders: dict[int, nn.Module] = {}
         for root in definitions.roots():
@@ -60,37 +60,37 @@ class Trained:
     def _fold(self, tensors: Iterable[tuple[str, torch.Tensor | None]]) -> dict[str, Any]:
         folded = {}
         for name, tensor in tensors:
-            whole = _whole(self._notebook, tensor)
-            if not self._notebook.rank:
+            whole = _whole(self._log, tensor)
+            if not self._log.rank:
                 with torch_cuda.without_modes():
                     folded[name] = gradients.fold(whole)
         with torch_cuda.without_modes():
             return {name: array.array("f", each.tolist()) for name, each in folded.items()}
 
 
-def share_start(notebook: Notebook, root: nn.Module) -> None:
+def share_start(log: StepLog, root: nn.Module) -> None:
     """Each shard may come from another seed, so the one process is given the weights that the ranks began with."""
     own = {definitions.bare(name): p for name, p in root.named_parameters() if not nn.parameter.is_lazy(p)}
     layout = zlib.crc32(ascii([(name, tuple(parameter.shape)) for name, parameter in own.items()]).encode())
-    file = notebook.measure.file(f"start-{layout}", role="ranks")
-    if layout in notebook.layouts:  # a copy of an earlier model, or its wrapper
+    file = log.measure.file(f"start-{layout}", role="ranks")
+    if layout in log.layouts:  # a copy of an earlier model, or its wrapper
         return
-    notebook.layouts.add(layout)
-    if notebook.measure.role != "ranks":
+    log.layouts.add(layout)
+    if log.measure.role != "ranks":
         for name, whole in torch.load(file, mmap=True).items() if file.exists() else ():
             part = torch_sharding.local(own[name]).data
             part.copy_(whole.view_as(part))
     elif sharded := {name: p for name, p in own.items() if torch_sharding.is_distributed(p)}:
-        wholes = ((name, _whole(notebook, parameter)) for name, parameter in sharded.items())
-        kept = {name: whole.cpu() for name, whole in wholes if not notebook.rank}
+        wholes = ((name, _whole(log, parameter)) for name, parameter in sharded.items())
+        kept = {name: whole.cpu() for name, whole in wholes if not log.rank}
         if kept:
             torch.save(kept, file)
 
 
-def _whole(notebook: Notebook, tensor: Any) -> Any:
+def _whole(log: StepLog, tensor: Any) -> Any:
     if not torch_sharding.is_distributed(tensor):
         return tensor
-    notebook.remark("disturbed", "gathering the shards")
+    log.remark("disturbed", "gathering the shards")
     return tensor.detach().full_tensor()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._internals import names, patching, torch_cuda, torch_distributed
+from ddp_notebook._internals import names, operators, patching, torch_cuda, torch_distributed
 from ddp_notebook._pretend_gpus import gloo, marks
 from ddp_notebook._pretend_gpus.devices import CPU
 from ddp_notebook._pretend_gpus.mode import Pretence
@@ -41,7 +41,7 @@ class Nccl:
         c10d = dist.distributed_c10d  # a build without NCCL has neither its default timeout nor its class
         patching.replace_in((c10d,), default_pg_nccl_timeout=c10d.default_pg_nccl_timeout or dist.default_pg_timeout)
         vars(c10d).setdefault("ProcessGroupNCCL", type("ProcessGroupNCCL", (), {}))
-        wrap(names.GROUP_CONSTRUCTOR, self._on_new_group)
+        wrap(names.NEW_GROUP, self._on_new_group)
         wrap(names.OBJECTS_DEVICE, self._objects_device)
         wrap((dist.ProcessGroup, "barrier"), self._on_barrier)
         if hasattr(dist.ProcessGroup, "shutdown"):  # not in torch 2.6
@@ -49,7 +49,7 @@ class Nccl:
         for name in (names.VERIFY_MODEL, names.BROADCAST_MODEL):  # they pass copies that Python never sees
             wrap(name, self._on_model)
         for operator in torch_distributed.C10D_OPERATORS:
-            torch_distributed.intercept(operator, functools.partial(self._on_operator, operator))
+            operators.intercept(operator, functools.partial(self._on_operator, operator))
 
     def leave(self) -> None:
         """The rank is ending, so no peer's `destroy_process_group` need wait for it."""

@@ -1,20 +1,20 @@
 """Notes which generators a data set draws from for a pass's first batch, in the rank or in each forked worker."""
 
-import contextlib
 import json
 import mmap
 import pickle
 import random
 import sys
+import weakref
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
-from ddp_notebook._internals import torch_cuda
 from ddp_notebook._probes import shards
+from ddp_notebook._taps.batches import Iteration, batches
+from ddp_notebook._taps.listeners import Listener
 
 Draws = tuple[tuple[str, int], ...]  # each generator that was drawn from, and a digest of its state afterwards
 _SLOT, _MOST_GENERATORS, _LONGEST_NAME = 1024, 8, 60
@@ -30,22 +30,9 @@ class Board:
     def is_blank(self) -> bool:
         return self._start() < len(self._memory) and not self._memory[self._start()]
 
-    @contextlib.contextmanager
-    def noting(self, fetcher: Any) -> Iterator[None]:
-        """Collating is left out: its masks are drawn as dropout's are."""
-        before, collate = _states(fetcher.dataset), fetcher.collate_fn
-
-        def note_and_collate(samples: object) -> object:
-            drawn = [pair for pair in _states(fetcher.dataset).items() if before.get(pair[0], pair[1]) != pair[1]]
-            text = json.dumps(drawn[:_MOST_GENERATORS]).encode()
-            self._memory[self._start() : self._start() + len(text)] = text
-            return collate(samples)
-
-        fetcher.collate_fn = note_and_collate
-        try:
-            yield
-        finally:
-            fetcher.collate_fn = collate
+    def write(self, draws: Draws) -> None:
+        text = json.dumps(draws[:_MOST_GENERATORS]).encode()
+        self._memory[self._start() : self._start() + len(text)] = text
 
     def read(self) -> tuple[Draws, ...]:
         texts = (self._memory[slot * _SLOT : (slot + 1) * _SLOT].rstrip(b"\0") for slot in range(self._slots))
@@ -56,11 +43,26 @@ class Board:
         return _SLOT * worker.id if worker else 0
 
 
+class Augmenting(Listener):
+    name = "augmentation"
+    works_in_children = True
+
+    def __init__(self) -> None:
+        self.boards: weakref.WeakKeyDictionary[Iteration, Board] = weakref.WeakKeyDictionary()
+        self._before: dict[str, int] = {}
+
+    @batches.reading.hear
+    def _on_reading(self, iteration: Iteration, dataset: object) -> None:
+        self._before = _states(dataset) if (board := self.boards.get(iteration)) and board.is_blank() else {}
+
+    @batches.read.hear
+    def _on_read(self, iteration: Iteration, dataset: object) -> None:
+        if (before := self._before) and (board := self.boards.get(iteration)):
+            board.write(tuple(pair for pair in _states(dataset).items() if before.get(pair[0], pair[1]) != pair[1]))
+
+
 def _states(dataset: object) -> dict[str, int]:
-    """Empty if the user's objects make it fail: a worker has no way to report that."""
-    with contextlib.suppress(Exception), torch_cuda.without_modes():
-        return {name: zlib.crc32(pickle.dumps(state)) for name, state in _generators(dataset).items()}
-    return {}
+    return {name: zlib.crc32(pickle.dumps(state)) for name, state in _generators(dataset).items()}
 
 
 def _generators(dataset: object) -> dict[str, object]:

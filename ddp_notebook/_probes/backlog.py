@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ddp_notebook._internals import torch_cuda
-from ddp_notebook._probes import seams
 from ddp_notebook._protocol import outbox
+from ddp_notebook._taps.listeners import Listener
 
 T = TypeVar("T")
 LIMIT = 256  # reports, at about one a step
@@ -38,12 +38,12 @@ class Reading(Generic[T]):
         return self._value
 
 
-def after(readings: Sequence[Reading[Any]], probe: str, action: Callable[[], object]) -> None:
+def after(readings: Sequence[Reading[Any]], probe: Listener, action: Callable[[], object]) -> None:
     """Runs `action`, which needs the values of `readings`: now if that costs no wait, and otherwise later."""
     if not any(reading.is_pending for reading in readings):
         action()
         return
-    _actions.append(seams.guarded(probe)(action))
+    _actions.append(probe.guarded(action))
     if len(_actions) >= LIMIT:
         clear()
 

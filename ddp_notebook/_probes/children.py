@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from ddp_notebook._internals import child_steps
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Counted
+from ddp_notebook._taps import child_steps
 
 
-class Steps:
+class ChildSteps:
     """Each child adds a byte to a file of its own for a step."""
 
     def __init__(self, scratch: str, limit: int | None) -> None:

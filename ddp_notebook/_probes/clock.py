@@ -1,23 +1,30 @@
-"""Splits each optimizer step's time into data, waiting for peers, and the rest, which is compute."""
+"""Splits each step's time into data, waiting for peers, and the rest, which is compute."""
 
 import time
 
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Stepped
+from ddp_notebook._taps.batches import batches
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
+from ddp_notebook._taps.waits import waits
 
 
-class Clock:
+class Clock(Listener):
+    name = "timing"
+
     def __init__(self) -> None:
-        self.data = self.waiting = 0.0
-        self.steps = 0
         self._since = time.perf_counter()
 
-    def restart(self) -> None:
-        self.data = self.waiting = 0.0
-        self._since = time.perf_counter()
+    @steps.counted.hear
+    def _on_step(self) -> None:
+        data, waiting = batches.seconds, waits.seconds
+        compute = max(time.perf_counter() - self._since - data - waiting, 0.0)
+        outbox.post(Stepped(round(data, 6), round(compute, 6), round(waiting, 6)))
+        self._restart()
 
-    def step(self) -> None:
-        compute = max(time.perf_counter() - self._since - self.data - self.waiting, 0.0)
-        outbox.post(Stepped(round(self.data, 6), round(compute, 6), round(self.waiting, 6)))
-        self.steps += 1
-        self.restart()
+    @run.cell_began.hear
+    def _restart(self) -> None:
+        batches.seconds = waits.seconds = 0.0
+        self._since = time.perf_counter()

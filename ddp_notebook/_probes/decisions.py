@@ -2,7 +2,6 @@
 
 import collections
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,76 +9,74 @@ import torch
 from ddp_notebook._code import frames, syntax
 from ddp_notebook._diagnose.faults.metrics import Decided, Matter, Padded
 from ddp_notebook._diagnose.faults.mismatch import Steered
-from ddp_notebook._frameworks import FRAMEWORKS
-from ddp_notebook._internals import interpreter, torch_distributed, wrapping
-from ddp_notebook._probes import backlog, callers, digests, seams
+from ddp_notebook._internals import interpreter, torch_distributed
+from ddp_notebook._internals.torch_tensors import is_plain
+from ddp_notebook._probes import backlog
 from ddp_notebook._probes.accesses import Accesses
 from ddp_notebook._probes.backlog import Reading
-from ddp_notebook._probes.base import Probe, Watch
-from ddp_notebook._probes.collectives import Collectives
-from ddp_notebook._probes.exchanges import Exchange
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps import callers, calls, listeners
+from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.files import files
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.metrics import metrics
+from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
 
-PROBE = "metric"
 _MOST_DECISIONS, _MOST_NAMES, _MOST_SUMS, _LARGEST_SUM = 8, 1024, 32, 64
 _NEGLIGIBLE = 0.005  # of a data set, in padding
 
 
-class Decisions(Probe):
-    name = PROBE
+class Metrics(Listener):
+    name = "metric"
 
-    def __init__(self, watch: Watch) -> None:
-        self._loaders, self._clock = watch.probe(Loaders), watch.clock
-        watch.probe(Collectives).hearers.append(self._on_exchange)
-        watch.probe(Accesses).hearers.append(self._on_write)
+    def __init__(self) -> None:
+        self._loaders = listeners.the(Loaders)
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         self._logged_at: dict[str, int] = {}
         self._reduced = 0  # the last pass over a loader, since whose start the code has made a collective
         self._sums = 0
 
-    def install(self) -> None:
-        seams.wrap((torch.optim.lr_scheduler.ReduceLROnPlateau, "step"), self._on_plateau)
-        for framework in FRAMEWORKS:
-            framework.tell_of_decisions(self)
+    def rests_on(self) -> list[Listener]:
+        return [*super().rests_on(), self._loaders, listeners.the(Accesses)]
 
-    def begin_again(self) -> None:
+    @run.cell_began.hear
+    def _begin_again(self) -> None:
         self._counts.clear()
 
-    def wrap(self, seam: wrapping.Seam, around: Callable[..., Any]) -> None:
-        seams.wrap(seam, around)
-
-    @seams.guarded(PROBE)
-    def logged(self, name: str) -> None:
+    @metrics.logged.hear
+    def _on_log(self, name: str) -> None:
         if name not in self._logged_at and len(self._logged_at) < _MOST_NAMES:
             self._logged_at[name] = threads.site()
 
-    @seams.guarded(PROBE)
-    def decided(self, matter: Matter, name: str, value: Any, advice: str = "") -> None:
+    @metrics.decided.hear
+    def _on_decision(self, matter: Matter, name: str, value: Any, advice: str) -> None:
         """The code is about to compare the value, so reading it makes a GPU wait no longer."""
-        is_number = isinstance(value, numbers.Real) or (digests.is_plain(value) and value.numel() == 1)
+        is_number = isinstance(value, numbers.Real) or (is_plain(value) and value.numel() == 1)
         if is_number and (number := self._count(matter, name)):
             sites = self._logged_at.get(name, 0), threads.site()
             value = value.detach() if isinstance(value, torch.Tensor) else value
             outbox.post(Decided(matter, name, number, float(value), sites, advice))
 
-    @seams.guarded(PROBE)
-    def steered(self, flag: str) -> None:
+    @metrics.steered.hear
+    def _on_steering(self, flag: str) -> None:
         if frames.runs_users_code(callers.innermost()):
-            outbox.post(Steered(flag, threads.site(), self._clock.steps))
+            outbox.post(Steered(flag, threads.site(), steps.total))
 
     def _count(self, matter: Matter, name: str) -> int:
         """0 once there have been enough."""
         self._counts[matter, name] += 1
         return count if (count := self._counts[matter, name]) <= _MOST_DECISIONS else 0
 
-    def _on_plateau(self, original: Callable[..., Any], scheduler: Any, metrics: Any, *args: Any, **kw: Any) -> Any:
-        self.decided("schedule", "", metrics)
-        return original(scheduler, metrics, *args, **kw)
+    @calls.plateau_judging.hear
+    def _on_plateau(self, scheduler: object, value: object = None, *options: object) -> None:
+        self._on_decision("schedule", "", value, "")
 
-    @seams.guarded(PROBE)
-    def _on_exchange(self, exchange: Exchange) -> None:
+    @collectives.exchanging.hear
+    def _on_exchange(self, exchange: Collective) -> None:
         if "barrier" in exchange.primitive:
             return
         if self._reduced != self._loaders.started:
@@ -92,13 +89,13 @@ class Decisions(Probe):
             return
         if torch_distributed.reduction_name(exchange.arguments["reduce_op"]) not in ("SUM", "AVG", ""):
             return
-        small = [tensor for tensor in exchange.given if digests.is_plain(tensor) and tensor.numel() <= _LARGEST_SUM]
+        small = [tensor for tensor in exchange.given if is_plain(tensor) and tensor.numel() <= _LARGEST_SUM]
         matches = [(tensor.detach() == division.share).any() for tensor in small]
         is_counted = Reading(matches, lambda: any(map(bool, matches)))
         event = Padded(counted, division.size, (threads.site(exchange.stack), *passing.sites))
-        backlog.after([is_counted], PROBE, lambda: outbox.post(event) if is_counted.value else None)
+        backlog.after([is_counted], self, lambda: outbox.post(event) if is_counted.value else None)
 
-    @seams.guarded(PROBE)
+    @files.saving.hear
     def _on_write(self) -> None:
         passing = self._loaders.evaluated
         if not passing or not passing.division or self._reduced == self._loaders.started:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from ddp_notebook._internals import torch_cuda, torch_distributed, torch_sharding
+from ddp_notebook._internals import names, torch_cuda, torch_sharding
+from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._probes import backlog
 from ddp_notebook._probes.backlog import Reading
 
@@ -19,10 +20,6 @@ _ALWAYS_WHOLE = 1 << 18  # elements; reading this many costs less than picking s
 _BATCH_SAMPLE = 4099  # a prime, so that a stride seldom falls on one column
 _MAX_LEAVES, _MAX_DEPTH = 64, 6
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def is_plain(tensor: object) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided  # type: ignore[attr-defined]
 
 
 class Sample(NamedTuple):
@@ -137,7 +134,7 @@ def total(tensor: torch.Tensor) -> torch.Tensor | None:
     if tensor.layout is not torch.strided:
         if not tensor.is_sparse:
             return None
-        tensor = torch_distributed.sparse_values(tensor)
+        tensor = names.SPARSE_VALUES.value(tensor)
     dtype = tensor.dtype
     if dtype.is_complex or dtype.itemsize < 2 or tensor.is_nested:
         return None

@@ -19,16 +19,16 @@ from ddp_notebook._protocol.events import Event
 from ddp_notebook._stacks import threads
 
 MAX_INDICES, MAX_DIGESTS = 4096, 16  # kept from the start of a pass
-MADE = (DataLoader, DistributedSampler)
+_MADE = (DataLoader, DistributedSampler)
 
 _serials: dict[int, int] = {}
 _numbers = itertools.count()
 
 
-class Pass:
+class LoaderPass:
     def __init__(self, loader: Any, made_at: weakref.WeakKeyDictionary[Any, int]) -> None:
         self.plan, self.site = shards.plan(loader), threads.site()
-        makers = [made_at.get(part, 0) for part in (shards.sampler_of(loader), loader) if isinstance(part, MADE)]
+        makers = [made_at.get(part, 0) for part in (shards.sampler_of(loader), loader) if isinstance(part, _MADE)]
         self.sites, self.dataset = (*makers, self.site), _serial(loader.dataset)
         self.ordered: collections.deque[list[int]] = collections.deque(maxlen=MAX_INDICES)
         self.indices: list[int] = []

@@ -3,6 +3,7 @@
 import collections
 import math
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,30 +12,35 @@ from torch import nn
 from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.feeding import Fed
 from ddp_notebook._internals import torch_distributed, torch_modules
-from ddp_notebook._probes import backlog, callers, digests, seams
+from ddp_notebook._internals.torch_tensors import is_plain
+from ddp_notebook._parallelisms import training
+from ddp_notebook._parallelisms.base import Model
+from ddp_notebook._probes import backlog, digests
 from ddp_notebook._probes.backlog import Reading
-from ddp_notebook._probes.base import Watch
-from ddp_notebook._probes.collectives import Collectives
-from ddp_notebook._probes.exchanges import Exchange
 from ddp_notebook._probes.layers import Layers
-from ddp_notebook._probes.loaders import Loaders
-from ddp_notebook._probes.passes import Listener
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps import callers, listeners
+from ddp_notebook._taps.backward import backward
+from ddp_notebook._taps.batches import batches
+from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.draws import draws
+from ddp_notebook._taps.forward import forward
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
 
-PROBE = "feed"
 _PASSES, _MOST_DRAWS, _MOST_INPUTS = 8, 64, 8
 Shape = tuple[int, ...]
 
 
 class Feeds(Listener):
-    name = PROBE
+    name = "feed"
 
-    def __init__(self, watch: Watch) -> None:
-        super().__init__(watch)
-        self._layers, self._loaders = watch.probe(Layers), watch.probe(Loaders)
-        watch.probe(Collectives).hearers.append(self._on_exchange)
+    def __init__(self) -> None:
+        self._layers = listeners.the(Layers)
         self._number, self._site, self._is_shared = 0, 0, False
         self._model: CallId | None = None
         self._inputs: list[Reading[int]] = []
@@ -44,55 +50,56 @@ class Feeds(Listener):
             maxlen=_MOST_DRAWS
         )
 
-    def install(self) -> None:
-        torch_modules.hear_draws(lambda drawn: self._number < _PASSES and self._on_draw(drawn))
+    def rests_on(self) -> list[Listener]:
+        return [*super().rests_on(), self._layers, batches]
 
-    def begin_again(self) -> None:
+    @run.cell_began.hear
+    def _begin_again(self) -> None:
         self._number = 0
-        if not self._passes.is_in_pass:
+        if not forward.is_in_pass:
             self._forget_the_pass()
 
     def _forget_the_pass(self) -> None:
         self._model, self._inputs, self._shapes, self._is_shared = None, [], set(), False
         self._draws.clear()
 
-    @seams.guarded(PROBE)
-    def on_model(self, model: CallId, module: nn.Module, inputs: object) -> None:
+    @training.fed.hear
+    def _on_model(self, model: Model, module: nn.Module, inputs: object) -> None:
         if self._number >= _PASSES or len(self._inputs) >= _MOST_INPUTS:
             return
         if self._model is None:
-            self._model, self._site = model, threads.site()
+            self._model, self._site = model.data, threads.site()
         self._inputs.append(digests.of_batch(inputs))
         tensors = [leaf for leaf in digests.leaves(inputs) if isinstance(leaf, torch.Tensor) and not leaf.is_nested]
         self._shapes |= {tuple(tensor.shape) for tensor in tensors if tensor.dim()}
         if not self._number:
             self._weights |= {tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p)}
 
-    @seams.guarded(PROBE)
-    def on_backward(self, loss: object) -> None:
+    @backward.beginning.hear
+    def _on_backward(self, losses: Sequence[object]) -> None:
         if (model := self._model) is None:
             return
         self._number += 1
         inputs, own = self._inputs, self._layers.determined()
         ranks, times = len(model[0].members), collections.Counter(places for places, *_ in self._draws)
-        draws = [
+        noise = [
             (threads.site_of(places), Reading([total], total.item))
             for places, shape, total in self._draws
             if times[places] % ranks and self._is_for_the_batch(shape, ranks)
         ]
-        details: dict[str, Any] = {"partners": tuple(sorted(self._passes.partners)), "is_shared": self._is_shared}
-        head = model, self._number, self._site, torch.initial_seed(), self._loaders.batches > 0
+        details: dict[str, Any] = {"partners": tuple(sorted(training.partners)), "is_shared": self._is_shared}
+        head = model, self._number, self._site, torch.initial_seed(), batches.count > 0
 
         def tell() -> None:
-            drawn = tuple((site, total.value) for site, total in draws)
+            drawn = tuple((site, total.value) for site, total in noise)
             outbox.post(Fed(*head, tuple(each.value for each in inputs), own.value, drawn, **details))
 
-        backlog.after([*inputs, own, *(total for _, total in draws)], PROBE, tell)
+        backlog.after([*inputs, own, *(total for _, total in noise)], self, tell)
         self._forget_the_pass()
 
-    @seams.guarded(PROBE)
-    def on_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._passes.is_in_pass:
+    @steps.after.hear
+    def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not forward.is_in_pass:
             self._draws.clear()  # noise for gradients or weights must be equal
 
     def _is_for_the_batch(self, shape: Shape, ranks: int) -> bool:
@@ -102,16 +109,16 @@ class Feeds(Listener):
         is_whole = any(math.prod(shape) == ranks * math.prod(fed) for fed in self._shapes if len(fed) > 1)
         return shape in self._shapes or not (is_whole or shape in self._weights)
 
-    @seams.guarded(PROBE)
+    @draws.drawn.hear
     def _on_draw(self, drawn: torch.Tensor) -> None:
-        if self._loaders.is_fetching or threading.current_thread() is not threading.main_thread():
+        if self._number >= _PASSES or batches.current or threading.current_thread() is not threading.main_thread():
             return
         if torch_distributed.in_backward() or torch_modules.is_transformed() or isinstance(drawn, nn.Parameter):
             return
-        if not digests.is_plain(drawn) or drawn.numel() < 2 or drawn.is_complex() or not backlog.may_compute_on(drawn):
+        if not is_plain(drawn) or drawn.numel() < 2 or drawn.is_complex() or not backlog.may_compute_on(drawn):
             return
         stack = callers.current()
-        kinds = [type(module).__name__ for module in self._passes.running[-1:]]
+        kinds = [type(module).__name__ for module in forward.running[-1:]]
         names = [frame.f_code.co_name for frame in stack[:3]]
         if any(word in name.lower() for name in (*kinds, *names) for word in ("drop", "stochastic", "init", "reset")):
             return
@@ -120,7 +127,7 @@ class Feeds(Listener):
         if (total := digests.total(flat.cumsum(0))) is not None:
             self._draws.append((frames.users_places(stack), tuple(drawn.shape), total))
 
-    @seams.guarded(PROBE)
-    def _on_exchange(self, exchange: Exchange) -> None:
+    @collectives.exchanging.hear
+    def _on_exchange(self, exchange: Collective) -> None:
         if exchange.primitive in ("broadcast", "scatter") and (self._number or self._draws):
             self._is_shared |= any(tensor.numel() > 1 for tensor in exchange.given)

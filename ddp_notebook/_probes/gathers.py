@@ -12,16 +12,19 @@ from torch.overrides import TorchFunctionMode
 
 from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.suspicions import Suspected
-from ddp_notebook._internals import torch_cuda, torch_distributed, torch_modules
-from ddp_notebook._probes import digests, seams
-from ddp_notebook._probes.base import Watch
-from ddp_notebook._probes.collectives import Collectives
-from ddp_notebook._probes.exchanges import Exchange
-from ddp_notebook._probes.passes import Listener
+from ddp_notebook._internals import names, torch_compiler, torch_cuda, torch_distributed, torch_modules
+from ddp_notebook._internals.torch_tensors import is_plain
+from ddp_notebook._probes import digests
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps.backward import backward
+from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.forward import forward
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
 
-PROBE = "lost-gradient"
 _PASSES, _MOST_GATHERS, _MOST_COPIES = 3, 16, 32
 _COPYING = re.compile(
     r"(Clone|ToCopy|Alias|View|UnsafeView|Reshape\w*|Unsqueeze|Squeeze|T|Transpose|Permute|Cat|Stack)B"
@@ -53,29 +56,30 @@ class _Following(TorchFunctionMode):
 
 
 class Gathers(Listener):
-    name = PROBE
+    name = "lost-gradient"
 
-    def __init__(self, watch: Watch) -> None:
-        super().__init__(watch)
-        watch.probe(Collectives).hearers.append(self._on_exchange)
+    def __init__(self) -> None:
         self._gathers: list[_Gather] = []
         self._mode: _Following | None = None
         self._numbers = itertools.count()
 
-    @seams.guarded(PROBE)
-    def on_backward(self, loss: object) -> None:
+    @backward.beginning.hear
+    def _on_backward(self, losses: Sequence[object]) -> None:
         for gather in self._gathers:
-            gather.has_fed_the_loss |= any(storage in gather.touched for storage in _storages(loss))
+            gather.has_fed_the_loss |= any(storage in gather.touched for storage in _storages(losses[:1]))
 
-    def on_step(self, optimizer: torch.optim.Optimizer) -> None:
+    @steps.after.hear
+    def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._mode and not torch_distributed.in_backward():
             self._settle()
 
-    def on_begin(self) -> None:
-        if self._mode and self._passes.backwards >= _PASSES:
+    @forward.began.hear
+    def _on_begin(self) -> None:
+        if self._mode and backward.count >= _PASSES:
             self._settle()
 
-    def finish(self, *, failed: bool) -> None:
+    @run.ended.hear
+    def _on_end(self, failed: bool) -> None:
         if self._mode:
             self._settle()
 
@@ -87,10 +91,9 @@ class Gathers(Listener):
                 outbox.post(Suspected("ungathered", next(self._numbers), (gather.name,), 1, (gather.site,), tracked))
         self._gathers, self._mode = [], None
 
-    @seams.guarded(PROBE)
-    def _on_exchange(self, exchange: Exchange) -> None:
-        passes = self._passes
-        if passes.backwards >= _PASSES or not passes.is_in_pass or not passes.is_looking:
+    @collectives.exchanging.hear
+    def _on_exchange(self, exchange: Collective) -> None:
+        if backward.count >= _PASSES or not forward.is_in_pass or not forward.is_looking:
             return
         nodes = [(tensor.grad_fn, tensor.output_nr) for tensor in exchange.given if tensor.grad_fn is not None]
         if exchange.primitive not in _WITHOUT_GRADIENT or not nodes or len(self._gathers) >= _MOST_GATHERS:
@@ -103,13 +106,12 @@ class Gathers(Listener):
             _watch(node, number, gather)
         self._gathers.append(gather)
         if self._mode is None:
-            self._mode = _Following(torch_distributed.untraced(self._follow))
+            self._mode = _Following(self.guarded(self._follow))
             torch_cuda.enter(self._mode)
 
-    @seams.guarded(PROBE)
     def _follow(self, function: Any, args: Sequence[Any], kwargs: Any, result: object) -> None:
         name = getattr(function, "__name__", "")
-        if not self._passes.is_in_pass or _SHAPED_LIKE.match(name):
+        if not forward.is_in_pass or _SHAPED_LIKE.match(name):
             return
         made = list(_storages(args[0] if name == "__setitem__" else result))
         given = list(_storages(args[:1] if name.endswith("_as") or name == "to" else (args, kwargs))) if made else []
@@ -120,7 +122,7 @@ class Gathers(Listener):
 
 def _storages(values: object) -> Iterator[torch.UntypedStorage]:
     for leaf in digests.leaves(values):
-        if isinstance(leaf, torch.Tensor) and digests.is_plain(leaf) and not torch_modules.is_transformed():
+        if isinstance(leaf, torch.Tensor) and is_plain(leaf) and not torch_modules.is_transformed():
             yield leaf.untyped_storage()
 
 
@@ -128,7 +130,7 @@ def _watch(node: Any, number: int, gather: _Gather) -> None:
     def on_gradient(gradients: Sequence[torch.Tensor | None]) -> None:
         gather.is_reached |= gradients[number] is not None
 
-    node.register_prehook(torch_distributed.untraced_callback(on_gradient))
+    node.register_prehook(torch_compiler.skip_with_callees(on_gradient))
 
 
 def _with_originals(edges: Sequence[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
@@ -139,10 +141,8 @@ def _with_originals(edges: Sequence[tuple[Any, int]]) -> Iterator[tuple[Any, int
             yield from _with_originals([edge for edge in node.next_functions if edge[0] is not None])
 
 
-def _has_other_modes(exchange: Exchange) -> bool:
+def _has_other_modes(exchange: Collective) -> bool:
     """When one of the user's is left, it would take ours off the stack in its place."""
     handlers = (frame.f_code for frame in exchange.stack if frame.f_code.co_name == "__torch_function__")
     is_inside = any(not frames.is_plumbing(code.co_filename) for code in handlers)
-    return is_inside or any(
-        not type(mode).__module__.startswith("ddp_notebook.") for mode in torch_modules.function_modes()
-    )
+    return is_inside or any(not type(mode).__module__.startswith("ddp_notebook.") for mode in names.MODE_STACK.value())

@@ -1,45 +1,42 @@
 """Follows a model's own gradients from one step to the next, to see whether they were finite before any exchange."""
 
 import math
-from typing import Literal
 
 import torch
 
 from ddp_notebook._diagnose.faults.non_finite import NonFinite
-from ddp_notebook._probes import callers, digests
+from ddp_notebook._internals.torch_tensors import is_plain
+from ddp_notebook._parallelisms.base import Model
+from ddp_notebook._probes import digests
 from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.layers import Layers
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.channels import CallId
 
-Unreduced = Literal["", "no_sync", "bypassed"]
 _MAX_SUMS = 50_000  # micro-batches add to them until a step
 _ALL_FINITE: Reading[NonFinite | None] = Reading((), lambda: None)
 
 
 class Gradients:
-    def __init__(self, model: CallId, layers: Layers) -> None:
+    def __init__(self, model: Model, layers: Layers) -> None:
         self._model, self._layers = model, layers
-        self.step = 1  # the optimizer step that the gradients are for
-        self.reductions = 0
-        self.unreduced: Unreduced = ""
-        self.backward_site = 0
-        self.is_fresh = False  # there was a backward pass since the last step
         self._sums: list[tuple[str, torch.Tensor]] = []
         self._inputs: object = None
 
     def on_inputs(self, inputs: object) -> None:
-        if not self.unreduced:
+        if not self._model.unreduced:
             self._sums.clear()  # of a step that a scaler or the user skipped
         self._inputs = inputs
 
-    def on_backward(self) -> None:
-        self.is_fresh, self.backward_site = True, callers.backward_site()
-
-    def on_step(self) -> None:
-        self.step += 1
-        self.is_fresh, self._inputs = False, None
+    def forget(self) -> None:
+        self._inputs = None
         self._sums.clear()
+
+    def add_together(self, flat: torch.Tensor) -> None:
+        """Several, on the CPU. Only if their sum is not finite are they looked at one by one."""
+        if (total := digests.total(flat)) is not None and not math.isfinite(total.item()):
+            for name, parameter in reversed(list(self._model.synced.items())):
+                if parameter.grad is not None:
+                    self.add(name, parameter.grad)
 
     def add(self, name: str, gradient: torch.Tensor) -> None:
         total = digests.total(gradient) if len(self._sums) < _MAX_SUMS else None
@@ -66,14 +63,14 @@ class Gradients:
             ([name for name, _ in sums], torch.stack([total for _, total in sums])) for sums in by_device.values()
         ]
         fed = [leaf for leaf in digests.leaves(self._inputs) if isinstance(leaf, torch.Tensor)]
-        nans = [tensor.isnan().any() for tensor in fed if digests.is_plain(tensor) and tensor.is_floating_point()]
-        step, site = self.step, self.backward_site
+        nans = [tensor.isnan().any() for tensor in fed if is_plain(tensor) and tensor.is_floating_point()]
+        key, step, site = self._model.key, self._model.step, self._model.backward_site
 
         def read() -> NonFinite | None:
             totals = (pair for names, stack in stacks for pair in zip(names, stack.tolist(), strict=True))
             names = tuple(dict.fromkeys(name for name, total in totals if not math.isfinite(total)))
             if not names and layer.value is None:
                 return None
-            return NonFinite(self._model, step, names, site, "input" if any(nans) else "gradient", applied, layer.value)
+            return NonFinite(key, step, names, site, "input" if any(nans) else "gradient", applied, layer.value)
 
         return Reading((stack for _, stack in stacks), read, after=layer)

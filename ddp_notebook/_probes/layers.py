@@ -13,13 +13,16 @@ from torch import nn
 from ddp_notebook._code import frames, sources
 from ddp_notebook._diagnose.faults.non_finite import Layer
 from ddp_notebook._findings import Location
-from ddp_notebook._internals import torch_distributed, torch_modules
-from ddp_notebook._probes import definitions, digests, seams
+from ddp_notebook._internals import torch_compiler, torch_distributed, torch_modules
+from ddp_notebook._parallelisms import training
+from ddp_notebook._probes import digests
 from ddp_notebook._probes.backlog import Reading
-from ddp_notebook._probes.base import Watch
-from ddp_notebook._probes.passes import Listener
+from ddp_notebook._taps import definitions
+from ddp_notebook._taps.backward import backward
+from ddp_notebook._taps.forward import forward
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.steps import steps
 
-PROBE = "layer"
 _MOST_MARKS, _MOST_PASSES, _MOST_LINES = 20_000, 64, 4
 _RISKY = re.compile(r"sqrt|log|exp|pow|div|norm|std|acos|asin|softmax|/|\*\*")
 _NONE: Reading[Layer | None] = Reading((), lambda: None)
@@ -36,36 +39,38 @@ class _Mark:
 
 
 class Layers(Listener):
-    name = PROBE
+    name = "layer"
 
-    def __init__(self, watch: Watch) -> None:
-        super().__init__(watch)
+    def __init__(self) -> None:
         self._marks: list[_Mark] = []  # of the latest pass, forward and backward
         self._earlier: list[list[_Mark]] = []  # since the last step
         self._random: list[torch.Tensor] | None = None
+        self._take_gradient = self.guarded(self._observe_gradient)
 
-    @seams.guarded(PROBE)
-    def on_begin(self) -> None:
+    @forward.began.hear
+    def _on_begin(self) -> None:
         if self._marks:
             self._earlier, self._marks = [*self._earlier[-_MOST_PASSES:], self._marks], []
-        self._random = _random_state() if self._passes.backwards < 1 else None
+        self._random = _random_state() if backward.count < 1 else None
 
-    @seams.guarded(PROBE)
-    def on_enter(self, module: nn.Module, inputs: object) -> None:
-        self._mark("input", module, inputs)
+    @forward.entered.hear
+    def _on_enter(self, module: nn.Module, inputs: object) -> None:
+        if forward.is_looking:
+            self._mark("input", module, inputs)
 
-    @seams.guarded(PROBE)
-    def on_leave(self, module: nn.Module, output: object) -> None:
-        self._mark("output", module, output)
+    @forward.left.hear
+    def _on_leave(self, module: nn.Module, output: object) -> None:
+        if forward.is_looking:
+            self._mark("output", module, output)
 
-    @seams.guarded(PROBE)
-    def on_backward(self, loss: object) -> None:
-        if self._passes.is_looking or self._passes.backwards < 1:
-            self._mark("loss", None, loss)
+    @backward.beginning.hear
+    def _on_backward(self, losses: Sequence[object]) -> None:
+        if forward.is_looking or backward.count < 1:
+            self._mark("loss", None, losses[:1])
 
-    @seams.guarded(PROBE)
-    def on_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._passes.is_in_pass and self._marks and not torch_distributed.in_backward():
+    @steps.after.hear
+    def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not forward.is_in_pass and self._marks and not torch_distributed.in_backward():
             self._earlier, self._marks = [], []
 
     def determined(self) -> Reading[int]:
@@ -77,7 +82,7 @@ class Layers(Listener):
         """Of the last pass since a step in which there is one."""
         if not self._marks:
             return _NONE
-        passes, partners = [self._marks, *reversed(self._earlier)], bool(self._passes.partners)
+        passes, partners = [self._marks, *reversed(self._earlier)], bool(training.partners)
         names = _Names(passes) if not self._marks[0].total.is_cpu else None  # the modules may be gone by then
 
         def read() -> Layer | None:
@@ -89,14 +94,14 @@ class Layers(Listener):
         return Reading((mark.total for mark in self._marks[:1]), read)
 
     def _mark(self, what: Literal["input", "output", "loss"], module: nn.Module | None, values: object) -> None:
-        if not self._passes.is_in_pass or len(self._marks) >= _MOST_MARKS:
+        if not forward.is_in_pass or len(self._marks) >= _MOST_MARKS:
             return
         tensor = next((leaf for leaf in digests.leaves(values) if _is_float(leaf)), None)
         if not isinstance(tensor, torch.Tensor) or (total := digests.total(tensor)) is None:
             return
         if self._random is not None and not all(map(torch.equal, self._random, _random_state())):
             self._random = None
-        owners = [weakref.ref(module), weakref.ref(self._passes.running[0])] if module is not None else [None, None]
+        owners = [weakref.ref(module), weakref.ref(forward.running[0])] if module is not None else [None, None]
         mark = _Mark(what, owners[0], owners[1], frames.users_places(frames.current_stack()), total)
         mark.is_determined = self._random is not None
         self._marks.append(mark)
@@ -106,17 +111,16 @@ class Layers(Listener):
     def _follow(self, tensor: torch.Tensor, mark: _Mark) -> None:
         """A gradient is put down to the innermost layer that took the tensor, or else to the one that gave it."""
         node: Any = tensor.grad_fn
-        known, number, marks = node.metadata.setdefault(PROBE, {}), tensor.output_nr, self._marks
+        known, number, marks = node.metadata.setdefault(self.name, {}), tensor.output_nr, self._marks
         if number not in known:
 
             def on_gradient(gradients: tuple[torch.Tensor | None, ...]) -> None:
-                self._observe_gradient(marks, known[number], gradients[number])
+                self._take_gradient(marks, known[number], gradients[number])
 
-            node.register_prehook(torch_distributed.untraced_callback(on_gradient))
+            node.register_prehook(torch_compiler.skip_with_callees(on_gradient))
         if mark.what == "input" or number not in known:
             known[number] = mark
 
-    @seams.guarded(PROBE)
     def _observe_gradient(self, marks: list[_Mark], of: _Mark, gradient: torch.Tensor | None) -> None:
         if gradient is None or torch_modules.is_transformed() or len(marks) >= _MOST_MARKS:
             return

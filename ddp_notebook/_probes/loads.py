@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,16 @@ from torch import nn
 from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.suspicions import Suspected
 from ddp_notebook._internals import torch_modules, torch_sharding
-from ddp_notebook._probes import backlog, callers, definitions, digests, seams
+from ddp_notebook._internals.torch_tensors import is_plain
+from ddp_notebook._probes import backlog
 from ddp_notebook._probes.backlog import Reading
-from ddp_notebook._probes.base import Watch
-from ddp_notebook._probes.passes import Listener
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps import callers, calls, definitions
+from ddp_notebook._taps.backward import backward
+from ddp_notebook._taps.forward import forward
+from ddp_notebook._taps.listeners import Listener
 
-PROBE = "load"
 _NAMED, _MOST_KEPT = 8, 4096
 # Fresh memory is often zeros, as filled memory is. So its ends get a number that is all but zero.
 _MARKS = {torch.float16: 3 * 2.0**-24, **dict.fromkeys((torch.bfloat16, torch.float32, torch.float64), 171 * 2.0**-100)}
@@ -40,44 +42,32 @@ class _Emptied:
 
 
 class Loads(Listener):
-    name = PROBE
+    name = "load"
 
-    def __init__(self, watch: Watch) -> None:
-        super().__init__(watch)
+    def __init__(self) -> None:
         self._unmatched: list[_Unmatched] = []
         self._matched: set[int] = set()  # hashes of the keys of state dicts that some module took
         self._emptied: list[_Emptied] = []
         self._called: set[int] = set()
         self._numbers = itertools.count()
 
-    def install(self) -> None:
-        seams.wrap((nn.Module, "load_state_dict"), self._on_load)
-        seams.wrap((nn.Module, "to_empty"), self._on_to_empty)
-
-    @seams.guarded(PROBE)
-    def on_enter(self, module: nn.Module, inputs: object) -> None:
+    @forward.entered.hear
+    def _on_enter(self, module: nn.Module, inputs: object) -> None:
         if self._emptied:
             self._called.add(id(module))
 
-    @seams.guarded(PROBE)
-    def on_leave(self, module: nn.Module, output: object) -> None:
-        if self._emptied and len(self._passes.running) == 1 and not self._passes.is_in_pass:
+    @forward.left.hear
+    def _on_leave(self, module: nn.Module, output: object) -> None:
+        if self._emptied and len(forward.running) == 1 and not forward.is_in_pass:
             self._look_at_the_emptied()
 
-    @seams.guarded(PROBE)
-    def on_backward(self, loss: object) -> None:
+    @backward.beginning.hear
+    def _on_backward(self, losses: Sequence[object]) -> None:
         if self._emptied:
             self._look_at_the_emptied()
 
-    def _on_load(
-        self, original: Callable[..., Any], module: nn.Module, /, state_dict: Any, *args: Any, **kw: Any
-    ) -> Any:
-        result = original(module, state_dict, *args, **kw)
-        self._observe_load(module, state_dict, result)
-        return result
-
-    @seams.guarded(PROBE)
-    def _observe_load(self, module: nn.Module, state: Mapping[str, Any], result: Any) -> None:
+    @calls.state_loaded.hear
+    def _on_load(self, result: Any, module: nn.Module, state: Mapping[str, Any], *options: object) -> None:
         keys, wanted = frozenset(state), result.missing_keys
         if len(result.unexpected_keys) < len(keys):
             if len(self._matched) < _MOST_KEPT:
@@ -96,13 +86,8 @@ class Loads(Listener):
             names, site = tuple(wanted[:_NAMED]), threads.site()
             outbox.post(Suspected("unmatched", entry.number, names, len(wanted), (site,), tuple(given[:_NAMED])))
 
-    def _on_to_empty(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(module, *args, **kwargs)
-        self._mark(module, kwargs.get("recurse", True))
-        return result
-
-    @seams.guarded(PROBE)
-    def _mark(self, module: nn.Module, is_recursive: bool) -> None:
+    @calls.emptied.hear
+    def _mark(self, _: object, module: nn.Module, device: object, is_recursive: bool = True) -> None:
         if len(self._emptied) >= _MOST_KEPT:
             return
         for part in module.modules() if is_recursive else [module]:
@@ -128,7 +113,7 @@ class Loads(Listener):
                 if (ends := _ends(tensor)) is not None
             }
             self._tell(marked, entry.site)
-        self._emptied = waiting if self._passes.is_looking else []
+        self._emptied = waiting if forward.is_looking else []
         self._called.clear()
 
     def _tell(self, marked: dict[str, torch.Tensor], site: int) -> None:
@@ -139,13 +124,13 @@ class Loads(Listener):
             if names.value:
                 outbox.send(Suspected("unfilled", number, names.value[:_NAMED], len(names.value), sites))
 
-        backlog.after([names], PROBE, tell)
+        backlog.after([names], self, tell)
 
 
 def _ends(tensor: torch.Tensor) -> torch.Tensor | None:
     """A view of the first and the last element of this rank's part."""
     tensor = torch_sharding.local(tensor)
-    if not digests.is_plain(tensor) or tensor.dtype not in _MARKS or tensor.is_meta or not tensor.is_contiguous():
+    if not is_plain(tensor) or tensor.dtype not in _MARKS or tensor.is_meta or not tensor.is_contiguous():
         return None
     count = tensor.numel()
     has_memory = count and tensor.untyped_storage().nbytes()  # FSDP frees what it has gathered

@@ -2,9 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,14 +10,16 @@ from torch.optim import Optimizer
 
 from ddp_notebook._diagnose.faults.suspicions import Sign, Suspected
 from ddp_notebook._internals import interpreter, torch_distributed, torch_modules, torch_sharding
-from ddp_notebook._probes import backlog, definitions, digests, seams
+from ddp_notebook._internals.torch_tensors import is_plain
+from ddp_notebook._probes import backlog, digests
 from ddp_notebook._probes.backlog import Reading
-from ddp_notebook._probes.base import Watch
-from ddp_notebook._probes.passes import Listener
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps import calls, definitions
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
 
-PROBE = "stale-optimizer"
 _NAMED = 8
 
 
@@ -36,37 +36,30 @@ class _Suspect:
 
 
 class Orphans(Listener):
-    name = PROBE
+    name = "stale-optimizer"
 
-    def __init__(self, watch: Watch) -> None:
-        super().__init__(watch)
-        self._clock, self._looked_at = watch.clock, 0
+    def __init__(self) -> None:
+        self._looked_at = 0
         self._made_at: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._suspects: list[_Suspect] = []
         self._numbers = itertools.count()
         self._first_step, self._is_in_a_new_cell = 0, False
 
-    def install(self) -> None:
-        seams.wrap((Optimizer, "__init__"), self._on_init)
-
-    def begin_again(self) -> None:
+    @run.cell_began.hear
+    def _begin_again(self) -> None:
         self._is_in_a_new_cell = True
 
-    def _on_init(self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        self._remember(optimizer)
-
-    @seams.guarded(PROBE)
-    def _remember(self, optimizer: Optimizer) -> None:
+    @calls.optimizer_built.hear
+    def _remember(self, _: None, optimizer: Optimizer, *arguments: object) -> None:
         self._made_at[optimizer] = threads.site()
 
-    @seams.guarded(PROBE)
-    def on_step(self, optimizer: Optimizer) -> None:
+    @steps.after.hear
+    def _on_step(self, optimizer: Optimizer) -> None:
         if (is_new := optimizer not in self._stepped) and self._is_in_a_new_cell:
-            self._first_step, self._looked_at, self._is_in_a_new_cell = self._clock.steps - 1, 0, False
-        step = self._clock.steps - self._first_step
-        is_due = step != self._looked_at and step.bit_count() == 1
+            self._first_step, self._looked_at, self._is_in_a_new_cell = steps.total - 1, 0, False
+        step = steps.total - self._first_step
+        is_due = step.bit_length() > self._looked_at.bit_length()
         if is_new:
             self._stepped.add(optimizer)
         if not (is_due or (is_new and self._suspects)) or torch_distributed.in_backward():
@@ -94,7 +87,7 @@ class Orphans(Listener):
                 for path, module in root.named_modules()
                 for name, parameter in torch_modules.own_tensors(module).items()
                 if id(parameter) not in held and _has_gradient(parameter) and (module.training or is_idle)
-                if isinstance(parameter, nn.Parameter) and digests.is_plain(torch_sharding.local(parameter))
+                if isinstance(parameter, nn.Parameter) and is_plain(torch_sharding.local(parameter))
             }
             is_a_twin = not is_idle and _layout(root) in trained and not any(id(p) in held for p in root.parameters())
             if (unheld := {n: p for n, p in unheld.items() if (id(root), n) not in known}) and not is_a_twin:
@@ -117,7 +110,7 @@ class Orphans(Listener):
             before = suspect.before
             backlog.after(
                 [*now.values(), *before.values()],
-                PROBE,
+                self,
                 lambda: _tell(suspect, [name for name, digest in now.items() if digest.value == before[name].value]),
             )
 

@@ -5,19 +5,19 @@ import torch
 
 from ddp_notebook import _pretend_gpus
 from ddp_notebook._code import frames
-from ddp_notebook._probes import Probes
-from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Beat
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps.batches import batches
+from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.waits import waits
 
 INTERVAL = 0.2
 
 
 class Pulse:
     def __init__(self) -> None:
-        self.probes: Probes | None = None
         self._process = psutil.Process()
         self._instruction: list[tuple[int, int]] = []
         self._held = 0
@@ -28,13 +28,12 @@ class Pulse:
         is_real = not _pretend_gpus.current or _pretend_gpus.current.devices.are_real
         gpu_memory = torch.cuda.memory_reserved() if is_real and torch.cuda.is_initialized() else 0
         memory = self._process.memory_info().rss
-        batches = self.probes.probe(Loaders).batches if self.probes else 0
-        outbox.send(Beat(threads.site_of(places), memory, gpu_memory, blocked, threaded, batches, self._held))
+        outbox.send(Beat(threads.site_of(places), memory, gpu_memory, blocked, threaded, batches.count, self._held))
 
     def _look(self) -> tuple[tuple[frames.Place, ...], CallId | None, bool]:
         """It keeps no frame, which would keep its variables alive after it returns."""
-        waits, stack, top = self.probes.waits if self.probes else None, frames.main_stack(), frames.main_frame()
-        blocked = waits.blocked(top) if waits and top else None
+        stack, top = frames.main_stack(), frames.main_frame()
+        blocked = waits.blocked(top) if collectives.is_up and top else None
         before, self._instruction = self._instruction, [(id(frame), frame.f_lasti) for frame in stack[:1]]
         self._held = self._held + 1 if before == self._instruction else 0
-        return frames.users_places(stack), blocked, bool(waits and blocked and waits.other_threads_may_call())
+        return frames.users_places(stack), blocked, bool(blocked and waits.other_threads_may_call())

@@ -1,102 +1,82 @@
-"""Follows one DDP model's backward passes: which parameters got a gradient, and how often."""
+"""Reports what DDP's reducer will refuse: models that differ, and parameters with no gradient or with two."""
 
-import itertools
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Sequence
 
-import torch
+from torch import nn
+from torch.optim import Optimizer
 
+from ddp_notebook._diagnose.faults.model_mismatch import Slot, Wrapped
 from ddp_notebook._diagnose.faults.reduction import ReadyTwice, Unused
 from ddp_notebook._internals import torch_distributed
-from ddp_notebook._probes import definitions, seams
-from ddp_notebook._probes.gradients import Gradients
-from ddp_notebook._probes.layers import Layers
+from ddp_notebook._parallelisms import ddp, training
+from ddp_notebook._parallelisms.base import Share
+from ddp_notebook._parallelisms.ddp import Ddp, DdpModel
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps import definitions, listeners, signatures
+from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.run import run
 
-PROBE = "gradient"
-_ticks = itertools.count(1)
 
+class Reducer(Listener):
+    name = "reducer"
 
-class Reduced(Gradients):
-    def __init__(
-        self,
-        model: CallId,
-        module: torch.nn.Module,
-        parameters: Mapping[str, torch.Tensor],
-        layers: Layers,
-        on_pass: Callable[[], object],
-    ) -> None:
-        super().__init__(model, layers)
-        self._module, self._parameters, self._on_pass = module, parameters, on_pass
-        self.latest = (0, "")  # when the last gradient came, among those of all models, and whose it was
-        self._expecting: Literal["", "all", "any", "local"] = ""
-        self._in_pass = self._reported_unused = self._reported_twice = False
-        self._ready: set[str] = set()
-        self._nodes = [torch_distributed.gradient_node(parameter) for parameter in parameters.values()]
-        self._handles = [
-            node.register_prehook(self._hook(name)) for name, node in zip(parameters, self._nodes, strict=True)
+    def __init__(self) -> None:
+        self._told_twice: set[CallId] = set()
+
+    @ddp.wrapping.hear
+    def _on_wrapping(self, key: CallId, module: nn.Module, syncs_buffers: bool) -> None:
+        ignored = torch_distributed.ignored_names(module)
+        held = [(n, p, "parameter" if p.requires_grad else "frozen parameter") for n, p in module.named_parameters()]
+        slots = [
+            Slot(name, signatures.describe(tensor), role)  # type: ignore[arg-type]
+            for name, tensor, role in (*held, *((n, b, "buffer") for n, b in module.named_buffers() if syncs_buffers))
+            if name not in ignored and not nn.parameter.is_lazy(tensor)
         ]
+        outbox.send(Wrapped(key, tuple(slots), threads.site()))
 
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._nodes, self._inputs = [], None  # torch will not swap a parameter whose node is alive
+    @ddp.settling.hear
+    def _settle(self, model: DdpModel) -> None:
+        if model.expects == "all" and 0 < len(model.ready) < len(model.synced) and not model.is_incomplete:
+            model.is_incomplete = True
+            names = tuple(name for name in model.synced if name not in model.ready)
+            frozen = not any(model.synced[name].requires_grad for name in names)
+            places = definitions.of_parameters(model.module, names)
+            outbox.send(Unused(model.key, model.step, names, model.backward_site, places, frozen))
 
-    def on_forward(self, ddp: Any, inputs: object) -> None:
-        self.on_inputs(inputs)
-        if not ddp.require_backward_grad_sync:
-            self._expecting = "local"
-        else:
-            self._expecting = "any" if torch_distributed.reduces_on_its_own_terms(ddp) else "all"
-        self._in_pass = False
-        self._ready.clear()
-
-    def on_step(self) -> None:
-        super().on_step()
-        self._in_pass = False
-        if self._ready and not self._reported_unused:
-            self._expecting = ""
-
-    def settle(self) -> None:
-        """Called once backward is over, for all that we can tell."""
-        if self._expecting == "all" and 0 < len(self._ready) < len(self._parameters) and not self._reported_unused:
-            self._reported_unused = True
-            names = tuple(name for name in self._parameters if name not in self._ready)
-            frozen = not any(self._parameters[name].requires_grad for name in names)
-            places = definitions.of_parameters(self._module, names)
-            outbox.send(Unused(self._model, self.step, names, self.backward_site, places, frozen))
-
-    def blame_latest(self) -> None:
-        """For a failed backward pass. DDP also counts a parameter as ready when it takes it for unused."""
-        if self._in_pass and self._expecting == "any" and not self._reported_twice:
-            outbox.post(ReadyTwice((self.latest[1],), self.backward_site, taken_for_unused=True))
-
-    def _hook(self, name: str) -> Callable[..., Any]:
-        def on_gradient(gradients: tuple[torch.Tensor | None, ...]) -> None:
-            self._observe(name, gradients[0])
-
-        return torch_distributed.untraced_callback(on_gradient)
-
-    @seams.guarded(PROBE)
-    def _observe(self, name: str, gradient: torch.Tensor | None) -> None:
-        if not self._in_pass:
-            self._begin_pass()
-        if name in self._ready and self._expecting in ("all", "any") and not self._reported_twice:
-            self._reported_twice = True
+    @ddp.ready_again.hear
+    def _on_gradient(self, model: DdpModel, name: str) -> None:
+        if name in model.ready and model.expects in ("all", "any") and model.key not in self._told_twice:
+            self._told_twice.add(model.key)
             outbox.send(ReadyTwice((name,), threads.site()))
-        self._ready.add(name)
-        self.latest = next(_ticks), name
-        if self._reported_unused and len(self._ready) == len(self._parameters):
-            self._reported_unused = False  # a second backward pass reached the rest
-            outbox.post(Unused(self._model, self.step, (), 0))
-        if gradient is not None:
-            self.add(name, gradient)
+        if model.is_incomplete and len(model.ready) + (name not in model.ready) == len(model.synced):
+            model.is_incomplete = False  # a second backward pass reached the rest
+            outbox.post(Unused(model.key, model.step, (), 0))
 
-    def _begin_pass(self) -> None:
-        self._in_pass = True
-        self.on_backward()
-        self.unreduced = "no_sync" if self._expecting == "local" else "" if self._expecting else "bypassed"
-        self.reductions += not self.unreduced
-        self._on_pass()
+    @training.stepped.hear
+    def _on_step(self, optimizer: Optimizer, shares: Sequence[Share]) -> None:
+        for share in shares:
+            if isinstance(share.model, DdpModel):
+                self._settle(share.model)
+
+    @collectives.exchanging.hear
+    def _on_collective(self, collective: Collective) -> None:
+        if not torch_distributed.in_backward():
+            self._settle_all()
+
+    @run.ended.hear
+    def _on_end(self, failed: bool) -> None:
+        if not failed:
+            self._settle_all()
+        # DDP also counts a parameter as ready when it takes it for unused.
+        elif (model := listeners.the(Ddp).latest()) and model.is_in_pass and model.expects == "any":  # noqa: SIM102
+            if model.key not in self._told_twice and model.ready:
+                outbox.post(ReadyTwice(tuple(model.ready)[-1:], model.backward_site, taken_for_unused=True))
+
+    def _settle_all(self) -> None:
+        for model in training.models():
+            if isinstance(model, DdpModel):
+                self._settle(model)

@@ -10,22 +10,24 @@ import torch
 
 from ddp_notebook._diagnose.faults.divergence import Tracked, Weights
 from ddp_notebook._diagnose.faults.non_finite import NonFinite
+from ddp_notebook._parallelisms import training
+from ddp_notebook._parallelisms.base import Model, Share, Unreduced
 from ddp_notebook._probes import backlog, digests
 from ddp_notebook._probes.backlog import Reading
-from ddp_notebook._probes.gradients import Gradients, Unreduced
-from ddp_notebook._probes.passes import CLOSE_STEPS, EVERY_STEP_UNTIL
+from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.steps import CLOSE_STEPS, EVERY_STEP_UNTIL
 
-PROBE = "replica"
 _SETTINGS = ("lr", "momentum", "weight_decay", "betas", "eps")
 _MAX_GROUPS = 16
 _STRIDE = 8
 _NOT_TAKEN: Reading[tuple[int, ...]] = Reading((), tuple)
 
 
-class Stream:
+class WeightStream:
     """A set of parameters whose digests are numbered alike on every rank that has the same set."""
 
     def __init__(self, model: CallId, kind: str, parameters: Mapping[str, torch.Tensor], outside: tuple[str, ...]):
@@ -43,62 +45,66 @@ class Stream:
 
 
 class Replica:
-    def __init__(self, model: CallId, held: Mapping[str, torch.Tensor], gradients: Gradients) -> None:
-        self._model, self._held, self._gradients = model, held, gradients
-        self._forwards = Stream(model, "forward", held, ())
-        self._streams: dict[tuple[CallId, str], Stream] = {}
+    def __init__(self, probe: Listener, model: Model, gradients: Gradients) -> None:
+        self._probe, self._model, self.gradients = probe, model, gradients
+        self._forwards = WeightStream(model.key, "forward", model.synced, ())
+        self._streams: dict[tuple[CallId, str], WeightStream] = {}
         self._local_steps = 0
         self._previous = self._forwards.digests.take(whole=False)
         self._is_broken = self._has_optimizer = False
-        self.compares = True
 
-    def stream(self, kind: str, parameters: Mapping[str, torch.Tensor], among: CallId | None = None) -> Stream:
+    def stream(self, share: Share) -> WeightStream:
         """An optimizer that is built again goes on with the numbers of the one before."""
-        held = {id(parameter) for parameter in self._held.values()}
-        outside = tuple(name for name, parameter in parameters.items() if id(parameter) not in held)
-        stream = Stream(among or self._model, kind, parameters, () if kind == "mesh" else outside)
+        held = {id(parameter) for parameter in self._model.synced.values()}
+        outside = tuple(name for name, parameter in share.parameters.items() if id(parameter) not in held)
+        stream = WeightStream(share.among, share.kind, share.parameters, () if share.kind == "mesh" else outside)
         key = stream.model, stream.key
         stream.count = self._streams[key].count if key in self._streams else 0
         self._streams[key] = stream
         return stream
 
-    def before_step(self, stream: Stream) -> None:
+    def before_step(self, stream: WeightStream) -> None:
         """What no wrapper holds may begin apart, and may be brought together by hand between steps."""
-        if stream.is_synced_at_first or not self.compares or self._is_broken or not _is_watched_closely(stream.count):
+        if (
+            stream.is_synced_at_first
+            or self._model.may_drift
+            or self._is_broken
+            or not _is_watched_closely(stream.count)
+        ):
             return
         if len(stream.model[0].members) > 1 and backlog.may_compute_on(stream.tensors[0]):
             taken, number = stream.digests.take(whole=True), -1 - stream.count
             weights = functools.partial(Weights, stream.model, stream.key, number, stream.count + 1, "forward")
             site = threads.site()
-            backlog.after([taken], PROBE, lambda: outbox.post(weights(taken.value, whole=True, site=site)))
+            backlog.after([taken], self._probe, lambda: outbox.post(weights(taken.value, whole=True, site=site)))
 
     def on_forward(self) -> None:
         """Only the first after a reduction or a step counts: ranks may accumulate different numbers of batches."""
-        gradients = self._gradients
-        progress = gradients.reductions + self._local_steps
+        model = self._model
+        progress = model.reductions + self._local_steps
         if progress != self._forwards.count:
             self._forwards.count = progress
             # Later on, the next step's digests show the same drift, and only name its moment less closely.
-            if self._has_optimizer and not gradients.unreduced and not _is_watched_closely(progress):
+            if self._has_optimizer and not model.unreduced and not _is_watched_closely(progress):
                 return
             taken = self._report(self._forwards, "forward", None)
             if taken and not self._has_optimizer:  # the user may update the weights by hand
                 is_assumed = taken.is_pending and progress > CLOSE_STEPS
                 if is_assumed or taken.value != self._previous.value:
                     self._previous = taken
-                    gradients.on_step()
+                    training.update(model)
 
-    def on_step(self, stream: Stream, optimizer: torch.optim.Optimizer) -> None:
+    def on_step(self, stream: WeightStream, optimizer: torch.optim.Optimizer) -> None:
         self._has_optimizer = True
-        self._local_steps += self._gradients.is_fresh and self._gradients.unreduced == "no_sync"
+        self._local_steps += self._model.is_fresh and self._model.unreduced == "no_sync"
         stream.count += 1
-        gradients, is_common = self._gradients, stream.count <= EVERY_STEP_UNTIL or not stream.count % _STRIDE
-        if gradients.unreduced:
-            stream.unreduced = gradients.unreduced, gradients.backward_site
-        if not gradients.are_known_finite():
+        model, is_common = self._model, stream.count <= EVERY_STEP_UNTIL or not stream.count % _STRIDE
+        if model.unreduced:
+            stream.unreduced = model.unreduced, model.backward_site
+        if not self.gradients.are_known_finite():
             self.tell_the_untold(stream)
-        elif not is_common and not gradients.unreduced and stream.tensors[0].is_cpu:
-            stream.untold = stream.digests.sample(), stream.count, gradients.step
+        elif not is_common and not model.unreduced and stream.tensors[0].is_cpu:
+            stream.untold = stream.digests.sample(), stream.count, model.step
             return
         stream.untold = None
         self._report(stream, "step", optimizer)
@@ -108,45 +114,47 @@ class Replica:
     def finish(self) -> None:
         for stream in (self._forwards, *self._streams.values()):
             self.tell_the_untold(stream)
-            if self.compares:
+            if not self._model.may_drift:
                 self._report_the_end(stream)
 
-    def tell_the_untold(self, stream: Stream) -> None:
+    def tell_all_untold(self) -> None:
+        for stream in self._streams.values():
+            self.tell_the_untold(stream)
+
+    def tell_the_untold(self, stream: WeightStream) -> None:
         untold, stream.untold = stream.untold, None
         if untold is None or self._is_broken:
             return
         sample, count, step = untold
         if names := tuple(stream.names[at] for at in sample.non_finite() if at not in stream.broken_at_first.value):
             self._is_broken = True
-            outbox.send(NonFinite(self._model, step, names, stream.site, "weights"))
-        elif self.compares and len(stream.model[0].members) > 1:
+            outbox.send(NonFinite(self._model.key, step, names, stream.site, "weights"))
+        elif not self._model.may_drift and len(stream.model[0].members) > 1:
             taken, whole = sample.digests().value, stream.digests.is_small
             outbox.post(Weights(stream.model, stream.key, count, step, "step", taken, whole, stream.site))
 
-    def _report_the_end(self, stream: Stream) -> None:
-        taken, step = stream.digests.take(whole=True), self._gradients.step
+    def _report_the_end(self, stream: WeightStream) -> None:
+        taken, step = stream.digests.take(whole=True), self._model.step
         backlog.after(
             [taken],
-            PROBE,
+            self._probe,
             lambda: outbox.post(Weights(stream.model, stream.key, 0, step, "end", taken.value, whole=True)),
         )
 
     def _report(
-        self, stream: Stream, moment: Literal["forward", "step"], optimizer: Any
+        self, stream: WeightStream, moment: Literal["forward", "step"], optimizer: Any
     ) -> Reading[tuple[int, ...]] | None:
         if self._is_broken or not all(map(backlog.may_compute_on, stream.tensors[:1])):
             return None
-        gradients, compares = self._gradients, self.compares and len(stream.model[0].members) > 1
+        model, compares = self._model, not self._model.may_drift and len(stream.model[0].members) > 1
         # Samples miss a drift in a few rows, so all is read after steps 1, 2, 4, 8 and so on.
         whole = stream.digests.is_small or (moment == "step" and stream.count.bit_count() == 1)
         taken = stream.digests.take(whole=whole) if compares or moment == "forward" else _NOT_TAKEN
-        own, settings = gradients.non_finite(applied=True), _settings(optimizer if compares else None)
+        own, settings = self.gradients.non_finite(applied=True), _settings(optimizer if compares else None)
         broken = stream.digests.non_finite(whole=not own.is_pending and own.value is not None)
-        step, site = gradients.step, threads.site()
-        stream.site, (unreduced, backward_site) = (
-            site,
-            stream.unreduced or (gradients.unreduced, gradients.backward_site),
-        )
+        step, site = model.step, threads.site()
+        stream.site = site
+        unreduced, backward_site = stream.unreduced or (model.unreduced, model.backward_site)
         weights = functools.partial(
             Weights,
             stream.model,
@@ -165,13 +173,13 @@ class Replica:
             names = tuple(stream.names[at] for at in broken.value if at not in stream.broken_at_first.value)
             if names and not self._is_broken:
                 self._is_broken = True
-                outbox.send(own.value or NonFinite(self._model, step, names, site, "weights"))
-            elif own.value and not self._held and not self._is_broken:  # it may have reached only other ranks' shards
+                outbox.send(own.value or NonFinite(self._model.key, step, names, site, "weights"))
+            elif own.value and not model.synced and not self._is_broken:  # it may have reached only other ranks' shards
                 outbox.post(msgspec.structs.replace(own.value, applied=False))
             if compares and not self._is_broken:
                 outbox.post(weights(digests=taken.value, settings=settings.value))
 
-        backlog.after([taken, own, broken, settings], PROBE, tell)
+        backlog.after([taken, own, broken, settings], self._probe, tell)
         return taken
 
 

@@ -28,7 +28,7 @@ _NOT_PARTS = (type, types.ModuleType, types.FunctionType, torch.Tensor)
 
 
 @dataclass(frozen=True)
-class Plan:
+class SamplingPlan:
     """It outlives the loader, so it holds no data set."""
 
     sampler: str
@@ -50,7 +50,7 @@ def may_follow_seed(loader: Any) -> bool:
     return not is_fixed and getattr(sampler, "generator", None) is None
 
 
-def plan(loader: Any) -> Plan:
+def plan(loader: Any) -> SamplingPlan:
     sampler = sampler_of(loader)
     name = type(sampler).__name__
     # A subclass with an order of its own may draw with replacement, and then overlap is no fault.
@@ -58,18 +58,18 @@ def plan(loader: Any) -> Plan:
     if order is DistributedSampler.__iter__:
         settings = tuple((key, int(getattr(sampler, key))) for key in ("seed", "epoch", "rank", "num_replicas"))
         share = (sampler.num_samples, len(sampler.dataset)) if sampler.num_replicas > 1 else None
-        return Plan(name, sampler.shuffle, settings, share, _as_part(loader.dataset)[1])
+        return SamplingPlan(name, sampler.shuffle, settings, share, _as_part(loader.dataset)[1])
     shuffled = order in (RandomSampler.__iter__, SubsetRandomSampler.__iter__)
     dataset = loader.dataset
     if isinstance(dataset, IterableDataset):
-        return Plan(type(dataset).__name__, _shuffles(dataset), (), None, int)
+        return SamplingPlan(type(dataset).__name__, _shuffles(dataset), (), None, int)
     shuffled = shuffled or _shuffles_by_hand(sampler)
     if order is SubsetRandomSampler.__iter__ or type(sampler) in (list, range):
-        return Plan(name, shuffled, (), _share(getattr(sampler, "indices", sampler), dataset), int)
+        return SamplingPlan(name, shuffled, (), _share(getattr(sampler, "indices", sampler), dataset), int)
     walks_all = order is SequentialSampler.__iter__ or (order is RandomSampler.__iter__ and not sampler.replacement)
     if type(dataset) is Subset and walks_all:
-        return Plan(name, shuffled, (), *_as_part(dataset))
-    return Plan(name, shuffled, (), None, int)
+        return SamplingPlan(name, shuffled, (), *_as_part(dataset))
+    return SamplingPlan(name, shuffled, (), None, int)
 
 
 def length(loader: Any) -> int:

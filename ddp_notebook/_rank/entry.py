@@ -15,19 +15,22 @@ import time
 import traceback
 from typing import NamedTuple, NoReturn
 
-from ddp_notebook import _frameworks, _json, _measuring
-from ddp_notebook._internals import interpreter, torch_distributed
+from ddp_notebook import _frameworks, _json, _measuring, _probes
+from ddp_notebook._internals import interpreter, lookup, operators, torch_compiler
+from ddp_notebook._internals.lookup import MissingName
 from ddp_notebook._payload import inbound, outbound, settings, targets, tensors
-from ddp_notebook._probes import Probes, children, pulse, signatures
-from ddp_notebook._probes.collectives import Collectives
-from ddp_notebook._probes.counting import Counter
+from ddp_notebook._probes import children, pulse
 from ddp_notebook._probes.profiling import Profiler
+from ddp_notebook._probes.progress import StepCount
 from ddp_notebook._protocol import codec, outbox, wire
 from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, Returned, Started, Sufficed
 from ddp_notebook._rank import debugger, gpus, process, running, spawning, values
 from ddp_notebook._rank.group import DefaultGroup
+from ddp_notebook._rank.step_limit import StepLimit
 from ddp_notebook._stacks import dumps, failures, reporting, threads
 from ddp_notebook._stacks import tensors as held_tensors
+from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.steps import steps
 
 _STOP_SIGNAL = signal.SIGUSR2  # frameworks take SIGINT, SIGTERM and SIGUSR1 for themselves
 _STOPPED = 130
@@ -48,19 +51,19 @@ class RankProcess:
         self._pulse = pulse.Pulse()
         self._group: DefaultGroup | None = None
         self._gpus = gpus.Gpus()
-        self._profiler: Profiler | None = None
         self._phase: Phase = "run"
         self._interruptible = True
         self._leaving = threading.Lock()
         self._stopping = self._expects_stop = False
-        self._counter = Counter(launch.steps)
-        self._children: children.Steps | None = None
+        self._limit = StepLimit(launch.steps)
+        self._children: children.ChildSteps | None = None
         self._must_end_by = math.inf
 
     def live(self, payload: int) -> NoReturn:
         """`payload` is the descriptor of its file."""
         events, pid = self._pipes.events, os.getpid()
         outbox.open_to(lambda batch: wire.write_all(events, codec.to_lines(batch)))
+        lookup.report_to(outbox.unwatched)
         dumps.enable_with_children(self._scratch)
         signal.signal(_STOP_SIGNAL, self._on_stop_signal)
         threading.Thread(target=self._listen, name=threads.SIDE_THREAD, daemon=True).start()
@@ -83,9 +86,9 @@ class RankProcess:
         reporting.watch_threads()
         self._group = group = DefaultGroup(launch.backend, self._gpus.leave_the_choice)
         if launch.watch and launch.strategy == "ddp":
-            self._pulse.probes = Probes(limit=launch.steps)
+            _probes.start()
         if launch.measure:
-            _measuring.install(launch.measure, self._pulse.probes)
+            _measuring.install(launch.measure)
         self._count_steps()
         for framework in _frameworks.FRAMEWORKS if launch.strategy == "ddp" else ():
             framework.use_the_ranks(may_spawn=not launch.has_group)  # a script's own spawn is stood in for
@@ -104,12 +107,12 @@ class RankProcess:
         self._pulse.beat()
         outbox.send(Started(str(device)))
         if launch.profile:
-            self._profiler = Profiler(self._gpus.real, self._scratch)
+            Profiler(self._gpus.real, self._scratch).start()
         call = unpacked.content
         if isinstance(script := call.target, targets.Script):
-            spawns = spawning.Spawns(launch, group, self._scratch, self._meeting, lambda e: self._leave(self._fail(e)))
+            spawns = spawning.Spawns(launch, group, self._scratch, self._wait, lambda e: self._leave(self._fail(e)))
             call = dataclasses.replace(call, target=functools.partial(_run_script, spawns, script))
-        value = running.run(call, unpacked.framework_objects, launch, device, self._counter)
+        value = running.run(call, unpacked.framework_objects, launch, device, self._limit)
         self._finish_watching(failed=False)
         try:
             with self._gpus.as_they_are():
@@ -121,16 +124,16 @@ class RankProcess:
         outbox.send(Returned(values.summary(value)))
 
     def _count_steps(self) -> None:
-        counter = self._counter
-        counter.before_ending, counter.on_overrun = self._before_ending, self._end_in_place
-        counter.install()
+        limit = self._limit
+        limit.before_ending, limit.on_overrun = self._before_ending, self._end_in_place
+        StepCount().start()
+        limit.start()
         for framework in _frameworks.FRAMEWORKS:
-            framework.count_steps(counter, is_quiet=self._launch.is_quiet)
-        self._children = children.Steps(self._scratch, counter.limit)
+            framework.count_steps(limit, is_quiet=self._launch.is_quiet)
+        self._children = children.ChildSteps(self._scratch, limit.limit)
 
-    def _meeting(self) -> contextlib.AbstractContextManager[None]:
-        probes = self._pulse.probes
-        return probes.probe(Collectives).after_returning(self._launch.nprocs) if probes else contextlib.nullcontext()
+    def _wait(self) -> contextlib.AbstractContextManager[None]:
+        return collectives.after_returning(self._launch.nprocs)
 
     def _before_ending(self) -> None:
         self._finish_watching(failed=False)
@@ -145,18 +148,16 @@ class RankProcess:
 
     def _finish_watching(self, *, failed: bool) -> None:
         if self._children:
-            self._children.report(self._counter.count)
-        if not failed and not self._counter.has_ended:
+            self._children.report(steps.count)
+        if not failed and not self._limit.has_ended:
             self._gpus.finish()
-        if self._pulse.probes and not self._counter.has_ended:
-            self._pulse.probes.finish(failed=failed, goes_on=self._launch.is_live)
-        if self._profiler:
-            self._profiler.finish()
+        if not self._limit.has_ended:
+            _probes.finish(failed=failed, goes_on=self._launch.is_live)
 
     def _fail(self, error: BaseException) -> int:
         self._interruptible = False
         threads.pin_main_stack(error)
-        if self._counter.has_ended:
+        if self._limit.has_ended:
             if isinstance(error, Exception) and not failures.is_disconnection(error):
                 print(*failures.whole_traceback(error), sep="", end="", file=sys.stderr)
                 outbox.note(f"Being ended after its last step, the code raised {type(error).__name__}; see its log.")
@@ -237,7 +238,7 @@ class RankProcess:
                 elif time.monotonic() > self._must_end_by:
                     self._end_in_place()
                 elif self._children and self._children.are_spent:
-                    self._children.report(self._counter.count)
+                    self._children.report(steps.count)
                     outbox.send(Sufficed())
                     self._end_in_place("A process that the code started has taken the last step")
                 else:
@@ -279,9 +280,9 @@ def _run_script(spawns: spawning.Spawns, script: targets.Script, *argv: str) -> 
 def warm_up() -> None:
     """In a template: work that every rank would repeat, and that leaves no trace in it."""
     _json.prepare(wire.Launch)
-    for name in signatures.OPERATORS:
-        torch_distributed.c10d_operator(name)
-    torch_distributed.untraced(lambda: None)
+    with contextlib.suppress(MissingName):
+        operators.collectives()
+    torch_compiler.disable(lambda: None)
     settings.capture()
 
 

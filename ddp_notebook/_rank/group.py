@@ -12,10 +12,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddp_notebook._internals import torch_distributed
-from ddp_notebook._probes import seams
+from ddp_notebook._internals import names, torch_distributed
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.wire import backends
+from ddp_notebook._taps import listeners
 
 _HONOURED_ON_GPUS = ("backend", "timeout", "device_id", "pg_options")
 
@@ -34,10 +34,8 @@ class DefaultGroup:
         # torch 2.13 can deadlock when DDP is freed after its group, so no group is ever freed.
         self._groups: list[object] = []
         self._initialise = dist.init_process_group
-        seams.wrap((dist.distributed_c10d, "init_process_group"), self._on_init)
-        dist.init_process_group = dist.distributed_c10d.init_process_group
-        if hasattr(*torch_distributed.GROUP_CONSTRUCTOR):
-            seams.wrap(torch_distributed.GROUP_CONSTRUCTOR, self._on_new_group)
+        listeners.wrap((dist.distributed_c10d, "init_process_group"), self._on_init)
+        listeners.wrap(names.NEW_GROUP, self._on_new_group)
 
     @functools.cached_property
     def store(self) -> dist.Store:

@@ -12,8 +12,6 @@ from typing import Any
 
 from ddp_notebook._files import stores
 from ddp_notebook._payload import inbound, lending, outbound
-from ddp_notebook._probes import channels
-from ddp_notebook._probes.collectives import Collectives
 from ddp_notebook._protocol import outbox, wire
 from ddp_notebook._protocol.cells import Order, Rested
 from ddp_notebook._protocol.events import Returned, Started
@@ -21,6 +19,9 @@ from ddp_notebook._rank import debugger, process, running, showing, values, wrap
 from ddp_notebook._rank.entry import Pipes, RankProcess
 from ddp_notebook._rank.gate import Gate
 from ddp_notebook._rank.variables import Variables
+from ddp_notebook._taps import channels
+from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.run import run
 
 _SECONDS_TO_UNWIND = 0.3  # after a stop, before the connections are broken
 _LARGEST_VALUE = 256 * 2**20  # `model.train()` on a last line is the model
@@ -41,8 +42,8 @@ class LiveRank(RankProcess):
         with process.loading(self._launch, group):
             self._variables = Variables(group.rank, group.size)
         showing.install()
-        if (probes := self._pulse.probes) and self._launch.backend != "nccl":
-            probes.probe(Collectives).gate = Gate(group.new_client()).admit
+        if collectives.is_up and self._launch.backend != "nccl":
+            collectives.gate = Gate(group.new_client()).admit
         self._pulse.beat()
         outbox.post(Started(str(self._gpus.device)))
         code, pid = 0, os.getpid()
@@ -83,12 +84,10 @@ class LiveRank(RankProcess):
         if (os.path.basename(watch.store), watch.is_strict) != (order.store, order.is_strict):
             (folder := stores.named(order.store)).mkdir(parents=True, exist_ok=True)
             self._guard.move_to(watch._replace(store=str(folder), is_strict=order.is_strict))
-        self._counter.count = 0
         self._default.offer_again()
         if self._children:
             self._children.forget()
-        if self._pulse.probes:
-            self._pulse.probes.begin_again()
+        run.cell_began.send()
         outbox.post(Started(str(self._gpus.device)))
 
     def _receive(self, order: Order) -> None:
@@ -118,8 +117,7 @@ class LiveRank(RankProcess):
 
     def _regroup(self, order: Order) -> None:
         self._stale = wrappers.retire(lending.variables())
-        if self._pulse.probes:
-            self._pulse.probes.forget_groups()
+        run.groups_lost.send()
         channels.start_generation(order.generation)
         self._default.start_again(order.generation)
 

@@ -20,7 +20,7 @@ from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._environment import machine
 from ddp_notebook._files import guard, stores
-from ddp_notebook._internals import interpreter, mlflow_runs, rich_live, torch_distributed, wandb_runs
+from ddp_notebook._internals import interpreter, mlflow_runs, patching, rich_live, torch_compiler, wandb_runs
 from ddp_notebook._payload import seeds, settings
 from ddp_notebook._protocol import state
 from ddp_notebook._protocol.wire import Launch
@@ -67,7 +67,7 @@ def loading(launch: Launch, group: DefaultGroup) -> Iterator[None]:
 def _protect_the_users_work(launch: Launch, scratch: str) -> guard.Guard:
     live_config = json.loads(launch.wandb_config or "null")
     installed = guard.install(
-        guard.Watch(str(stores.named(launch.store)), scratch, launch.is_strict), torch_distributed.untraced_callback
+        guard.Watch(str(stores.named(launch.store)), scratch, launch.is_strict), torch_compiler.skip_with_callees
     )
     wandb_runs.confine(is_quiet=launch.is_quiet, live_config=live_config)
     mlflow_runs.confine(is_quiet=launch.is_quiet, scratch=scratch)
@@ -75,12 +75,8 @@ def _protect_the_users_work(launch: Launch, scratch: str) -> guard.Guard:
 
 
 def _let_the_user_choose_start_method() -> None:
-    choose = multiprocessing.set_start_method
-
-    def set_start_method(method: str | None, force: bool = False) -> None:
-        choose(method, force=True)
-
-    multiprocessing.set_start_method = torch.multiprocessing.set_start_method = set_start_method
+    for module in (multiprocessing, torch.multiprocessing):
+        patching.wrap((module, "set_start_method"), lambda choose, method, force=False: choose(method, force=True))
 
 
 def _share_cores(processes: int) -> None:
@@ -92,14 +88,12 @@ def _share_cores(processes: int) -> None:
 
 def _read_users_modules_afresh() -> None:
     """Cached bytecode is trusted by size and whole seconds, so it can hide a quick edit."""
-    loader = importlib.machinery.SourceFileLoader
-    cached = loader.get_code
 
-    def get_code(self: Any, fullname: str) -> Any:
+    def get_code(cached: Any, self: Any, fullname: str) -> Any:
         path = self.get_filename(fullname)
         return self.source_to_code(self.get_data(path), path) if sources.is_users(path) else cached(self, fullname)
 
-    loader.get_code = get_code  # type: ignore[method-assign]
+    patching.wrap((importlib.machinery.SourceFileLoader, "get_code"), get_code)
 
 
 class _ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):

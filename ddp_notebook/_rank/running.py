@@ -9,15 +9,15 @@ from ddp_notebook import _frameworks
 from ddp_notebook._findings import Finding
 from ddp_notebook._frameworks.base import Place
 from ddp_notebook._payload.targets import FILLED_IN, Call, Cell, fill_in
-from ddp_notebook._probes.counting import Counter
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Found, ReplicaOutput
 from ddp_notebook._protocol.wire import Launch
 from ddp_notebook._rank import strategies
+from ddp_notebook._rank.step_limit import StepLimit
 from ddp_notebook._results.origin import parameters_of
 
 
-def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.device, counter: Counter) -> Any:
+def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.device, counter: StepLimit) -> Any:
     """`shipped` holds the frameworks' objects that came with the call."""
     torch.set_default_dtype(call.default_dtype)
     if not torch.distributed.is_initialized() and launch.settings is not None:

@@ -6,7 +6,6 @@ and its arguments to the others as spawn would, takes the first part itself, and
 
 import collections
 import contextlib
-import importlib
 import io
 import math
 import multiprocessing
@@ -30,11 +29,11 @@ from ddp_notebook._findings import Finding
 from ddp_notebook._internals import processes
 from ddp_notebook._payload import seeds
 from ddp_notebook._payload.targets import Script
-from ddp_notebook._probes import seams
 from ddp_notebook._protocol import outbox, state, wire
 from ddp_notebook._protocol.events import Found, WantsRanks
 from ddp_notebook._rank.group import DefaultGroup
 from ddp_notebook._stacks import reporting
+from ddp_notebook._taps import listeners
 
 Part = tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]
 _RUN_THE_SCRIPT, _END = "script", "end"
@@ -58,20 +57,25 @@ class Spawns:
         launch: wire.Launch,
         group: DefaultGroup,
         scratch: str,
-        meeting: Callable[[], contextlib.AbstractContextManager[None]],
+        wait: Callable[[], contextlib.AbstractContextManager[None]],
         fail: Callable[[BaseException], NoReturn],
     ) -> None:
-        """Ranks wait for each other inside `meeting`. `fail` ends the rank, past any handler of the script's."""
-        self._launch, self._group, self._scratch, self._meeting, self._fail = launch, group, scratch, meeting, fail
+        """Ranks wait for each other inside `wait`. `fail` ends the rank, past any handler of the script's."""
+        self._launch, self._group, self._scratch, self._wait, self._fail = (
+            launch,
+            group,
+            scratch,
+            wait,
+            fail,
+        )
         self._jobs, self._in_part, self._is_importing, self._is_refused = 0, False, False, False
         self._started: list[Any] = []
         self._imported_with: state.States | None = None
 
     def run(self, script: Script, argv: Sequence[str]) -> None:
         self._script, self._argv = script, argv
-        seams.wrap((importlib.import_module("torch.multiprocessing.spawn"), "start_processes"), self._on_spawn)
-        torch.multiprocessing.start_processes = sys.modules["torch.multiprocessing.spawn"].start_processes
-        seams.wrap((multiprocessing.process.BaseProcess, "start"), self._on_start)
+        listeners.wrap("torch.multiprocessing.spawn:start_processes", self._on_spawn)
+        listeners.wrap((multiprocessing.process.BaseProcess, "start"), self._on_start)
         self._group.before_init = self._on_init
         if self._group.rank and syntax.starts_processes(script.text):
             order = self._await(f"order {self._jobs}", _SECONDS_HELD_BACK if "RANK" in script.text else math.inf)
@@ -202,7 +206,7 @@ class Spawns:
             reporting.report_early_exit(error)
         except Exception as error:  # the user's code ran
             self._fail(error)
-        with self._meeting():
+        with self._wait():
             if self._group.store.add(f"returned {number}", 1) == self._group.size:
                 self._group.store.set(f"over {number}", "yes")
             self._await(f"over {number}")

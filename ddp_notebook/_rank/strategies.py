@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,8 @@ from torch import nn
 from ddp_notebook import _data_parallel, _frameworks
 from ddp_notebook._data_parallel.host import Host
 from ddp_notebook._frameworks.base import Modules
-from ddp_notebook._probes.counting import Counter
+from ddp_notebook._internals import patching
+from ddp_notebook._rank.step_limit import StepLimit
 from ddp_notebook._results.origin import bases_of
 from ddp_notebook._training import batches, gradients, steps
 from ddp_notebook._training.steps import Batch, Steps
@@ -22,7 +22,7 @@ Train = Callable[[Batch, int], Steps]  # the second argument is the number of st
 
 
 def run_ddp(
-    target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], counter: Counter, *, device: torch.device
+    target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], counter: StepLimit, *, device: torch.device
 ) -> object:
     """Call a function, or train a module as DDP on this rank's share of the batch."""
     if not isinstance(target, nn.Module):
@@ -44,7 +44,7 @@ def run_one_process(
     target: Any,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
-    counter: Counter,
+    counter: StepLimit,
     *,
     strategy: Literal["dp", "single"],
     replicas: int,
@@ -149,4 +149,4 @@ def _without_data_parallel() -> contextlib.AbstractContextManager[Any]:
             args, kwargs = batches.to_device((args, kwargs), first.device)
         return self.module(*args, **kwargs)
 
-    return mock.patch.object(nn.DataParallel, "forward", forward)
+    return patching.replace((nn.DataParallel, "forward"), forward)

@@ -16,10 +16,12 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
+from ddp_notebook import _probes
 from ddp_notebook._environment.versions import versions
+from ddp_notebook._internals import lookup
 from ddp_notebook._payload.targets import Script
-from ddp_notebook._probes import Probes, pulse
-from ddp_notebook._probes.counting import Counter
+from ddp_notebook._probes import pulse
+from ddp_notebook._probes.progress import StepCount
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Event, Exited, Interrupted, Returned, Started
 from ddp_notebook._recording import tape, tee
@@ -84,8 +86,9 @@ def record(script: Script, argv: Sequence[str], folder: Path) -> None:
     faulthandler.register(signal.SIGTERM, dumps.enable(files.stack), chain=True)
     os.register_at_fork(after_in_child=_leave_the_stack_file_alone)
     heart = pulse.Pulse()
-    heart.probes = Probes()
-    Counter().install()
+    lookup.report_to(outbox.unwatched)
+    _probes.start()
+    StepCount().start()
     reporting.watch_threads()
     threading.Thread(target=_beat, args=(heart,), name=threads.SIDE_THREAD, daemon=True).start()
     outbox.send(Started("cpu"))
@@ -93,15 +96,15 @@ def record(script: Script, argv: Sequence[str], folder: Path) -> None:
     try:
         script(*argv)
     except BaseException as error:  # the user's code ran
-        _report(error, heart.probes)
+        _report(error)
         raise
-    _report(SystemExit(), heart.probes)
+    _report(SystemExit())
 
 
-def _report(error: BaseException, probes: Probes) -> None:
+def _report(error: BaseException) -> None:
     first, later = failures.unwind(error)
     code = reporting.exit_code(first) if isinstance(first, SystemExit) else 1
-    probes.finish(failed=bool(code))
+    _probes.finish(failed=bool(code))
     if isinstance(first, KeyboardInterrupt):
         outbox.send(threads.stacks_at(first), Interrupted())
     elif code:

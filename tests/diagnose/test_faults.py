@@ -1,6 +1,5 @@
 """A new fault is its record, its probe, and a line in a list."""
 
-
 import pytest
 from trials import only, run
 

@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from trials import replica, run, values
 
-from ddp_notebook._probes import PROBES, Copies, Landings, Probes
+from ddp_notebook import _probes
+from ddp_notebook._probes import PROBES, Placements
 
 each_probe = pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.name)
 
@@ -39,10 +40,10 @@ def train():
 
 def watched(*kinds):
     gc.disable()
-    probes = Probes(kinds)
+    _probes.start(kinds)
     result, made = train()
     alive = [type(reference()).__name__ for reference in made if reference() is not None]
-    probes.finish(failed=False)
+    _probes.finish(failed=False)
     return result, alive
 
 
@@ -58,17 +59,17 @@ def broken(*args, **kwargs):
 
 
 @each_probe
-@pytest.mark.parametrize("moment", ["install", "finish", "every guarded hook"])
+@pytest.mark.parametrize("moment", ["install", "every signal"])
 def test_its_failure_is_reported_and_the_training_goes_on(probe, moment):
-    hooks = [name for name, method in vars(probe).items() if hasattr(method, "__wrapped__")]
-    if moment == "every guarded hook" and probe in (Copies, Landings):
-        pytest.skip("no hook of it runs on the CPU")
+    if moment == "every signal" and probe is Placements:
+        pytest.skip("it hears nothing on the CPU")
 
     def job():
-        if moment in ("install", "finish"):
-            setattr(probe, moment, broken)
-        for name in hooks if moment == "every guarded hook" else ():
-            getattr(probe, name).__wrapped__.__code__ = broken.__code__
+        if moment == "install":
+            probe.install = broken
+        for method in vars(probe).values() if moment == "every signal" else ():
+            if hasattr(method, "signals"):
+                method.__code__ = broken.__code__
         return watched(probe)[0]
 
     trial = run(job, watch=False)

@@ -128,7 +128,7 @@ def test_under_torchrun_the_rank_that_died_is_told_from_those_that_torchrun_ende
 
 def write_job(folder, size, steps=3):
     tapes = [
-        tape.Tape(tape.Files(folder, rank), tape.Header(tape.FORMAT, 1, rank, size, "host", "train.py", {}))
+        tape.Tape(tape.Files(folder, rank), tape.Header(tape.FORMAT, tape.VERSION, rank, size, "host", "train.py", {}))
         for rank in range(size)
     ]
     for rank, event in job(size, odd=1, steps=steps):

@@ -9,13 +9,13 @@ import typing
 
 import numpy
 import torch
+from ddp_notebook._probes.counting import Counter
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 import ddp_notebook as dn
-from ddp_notebook._probes.counting import Counter
 from ddp_notebook._rank.strategies import run_one_process
 
 TABLE = torch.ones(5)

@@ -4,12 +4,11 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import wrapt
-
 from ddp_notebook._frameworks.base import Budget, Decisions, FirstBatch, Framework, Place, loaded
 from ddp_notebook._frameworks.hugging_face import budget as budgets
 from ddp_notebook._frameworks.hugging_face import resuming
 from ddp_notebook._frameworks.hugging_face import trainer as trainers
+from ddp_notebook._internals import patching
 
 
 class HuggingFace(Framework):
@@ -39,10 +38,7 @@ class HuggingFace(Framework):
                 decisions.steered(flag)
             original(control, flag, value)
 
-        wrapt.register_post_import_hook(
-            lambda module: decisions.wrap((module.TrainerControl, "__setattr__"), steer),
-            "transformers.trainer_callback",
-        )
+        patching.wrap("transformers.trainer_callback:TrainerControl.__setattr__", steer)
 
     def break_training(self, checkpoint: str, is_due: Callable[[], bool] | None) -> None:
         resuming.install(checkpoint, is_due)

@@ -6,9 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
-from ddp_notebook._internals import wrapping
+from ddp_notebook._internals import patching
 
 _SAVE = """
 import transformers
@@ -45,7 +43,7 @@ def source(step: int, *, is_resumed: bool) -> str:
 
 
 def install(checkpoint: str, is_due: Callable[[], bool] | None) -> None:
-    wrapt.register_post_import_hook(functools.partial(_install, checkpoint, is_due), "transformers.trainer")
+    patching.when_imported("transformers.trainer", functools.partial(_install, checkpoint, is_due))
 
 
 def _install(checkpoint: str, is_due: Callable[[], bool] | None, module: Any) -> None:
@@ -60,7 +58,7 @@ def _install(checkpoint: str, is_due: Callable[[], bool] | None, module: Any) ->
         trainings.append(None)
         return original(*bound.args, **bound.kwargs)
 
-    wrapping.wrap((module.Trainer, "train"), train)
+    patching.wrap((module.Trainer, "train"), train)
 
 
 def _saver(module: Any, checkpoint: str, is_due: Callable[[], bool]) -> Any:

@@ -16,7 +16,6 @@ from ddp_notebook._frameworks.base import (
     Modules,
     Place,
 )
-from ddp_notebook._frameworks.fabric import launch_no_processes
 from ddp_notebook._frameworks.lightning import budget as budgets
 from ddp_notebook._frameworks.lightning import loggers, monitors, names, resuming, source, state
 from ddp_notebook._frameworks.lightning import trainer as trainers
@@ -56,10 +55,6 @@ class Lightning(Framework):
         package = "pytorch_lightning" if "pytorch_lightning" in code else "lightning.pytorch"
         is_used = "lightning" in code and ".fit(" in code
         return resuming.source(package, step, is_resumed=is_resumed) if is_used else None
-
-    def use_the_ranks(self, *, may_spawn: bool) -> None:
-        for package in names.PACKAGES:
-            launch_no_processes(package, may_spawn)
 
     def adapt(self, shipped: Sequence[Any], place: Place) -> None:
         for trainer in shipped:

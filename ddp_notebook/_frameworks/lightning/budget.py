@@ -5,42 +5,31 @@ import importlib
 import os
 from typing import Any
 
-import wrapt
-
 from ddp_notebook._frameworks.base import BRIEF_BATCHES, Budget
 from ddp_notebook._frameworks.lightning.names import PACKAGES
+from ddp_notebook._internals import names, patching
 
 _UNDER_STEPS = "Pass steps=5 (--steps 5) to take five more steps, or "
 
 
 def install(budget: Budget) -> None:
-    for package in PACKAGES:
-        wrapt.register_post_import_hook(functools.partial(_install, budget, package), f"{package}.trainer.trainer")
-
-
-def _install(budget: Budget, package: str, module: Any) -> None:
-    def bound(name: str, *, when_spawning: bool) -> None:
-        original = getattr(module.Trainer, name)
-
-        @functools.wraps(original)
-        def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            if (getattr(trainer.strategy, "_start_method", "") == "spawn") != when_spawning:
+    def fit(package: str, when_spawning: bool, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if (names.LIGHTNING_START_METHOD.of(trainer.strategy) == "spawn") != when_spawning:
+            return original(trainer, *args, **kwargs)
+        with budget.training(trainer, functools.partial(_idleness, trainer, budget)):
+            if budget.limit is None:
                 return original(trainer, *args, **kwargs)
-            with budget.training(trainer, functools.partial(_idleness, trainer, budget)):
-                if budget.limit is None:
-                    return original(trainer, *args, **kwargs)
-                _make_room(trainer, budget.limit)
-                ending = _ending(importlib.import_module(package), budget)
-                trainer.callbacks.append(ending)
-                try:
-                    return original(trainer, *args, **kwargs)
-                finally:
-                    trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback is not ending]
+            _make_room(trainer, budget.limit)
+            ending = _ending(importlib.import_module(package), budget)
+            trainer.callbacks.append(ending)
+            try:
+                return original(trainer, *args, **kwargs)
+            finally:
+                trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback is not ending]
 
-        setattr(module.Trainer, name, fit)
-
-    bound("fit", when_spawning=False)
-    bound("_fit_impl", when_spawning=True)  # it runs in the spawned processes, after the Trainer was pickled
+    for package, spawned in zip(PACKAGES, names.LIGHTNING_SPAWNED_FIT, strict=True):
+        patching.wrap(f"{package}.trainer.trainer:Trainer.fit", functools.partial(fit, package, False))
+        patching.wrap(spawned, functools.partial(fit, package, True))  # it runs after the Trainer was pickled
 
 
 def _make_room(trainer: Any, steps: int) -> None:

@@ -4,9 +4,9 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 from ddp_notebook._frameworks.lightning.names import PACKAGES
+from ddp_notebook._internals import patching
 
 _LEFT_BEHIND: dict[tuple[str, str], dict[str, Any]] = {
     ("wandb", "WandbLogger"): {"_experiment": None, "_attach_id": None},  # its own `__getstate__` starts a run
@@ -22,7 +22,7 @@ def has_a_run(kind: type) -> bool:
 def without_runs() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for kind, blanks in _loaded():
-            stack.enter_context(mock.patch.object(kind, "__getstate__", _blanking(blanks), create=True))
+            stack.enter_context(patching.replace((kind, "__getstate__"), _blanking(blanks), create=True))
         yield
 
 

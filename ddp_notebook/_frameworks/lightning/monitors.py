@@ -1,24 +1,15 @@
 """Tells of the metrics that ModelCheckpoint and EarlyStopping go by."""
 
-import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
 from ddp_notebook._frameworks.base import Decisions
-from ddp_notebook._frameworks.lightning.names import PACKAGES
+from ddp_notebook._internals import names, patching
 
 _ADVICE = "Pass sync_dist=True where it is given to self.log, or log a metric of torchmetrics."
 
 
 def install(decisions: Decisions) -> None:
-    for package in PACKAGES:
-        wrapt.register_post_import_hook(functools.partial(_install, decisions, package), f"{package}.trainer.trainer")
-
-
-def _install(decisions: Decisions, package: str, _: object) -> None:
     def log(original: Callable[..., Any], results: Any, fx: str, name: str, *args: Any, **kwargs: Any) -> Any:
         decisions.logged(name)
         return original(results, fx, name, *args, **kwargs)
@@ -31,10 +22,7 @@ def _install(decisions: Decisions, package: str, _: object) -> None:
         decisions.decided("stop", callback.monitor, current, _ADVICE)
         return original(callback, current)
 
-    for module, kind, method, around in (
-        ("trainer.connectors.logger_connector.result", "_ResultCollection", "log", log),
-        ("callbacks.model_checkpoint", "ModelCheckpoint", "_save_monitor_checkpoint", save),
-        ("callbacks.early_stopping", "EarlyStopping", "_evaluate_stopping_criteria", stop),
-    ):
-        if hasattr(owner := getattr(sys.modules.get(f"{package}.{module}"), kind, None), method):
-            decisions.wrap((owner, method), around)
+    arounds = (names.LIGHTNING_LOG, log), (names.LIGHTNING_SAVE_BEST, save), (names.LIGHTNING_STOP_EARLY, stop)
+    for targets, around in arounds:
+        for target in targets:
+            patching.wrap(target, around)

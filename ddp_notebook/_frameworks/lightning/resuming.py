@@ -6,10 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
 from ddp_notebook._frameworks.lightning.names import PACKAGES
-from ddp_notebook._internals import wrapping
+from ddp_notebook._internals import patching
 
 _SAVE = """
 import {package} as rank_lightning
@@ -50,7 +48,7 @@ def source(package: str, step: int, *, is_resumed: bool) -> str:
 def install(checkpoint: str, is_due: Callable[[], bool] | None) -> None:
     for package in PACKAGES:
         hook = functools.partial(_install, checkpoint, is_due, package)
-        wrapt.register_post_import_hook(hook, f"{package}.trainer.trainer")
+        patching.when_imported(f"{package}.trainer.trainer", hook)
 
 
 def _install(checkpoint: str, is_due: Callable[[], bool] | None, package: str, module: Any) -> None:
@@ -67,7 +65,7 @@ def _install(checkpoint: str, is_due: Callable[[], bool] | None, package: str, m
         fits.append(None)
         return original(*bound.args, **bound.kwargs)
 
-    wrapping.wrap((module.Trainer, "fit"), fit)
+    patching.wrap((module.Trainer, "fit"), fit)
 
 
 def _saver(lightning: Any, checkpoint: str, is_due: Callable[[], bool]) -> Any:

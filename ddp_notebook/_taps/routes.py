@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ddp_notebook import _pretend_gpus
-from ddp_notebook._internals import torch_cuda, torch_distributed
+from ddp_notebook._internals import torch_cuda
 from ddp_notebook._pretend_gpus import marks
 from ddp_notebook._pretend_gpus.operations import tensors_in
-from ddp_notebook._probes import signatures
+from ddp_notebook._taps import signatures
 
 # The others may complete on one rank before a peer has begun them.
 _NEED_EVERY_MEMBER = ("recv", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
@@ -23,8 +23,8 @@ class Route(NamedTuple):
 _PLAIN = Route()
 
 
-def of(operator: str, arguments: dict[str, Any]) -> Route:
-    if not torch_cuda.uses_nccl(torch_distributed.unbox_group(arguments["process_group"])):
+def of(operator: str, group: Any, arguments: dict[str, Any]) -> Route:
+    if not torch_cuda.uses_nccl(group):
         return _PLAIN
     tensor = next(iter(tensors_in(list(arguments.values()))), None)
     if tensor is None or "barrier" in operator:

@@ -1,7 +1,6 @@
-"""A collective that the user's code or a library makes, as other probes hear of it."""
+"""One call of a c10d operator, as listeners hear of it."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -10,23 +9,42 @@ import torch
 
 from ddp_notebook._code import frames
 from ddp_notebook._internals import torch_distributed
-from ddp_notebook._probes import signatures
+from ddp_notebook._protocol.events import Origin
+from ddp_notebook._taps import callers, signatures
 
 
-@dataclass(frozen=True)
-class Exchange:
+@dataclass
+class Collective:
     """It holds frames and tensors, so it must not be kept."""
 
     operator: str
     arguments: dict[str, Any]
-    name: str
-    members: tuple[int, ...]
-    stack: Sequence[FrameType]
-    subject: str
+    members: tuple[int, ...]  # by their rank in the group
+    caller: FrameType  # the innermost frame that is not ours
+    origin: Origin = "user"
+    subject: str = ""
+    is_routine: bool = False  # a wrapper makes it in every step, so who called needs no reading
+    is_internal: bool = False  # a wrapper makes it, and its origin does not say so
+    _stack: list[FrameType] | None = None
+
+    @property
+    def stack(self) -> list[FrameType]:
+        """Not a `cached_property`, whose own frame would be taken for the caller's."""
+        self._stack = self._stack or callers.current()
+        return self._stack
+
+    @property
+    def library_frames(self) -> list[FrameType]:
+        """Those below the user's innermost."""
+        return list(itertools.takewhile(lambda frame: not frames.runs_users_code(frame), self.stack))
 
     @property
     def primitive(self) -> str:
         return signatures.OPERATORS[self.operator][0]
+
+    @property
+    def name(self) -> str:
+        return callers.public_name(self.stack) or self.primitive
 
     @property
     def given(self) -> list[torch.Tensor]:
@@ -41,14 +59,15 @@ class Exchange:
         """It is made inside an autograd Function."""
         return any(frame.f_code.co_filename.endswith("autograd/function.py") for frame in self.stack)
 
+    def is_made_in(self, part: str) -> bool:
+        """Whether a library's file with this in its path makes the call."""
+        return any(part in frame.f_code.co_filename for frame in self.library_frames)
+
     def may_feed_the_loss(self) -> bool:
         """For a call between a forward pass and its backward pass. Metrics and BatchNorm's statistics do not."""
         if self.subject or "object" in self.name or self.primitive == "broadcast" or torch_distributed.in_backward():
             return False
-        inner = itertools.takewhile(lambda frame: not frames.runs_users_code(frame), self.stack)
-        if any(frame.f_code.co_filename.endswith("batchnorm.py") for frame in inner):
-            return False
-        if sum(tensor.numel() for tensor in self.given) < 2:
+        if self.is_made_in("batchnorm.py") or sum(tensor.numel() for tensor in self.given) < 2:
             return False
         is_in_forward = any(frame.f_code.co_name == "forward" for frame in self.stack)
         return (

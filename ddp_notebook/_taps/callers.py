@@ -7,12 +7,10 @@ import sys
 import zlib
 from collections.abc import Sequence
 from types import FrameType
-from typing import Literal
 
 from ddp_notebook._code import frames, syntax
 from ddp_notebook._frameworks import FRAMEWORKS
-from ddp_notebook._internals import interpreter, torch_distributed, torch_sharding
-from ddp_notebook._protocol.events import Origin
+from ddp_notebook._internals import interpreter, torch_distributed
 from ddp_notebook._stacks import threads
 
 _MAX_SUBJECT = 80
@@ -58,21 +56,6 @@ def public_name(stack: Sequence[FrameType]) -> str:
     return name
 
 
-def origin(stack: Sequence[FrameType]) -> Origin:
-    if torch_distributed.runs_the_engine(stack[0]):
-        return "gradients"
-    found: Origin = "user"
-    for frame in stack:
-        file = frame.f_code.co_filename
-        if frames.is_users(file):
-            break
-        if file.endswith("algorithms/join.py"):
-            return "join"
-        if found == "user" and file.endswith("parallel/distributed.py"):
-            found = torch_distributed.DDP_FUNCTIONS.get(frame.f_code.co_name, found)
-    return found
-
-
 def library(stack: Sequence[FrameType]) -> str:
     """Where a framework's own code makes the call. Its helpers are skipped, since every collective ends in those."""
     called = []
@@ -95,8 +78,10 @@ def library(stack: Sequence[FrameType]) -> str:
     return f"{package}: {' > '.join(reversed(telling[:2]))}"
 
 
-def purpose(stack: Sequence[FrameType]) -> Literal["", "state", "tensor", "legacy"]:
-    return torch_sharding.purpose(itertools.takewhile(lambda frame: not frames.runs_users_code(frame), stack))
+def gathers_state(stack: Sequence[FrameType]) -> bool:
+    """Whether these frames of torch's own make a state dict, or load one."""
+    files = (frame.f_code.co_filename for frame in stack)
+    return any("/distributed/checkpoint/" in file or file.endswith("_state_dict_utils.py") for file in files)
 
 
 def subject(stack: Sequence[FrameType]) -> tuple[str, bool]:

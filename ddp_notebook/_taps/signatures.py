@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,24 +13,16 @@ _SHOWN = 3
 OPERATORS = torch_distributed.C10D_OPERATORS
 
 
-@dataclass(frozen=True)
-class Signature:
-    tensors: str
-    terms: Terms
-    shape: tuple[int, ...]
-    sends: tuple[int, ...]
-    receives: tuple[int, ...]
-
-
 def compared_tensors(operator: str, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
     return flatten(arguments.get(OPERATORS[operator][1], []))
 
 
 def signature(
-    operator: str, arguments: Mapping[str, Any], members: Sequence[int], *, by_nccl: bool = False
-) -> Signature:
+    operator: str, arguments: Mapping[str, Any], tensors: list[torch.Tensor], members: Sequence[int], *, by_nccl: bool
+) -> Mapping[str, Any]:
+    """As fields of `Called`."""
     return _signature(
-        tuple([(tensor.dtype, tensor.shape) for tensor in compared_tensors(operator, arguments)]),
+        tuple([(tensor.dtype, tensor.shape) for tensor in tensors]),
         members[arguments["root_rank"]] if "root_rank" in arguments else None,
         torch_distributed.reduction_name(arguments["reduce_op"]) if "reduce_op" in arguments else "",
         *_exchange(operator, arguments, len(members), by_nccl),
@@ -45,12 +36,12 @@ def _signature(
     reduction: str,
     sends: tuple[int, ...],
     receives: tuple[int, ...],
-) -> Signature:
+) -> Mapping[str, Any]:
     elements = sum(shape.numel() for _, shape in tensors) if tensors and not sends else None
     terms = Terms(tuple(sorted({_name(dtype) for dtype, _ in tensors})), elements, root, reduction)
     shown = ", ".join(_shown(*tensor) for tensor in tensors[:_SHOWN]) + (", ..." if len(tensors) > _SHOWN else "")
     shape = tuple(size for size in tensors[0][1] if size != 1) if len(tensors) == 1 and not sends else ()
-    return Signature(shown, terms, shape, sends, receives)
+    return {"tensors": shown, "terms": terms, "shape": shape, "sends": sends, "receives": receives}
 
 
 def describe(tensor: torch.Tensor) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 import sys
 import threading
 import time
@@ -13,37 +14,39 @@ from typing import Any
 import torch.distributed as dist
 
 from ddp_notebook._code import frames, sources
-from ddp_notebook._internals import torch_distributed
-from ddp_notebook._probes import routes, seams
-from ddp_notebook._probes.clock import Clock
+from ddp_notebook._internals import names, torch_distributed
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Awaited, GaveUp
+from ddp_notebook._taps import listeners, routes
+from ddp_notebook._taps.listeners import Tap
 
 _MAX_IN_FLIGHT = 64
+_RETURNS_WORK = re.compile(r"-> \S*Work$", re.MULTILINE)  # in the signatures that pybind11 writes
 
 
-class Waits:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+class WaitTap(Tap):
+    name = "wait"
+    needs = (names.GRAPH_TASK_ID, names.QUEUE_CALLBACK, names.RUN_BACKWARD)
+
+    def __init__(self) -> None:
+        self.seconds = 0.0  # that the main thread has spent waiting
         self._main = threading.main_thread().ident
         self._callers: set[int] = set()
         self._latest: dict[int, CallId] = {}  # by thread, until the Work that it made is returned
         self._works: weakref.WeakKeyDictionary[object, CallId] = weakref.WeakKeyDictionary()
         self._waiting: CallId | None = None
-        self._native: tuple[CallId, int, int, int] | None = (
-            None  # with the thread, frame and instruction that called C++
-        )
+        self._native: tuple[CallId, int, int, int] | None = None  # with the thread, frame and instruction that made it
         self._holding: collections.deque[CallId] = collections.deque(maxlen=_MAX_IN_FLIGHT)
         self._reducing: CallId | None = None
         self._finalizing = False
 
     def install(self) -> None:
-        seams.wrap((dist.Work, "wait"), self._on_wait)
-        seams.wrap(torch_distributed.BUFFERS, self._on_buffers)
-        for name in torch_distributed.GROUP_METHODS:
-            if hasattr(dist.ProcessGroup, name):
-                seams.wrap((dist.ProcessGroup, name), self._on_method)
+        listeners.wrap((dist.Work, "wait"), self._on_wait)
+        listeners.wrap(names.DDP_BROADCAST, self._on_buffers)
+        for name, method in list(vars(dist.ProcessGroup).items()):
+            if _RETURNS_WORK.search(getattr(method, "__doc__", None) or ""):
+                listeners.wrap((dist.ProcessGroup, name), self._on_method)
 
     def entered(self, call_id: CallId, caller: FrameType, *, holds_the_gpu: bool = False) -> None:
         """`caller` is the innermost frame that is not ours."""
@@ -74,7 +77,7 @@ class Waits:
             raise
         finally:
             self._waiting = None
-            self._clock.waiting += time.perf_counter() - start
+            self.seconds += time.perf_counter() - start
 
     def blocked(self, top: FrameType) -> CallId | None:
         """Called from the side thread, with the main thread's innermost frame."""
@@ -120,7 +123,7 @@ class Waits:
         try:
             return original(*args, **kwargs)
         finally:
-            self._clock.waiting += time.perf_counter() - start
+            self.seconds += time.perf_counter() - start
 
     def _make_the_gpu_wait(self, call_id: CallId | None) -> None:
         if call_id and call_id in self._holding and routes.on_default_stream():
@@ -139,6 +142,9 @@ class Waits:
 
             def after_finalize() -> None:
                 self._finalizing = False
-                self._clock.waiting += time.perf_counter() - start
+                self.seconds += time.perf_counter() - start
 
             torch_distributed.after_backward(after_finalize)
+
+
+waits = WaitTap()

@@ -1,0 +1,124 @@
+"""Asks the records, and tells probes of models, whichever way they are trained in parallel."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from ddp_notebook._internals import torch_distributed, torch_tensors
+from ddp_notebook._parallelisms.base import Claims, Model, Parallelism, Share
+from ddp_notebook._protocol import outbox
+from ddp_notebook._taps import callers, listeners
+from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.forward import forward
+from ddp_notebook._taps.listeners import Listener, Signal, Tap
+from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
+
+
+class Training(Tap):
+    name = "model"
+
+    def __init__(self) -> None:
+        self.found: Signal[[Model]] = Signal(self)
+        self.running: Signal[[Model, object]] = Signal(self)  # forward with these inputs, also as a part of backward
+        self.fed: Signal[[Model, nn.Module, object]] = Signal(self)  # then, unless it is a part of backward
+        self.reached: Signal[[Model]] = Signal(self)  # by a backward pass
+        self.gradient: Signal[[Model, str, torch.Tensor]] = Signal(self)  # this rank's own, before any reduction
+        self.gradients: Signal[[Model, torch.Tensor]] = Signal(self)  # in its place, several end to end
+        self.planned: Signal[[Optimizer, Sequence[Share]]] = Signal(self)  # before its first step with these
+        self.stepping: Signal[[Optimizer, Sequence[Share]]] = Signal(self)
+        self.stepped: Signal[[Optimizer, Sequence[Share]]] = Signal(self)
+        self.updated: Signal[[Model]] = Signal(self)  # its gradients have been used
+        self.released: Signal[[Model]] = Signal(self)
+        self.kinds: Sequence[type[Parallelism]] = ()
+        self.has_left_one_out = False
+        self.partners: set[int] = set()  # with which this rank has exchanged tensors on the way to a loss
+        self.own_partners: set[int] = set()  # those for which the code asked, and not a DTensor
+        self._records: list[Parallelism] = []
+        self._plans: weakref.WeakKeyDictionary[Optimizer, tuple[object, list[Share]]] = weakref.WeakKeyDictionary()
+
+    def rests_on(self) -> list[Listener]:
+        return [*super().rests_on(), forward]
+
+    def install(self) -> None:
+        self._records = [listeners.the(kind) for kind in self.kinds]
+
+    def models(self) -> list[Model]:
+        return [model for record in self._records if record.is_up for model in record.models()]
+
+    def run_forward(self, model: Model, module: nn.Module, inputs: object) -> None:
+        self.running.send(model, inputs)
+        if not torch_distributed.in_backward():
+            forward.begin()
+            self.fed.send(model, module, inputs)
+
+    def run_backward(self, model: Model) -> None:
+        model.is_fresh, model.backward_site = True, callers.backward_site()
+        self.reached.send(model)
+
+    def update(self, model: Model) -> None:
+        model.step, model.is_fresh = model.step + 1, False
+        self.updated.send(model)
+
+    def leave_out(self, why: str) -> None:
+        self.has_left_one_out = True
+        outbox.unwatched(why)
+
+    def let_drift(self, model: Model, why: str) -> None:
+        model.may_drift = True
+        outbox.unwatched(f"The replica-divergence probe stood down: {why}.")
+
+    @collectives.explaining.hear
+    def _explain(self, collective: Collective) -> None:
+        for record in self._records:
+            record.explain(collective)
+            if collective.origin != "user":
+                return
+
+    @collectives.exchanging.hear
+    @collectives.redistributing.hear
+    def _note_partners(self, collective: Collective) -> None:
+        if forward.is_in_pass and collective.may_feed_the_loss():
+            peers = set(collective.members) - {dist.get_rank()}
+            self.partners |= peers
+            self.own_partners |= peers if collective.origin == "user" else set()
+
+    @steps.before.hear
+    def _before_step(self, optimizer: Optimizer) -> None:
+        known, shares = self._plans.get(optimizer) or (None, [])
+        if known != self._fingerprint(optimizer):
+            trained = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            claims = Claims(optimizer, {id(p): p for p in trained if torch_tensors.is_readable(p)}, self.models())
+            for record in self._records:
+                record.guarded(record.claim)(claims)
+            self._plans[optimizer] = self._fingerprint(optimizer), (shares := claims.shares)
+            self.planned.send(optimizer, shares)
+        if not torch_distributed.in_backward():
+            self.stepping.send(optimizer, shares)
+
+    def _fingerprint(self, optimizer: Optimizer) -> object:
+        return [model.key for model in self.models()], [len(group["params"]) for group in optimizer.param_groups]
+
+    @steps.after.hear
+    def _after_step(self, optimizer: Optimizer) -> None:
+        _, shares = self._plans.get(optimizer) or (None, [])
+        if torch_distributed.in_backward():
+            for share in shares:
+                self.let_drift(share.model, "the optimizer steps inside backward")
+            return
+        self.stepped.send(optimizer, shares)
+        for model in {share.model: None for share in shares if share.kind != "loose"}:
+            if model.is_fresh or not model.synced:
+                self.update(model)
+
+    @run.groups_lost.hear
+    def _forget_plans(self) -> None:
+        self._plans.clear()
+
+
+training = Training()

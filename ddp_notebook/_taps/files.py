@@ -1,0 +1,28 @@
+"""The files that a rank's own process opens and locks."""
+
+from ddp_notebook._files import audit, guard
+from ddp_notebook._internals import torch_compiler
+from ddp_notebook._taps.listeners import Signal, Tap
+
+
+class FileTap(Tap):
+    name = "file"
+
+    def __init__(self) -> None:
+        self.opening: Signal[[object, str | None, int]] = Signal(self)  # the path, the mode and the flags
+        self.locking: Signal[...] = Signal(self)  # the descriptor comes first
+        self.rewriting: Signal[[str]] = Signal(self)  # by native code, such as torch.save's
+        self.saving: Signal[[]] = Signal(self)  # the main thread replaces a file that is no cache
+
+    def install(self) -> None:
+        hearers = {"open": self.opening.send, "fcntl.flock": self.locking.send, "fcntl.lockf": self.locking.send}
+        audit.listen(hearers, torch_compiler.skip_with_callees)
+        guard.before_native_writes(self._on_native_write)
+
+    def _on_native_write(self, changes: guard.Changes) -> None:
+        for change, path in changes:
+            if change == "rewrite":
+                self.rewriting.send(path)
+
+
+files = FileTap()

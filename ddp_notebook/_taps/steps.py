@@ -1,0 +1,104 @@
+"""Optimizer steps, and the one count of them."""
+
+import collections
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ddp_notebook._code import frames
+from ddp_notebook._internals import torch_compiler
+from ddp_notebook._protocol import outbox
+from ddp_notebook._taps import listeners
+from ddp_notebook._taps.listeners import Signal, Tap
+from ddp_notebook._taps.run import run
+
+CLOSE_STEPS = 16  # the first, at which probes look closely
+EVERY_STEP_UNTIL = 64  # after which what can wait does
+_STEPS_TO_HAND_OVER = 32  # of another optimizer in a row, after which the first is taken to be done
+_STEP_WRAPPER = Optimizer.profile_hook_step(print).__code__
+
+
+class StepTap(Tap):
+    """With several optimizers, a step of the first one is a step of the loop. One that a scaler skips counts too."""
+
+    name = "step"
+    works_in_children = True
+
+    def __init__(self) -> None:
+        self.before: Signal[[Optimizer]] = Signal(self)  # each optimizer's step
+        self.after: Signal[[Optimizer]] = Signal(self)
+        self.counted: Signal[[]] = Signal(self)  # a step of the loop, after `after`
+        self.total = 0  # of the loop's steps
+        self.calls = 0  # steps of all optimizers, but for those inside another's
+        self.has_closure = False  # the step under way computes its own gradients
+        self.limit: int | None = None  # the `count` at which the trial is to end
+        self._depth = self._earlier = 0
+        self._first: Callable[[], object] = lambda: None
+        self._others: collections.Counter[int] = collections.Counter()
+
+    @property
+    def count(self) -> int:
+        """On live ranks, in this cell."""
+        return self.total - self._earlier
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether the step under way is a part of another optimizer's."""
+        return self._depth > 1
+
+    def is_first(self, optimizer: object) -> bool:
+        return optimizer is self._first()
+
+    def install(self) -> None:
+        note = "The step tap stood down for an optimizer step that is compiled with fullgraph=True."
+        register_optimizer_step_pre_hook(torch_compiler.disable_hook(self._before, lambda: outbox.unwatched(note)))
+        register_optimizer_step_post_hook(torch_compiler.disable_hook(self._after, lambda: None))
+        listeners.wrap((torch.amp.GradScaler, "step"), self._on_scaled_step)
+
+    @run.cell_began.hear
+    def count_afresh(self) -> None:
+        self._earlier, self._first = self.total, lambda: None
+
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._depth = _steps_under_way() if self._depth else 1  # a step that raised leaves it too high
+        if not self.is_nested:
+            self.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        self.before.send(optimizer)
+
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        self._depth = _steps_under_way() if self._depth != 1 else 1
+        is_counted = not self.is_nested and self._count(optimizer)
+        self.after.send(optimizer)
+        self._depth = max(self._depth - 1, 0)
+        if is_counted:
+            self.counted.send()
+
+    def _on_scaled_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
+        calls = self.calls
+        result = original(scaler, optimizer, *args, **kw)
+        if self.calls == calls and self._count(getattr(optimizer, "optimizer", optimizer)):
+            self.counted.send()
+        return result
+
+    def _count(self, optimizer: object) -> bool:
+        self.calls += 1
+        if optimizer is not self._first():
+            self._others[id(optimizer)] += 1
+            if self._first() is not None and self._others[id(optimizer)] < _STEPS_TO_HAND_OVER:
+                return False
+            self._first = weakref.ref(optimizer)
+        self._others.clear()
+        self.total += 1
+        return True
+
+
+def _steps_under_way() -> int:
+    return sum(frame.f_code is _STEP_WRAPPER for frame in frames.outward(sys._getframe()))
+
+
+steps = StepTap()
