@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ddp_notebook._internals import interrupts
@@ -52,8 +52,20 @@ def check(
 
 
 def _mend(obj: object, name: str, transports: list[str], timeout: float) -> Mending:
+    with interrupts.held_back():
+        from ddp_notebook._reproduce import scrubbing
+
+        scrubbing.Scrubber()  # its detectors are imported here once, and not in each child
+
+    def holds_secret(variables: Mapping[str, object], source: str) -> bool:
+        scrubber = scrubbing.Scrubber()
+        scrubber.learn_named([*os.environ.items(), *variables.items()])
+        scrubber.learn([source])
+        scrubber.scrub(source)
+        return any(placeholder != scrubbing.HOME for placeholder, _ in scrubber.replaced())
+
     with _display.progress(f"Proving a fix for {name}") as say:
-        return _check.mend(obj, name=name, transports=transports, timeout=timeout, progress=say)
+        return _check.mend(obj, name, transports, timeout, say, holds_secret)
 
 
 def _transports(transport: object) -> list[str]:

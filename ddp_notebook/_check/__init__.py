@@ -4,7 +4,7 @@ transports/ runs the real thing and fills a `Survey`. blame/ gives each object i
 change, advice/ words them, and `tree` keeps the picture. On request, mending/ works out a cell that mends them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ddp_notebook._check import mending, reporting
 from ddp_notebook._check.transports import TRANSPORTS, cloud
@@ -27,6 +27,12 @@ def check_shipment(obj: object, *, name: str, timeout: float) -> Report:
 
 
 def mend(
-    obj: object, *, name: str, transports: Sequence[str], timeout: float, progress: Callable[[str], None]
+    obj: object,
+    name: str,
+    transports: Sequence[str],
+    timeout: float,
+    progress: Callable[[str], None],
+    holds_secret: Callable[[Mapping[str, object], str], bool],
 ) -> Mending:
-    return mending.mend(obj, name, [TRANSPORTS[transport] for transport in transports], timeout, progress)
+    """`holds_secret` judges source, given the notebook's variables. The cell writes none that holds one to a file."""
+    return mending.mend(obj, name, [TRANSPORTS[transport] for transport in transports], timeout, progress, holds_secret)

@@ -16,9 +16,13 @@ class Cannot(Exception):
     """This change does not apply. A message, if there is one, tells the user why."""
 
 
-def is_kernels(place: GraphNode) -> bool:
+def is_kernel_type(kind: type) -> bool:
+    return definitions.package_of(kind) in _KERNEL
+
+
+def _is_kernels(place: GraphNode) -> bool:
     """Whether the kernel needs it as it is."""
-    return any(definitions.package_of(type(link.obj)) in _KERNEL for link in place.lineage())
+    return any(is_kernel_type(type(link.obj)) for link in place.lineage())
 
 
 def references(place: GraphNode) -> list[tuple[GraphNode, PathStep]]:
@@ -36,7 +40,7 @@ def put(place: GraphNode, value: str, use: Callable[[str], str]) -> list[str]:
             raise Cannot("Give it a name of its own first, and check that.")
         return [f"{place.path} = {value}"]
     edges = [edge for edge in references(place) if place not in edge[0].lineage()]
-    if not edges or len(edges) > _MOST_REFERENCES or any(is_kernels(holder) for holder, _ in edges):
+    if not edges or len(edges) > _MOST_REFERENCES or any(_is_kernels(holder) for holder, _ in edges):
         raise Cannot
     edges.sort(key=lambda edge: _is_unordered(*edge))
     lines = list(_put(*edges[0], value, use))

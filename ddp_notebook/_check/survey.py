@@ -89,7 +89,8 @@ def fault_from(error: BaseException, stage: Stage = "dump", cause: str = "raises
     function, place = "", None
     for frame, line in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
-        if sources.is_ours(code.co_filename) or frame.f_globals.get("__name__") in _SERIALIZERS:
+        is_hidden = "__tracebackhide__" in code.co_varnames  # as are a fix cell's helpers, which only pass a call on
+        if is_hidden or sources.is_ours(code.co_filename) or frame.f_globals.get("__name__") in _SERIALIZERS:
             continue
         function = function or code.co_name
         if sources.is_users(code.co_filename):

@@ -1,4 +1,4 @@
-"""A fix cell runs as it stands, and the object then works here and in a real spawned process."""
+"""No cell is offered that harms the live object or writes a secret, whichever remedy proposes it."""
 
 import copy
 import gc
@@ -7,118 +7,199 @@ import threading
 import types
 import weakref
 
+import fixing
 import pytest
-from live_kernel import Kernel
 
 import ddp_notebook
 
-pytestmark = pytest.mark.kernel
+_PROPOSE = """
+from unittest import mock
+from ddp_notebook._check.mending import remedies
 
-# Each leaves a `job` whose `work()` gives 42.
-NOTEBOOKS = {
-    "a lock in a frozen dataclass, and a global": """
-import dataclasses, threading
-FACTOR = 6
-@dataclasses.dataclass(frozen=True)
-class Job:
-    guard: object
-    def work(self):
-        with self.guard:
-            return FACTOR * 7
-job = Job(threading.RLock())""",
-    "closures from a loop, in a tuple": """
-import types
-def run(steps):
-    return sum(step() for step in steps)
-class Job:
-    def work(self):
-        return run(self.steps)
-def make(n):
-    return lambda: n
-job = Job()
-job.steps = tuple(make(n) for n in (40, 2))""",
-    "a closure that keeps state": """
-def counter(start):
-    def advance():
-        nonlocal start
-        start += 0
-        return start
-    return advance
-class Job:
-    def work(self):
-        return self.advance()
-job = Job()
-job.advance = counter(42)""",
-    "a file that is half read, and a database": """
-import sqlite3
-open("rows.txt", "w").write("1\\n" + "40\\n" * 9)
-class Job:
-    def work(self):
-        return int(self.rows.readline()) + self.db.execute("select n from t").fetchone()[0]
-job = Job()
-job.rows, job.db = open("rows.txt"), sqlite3.connect(":memory:")
-job.rows.readline()
-job.db.executescript("create table t(n); insert into t values (2);")""",
-    "a class that was defined twice": """
-class Job:
-    def work(self):
-        return 6 * 7
-job = Job()
-# %%
-class Job:
-    def work(self):
-        return 42""",
+def careless(draft, culprit):
+    draft.say("Careless.", *{lines!r})
+
+with mock.patch.dict(remedies.BY_KIND, dict.fromkeys(remedies.BY_KIND, [careless])):
+    mending = ddp_notebook.check(job, name="job", transport={transport!r})._mender.again()"""
+_FORK, _SPAWN = "multiprocessing.get_context('fork')", "multiprocessing.get_context('spawn')"
+_RENEW = f"multiprocessing.synchronize.SemLock.__init__(job.guard, 1, 1, 1, ctx={_SPAWN})"
+_WRAP = (
+    "class Rows:\n    __iter__ = __next__ = __reduce__ = lambda self: (list, ())\n    __getattr__ = {}.get\n"
+    "rows = Rows()\nrows.inner, job.rows = job.rows, rows"
+)
+
+# The transport, the notebook, a change that gets the object through, and a word of why it is refused.
+HARMFUL = {
+    "detaching a tied weight": (
+        "deepcopy",
+        "weight = torch.ones(2, 2, requires_grad=True)\njob = Box(head=weight.t())",
+        "job.head = job.head.detach()",
+        "stop learning",
+    ),
+    "freezing a weight on the way": (
+        "pickle",
+        "job = Box(net=torch.nn.Linear(1, 1), guard=threading.Lock())",
+        "import copyreg; copyreg.pickle(type(job.guard), lambda _: (list, ())); job.net.requires_grad_(False)",
+        "would not hold",
+    ),
+    "a new, empty queue": ("spawn", f"job = Box(todo={_FORK}.Queue())", f"job.todo = {_SPAWN}.Queue()", "replaced"),
+    "emptying a list": ("pickle", "job = Box(guards=[threading.Lock()] * 99)", "job.guards.clear()", "would not hold"),
+    "a new shared value": ("spawn", f"job = Box(n={_FORK}.Value('i'))", f"job.n = {_SPAWN}.Value('i')", "replaced"),
+    "a new lock, where another holds the old": (
+        "spawn",
+        f"job = Box(guard={_FORK}.Lock())\nenter = job.guard.acquire",
+        _RENEW,
+        "shared with enter",
+    ),
+    "a new lock for one that is held": (
+        "spawn",
+        f"job = Box(guard={_FORK}.Lock())\njob.guard.acquire()",
+        _RENEW,
+        "use",
+    ),
+    "a list for a live view": ("pickle", "job = Box(names={}.keys())", "job.names = list(job.names)", "replaced"),
+    "taking a generator from its other holder": (
+        "pickle",
+        "job = Box(rows=(n for n in range(3)))\nreaders = [job.rows]",
+        _WRAP,
+        "shared with readers",
+    ),
+    "freezing a global": (
+        "cloudpickle",
+        "EPOCHS = threading.Lock()\njob = Box(limit=lambda: EPOCHS)",
+        "job.limit = types.FunctionType(job.limit.__code__, {'EPOCHS': 1})",
+        "other variables",
+    ),
+    "rebinding a variable": (
+        "cloudpickle",
+        "guard = threading.Lock()\ndef job():\n    return guard",
+        "guard = None",
+        "replaced",
+    ),
+}
+TOKEN = "hf_" + "madeUpMadeUp" * 3
+# Each leaves a `job` whose `get()` gives the secret.
+SECRETS = {
+    "a global from the environment": "KEPT = os.environ['SETTING']\nclass Job:\n    get = lambda self: KEPT",
+    "a part of one": "KEPT = (os.environ['SETTING'] + '!')[:-1].encode()\nclass Job:\n    get = lambda _: KEPT.decode()",
+    "a typed global": f"KEPT = {TOKEN!r}\nclass Job:\n    def get(self):\n        return KEPT",
+    "a default": "KEPT = os.environ['SETTING']\nclass Job:\n    def get(self, kept=KEPT):\n        return kept",
+    "a class attribute": "class Job:\n    get = lambda self: self.kept\nJob.kept = os.environ['SETTING']",
+    "a setting in a dictionary": "CONFIG = {'a': [os.environ['SETTING']]}\nclass Job:\n    get = lambda _: CONFIG['a'][0]",
 }
 
 
-@pytest.fixture
-def kernel(tmp_path):
-    (tmp_path / "receiver.py").write_text("def receive(job):\n    assert job.work() == 42\n")
-    with Kernel(tmp_path) as kernel:
-        kernel.run("import multiprocessing, ddp_notebook, receiver")
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("fixes")
+
+
+@pytest.fixture(scope="module")
+def kernel(folder):
+    with fixing.kernel_in(folder) as kernel:
         yield kernel
 
 
-def works_in_a_new_process(kernel):
-    kernel.run("child = multiprocessing.get_context('spawn').Process(target=receiver.receive, args=(job,))")
-    kernel.run("child.start(); child.join()")
-    return kernel.value("child.exitcode") == 0
+def written(folder):
+    return "".join(path.read_text(errors="replace") for path in folder.glob("notebook_definitions*"))
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
-def test_the_object_works_on_both_sides(kernel, name):
-    for source in NOTEBOOKS[name].split("# %%"):
-        kernel.run(source)
-    cell = kernel.value("ddp_notebook.check(job).fix_cell")
-    assert "ddp_notebook" not in cell
-    kernel.run(cell)
-    assert works_in_a_new_process(kernel), cell
-    assert kernel.value("job.work(), ddp_notebook.check(job).ok") == (42, True)
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", HARMFUL)
+def test_a_change_that_harms_the_live_object_is_refused(kernel, name):
+    transport, source, change, why = HARMFUL[name]
+    fixing.start(kernel, source)
+    kernel.run(_PROPOSE.format(lines=change.split("\n"), transport=transport))
+    cell, left = kernel.value("mending.cell, mending.left")
+    assert cell == ""
+    assert why in left[0][1]
 
 
-def test_asking_changes_nothing_and_the_cell_spares_a_module_of_the_users(kernel, tmp_path):
-    (tmp_path / "notebook_definitions.py").write_text("mine = True\n")
-    kernel.run(NOTEBOOKS["a lock in a frozen dataclass, and a global"])
-    before = sorted(tmp_path.glob("*.p*"))
-    cell = kernel.value("ddp_notebook.check(job).fix_cell")
-    assert (sorted(tmp_path.glob("*.p*")), kernel.value("Job.__module__")) == (before, "__main__")
-    kernel.run(cell)
-    kernel.run(cell)
-    assert (tmp_path / "notebook_definitions.py").read_text() == "mine = True\n"
-    assert works_in_a_new_process(kernel)
+@pytest.mark.kernel
+def test_a_lock_that_a_running_fork_shares_is_not_renewed(kernel):
+    fixing.start(kernel, f"import time\njob = Box(n={_FORK}.Value('i'))")
+    kernel.run(f"worker = {_FORK}.Process(target=time.sleep, args=(300,), daemon=True)\nworker.start()")
+    cell = fixing.cell_for(kernel, "spawn")
+    kernel.run("worker.kill(); worker.join()")
+    assert "renew_locks" not in cell
+    assert "renew_locks" in fixing.cell_for(kernel, "spawn")
 
 
-def test_what_a_method_needs_is_not_left_behind_and_the_cell_says_so(kernel):
-    kernel.run(
-        "import socket, threading\nclass Job:\n    def work(self):\n        return self.wire.fileno()\n"
-        "job = Job()\njob.wire, job.guard = socket.socket(), threading.Lock()"
+@pytest.mark.kernel
+def test_a_tensor_through_which_a_copy_could_not_learn_gets_no_cell_and_no_advice_to_detach(kernel):
+    fixing.start(
+        kernel,
+        "class Job:\n    def __init__(self, weight):\n        self.weight, self.doubled = weight, 2 * weight\n"
+        "    def work(self):\n        return self.doubled.sum()\njob = Job(torch.ones(2, requires_grad=True))",
     )
-    cell = kernel.value("ddp_notebook.check(job, transport='pickle').fix_cell")
-    assert "This leaves job.wire. Job.work uses it" in cell
+    assert fixing.cell_for(kernel, "deepcopy") == ""
+    assert "detach" not in kernel.value("report.findings[0].fix").lower()
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", SECRETS)
+def test_a_secret_reaches_the_other_process_and_no_file(kernel, folder, name):
+    kernel.run(f"import os; os.environ['SETTING'] = {TOKEN!r}")
+    fixing.start(kernel, SECRETS[name] + "\njob = Job()")
+    kernel.run(cell := fixing.cell_for(kernel, "spawn"))
+    assert TOKEN[8:20] not in cell + written(folder)
+    assert kernel.value(f"holds_there(job, 'spawn', 'job.get() == \"{TOKEN}\"')")
+
+
+@pytest.mark.kernel
+def test_a_class_with_a_secret_in_its_source_is_not_written(kernel):
+    fixing.start(kernel, "class Job:\n    def work(self):\n        return dict(password='Tr0ub4dor3')\njob = Job()")
+    assert fixing.cell_for(kernel, "spawn") == ""
+    assert "looks like a secret" in kernel.value("report._mender.latest.left[0][1]")
+
+
+@pytest.mark.kernel
+def test_a_later_global_reaches_a_trials_pickler_and_a_spawned_processs_own_child(kernel):
+    fixing.start(kernel, "EPOCHS = 1\nclass Job:\n    def work(self):\n        return EPOCHS\njob = Job()")
+    kernel.run(fixing.cell_for(kernel, "spawn"))
+    kernel.run("EPOCHS = 100")
+    onward = "__import__('fixing').holds_there(job, 'spawn', 'job.work() == 100')"
+    assert kernel.value(
+        f"holds_there(job, 'spawn', {onward!r}), holds_there(job, 'cloudpickle', 'job.work() == 100')"
+    ) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.kernel
+def test_asking_changes_nothing_and_a_cell_can_run_twice_and_spares_a_module_of_the_users(kernel, folder):
+    (folder / "notebook_definitions.py").write_text("mine = True\n")
+    fixing.start(kernel, "class Job:\n    pass\njob = Job()\njob.guard, job.one = threading.Lock(), lambda: 1")
+    before = written(folder)
+    cell = fixing.cell_for(kernel, "spawn")
+    assert (written(folder), kernel.value("Job.__module__")) == (before, "__main__")
     kernel.run(cell)
-    assert kernel.value("[f.paths for f in ddp_notebook.check(job, name='job', transport='pickle').findings]") == [
-        ("job.wire",)
-    ]
+    kernel.run(cell)
+    assert (folder / "notebook_definitions.py").read_text() == "mine = True\n"
+    assert kernel.value("holds_there(job, 'spawn', 'job.one() == 1')")
+
+
+@pytest.mark.kernel
+def test_what_a_method_needs_is_left_and_another_lock_is_found_as_before(kernel):
+    fixing.start(
+        kernel,
+        "import socket\nclass Job:\n    def work(self):\n        return self.wire.fileno()\n"
+        "job = Job()\njob.wire, job.guard = socket.socket(), threading.Lock()",
+    )
+    kernel.run(cell := fixing.cell_for(kernel, "pickle"))
+    assert "This leaves job.wire. Job.work uses it" in cell
+    kernel.run("job.other = threading.Lock()")
+    found = "[(f.kind, f.paths) for f in ddp_notebook.check(job, name='job', transport='pickle').findings]"
+    assert sorted(kernel.value(found)) == [("unpicklable", ("job.other",)), ("unpicklable", ("job.wire",))]
+
+
+@pytest.mark.kernel
+def test_a_cell_keeps_no_model_alive(kernel):
+    fixing.start(kernel, "job = torch.nn.utils.weight_norm(torch.nn.Linear(2, 2))")
+    kernel.run(fixing.cell_for(kernel, "deepcopy"))
+    kernel.run("import gc\ngone = weakref.ref(job)\ndel job, report\ngc.collect()")
+    assert kernel.value("gone() is None")
 
 
 class Holder:

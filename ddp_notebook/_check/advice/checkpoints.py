@@ -7,7 +7,7 @@ from ddp_notebook._check.advice.case import Advice, Case, code, listing
 from ddp_notebook._check.objects import anatomy, definitions
 
 
-def plain_form(obj: object) -> str:
+def _plain_form(obj: object) -> str:
     """An expression for the same information in types that load; {} is the object."""
     for module, name, form in (
         ("torch.nn", "Module", "{}.state_dict()"),
@@ -39,7 +39,7 @@ def _refused_global(case: Case) -> Advice:
     everyone = [inner for culprit in case.members[:1000] for inner in (culprit, *culprit.inside)]
     names = list(dict.fromkeys(culprit.fault.detail for culprit in everyone))
     why = "torch.save will write it, and torch.load will then refuse the whole file: "
-    fix = case.change("Save plain data instead", plain_form(case.obj))
+    fix = case.change("Save plain data instead", _plain_form(case.obj))
     if "" in names:
         return Advice(why + "weights_only=True does not rebuild this, even with add_safe_globals.", fix)
     why += f"weights_only=True does not allow {listing(names, 3)}."

@@ -1,18 +1,36 @@
 """Tensors that a transport refuses, alone or in their numbers."""
 
 from ddp_notebook._check.advice.case import Advice, Case, code, titled
+from ddp_notebook._check.blame.graph import GraphNode
 from ddp_notebook._check.objects import anatomy, definitions
+from ddp_notebook._internals import torch_pickling
 
 _FILE_SYSTEM = 'torch.multiprocessing.set_sharing_strategy("file_system")'
 
 
+def _computed_again(place: GraphNode) -> str:
+    """The function of torch's whose hook sets this attribute before each forward pass."""
+    siblings = anatomy.namespace(place.parent.obj).get("_parameters", {}) if place.parent else {}
+    makers = {"_g": "weight_norm", "_orig": "spectral_norm or pruning"}
+    return next((maker for suffix, maker in makers.items() if place.step.attribute + suffix in siblings), "")
+
+
+def relied_on_by(place: GraphNode) -> str:
+    """A method that uses a tensor which is computed only once, so that gradients pass through its one graph."""
+    if place.parent is None or not place.step.attribute or _computed_again(place):
+        return ""
+    kind: type = type(place.parent.obj)
+    name = place.step.attribute
+    return "" if definitions.is_reassigned(kind, name) else definitions.reader(kind, name)
+
+
 def _non_leaf(case: Case) -> Advice:
     why = "It is the result of an operation that autograd recorded, and its graph cannot be copied."
-    holder, name = case.target.parent, case.target.step.attribute
-    siblings = anatomy.namespace(holder.obj).get("_parameters", {}) if holder else {}
-    for suffix, function in (("_g", "weight_norm"), ("_orig", "spectral_norm or pruning")):
-        if name + suffix in siblings:
-            why += f" {function} computes it again in each forward pass, so detaching it loses nothing."
+    if maker := _computed_again(case.target):
+        why += f" {maker} computes it again in each forward pass, so detaching it loses nothing."
+    elif torch_pickling.views_a_leaf(case.obj) or relied_on_by(case.target):
+        why += " Gradients reach a parameter through it, and would not if it were detached."
+        return Advice(why, "Do not store it: compute it in forward, or in a property.")
     return Advice(why, case.change("Detach it; for a loss that you keep, store loss.item()", "{}.detach()"))
 
 

@@ -18,7 +18,6 @@ _WIDTH = 116
 class FixCell(NamedTuple):
     text: str
     authors: list[list[int]]  # for each line, the patches that it is there for
-    module: str  # the source of the module that it writes
 
 
 class _Block(NamedTuple):
@@ -37,41 +36,38 @@ def write(patches: Sequence[Patch], shared: Module, workspace: Workspace, *, is_
 
     entries = shared.select(name for patch in patches for name in patch.needs)
     needy = [number for number, patch in enumerate(patches) if patch.needs]
-    blocks, source = [], module.text(entries) if entries else ""
+    blocks = []
     if entries:
         file = f'{use("pathlib")}.Path("{shared.name}.py")'
         lines = [
             f"# Other processes import these from {shared.name}.py. It is written once: later edits belong there.",
             f"if not {file}.exists():",
-            f'    {file}.write_text({_quoted(source)}, encoding="utf-8")',
+            f'    {file}.write_text({_quoted(module.text(entries))}, encoding="utf-8")',
             *([] if is_on_path else [f"{use('sys')}.path.append({use('os')}.getcwd())"]),
             f"{use('importlib')}.invalidate_caches()",
             f"import {shared.name}",
         ]
+        if any(entry.kind == "sent" for entry in entries.values()):
+            lines += [
+                "# The globals that they use travel with them, as they are when they are sent.",
+                f"{shared.name}._notebook = globals()",
+                f"{use('cloudpickle')}.register_pickle_by_value({shared.name})",
+            ]
         blocks.append(_Block("\n".join(lines), needy))
         live = {name: entry.live for name, entry in entries.items() if entry.live}
         for patch in reversed(patches):
             live |= {
                 name: value for name, value in patch.published.items() if name not in live or not entries[name].live
             }
-        publish, text = workspace.helper("publish")
-        helpers |= {publish: text} if live else {}
+        publish, sources = workspace.helper("publish")
+        helpers |= sources if live else {}
         if early := {name: value for name, value in live.items() if entries[name].live}:
             blocks.append(_Block("\n".join(f"{publish}({shared.name}, {n!r}, {v})" for n, v in early.items()), needy))
         patches = [_with_publishing(patch, publish, shared.name, set(early)) for patch in patches]
     blocks += _statements(patches, workspace)
-    if saved := ", ".join(f"{name!r}: {entry.text}" for name, entry in entries.items() if entry.kind == "saved"):
-        lines = [
-            "# The globals that they use, as they are now.",
-            f"vars({shared.name}).update({{{saved}}})",
-            f'{use("pathlib")}.Path("{shared.name}.pickle").write_bytes({use("pickle")}.dumps({{{saved}}}));',
-        ]
-        blocks.append(_Block("\n".join(lines), needy))
     head = [_Block(text + "\n", []) for text in ("\n".join(sorted(imports)), *helpers.values()) if text]
     joined = [(line, block.authors) for block in (*head, *blocks) for line in (*block.text.split("\n"), "")]
-    return FixCell(
-        "\n".join(line for line, _ in joined).rstrip("\n") + "\n", [authors for _, authors in joined], source
-    )
+    return FixCell("\n".join(line for line, _ in joined).rstrip("\n") + "\n", [authors for _, authors in joined])
 
 
 def _with_publishing(patch: Patch, publish: str, name: str, done: set[str]) -> Patch:
@@ -105,7 +101,7 @@ def comment(text: str) -> str:
 
 
 def _fold(statements: list[str], workspace: Workspace) -> list[str]:
-    if len(statements) <= _FEW or re.search(r"\blambda (?!state: state\.)", statements[0]):
+    if len(statements) <= _FEW or re.search(r"\blambda (?!it: )", statements[0]):
         return statements
     columns = list(zip(*map(_KEY.findall, statements), strict=True))
     varying = list(dict.fromkeys(column for column in columns if len(set(column)) > 1))

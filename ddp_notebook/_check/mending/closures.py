@@ -1,11 +1,10 @@
 """Turns a lambda or an inner function into one at the top level of the module, with its variables bound to it."""
 
 import ast
-import contextlib
 import gc
 import keyword
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame.graph import GraphNode
@@ -14,15 +13,20 @@ from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.objects import anatomy, definitions
 
 
-def hoist(draft: PatchDraft, place: GraphNode) -> tuple[str, list[str], bool]:
-    """Its name in the module, expressions for the values to bind, and whether it has become a class."""
+class Twin(NamedTuple):
+    name: str  # in the module
+    bound: list[str]  # the variables that it takes as its first arguments
+    defaults: list[str]  # its parameters whose defaults it has to be given
+
+
+def hoist(draft: PatchDraft, place: GraphNode, *, binds_globals: bool) -> Twin:
     function = place.obj
     node = _plain_def(source.of_function(function).node)
-    bound = {name: (place.path + way, value) for name, (way, value) in source.captured(function).items()}
-    if "__class__" in bound or any(value is function for _, value in bound.values()):
+    bound = {name: value for name, (_, value) in source.captured(function).items()}
+    if "__class__" in bound or any(value is function for value in bound.values()):
         raise Cannot
-    bound |= _variables(draft, function, ast.unparse(node))
-    defaults = _defaults(node, place)
+    bound |= _variables(draft, function, ast.unparse(node)) if binds_globals else {}
+    defaults = _defaults(node, function)
     written = {name for each in ast.walk(node) if isinstance(each, ast.Nonlocal) for name in each.names} & set(bound)
     _refuse_shared(function)
     needs = moving.Needs(draft)
@@ -37,7 +41,7 @@ def hoist(draft: PatchDraft, place: GraphNode) -> tuple[str, list[str], bool]:
             (node.args.posonlyargs or node.args.args)[:0] = map(ast.arg, bound)
             text = ast.unparse(node)
         draft.module.bind(name, needs.entry(text, {}, function.__globals__))
-    return name, [_argument(draft, way, value) for way, value in bound.values()] + defaults, bool(written)
+    return Twin(name, list(bound), defaults)
 
 
 def _plain_def(node: Any) -> ast.FunctionDef:
@@ -52,20 +56,20 @@ def _plain_def(node: Any) -> ast.FunctionDef:
     return plain  # type: ignore[no-any-return]
 
 
-def _defaults(node: ast.FunctionDef, place: GraphNode) -> list[str]:
+def _defaults(node: ast.FunctionDef, function: types.FunctionType) -> list[str]:
     """`lambda x, layer=layer:` binds a value too. One that has no source is passed by keyword."""
-    stored, passed = place.obj.__defaults__ or (), []
+    stored, passed = function.__defaults__ or (), []
     for position, (argument, value) in enumerate(zip(node.args.args[::-1], stored[::-1], strict=False), 1):
         try:
             values.expression(value, str)
         except Cannot:
             node.args.defaults[-position] = ast.Constant(None)
-            passed.append(f"{argument.arg}={place.path}.__defaults__[{len(stored) - position}]")
+            passed.append(argument.arg)
     return passed
 
 
-def _variables(draft: PatchDraft, function: types.FunctionType, text: str) -> dict[str, tuple[str, Any]]:
-    """The notebook's variables that can change travel with the function, so that both still mean one object."""
+def _variables(draft: PatchDraft, function: types.FunctionType, text: str) -> dict[str, Any]:
+    """The notebook's variables travel with the function, by whichever transport."""
     home = function.__globals__
     if home is not draft.workspace.names:
         return {}
@@ -78,9 +82,7 @@ def _variables(draft: PatchDraft, function: types.FunctionType, text: str) -> di
     }
     is_code = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
     return {
-        name: (name, value)
-        for name, value in used.items()
-        if not (values.is_constant(value) or anatomy.is_a(value, is_code) or moving.is_top_level(value))
+        name: value for name, value in used.items() if not (anatomy.is_a(value, is_code) or moving.is_top_level(value))
     }
 
 
@@ -135,13 +137,3 @@ def _name(place: GraphNode) -> str:
         if word.isidentifier() and word not in ("func", "args", "lambd") and not keyword.iskeyword(word):
             return word if link is place else word.removesuffix("s").removesuffix("_lambda") + "_function"
     return "function"
-
-
-def _argument(draft: PatchDraft, way: str, value: Any) -> str:
-    if way.isidentifier():
-        return way
-    if values.is_constant(value) or values.home_of(value):
-        with contextlib.suppress(Cannot):
-            return values.expression(value, draft.use)
-    known = draft.graph.places.get(id(value))
-    return known.path if known and known.anchor is known and len(known.path) < len(way) else way

@@ -1,60 +1,46 @@
-"""The source of the small functions and classes that a cell may define. Each stands alone, and imports for itself.
+"""The source of the small functions and classes that a cell may define. Each imports for itself.
 
-Pickle, `copy` and PyYAML all look `__reduce_ex__` up on the instance. So one object can be told how to travel, while it
-stays what it is, for all who hold it, and no other object of its type is touched.
+Pickle, `copy` and PyYAML all ask `copyreg`'s table how to copy a type. An entry that knows single objects lets one of
+them be told how to travel while it stays what it is, for all who hold it. Recipes run when it is sent, so a copy gets
+what it holds then.
 """
 
 _SOURCE = '''
-def send_as(obj, make, *arguments):
-    """Leave `obj` as it is here, and have each copy of it made by `make(*arguments)`."""
-    vars(obj)["__reduce_ex__"] = lambda protocol: (make, arguments)
+def send_as(obj, recipe, table=None):
+    """Leave `obj` as it is here. `recipe(obj)` says how each copy of it is made, as `__reduce__` would."""
+    import copyreg, operator, weakref
+
+    table = copyreg.dispatch_table if table is None else table
+    usual = table.get(type(obj), operator.methodcaller("__reduce_ex__", 2))
+    if not hasattr(usual, "recipes"):
+
+        def reduce(it, *more):
+            __tracebackhide__ = True
+            return reduce.recipes.get(id(it), usual)(it, *more)
+
+        table[type(obj)], reduce.recipes, reduce.usual = reduce, {}, usual
+    entry = table[type(obj)]
+    earlier, entry.recipes[id(obj)] = entry.recipes.get(id(obj), entry.usual), recipe
+    try:
+        weakref.finalize(obj, entry.recipes.pop, id(obj), None)
+    except TypeError:  # then hold it, so that no other object gets its id
+        recipe.obj = obj
+    recipe.earlier = earlier
 
 
-class Remade:
-    """Acts as `original` here, and has each copy of it made by `make(*arguments)`."""
+def when_sent(owner, name, change=None):
+    """Leave `owner` as it is here. For the attribute `name` its copies get `change(value)`, or go without."""
 
-    def __init__(self, original, make, *arguments):
-        vars(self).update(_original=original, _recipe=(make, arguments))
+    def reduce(it):
+        __tracebackhide__ = True
+        make, arguments, state, *rest = reduce.earlier(it)
+        state = {key: change(value) if key == name else value for key, value in state.items() if change or key != name}
+        return make, arguments, state, *rest
 
-    def __getattr__(self, name):
-        return getattr(self._original, name)
-
-    def __setattr__(self, name, value):
-        setattr(self._original, name, value)
-
-    def __enter__(self):
-        return self._original.__enter__()
-
-    def __exit__(self, *error):
-        return self._original.__exit__(*error)
-
-    def __deepcopy__(self, memo):
-        return Remade(self._recipe[0](*self._recipe[1]), self._recipe[0], *self._recipe[1])
-
-    def __reduce__(self):
-        return self._recipe
+    send_as(owner, reduce)
 
 
-class SendableLock:
-    """The same lock here. In another process it is a new one, made by `make()`."""
-
-    def __init__(self, lock, make):
-        self._lock, self._make = lock, make
-
-    def __getattr__(self, name):
-        return getattr(self._lock, name)
-
-    def __enter__(self):
-        return self._lock.__enter__()
-
-    def __exit__(self, *error):
-        self._lock.release()
-
-    def __reduce__(self):
-        return self._make, ()
-
-
-class Call:
+class CallOnArrival:
     """Arrives as the result of `function(*arguments)`."""
 
     def __init__(self, function, *arguments):
@@ -64,31 +50,133 @@ class Call:
         return self.recipe
 
 
-def when_sent(owner, change):
-    """Leave `owner` as it is here, and let `change` edit the attributes that go into each copy of it."""
-    usual = owner.__reduce_ex__
+class SendableFunction:
+    """Is `function` here. A copy is `twin`, the same code under a name, with the present values of `names`."""
 
-    def reduce(protocol):
-        make, arguments, state, *rest = usual(protocol)
-        state = {name: value for name, value in state.items() if name != "__reduce_ex__"}
-        change(state)
-        return make, arguments, state, *rest
+    __slots__ = ("function", "_twin", "_names", "_defaults", "__dict__", "__weakref__")
 
-    vars(owner)["__reduce_ex__"] = reduce
+    def __init__(self, function, twin, names=(), defaults=()):
+        self.function, self._twin, self._names, self._defaults = function, twin, names, defaults
+        self.__dict__ = function.__dict__
+
+    def __call__(self, /, *arguments, **keywords):
+        return self.function(*arguments, **keywords)
+
+    def __get__(self, owner, cls=None):
+        import types
+
+        return self if owner is None else types.MethodType(self, owner)
+
+    def __getattr__(self, name):
+        return getattr(self.function, name)
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def __reduce__(self):
+        import functools, inspect
+
+        cells = dict(zip(self.__code__.co_freevars, self.__closure__ or ()))
+        values = [cells[name].cell_contents if name in cells else self.__globals__[name] for name in self._names]
+        if isinstance(self._twin, type):
+            return self._twin, tuple(values)
+        parameters = inspect.signature(self.function, follow_wrapped=False).parameters
+        defaults = {name: parameters[name].default for name in self._defaults}
+        return functools.partial(self._twin, *values, **defaults).__reduce__()
 
 
-def share_for_appending(file):
-    """Let copies of an open file append to it. So does this side, or it would write over their lines."""
+class SendableIterator:
+    """Is `iterator` here. To be sent it is run to its end, and both sides get the items that it had left."""
+
+    def __init__(self, iterator):
+        import collections
+
+        self.iterator, self.ahead = iterator, collections.deque()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return self.ahead.popleft() if self.ahead else next(self.iterator)
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.iterator, name)
+
+    def __reduce__(self):
+        self.ahead.extend(self.iterator)
+        return iter, (list(self.ahead),)
+
+
+class WithoutGraph:
+    """Arrives as the values of `tensor`. A view of a parameter arrives as a view of its copy, and learns with it."""
+
+    def __init__(self, tensor):
+        has_graph = getattr(tensor, "grad_fn", None) is not None
+        base = tensor._base if has_graph else None
+        self.base = base if base is not None and base.is_leaf and base.dtype == tensor.dtype else None
+        self.values = tensor.detach() if has_graph else tensor
+
+    def __reduce__(self):
+        import operator, torch
+
+        if self.base is None:
+            return operator.getitem, ((self.values,), 0)
+        return torch.as_strided, (self.base, self.values.shape, self.values.stride(), self.values.storage_offset())
+
+    def __deepcopy__(self, memo):
+        import copy, torch
+
+        if self.base is None:
+            return copy.deepcopy(self.values, memo)
+        base = copy.deepcopy(self.base, memo)
+        offset = self.values.storage_offset() - self.base.storage_offset() + base.storage_offset()
+        with torch.enable_grad():
+            return base.as_strided(self.values.shape, self.values.stride(), offset)
+
+
+def send_without_graph(tensor):
+    """Leave `tensor` as it is here. Spawn and deepcopy, which refuse its graph, keep their own tables."""
+    import copy, multiprocessing.reduction
+
+    spawning, copying = multiprocessing.reduction.ForkingPickler._extra_reducers, copy._deepcopy_dispatch
+    copying.setdefault(type(tensor), type(tensor).__deepcopy__)
+    send_as(tensor, lambda it: WithoutGraph(it).__reduce__(), spawning)
+    send_as(tensor, lambda it, memo: copy.deepcopy(WithoutGraph(it), memo), copying)
+
+
+def renew_locks(shared):
+    """Give a lock, value or queue of multiprocessing locks that spawn can pass. It stays the same object."""
+    from multiprocessing import get_context, synchronize
+
+    if not isinstance(shared, synchronize.SemLock):
+        for part in vars(shared).values():
+            if type(part).__module__ == synchronize.__name__:
+                renew_locks(part)
+        if "acquire" in vars(shared):
+            shared.acquire, shared.release = shared._lock.acquire, shared._lock.release
+    elif (old := shared._semlock).name is None:
+        synchronize.SemLock.__init__(shared, old.kind, old._get_value(), old.maxvalue, ctx=get_context("spawn"))
+
+
+def appending(file, path):
+    """The recipe for a copy of an open log. From then on this side appends too, or it would write over the copy."""
     import fcntl, io, os
 
-    path = os.path.abspath(file.name)
-    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-
-    def reduce(protocol):
+    if not file.closed:
         file.flush()
-        return io.open, (path, "ab", 0) if "b" in file.mode else (path, "a", 1, file.encoding)
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+    return io.open, (path, "ab", 0) if "b" in file.mode else (path, "a", 1, file.encoding)
 
-    file.__reduce_ex__ = reduce
+
+def resolved(config):
+    """The recipe for a copy of an OmegaConf, with its interpolations worked out."""
+    import copy, operator, omegaconf
+
+    config = copy.deepcopy(config)
+    omegaconf.OmegaConf.resolve(config)
+    return operator.getitem, ((config,), 0)
 
 
 def reopen(path, mode, encoding, position):
@@ -112,17 +200,6 @@ def bound_logger(extra):
     from loguru import logger
 
     return logger.bind(**extra)
-
-
-def sendable_reference(target, along):
-    """A weak reference whose copy points at the copy of `target`, or at nothing if that does not come `along`."""
-    import weakref
-
-    class Reference(weakref.ref):
-        def __reduce__(self):
-            return (weakref.ref, (self(),)) if along and self() is not None else (type, (None,))
-
-    return Reference(target)
 
 
 def far_end_first(link, name):
@@ -169,6 +246,33 @@ def publish(module, name, definition):
     """Send a class or function as `module.name`. Here it stays the same object, so its instances follow."""
     definition.__module__, definition.__qualname__ = module.__name__, name
     setattr(module, name, definition)
+
+
+def _receive_globals(definition, values):
+    globals().update(values)
+
+
+def _send_globals_along(uses):
+    """Have multiprocessing send each definition from here with the present values of the globals that it uses."""
+    import functools, pkgutil, types
+    from multiprocessing import context, parent_process, reduction
+
+    usual = getattr(reduction.ForkingPickler, "reducer_override", lambda pickler, obj: NotImplemented)
+    kinds = type, types.FunctionType, type(functools.cache(len))
+
+    def reducer_override(pickler, obj):
+        is_ours = issubclass(type(obj), kinds) and obj.__module__ == __name__
+        names = is_ours and uses.get(obj.__qualname__.partition(".")[0])
+        is_starting = names and context.get_spawning_popen()
+        if not names or (parent_process() and not is_starting):  # a worker's results need none
+            return usual(pickler, obj)
+        source = globals().get("_notebook", globals())
+        values = {name: source[name] for name in names if name in source}
+        if not is_starting:  # only a process that is starting can be given multiprocessing's locks and queues
+            values = {key: value for key, value in values.items() if "multiprocessing." not in type(value).__module__}
+        return pkgutil.resolve_name, (f"{__name__}:{obj.__qualname__}",), values, None, None, _receive_globals
+
+    reduction.ForkingPickler.reducer_override = reducer_override
 '''
 
 SOURCES = {block.split()[1].partition("(")[0].rstrip(":"): block for block in _SOURCE.strip().split("\n\n\n")}

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ddp_notebook._check.assigning import Cannot
+from ddp_notebook._check.mending import helpers
 
-_ORDER = ("import", "value", "definition", "saved")
+_ORDER = ("import", "value", "definition", "sent")
 
 
 @dataclass(frozen=True)
 class ModuleEntry:
-    """What binds one name. A "saved" value has no source: `text` is its expression in the notebook."""
+    """What binds one name. A "sent" global, whose name is `text`, travels with each definition that uses it."""
 
-    kind: Literal["import", "value", "definition", "saved"]
+    kind: Literal["import", "value", "definition", "sent"]
     text: str
     needs: tuple[str, ...] = ()
     after: tuple[str, ...] = ()  # those of `needs` that it uses as it is defined
@@ -66,16 +67,23 @@ def text(entries: dict[str, ModuleEntry]) -> str:
     def of(kind: str) -> list[str]:
         return [entry.text for entry in entries.values() if entry.kind == kind]
 
-    imports = {*of("import"), *(["import pathlib", "import pickle"] if of("saved") else [])}
-    head = sorted(imports, key=lambda line: ("__future__" not in line, line.startswith("from"), line))
+    head = sorted(set(of("import")), key=lambda line: ("__future__" not in line, line.startswith("from"), line))
     blocks = ["\n\n".join(filter(None, ["\n".join(head), "\n".join(of("value"))])), *of("definition")]
-    if of("saved"):
-        names = ", ".join(name for name, entry in entries.items() if entry.kind == "saved")
-        blocks.append(
-            f'if (_values := pathlib.Path(__file__).with_suffix(".pickle")).exists():  # {names}\n'
-            "    globals().update(pickle.loads(_values.read_bytes()))"
-        )
+    if uses := {name: sent for name in entries if (sent := _sent_with(name, entries))}:
+        blocks += [helpers.SOURCES["_receive_globals"], helpers.SOURCES["_send_globals_along"]]
+        blocks.append(f"_send_globals_along({uses!r})")
     return "\n\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _sent_with(name: str, entries: dict[str, ModuleEntry]) -> list[str]:
+    """The globals that a definition uses. One that is a definition brings its own."""
+    sent: dict[str, None] = {}
+    reached = [name]
+    for each in reached:
+        needed = {key: entries[key] for key in entries[each].needs}
+        sent |= {entry.text: None for entry in needed.values() if entry.kind == "sent"}
+        reached += [key for key in needed if key not in sent and key not in reached]
+    return list(sent)
 
 
 def free(wish: str, taken: Collection[str]) -> str:

@@ -5,7 +5,6 @@ import __future__
 import ast
 import contextlib
 import functools
-import pickle
 import re
 import sys
 import types
@@ -20,7 +19,6 @@ from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.transports import importability
 from ddp_notebook._code import sources
 
-_MOST_SAVED = 1 << 28
 _WHOLE_ON_IMPORT = ("torch", "numpy", "os")  # importing these brings the submodules that programs use
 
 
@@ -37,12 +35,12 @@ class Needs:
 
     def entry(self, text: str, scope: dict[str, Any], home: dict[str, Any], live: str = "") -> ModuleEntry:
         """`scope` has the variables that the statement captured, and `home` its globals."""
+        at_once = set(source.used_at_once(ast.parse(text)))
         for name in source.globals_in(text):
             if name in scope:
-                self._provide(name, scope[name], {}, text)
+                self._provide(name, scope[name], {}, text, at_once)
             elif name in home and not (name == "open" and not definitions.is_users_object(home[name])):  # IPython's
-                self._provide(name, home[name], home, text)
-        at_once = set(source.used_at_once(ast.parse(text)))
+                self._provide(name, home[name], home, text, at_once)
         return ModuleEntry("definition", text, tuple(self.names), tuple(n for n in self.names if n in at_once), live)
 
     def postpone_annotations(self, functions: list[types.FunctionType]) -> None:
@@ -50,28 +48,41 @@ class Needs:
             line = "from __future__ import annotations"
             self.names.append(self.module.bind(line, ModuleEntry("import", line)))
 
-    def _provide(self, name: str, value: Any, home: dict[str, Any], text: str) -> None:
+    def _provide(self, name: str, value: Any, home: dict[str, Any], text: str, at_once: set[str]) -> None:
         if name.startswith("__") and name.endswith("__"):
             return
         if anatomy.is_a(value, types.ModuleType):
             self._import(name, value, text)
-        elif found := values.home_of(value) or _global_of(home, name) or _library_global(value):
+            return
+        is_variable = home is self.draft.workspace.names  # which a later cell may bind again
+        if found := values.home_of(value) or _global_of(home, name) or _library_global(value):
             line = f"from {found[0]} import {found[1]}" + (f" as {name}" if name != found[1] else "")
             self.names.append(self.module.bind(name, ModuleEntry("import", line)))
+            is_variable &= name != found[1] and causes.named(value) is value
         elif anatomy.is_a(value, type) or source.behind(value, name) or is_top_level(value):
             moved = move(self.draft, value, name)
             alias = ModuleEntry("definition", f"{name} = {moved}", (moved,), (moved,))
             self.names.append(name if moved == name else self.module.bind(name, alias))
         elif type(value) is types.FunctionType and value.__code__.co_name == "<lambda>" and not value.__closure__:
             self.names.append(self._lambda(name, value))
-        else:
-            self.names.append(self.module.bind(name, self._value(name, value, home)))
+        elif (
+            is_variable
+            and source.is_typed(name, value)
+            and not self.draft.workspace.holds_secret(f"{name} = {value!r}")
+        ):
+            # For a process that imports the module without being sent anything, as in loading a saved pickle.
+            self.names.append(self.module.bind(name, ModuleEntry("value", f"{name} = {value!r}")))
+        elif name in at_once or not is_variable:
+            self.names.append(self.module.bind(name, self._value(name, value)))
+        if is_variable:
+            self.names.append(self.module.bind(f"send {name}", ModuleEntry("sent", name)))
 
     def _lambda(self, name: str, function: types.FunctionType) -> str:
         if self.module.moved.get(id(function)) != name:
             self.module.moved[id(function)] = name
             text = f"{name} = {ast.unparse(source.of_function(function).node)}"
-            self.module.bind(name, Needs(self.draft).entry(text, {}, function.__globals__))
+            live = _live(self.draft, function, name)
+            self.module.bind(name, Needs(self.draft).entry(text, {}, function.__globals__, live))
         return name
 
     def _import(self, name: str, module: types.ModuleType, text: str) -> None:
@@ -88,52 +99,13 @@ class Needs:
                 if used := next((each for each in inner if each in sys.modules), None):
                     self.use(used)
 
-    def _value(self, name: str, value: Any, home: dict[str, Any]) -> ModuleEntry:
+    def _value(self, name: str, value: Any) -> ModuleEntry:
         inner = Needs(self.draft)
-        with contextlib.suppress(Cannot):
-            is_lock = type(value) in values.LOCKS
-            text = (
-                f"{inner.use('threading')}.{values.LOCKS[type(value)]}()"
-                if is_lock
-                else values.expression(value, inner.use)
-            )
-            return ModuleEntry("value", f"{name} = {text}", tuple(inner.names))
-        if home is not self.draft.workspace.names:
-            raise Cannot(f"It captures {name}, which cannot be written as source.")
-        return ModuleEntry("saved", name, tuple(move(self.draft, each) for each in _Saving(self.draft, name).of(value)))
-
-
-class _Saving(pickle.Pickler):
-    """Tries a global that has to go to a file, and notes the notebook's definitions in it."""
-
-    def __init__(self, draft: PatchDraft, name: str) -> None:
-        super().__init__(self)
-        self._draft, self._name, self._size = draft, name, 0
-        self._found: dict[int, Any] = {}
-
-    def write(self, data: Any) -> None:
-        self._size += memoryview(data).nbytes
-        if self._size > _MOST_SAVED:
-            raise Cannot(f"It uses the global {self._name}, which is too large to save. Pass it as an attribute.")
-
-    def reducer_override(self, obj: Any) -> Any:
-        if anatomy.is_from(obj, "torch.nn", "Parameter") and id(obj) in self._draft.graph.places:
-            raise Cannot(
-                f"It uses the global {self._name}, which holds parameters of the object itself. Another process would "
-                "train one copy and read another. Pass it as an attribute or an argument."
-            )
-        if definitions.is_definition(obj) and obj.__module__ in (*sources.MAIN_MODULES, self._draft.module.name):
-            self._found[id(obj)] = obj
-        return NotImplemented
-
-    def of(self, value: Any) -> list[Any]:
         try:
-            self.dump(value)
-        except Cannot:
-            raise
-        except Exception as error:
-            raise Cannot(f"It uses the global {self._name}, which cannot be sent: {error}") from error
-        return list(self._found.values())
+            text = values.expression(value, inner.use)
+        except Cannot as reason:
+            raise Cannot(str(reason) or f"Its definition takes {name}, which cannot be written as source.") from None
+        return ModuleEntry("value", f"{name} = {text}", tuple(inner.names))
 
 
 def _global_of(home: dict[str, Any], name: str) -> tuple[str, str] | None:

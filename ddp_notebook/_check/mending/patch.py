@@ -3,17 +3,19 @@
 import builtins
 import os
 import re
-import sys
 import types
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+import cloudpickle
 
 from ddp_notebook._check import assigning
 from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame.graph import Graph, GraphNode
 from ddp_notebook._check.mending import helpers, module
 from ddp_notebook._check.mending.module import Module, ModuleEntry
-from ddp_notebook._check.objects import anatomy
+from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.transports.base import Transport
 
 
@@ -36,6 +38,8 @@ class Workspace:
     names: dict[str, Any]
     transports: tuple[type[Transport], ...]
     folder: str
+    holds_secret: Callable[[str], bool]  # of source text
+    has_forks: bool  # running processes that share what this one made before them
 
     def spelling(self, name: str) -> tuple[str, str]:
         """The statement that imports a module, and what it is called then."""
@@ -45,12 +49,19 @@ class Workspace:
         alias = f"{name.replace('.', '_')}_module"
         return f"import {name} as {alias}", alias
 
-    def helper(self, name: str) -> tuple[str, str]:
-        """What a helper is called, and its source. That of an earlier fix cell may be defined again."""
-        source = helpers.SOURCES[name]
+    def helper(self, name: str) -> tuple[str, dict[str, str]]:
+        """What a helper is called, and by name its source and that of the helpers that it calls."""
+        source, needed = helpers.SOURCES[name], {}
+        # That of an earlier fix cell may be defined again.
         taken = {key for key, value in self.names.items() if key.startswith(name) and not _is_helper(value, source)}
         chosen = module.free(name, taken)
-        return chosen, re.sub(rf"\b{name}\b", chosen, source)
+        for other in helpers.SOURCES:
+            if other != name and re.search(rf"\b{other}\(", source):
+                called, sources = self.helper(other)
+                source, needed = re.sub(rf"\b{other}\(", f"{called}(", source), needed | sources
+        return chosen, needed | {
+            chosen: re.sub(rf"\b{name}\(|\b{name}(?=:)", lambda m: m[0].replace(name, chosen), source)
+        }
 
     def variable(self, wish: str) -> str:
         return module.free(wish, {*self.names, *vars(builtins)})
@@ -79,8 +90,8 @@ class PatchDraft:
         return spelled
 
     def helper(self, name: str) -> str:
-        chosen, source = self.workspace.helper(name)
-        self.patch.helpers[chosen] = source
+        chosen, sources = self.workspace.helper(name)
+        self.patch.helpers |= sources
         return chosen
 
     def helper_there(self, name: str) -> str:
@@ -95,42 +106,30 @@ class PatchDraft:
         self.patch.needs.append(name)
         return f"{self.module.name}.{name}"
 
-    def send_as(self, place: GraphNode, comment: str, make: str, *arguments: str) -> None:
-        self.say(comment, f"{self.helper('send_as')}({', '.join([own(place), make, *arguments])})")
+    def send_as(self, place: GraphNode, comment: str, recipe: str) -> None:
+        """`recipe` is a reduce value, as an expression in `it`."""
+        call = f"{self.helper('send_as')}({path_of(place)}, lambda it: {recipe}"
+        has_own_table = type(place.obj) in cloudpickle.Pickler.dispatch_table.maps[0]
+        self.say(comment, f"{call})")
+        if has_own_table and any(each.sends_code for each in self.workspace.transports):
+            self.say(comment, f"{call}, {self.use('cloudpickle')}.Pickler.dispatch_table)")
 
-    def when_sent(self, place: GraphNode, comment: str, change: str) -> None:
-        """`change` is an expression in `state`."""
-        self.say(comment, f"{self.helper('when_sent')}({own(place)}, lambda state: {change})")
+    def when_sent(self, owner: GraphNode, name: str, comment: str, value: str = "") -> None:
+        """`value` is an expression in `it`, what the copy would have had. Without one, it goes without."""
+        change = f", lambda it: {value}" if value else ""
+        self.say(comment, f"{self.helper('when_sent')}({path_of(owner)}, {name!r}{change})")
 
     def in_copies(self, place: GraphNode, comment: str, value: str) -> None:
-        """Give the copies of each owner `value` in place of this attribute. In it, {} is what they would have had."""
+        """Give the copies of each owner `value` in place of this attribute."""
         edges = assigning.references(place)
         if not edges or any(step.attribute not in anatomy.namespace(holder.obj) for holder, step in edges):
             raise Cannot
         for holder, step in edges:
-            self.when_sent(holder, comment, update(step.attribute, value))
+            self.when_sent(holder, step.attribute, comment, value)
 
 
-def update(name: str, value: str) -> str:
-    value = value.replace("{}", f"state[{name!r}]")
-    return (
-        f"state.update({name}={value})"
-        if not anatomy.attribute(name).before
-        else f"state.update({{{name!r}: {value}}})"
-    )
-
-
-def own(place: GraphNode) -> str:
-    """The path of an object that can be given attributes, and is not the kernel's."""
-    if place.anchor is not place or not anatomy.lookup(type(place.obj), "__dict__") or assigning.is_kernels(place):
-        raise Cannot
-    if anatomy.is_a(place.obj, (type, types.FunctionType, types.ModuleType)) or standard_stream(place.obj):
+def path_of(place: GraphNode) -> str:
+    """An expression for an object that can be given a recipe."""
+    if place.anchor is not place or definitions.is_definition(place.obj):
         raise Cannot
     return place.path
-
-
-def standard_stream(obj: object) -> str:
-    return next((f"sys.{name.strip('_')}" for name in _STREAMS if getattr(sys, name) is obj), "")
-
-
-_STREAMS = ("stdout", "stderr", "stdin", "__stdout__", "__stderr__", "__stdin__")

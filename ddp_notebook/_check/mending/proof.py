@@ -1,4 +1,4 @@
-"""In the check's child: runs a cell, sends the object again, and proposes patches for what still fails."""
+"""In the check's child: runs a cell, sees what it did to the object, sends that again, and proposes what to do next."""
 
 import contextlib
 import linecache
@@ -15,6 +15,7 @@ from ddp_notebook._check.blame.culprits import Culprit
 from ddp_notebook._check.blame.graph import Graph
 from ddp_notebook._check.child.watch import Watch
 from ddp_notebook._check.mending import remedies
+from ddp_notebook._check.mending.harm import Harm, ObjectSnapshot
 from ddp_notebook._check.mending.module import Module
 from ddp_notebook._check.mending.patch import Patch, PatchDraft, Workspace
 from ddp_notebook._check.survey import Survey, describe
@@ -32,6 +33,7 @@ class Problem(NamedTuple):
     path: str
     patches: list[Patch]
     obstacle: str  # why a remedy does not apply
+    objects: tuple[int, ...] = ()  # by id, which is the same in each of the check's children
 
 
 class ProofResult(NamedTuple):
@@ -39,6 +41,7 @@ class ProofResult(NamedTuple):
     module: Module
     error: str = ""  # that the cell raised
     line: int = 0
+    harms: tuple[Harm, ...] = ()
 
 
 class CheckedObject(NamedTuple):
@@ -54,6 +57,8 @@ def attempt(
     if name.isidentifier():
         workspace.names[name] = obj
     if cell:
+        before = ObjectSnapshot(obj, workspace) if transport is workspace.transports[0] else None
+        _ALIVE.append(before)
         try:
             _run(cell, workspace)
             obj = eval(name, workspace.names)
@@ -62,6 +67,8 @@ def attempt(
                 line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == _FILE
             ]
             return ProofResult([], shared, describe(error), lines[0] if lines else 0)
+        if before and (harms := before.harms(obj)):
+            return ProofResult([], shared, harms=harms)
     survey = Survey(obj, watch)
     _ALIVE.append(survey)
     transport(survey).run(kernel_state)
@@ -91,6 +98,7 @@ def _propose(culprit: Culprit, workspace: Workspace, graph: Graph, shared: Modul
         draft = PatchDraft(workspace, graph, shared.copy())
         try:
             remedy(draft, culprit)
+            _refuse_secrets(draft)
         except Cannot as reason:
             obstacle = obstacle or str(reason)
         except Exception:  # a remedy asks live objects, and any of them may raise
@@ -98,7 +106,15 @@ def _propose(culprit: Culprit, workspace: Workspace, graph: Graph, shared: Modul
         else:
             patches.append(draft.patch)
             shared = draft.module
-    return Problem(culprit.kind, culprit.target.path, patches, obstacle), shared
+    objects = id(culprit.source.obj), id(culprit.target.obj)
+    return Problem(culprit.kind, culprit.target.path, patches, obstacle, objects), shared
+
+
+def _refuse_secrets(draft: PatchDraft) -> None:
+    """The module is the one file that a cell writes, and it stays in the user's project."""
+    for name, entry in draft.module.select(draft.patch.needs).items():
+        if entry.kind in ("value", "definition") and draft.workspace.holds_secret(entry.text):
+            raise Cannot(f"{name} holds what looks like a secret, which must not go into a file. Use os.environ.")
 
 
 def _run(cell: str, workspace: Workspace) -> None:

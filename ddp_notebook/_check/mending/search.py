@@ -1,16 +1,20 @@
 """Tries patches until the object goes through, or nothing is left to try. Only what has been proven is offered."""
 
+import contextlib
 import functools
 import importlib.util
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
 from ddp_notebook._check.child import isolation
 from ddp_notebook._check.mending import cell, module, proof
+from ddp_notebook._check.mending.harm import Harm
 from ddp_notebook._check.mending.module import Module
 from ddp_notebook._check.mending.patch import Patch, Workspace
 from ddp_notebook._check.mending.proof import CheckedObject, Problem, ProofResult
@@ -42,12 +46,18 @@ class _Task:
 
 
 def mend(
-    obj: object, name: str, transports: Sequence[type[Transport]], timeout: float, say: Callable[[str], None]
+    obj: object,
+    name: str,
+    transports: Sequence[type[Transport]],
+    timeout: float,
+    say: Callable[[str], None],
+    holds_secret: Callable[[Mapping[str, object], str], bool],
 ) -> Mending:
     """Each round has `timeout`, as the check had."""
     shell = sources.shell()
     names = shell.user_ns if shell else vars(sys.modules["__main__"])
-    workspace = Workspace(names, tuple(transports), os.getcwd())
+    judge = functools.cache(functools.partial(holds_secret, names))
+    workspace = Workspace(names, tuple(transports), os.getcwd(), judge, _has_forks())
     search = _Search(CheckedObject(obj, _name_in(names, obj, name), workspace), timeout)
     try:
         for number in range(_MOST_ROUNDS):
@@ -59,6 +69,15 @@ def mend(
     except isolation.NoAnswer as reason:
         return Mending(notes=(f"No cell could be proven. {reason}",))
     return Mending(notes=(f"No cell was proven in {_MOST_ROUNDS} rounds. Mend the first findings, and check again.",))
+
+
+def _has_forks() -> bool:
+    this = psutil.Process()
+    for child in this.children():
+        with contextlib.suppress(psutil.Error):
+            if child.cmdline() == this.cmdline():
+                return True
+    return False
 
 
 def _name_in(names: dict[str, Any], obj: object, name: str) -> str:
@@ -94,6 +113,11 @@ class _Search:
             for task in [active[each] for each in authors] or active:
                 self._advance(task, f"The change that was tried raised {outcome.error}")
             return None
+        if outcome.harms:
+            reasons = {task: harm.reason for harm in outcome.harms for task in _authors(harm, active)}
+            for task, reason in reasons.items():
+                self._advance(task, f"A change was tried and dropped: {reason}.")
+            return None
         changed = [self._take(problem, number, active) for problem in outcome.problems]
         if any(changed):
             return None
@@ -106,7 +130,7 @@ class _Search:
             kernel_state = transport.prepare(self.subject.obj)
             work = functools.partial(proof.attempt, self.subject, text, self.module, transport, kernel_state)
             outcome = isolation.run(work, deadline - time.monotonic(), lambda steps: None)
-            if outcome.error:
+            if outcome.error or outcome.harms:
                 return outcome
             self.module = outcome.module
             for problem in outcome.problems:
@@ -159,6 +183,14 @@ class _Search:
         if any(patch.needs for patch in patches):
             caveats.insert(0, f"It writes {self.module.name}.py, which other processes import.")
         return Mending(text, left, tuple(caveats[:_MOST_TOLD]))
+
+
+def _authors(harm: Harm, active: list[_Task]) -> list[_Task]:
+    """The tasks for the harmed object, or else for the nearest that holds it."""
+    for key in harm.objects:
+        if found := [task for task in active if key in task.problem.objects]:
+            return found
+    return active
 
 
 def _key(task: _Task) -> tuple[str, str]:

@@ -1,7 +1,9 @@
 """Finds the statement that made a live function or class."""
 
 import ast
+import contextlib
 import functools
+import inspect
 import linecache
 import symtable
 import sys
@@ -131,18 +133,32 @@ def of_class(kind: type, *, is_current: bool) -> Written:
         if around:
             return Written(around[-1], file)
     elif is_current:
-        for file in _files(kind):
+        for file in _files(kind.__module__):
             if found := [node for node in _nodes(file) if _makes(node, name) and _fits(node, kind)]:
                 return Written(max(found, key=_first_line), file)
     raise Cannot(f"No source was found for the class {name}.")
 
 
-def _files(kind: type) -> Iterator[str]:
+def _files(module: str) -> Iterator[str]:
     """The newest first."""
-    if path := anatomy.namespace(sys.modules.get(kind.__module__)).get("__file__"):
+    if path := anatomy.namespace(sys.modules.get(module)).get("__file__"):
         yield "".join(linecache.getlines(path))
-    if kind.__module__ in sources.MAIN_MODULES and (shell := sources.shell()):
+    if module in sources.MAIN_MODULES and (shell := sources.shell()):
         yield from reversed(shell.history_manager.input_hist_parsed)
+
+
+def is_typed(name: str, value: Any) -> bool:
+    """Whether the notebook assigns this very value to the name, as a literal."""
+    for node in (node for file in _files("__main__") if name in file for node in _nodes(file)):
+        match node:
+            case ast.Assign(targets=[ast.Name(id=target)]) | ast.AnnAssign(target=ast.Name(id=target)) if (
+                target == name
+            ):
+                with contextlib.suppress(ValueError, TypeError):
+                    literal = ast.literal_eval(node.value or "...")
+                    if type(literal) is type(value) and repr(literal) == repr(value):
+                        return True
+    return False
 
 
 def _makes(node: ast.AST, name: str) -> bool:
@@ -200,7 +216,8 @@ def behind(wrapper: Any, name: str) -> types.FunctionType | None:
     found = [wrapper]
     for each in found:
         if type(each) is types.FunctionType:
-            if each.__code__.co_name == name and each.__globals__.get(name) is wrapper:
+            is_at_the_top = not each.__code__.co_flags & inspect.CO_NESTED
+            if is_at_the_top and each.__code__.co_name == name and each.__globals__.get(name) is wrapper:
                 return each
             inner = [value for _, value in captured(each).values() if type(value) is types.FunctionType]
         else:

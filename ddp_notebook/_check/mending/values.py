@@ -3,10 +3,10 @@
 import argparse
 import logging
 import math
+import os
 import pathlib
 import re
 import sys
-import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +17,8 @@ from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.transports import importability
 from ddp_notebook._code import sources
 
-LOCKS: dict[type, str] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _LONGEST, _MOST_ITEMS, _DEEPEST = 1000, 100, 6
+_SHORTEST_SETTING, _SHORTEST_PART = 4, 8  # shorter values of the environment match by chance
 
 
 def is_constant(value: Any) -> bool:
@@ -40,6 +40,8 @@ def expression(value: Any, use: Callable[[str], str], depth: int = _DEEPEST) -> 
 
 def _spell(value: Any, use: Callable[[str], str], inner: Callable[[Any], str]) -> str:
     kind = type(value)
+    if kind in (str, bytes) and (lookup := _from_environment(value, use)):
+        return lookup
     if kind is float and not math.isfinite(value):
         return f'float("{value}")'
     if (kind in anatomy.ATOMS and (kind is not int or value.bit_length() < _LONGEST)) or kind is range:
@@ -66,6 +68,18 @@ def _spell(value: Any, use: Callable[[str], str], inner: Callable[[Any], str]) -
     if home := home_of(value):
         return home[1] if home[0] == "builtins" else f"{use(home[0])}.{home[1]}"
     raise Cannot
+
+
+def _from_environment(value: str | bytes, use: Callable[[str], str]) -> str:
+    """What came from the environment is read from it again, and never written out."""
+    for name, setting in (os.environ if isinstance(value, str) else os.environb).items():
+        if setting == value and len(setting) >= _SHORTEST_SETTING:
+            return f"{use('os')}.environ{'b' * isinstance(value, bytes)}[{name!r}]"
+    text = os.fsdecode(value)
+    for name, part in os.environ.items():
+        if len(part) >= _SHORTEST_PART and part in text and not os.path.exists(part):
+            raise Cannot(f"It holds the value of the environment variable {name}, which must not go into a file.")
+    return ""
 
 
 def home_of(value: Any) -> tuple[str, str] | None:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import linecache
 import re
 import sys
@@ -103,6 +104,31 @@ def assigner(kind: type, attribute: str) -> type | None:
 def _assigned(kind: type) -> frozenset[str]:
     instructions = (step for method in methods(kind) for step in dis.get_instructions(method))
     return frozenset(step.argval for step in instructions if step.opname == "STORE_ATTR")
+
+
+def _after_construction(kind: type) -> Iterator[types.FunctionType]:
+    found = (method for base in kind.__mro__ for method in methods(base))
+    return (method for method in found if method.__name__ not in ("__init__", "__post_init__", "__del__"))
+
+
+@functools.cache
+def is_reassigned(kind: type, attribute: str) -> bool:
+    instructions = (step for method in _after_construction(kind) for step in dis.get_instructions(method))
+    return any(step.opname == "STORE_ATTR" and step.argval == attribute for step in instructions)
+
+
+@functools.cache
+def reader(kind: type, attribute: str) -> str:
+    """The name of a method that uses `attribute` without asking whether it is there."""
+    for method in _after_construction(kind):
+        steps = [step for step in dis.get_instructions(method) if step.opname != "TO_BOOL"]
+        pairs = itertools.pairwise(steps)
+        uses = [after for step, after in pairs if step.opname.startswith("LOAD_") and step.argval == attribute]
+        if uses and not any(
+            "JUMP" in use.opname or (use.opname == "LOAD_CONST" and use.argval is None) for use in uses
+        ):
+            return f"{name_of(kind)}.{method.__name__}"
+    return ""
 
 
 def takes_argument(kind: type, attribute: str) -> bool:

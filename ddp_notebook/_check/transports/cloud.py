@@ -36,16 +36,13 @@ class Cloudpickle(Pickle):
 
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
-        self._real = cloudpickle.Pickler(io.BytesIO())
-        self.table = self._real.dispatch_table
+        real = cloudpickle.Pickler(io.BytesIO())
+        self.table, self.override = real.dispatch_table, real.reducer_override
 
     def judge_name(self, module: str, name: str) -> SendFault | None:
         return importability.missing(module, name, inherits=False)
 
     def reduce(self, obj: Any) -> Any:
-        value = self._real.reducer_override(obj)
-        if value is not NotImplemented:
-            return value
         by_name = type(obj) is types.ModuleType and obj.__name__ in sys.modules and obj.__name__ != "__main__"
         value = super().reduce(obj)
         if by_name and len(value[1]) == 1 and (fault := self.judge_name(obj.__name__, "")):

@@ -26,6 +26,7 @@ class Reducer(base.Transport):
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
         self.table: Mapping[type, Callable[[Any], Any]] = copyreg.dispatch_table
+        self.override: Callable[[Any], Any] | None = None  # the real pickler's `reducer_override`
         self.loads = self.watch.isolated
         self.modules: dict[str, None] = {}  # that loading imports
         self.doubtful: list[Visit] = []  # definitions that only a new interpreter can be sure to find
@@ -42,10 +43,16 @@ class Reducer(base.Transport):
 
     def real_pickler(self, file: io.BytesIO, stand_in: Callable[[Any], Any]) -> pickle.Pickler:
         """One that writes real values, but for those to which `stand_in` gives a persistent id."""
-        return type("Real", (self.pickler,), {"persistent_id": staticmethod(stand_in)})(file, self.protocol)  # type: ignore[no-any-return]
+        hooks = {"persistent_id": stand_in} | ({"reducer_override": self.override} if self.override else {})
+        real: type[pickle.Pickler] = type(
+            "Real", (self.pickler,), {key: staticmethod(hook) for key, hook in hooks.items()}
+        )
+        return real(file, self.protocol)
 
     def reduce(self, obj: Any) -> Any:
         """The reduce value, in pickle's own order of asking; a string for what goes by name."""
+        if self.override and (value := self.override(obj)) is not NotImplemented:
+            return value
         kind = type(obj)
         if kind is type or kind is types.FunctionType:
             return ""

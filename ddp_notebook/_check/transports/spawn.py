@@ -64,7 +64,9 @@ class Spawn(Pickle):
 
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
-        self.table = reduction.ForkingPickler(io.BytesIO()).dispatch_table
+        real = reduction.ForkingPickler(io.BytesIO())
+        self.table = real.dispatch_table
+        self.override = getattr(real, "reducer_override", None)  # as the module of a fix cell installs
         self._launcher = _Launcher()
         self._passed: set[int] = set()
         self._storages: dict[int, tuple[Any, Visit]] = {}

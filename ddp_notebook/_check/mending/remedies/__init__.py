@@ -13,7 +13,7 @@ Remedy = Callable[[PatchDraft, Culprit], None]
 
 _BY_NAME = (names.alias, names.unpatch, classes.generic, names.replace, names.publish, names.unbind)
 _BROKEN_CLASS = (classes.exception, classes.hashed_early, classes.plain_state)
-_RESOURCE = (resources.share_log, resources.tell, resources.wrap, resources.weak_reference, resources.spawn_context)
+_RESOURCE = (resources.make_again, resources.weak_reference, resources.spawn_context)
 _LAST_RESORT = (leaving.share, leaving.leave_behind)
 
 BY_KIND: dict[str, Sequence[Remedy]] = {
@@ -42,10 +42,10 @@ BY_KIND: dict[str, Sequence[Remedy]] = {
     "mutation": _BROKEN_CLASS,
     "run-time-state": (data.resolve, classes.plain_state),
     "too-deep": (data.far_end_first,),
-    "non-leaf-tensor": (data.detach,),
+    "non-leaf-tensor": (data.without_graph,),
     "temporary-tensor": (data.share_by_name,),
     "descriptor-limit": (data.share_by_name,),
     "bad-descriptor": (data.clone,),
     "retyped-view": (data.clone,),
-    "refused-global": (data.plain_form,),
+    "refused-global": (data.allow,),
 }

@@ -7,7 +7,7 @@ from typing import Any
 from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame.culprits import Culprit
 from ddp_notebook._check.blame.graph import GraphNode
-from ddp_notebook._check.mending import patch, values
+from ddp_notebook._check.mending import values
 from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.mending.remedies import data
 from ddp_notebook._check.objects import anatomy, definitions
@@ -34,10 +34,8 @@ def exception(draft: PatchDraft, culprit: Culprit) -> None:
     comment = "Copies are made without calling __init__, which takes other arguments than `args`."
     if definitions.is_users(type(place.obj)):
         _reduce(draft, place, comment, "BaseException.__new__, (type(self), *self.args), vars(self)")
-    elif not anatomy.namespace(place.obj):
-        draft.send_as(place, comment, "BaseException.__new__", f"type({place.path})", f"*{place.path}.args")
     else:
-        raise Cannot
+        draft.send_as(place, comment, "(BaseException.__new__, (type(it), *it.args), vars(it))")
 
 
 def _native_base(kind: type) -> type:
@@ -94,19 +92,19 @@ def injected(draft: PatchDraft, culprit: Culprit) -> None:
     if not keys:
         raise Cannot
     for key in keys:
-        form = data.equivalent_form(state[key]) or data.iterator_form(state[key])
-        draft.when_sent(place, "Its __getstate__ gives something that has a plain equivalent.", patch.update(key, form))
+        form = "iter(list(it))" if data.is_finite_iterator(state[key]) else data.equivalent_form(state[key])
+        draft.when_sent(place, key, "Its __getstate__ gives something that has a plain equivalent.", form)
 
 
 def submodule(draft: PatchDraft, culprit: Culprit) -> None:
     """Cloudpickle sends the submodules that a function mentions, and fails on one of a class of its own."""
-    module = culprit.source.obj
-    if not anatomy.is_a(module, types.ModuleType) or type(module) is types.ModuleType:
+    if not anatomy.is_a(culprit.source.obj, types.ModuleType) or type(culprit.source.obj) is types.ModuleType:
         raise Cannot
-    name = module.__name__
-    recipe = f"{draft.use('importlib')}.import_module, ({name!r},)"
-    line = f'vars({draft.use("sys")}.modules[{name!r}])["__reduce_ex__"] = lambda protocol: ({recipe})'
-    draft.say(f"The other side imports {name}, as it does any other module.", line)
+    recipe = f"({draft.use('importlib')}.import_module, (it.__name__,))"
+    for place in draft.graph.order:
+        if anatomy.is_a(place.obj, types.ModuleType) and place.visit.fault and place.anchor is culprit.target:
+            line = f"{draft.helper('send_as')}({draft.use('sys')}.modules[{place.obj.__name__!r}], lambda it: {recipe})"
+            draft.say("The other side imports these, as it does any other module.", line)
 
 
 def parametrized(draft: PatchDraft, culprit: Culprit) -> None:

@@ -1,8 +1,6 @@
 """The last resort for what belongs to this process and cannot be made again: it stays here."""
 
-import dis
 import functools
-import itertools
 import types
 
 from ddp_notebook._check import assigning
@@ -31,8 +29,7 @@ def share(draft: PatchDraft, culprit: Culprit) -> None:
         type(place.obj), "__next__"
     ):
         raise Cannot
-    comment = f"Copies use the same {definitions.name_of(place.obj)}."
-    draft.in_copies(place, comment, f"{draft.helper('Call')}(lambda same={{}}: same)")
+    draft.send_as(place, f"Copies use the same {definitions.name_of(place.obj)}.", "(lambda: it, ())")
 
 
 def leave_behind(draft: PatchDraft, culprit: Culprit) -> None:
@@ -42,14 +39,12 @@ def leave_behind(draft: PatchDraft, culprit: Culprit) -> None:
         for holder, step in assigning.references(place):
             if place not in holder.lineage() and (user := _user_of(holder, step.attribute)):
                 raise Cannot(f"{user} uses it, so the copy cannot go without. Make the {name} inside the rank.")
-    comment = f"The {name} stays here. Copies have None, so make one there if it is needed."
     draft.patch.caveat = f"Copies have None in place of {place.path}."
-    try:
-        draft.in_copies(place, comment, "None")
-    except Cannot:
-        draft.patch.lines.clear()
-        draft.patch.helpers.clear()
-        draft.send_as(place, comment, "type(None)")
+    recipe = "(type(None), ())"
+    is_for_spawn = any(each.name == "spawn" for each in draft.workspace.transports)
+    if definitions.package_of(type(place.obj)) == "multiprocessing" and not is_for_spawn:  # which still passes it
+        recipe = f"it.__reduce_ex__(2) if {draft.use('multiprocessing.context')}.get_spawning_popen() else {recipe}"
+    draft.send_as(place, f"The {name} stays here. Copies have None, so make one there if it is needed.", recipe)
 
 
 def _user_of(holder: GraphNode, attribute: str) -> str:
@@ -59,24 +54,4 @@ def _user_of(holder: GraphNode, attribute: str) -> str:
     if definitions.is_definition(holder.obj) or type(holder.obj) is functools.partial:
         return definitions.name_of(holder.obj)
     kind: type = type(holder.obj)
-    return _reader(kind, attribute)
-
-
-@functools.cache
-def _reader(kind: type, attribute: str) -> str:
-    found = ""
-    for method in (method for base in kind.__mro__ for method in definitions.methods(base)):
-        if method.__name__ in ("__init__", "__post_init__", "__del__"):
-            continue
-        steps = [step for step in dis.get_instructions(method) if step.opname != "TO_BOOL"]
-        uses = [
-            after
-            for step, after in itertools.pairwise(steps)
-            if step.opname.startswith("LOAD_") and step.argval == attribute
-        ]
-        is_optional = any(
-            "JUMP" in after.opname or (after.opname == "LOAD_CONST" and after.argval is None) for after in uses
-        )
-        if uses and not is_optional:
-            found = found or f"{definitions.name_of(kind)}.{method.__name__}"
-    return found
+    return definitions.reader(kind, attribute)

@@ -1,6 +1,5 @@
 """Functions and classes that the other side cannot find by their names."""
 
-import dis
 import os
 import sys
 import types
@@ -42,8 +41,8 @@ def publish(draft: PatchDraft, culprit: Culprit) -> None:
         draft.say("It moves along with its class.", f"{outer}.{inner}.__module__ = {draft.module.name!r}")
         return
     if type(definition) is types.FunctionType and not (bound_as := _notebook_name(draft, definition)):
-        name, arguments, _ = closures.hoist(draft, culprit.source)
-        if arguments:
+        name, bound, defaults = closures.hoist(draft, culprit.source, binds_globals=False)
+        if bound or defaults:
             raise Cannot
     else:
         name = moving.move(draft, definition, bound_as if type(definition) is types.FunctionType else "")
@@ -62,17 +61,12 @@ def replace(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.source
     if type(place.obj) is not types.FunctionType or _notebook_name(draft, place.obj):
         raise Cannot
-    name, arguments, is_class = closures.hoist(draft, place)
-    function = draft.from_module(name)
-    if is_class:
-        value = f"{function}({', '.join(arguments)})"
-    else:
-        value = f"{draft.use('functools')}.partial({', '.join([function, *arguments])})" if arguments else function
-    comment = "The same code, under a name that can be imported" + (
-        ", with the values that it uses." if arguments else "."
-    )
-    draft.put(place, value, comment)
-    draft.patch.is_first_step = bool(arguments)
+    name, bound, defaults = closures.hoist(draft, place, binds_globals=True)
+    arguments = [place.path, draft.from_module(name)]
+    arguments += [repr(bound)] * bool(bound) + [f"defaults={defaults!r}"] * bool(defaults)
+    comment = "It runs as before here. Copies get the same code under a name, with the values that it uses by then."
+    draft.put(place, f"{draft.helper('SendableFunction')}({', '.join(arguments)})", comment)
+    draft.patch.is_first_step = True
 
 
 def alias(draft: PatchDraft, culprit: Culprit) -> None:
@@ -100,7 +94,7 @@ def unpatch(draft: PatchDraft, culprit: Culprit) -> None:
     if not (place.parent and anatomy.namespace(place.obj).get("_wrapped_by_lr_sched")):
         raise Cannot
     comment = "A scheduler patched this method, only to count its calls. Copies get the plain one."
-    draft.when_sent(place.parent, comment, f"state.pop({place.step.attribute!r}, None)")
+    draft.when_sent(place.parent, place.step.attribute, comment)
 
 
 def unbind(draft: PatchDraft, culprit: Culprit) -> None:
@@ -119,20 +113,12 @@ def newer(draft: PatchDraft, culprit: Culprit) -> None:
     name = causes.qualified_name(new)
     if draft.workspace.names.get(name) is not new:
         name = values.expression(new, draft.use)
-    comment = f"{definitions.name_of(new)} was defined again since. Use the new definition."
+    comment = f"{definitions.name_of(new)} was defined again, with the same code. Use the new definition."
     if old is type(target.obj):
-        if lacking := _set_by_constructor(new) - _set_by_constructor(old) - set(dir(target.obj)):
-            raise Cannot(f"The new {name} sets {', '.join(sorted(lacking))}, which it lacks. Build it again.")
         draft.say(comment, f"{target.path}.__class__ = {name}")
     else:
         draft.put(culprit.source, name, comment)
     draft.patch.is_first_step = True
-
-
-def _set_by_constructor(kind: type) -> set[str]:
-    constructor = definitions.users_method(kind, "__init__")
-    steps = dis.get_instructions(constructor) if constructor else ()
-    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 
 def extend_path(draft: PatchDraft, culprit: Culprit) -> None:

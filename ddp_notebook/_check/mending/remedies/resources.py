@@ -6,25 +6,33 @@ import sys
 import threading
 import types
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.blame import causes
 from ddp_notebook._check.blame.culprits import Culprit
-from ddp_notebook._check.mending import patch, values
+from ddp_notebook._check.mending import patch
 from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.mending.remedies import names
 from ddp_notebook._check.objects import anatomy, definitions
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
-_STARTS_EMPTY = (("threading", "Condition"), ("threading", "Event"), ("threading", "local"), ("cProfile", "Profile"))
+_LOCKS: dict[type, str] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_STREAMS = ("stdout", "stderr", "stdin", "__stdout__", "__stderr__", "__stdin__")
+_QUEUE = "(type(it), (it.maxsize,), {'queue': it.queue, 'unfinished_tasks': it.unfinished_tasks})"
+_RECIPES = {
+    ("threading", "Condition"): "(type(it), ())",
+    ("threading", "Event"): "(type(it), (), {'_flag': it.is_set()})",
+    ("threading", "Semaphore"): "(type(it), (it._value,))",
+    ("threading", "BoundedSemaphore"): "(type(it), (it._initial_value,))",
+    ("threading", "local"): "(type(it), (), dict(it.__dict__))",
+    ("queue", "Queue"): _QUEUE,
+    ("queue", "LifoQueue"): _QUEUE,
+    ("queue", "PriorityQueue"): _QUEUE,
+    ("concurrent.futures.thread", "ThreadPoolExecutor"): "(type(it), (it._max_workers,))",
+    ("cProfile", "Profile"): "(type(it), ())",
+}
 _LARGEST_DATABASE = 1 << 26
-
-
-class _Recipe(NamedTuple):
-    comment: str
-    make: str
-    arguments: tuple[str, ...] = ()
 
 
 def _is(obj: Any, module: str, name: str) -> bool:
@@ -32,121 +40,76 @@ def _is(obj: Any, module: str, name: str) -> bool:
     return type(obj) is getattr(sys.modules.get(module), name, None)
 
 
-def _recipe(draft: PatchDraft, obj: Any, path: str) -> _Recipe:
-    kind, use = type(obj), draft.use
-    if name := patch.standard_stream(obj) or (anatomy.is_a(obj, types.ModuleType) and obj.__name__):
-        return _Recipe(f"The other side uses its own {name}.", f"{use('pkgutil')}.resolve_name", (repr(name),))
-    if kind in _FILES:
-        return _file(draft, obj, path)
+def _recipe(draft: PatchDraft, obj: Any) -> tuple[str, str]:
+    """A comment, and a reduce value in `it`."""
+    stream = next((f"sys.{name.strip('_')}" for name in _STREAMS if getattr(sys, name) is obj), "")
+    if name := stream or (anatomy.is_a(obj, types.ModuleType) and obj.__name__):
+        return f"The other side uses its own {name}.", f"({draft.use('pkgutil')}.resolve_name, ({name!r},))"
+    if maker := _LOCKS.get(type(obj)):
+        return "The other side gets a lock of its own.", f"({draft.use('threading')}.{maker}, ())"
+    if type(obj) in _FILES:
+        return _file(draft, obj)
     if _is(obj, "sqlite3", "Connection"):
-        return _database(draft, obj, path)
+        return _database(draft, obj)
     if anatomy.is_from(obj, "loguru._logger", "Logger"):
-        extra = values.expression(obj._options[-1], use)
-        return _Recipe("The other side logs through its own loguru.", draft.helper_there("bound_logger"), (extra,))
+        recipe = f"({draft.helper_there('bound_logger')}, (it._options[-1],))"
+        return "The other side logs through its own loguru.", recipe
     comment = f"The other side gets a {definitions.name_of(obj)} of its own."
-    arguments = _constructor_arguments(obj)
-    maker = values.expression(kind, use) if kind is not threading.local else f"{use('threading')}.local"
-    return _Recipe(comment, maker, tuple(values.expression(each, use) for each in arguments))
+    if known := next((recipe for where, recipe in _RECIPES.items() if _is(obj, *where)), None):
+        if anatomy.namespace(obj).get("_initializer"):
+            raise Cannot
+        return comment, known
+    return comment, f"(type(it), ({os.path.abspath(_opened_from(obj))!r},))"
 
 
-def _constructor_arguments(obj: Any) -> tuple[Any, ...]:
-    if any(_is(obj, *where) for where in _STARTS_EMPTY) and not (_is(obj, "threading", "Event") and obj.is_set()):
-        return ()
-    if _is(obj, "threading", "Semaphore") or _is(obj, "threading", "BoundedSemaphore"):
-        return (getattr(obj, "_initial_value", obj._value),)
-    if any(_is(obj, "queue", name) for name in ("Queue", "LifoQueue", "PriorityQueue")) and not obj.queue:
-        return (obj.maxsize,)
-    if _is(obj, "concurrent.futures.thread", "ThreadPoolExecutor") and not getattr(obj, "_initializer", None):
-        return (obj._max_workers,)
+def _opened_from(obj: Any) -> str:
+    """The path that is all that its constructor needs."""
     if _is(obj, "torch.utils.tensorboard", "SummaryWriter"):
-        return (os.path.abspath(obj.log_dir),)
+        return str(obj.log_dir)
     if _is(obj, "tensorboardX", "SummaryWriter"):
-        return (os.path.abspath(obj.logdir),)
-    if _is(obj, "h5py", "File") and obj.mode == "r":
-        return os.path.abspath(obj.filename), "r"
-    if _is(obj, "zipfile", "ZipFile") and obj.mode == "r" and obj.filename:
-        return (os.path.abspath(obj.filename),)
+        return str(obj.logdir)
+    if (_is(obj, "h5py", "File") or _is(obj, "zipfile", "ZipFile")) and obj.mode == "r" and obj.filename:
+        return str(obj.filename)
     raise Cannot
 
 
-def _location(file: Any) -> str:
+def _file(draft: PatchDraft, file: Any) -> tuple[str, str]:
     if file.closed or not isinstance(getattr(file, "name", None), (str, os.PathLike)) or not os.path.exists(file.name):
         raise Cannot
-    return str(os.path.abspath(file.name))
+    location, is_text = os.path.abspath(file.name), type(file) is io.TextIOWrapper
+    if file.writable() and "r" not in file.mode and not file.readable():
+        return "The other side appends to the same file.", f"{draft.helper('appending')}(it, {location!r})"
+    mode = ("r+" if file.writable() else "r") + ("" if is_text else "b")
+    arguments = f"{location!r}, {mode!r}, {'it.encoding' if is_text else None}, it.tell()"
+    return "The other side opens the file again, at its position.", f"({draft.helper_there('reopen')}, ({arguments}))"
 
 
-def _is_log(file: Any) -> bool:
-    return bool(file.writable()) and "r" not in file.mode and not file.readable()
-
-
-def _file(draft: PatchDraft, file: Any, path: str) -> _Recipe:
-    location, is_text = repr(_location(file)), type(file) is io.TextIOWrapper
-    if _is_log(file):
-        mode = ("'a'", "1", repr(file.encoding)) if is_text else ("'ab'", "0")
-        return _Recipe("The other side appends to the same file.", f"{draft.use('io')}.open", (location, *mode))
-    mode_there = ("r+" if file.writable() else "r") + ("" if is_text else "b")
-    arguments = location, repr(mode_there), repr(file.encoding if is_text else None), f"{path}.tell()"
-    return _Recipe("The other side opens the file again, at this position.", draft.helper_there("reopen"), arguments)
-
-
-def _database(draft: PatchDraft, connection: Any, path: str) -> _Recipe:
+def _database(draft: PatchDraft, connection: Any) -> tuple[str, str]:
     if connection.row_factory:
         raise Cannot
     if location := connection.execute("PRAGMA database_list").fetchone()[2]:
-        location = os.path.abspath(location)
-        return _Recipe(
-            "The other side connects to the same database.", f"{draft.use('sqlite3')}.connect", (repr(location),)
-        )
+        recipe = f"({draft.use('sqlite3')}.connect, ({os.path.abspath(location)!r},))"
+        return "The other side connects to the same database.", recipe
     (pages,), (size,) = (connection.execute(f"PRAGMA {name}").fetchone() for name in ("page_count", "page_size"))
     if pages * size > _LARGEST_DATABASE:
         raise Cannot
-    comment = "The other side gets a database of its own, with the rows that this one has now."
-    return _Recipe(comment, draft.helper_there("database_from"), (f'"\\n".join({path}.iterdump())',))
+    recipe = f"({draft.helper_there('database_from')}, ('\\n'.join(it.iterdump()),))"
+    return "The other side gets a database of its own, with the same rows.", recipe
 
 
-def share_log(draft: PatchDraft, culprit: Culprit) -> None:
-    place = culprit.target
-    if type(place.obj) not in _FILES or not (_location(place.obj) and _is_log(place.obj)) or os.name != "posix":
-        raise Cannot
-    draft.say("The other side appends to the same file.", f"{draft.helper('share_for_appending')}({patch.own(place)})")
-
-
-def tell(draft: PatchDraft, culprit: Culprit) -> None:
-    place = culprit.target
-    if anatomy.is_from(place.obj, "loguru._logger", "Logger") and place.obj is sys.modules["loguru"].logger:
-        raise Cannot  # all who import it would be affected
-    comment, make, arguments = _recipe(draft, place.obj, patch.own(place))
-    draft.send_as(place, comment, make, *arguments)
-
-
-def wrap(draft: PatchDraft, culprit: Culprit) -> None:
-    """For what cannot be given an attribute."""
-    place = culprit.target
-    if maker := values.LOCKS.get(type(place.obj)):
-        value = f"{draft.helper('SendableLock')}({place.path}, {draft.use('threading')}.{maker})"
-        draft.put(place, value, "The other side gets a lock of its own.")
-        return
-    comment, make, arguments = _recipe(draft, place.obj, place.path)
-    try:
-        draft.in_copies(place, comment, f"{draft.helper('Call')}({', '.join([make, *arguments])})")
-    except Cannot:
-        draft.patch.lines.clear()
-        draft.patch.helpers = {name: text for name, text in draft.patch.helpers.items() if name in make}
-        draft.put(place, f"{draft.helper('Remade')}({', '.join([place.path, make, *arguments])})", comment)
+def make_again(draft: PatchDraft, culprit: Culprit) -> None:
+    draft.send_as(culprit.target, *_recipe(draft, culprit.target.obj))
 
 
 def weak_reference(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
     if type(place.obj) is not weakref.ref or place.obj.__callback__ is not None:
         raise Cannot
-    if (referent := place.obj()) is None:
-        draft.put(place, "type(None)", "The reference is dead. Called, this gives None as well.")
-        return
-    along = id(referent) in draft.graph.survey.visits
-    comment = (
-        "The copy refers to the copy." if along else "What it refers to stays here, so the copy's reference is dead."
-    )
-    draft.put(place, f"{draft.helper('sendable_reference')}({place.path}(), along={along})", comment)
+    dead = "(type, (None,))"  # called, NoneType gives None as well
+    if place.obj() is not None and id(place.obj()) in draft.graph.survey.visits:
+        draft.send_as(place, "The copy refers to the copy.", f"{dead} if it() is None else (type(it), (it(),))")
+    else:
+        draft.send_as(place, "What it refers to stays here, so the copy's reference is dead.", dead)
 
 
 def inner_workings(draft: PatchDraft, culprit: Culprit) -> None:
@@ -160,8 +123,8 @@ def inner_workings(draft: PatchDraft, culprit: Culprit) -> None:
             anatomy.is_from(link.obj, "threading", name) for link in place.lineage() for name in ("Thread", "Condition")
         ):
             raise Cannot  # its work is done by a thread, which the copy would lack
-        if type(place.obj) in values.LOCKS:
-            wrap(draft, inner)
+        if type(place.obj) in _LOCKS:
+            make_again(draft, inner)
         elif type(place.obj) is types.FunctionType:
             names.replace(draft, inner)
         else:
@@ -171,21 +134,13 @@ def inner_workings(draft: PatchDraft, culprit: Culprit) -> None:
 
 def spawn_context(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.target
-    obj, path, name = place.obj, place.path, definitions.name_of(place.obj)
-    if "fork context" not in culprit.fault.error:
+    if not anatomy.is_from(culprit.source.obj, "multiprocessing.synchronize", "SemLock"):
         raise Cannot
-    if name == "Synchronized":
-        call = f"Value(type({path}.get_obj()), {path}.value)"
-    elif name in ("SynchronizedArray", "SynchronizedString"):
-        call = f"Array({path}.get_obj()._type_, {path}[:])"
-    elif name in ("Lock", "RLock", "Condition") or (name == "Event" and not obj._flag._semlock._get_value()):
-        call = f"{name}()"
-    elif name in ("Queue", "JoinableQueue", "SimpleQueue"):
-        call = f"{name}({obj._maxsize if getattr(obj, '_maxsize', 1 << 30) < 1 << 14 else ''})"
-    else:
+    if any(each.name != "spawn" for each in draft.workspace.transports):
         raise Cannot
-    value = f'{draft.use("multiprocessing")}.get_context("spawn").{call}'
-    draft.put(place, value, "Made again in the spawn context, whose processes can share it.")
-    for variable, held in draft.workspace.names.items():
-        if held is obj and variable != path and not variable.startswith("_"):
-            draft.say("", f"{variable} = {path}")
+    if definitions.package_of(type(place.obj)) != "multiprocessing":
+        raise Cannot
+    if anatomy.namespace(place.obj).get("_thread"):
+        raise Cannot('Its feeder thread holds its old locks. Make it with get_context("spawn") in the first place.')
+    comment = "The same object and contents, with locks that a spawned process can open."
+    draft.say(comment, f"{draft.helper('renew_locks')}({patch.path_of(place)})")
