@@ -81,11 +81,11 @@ TOKEN = "hf_" + "madeUpMadeUp" * 3
 # Each leaves a `job` whose `get()` gives the secret.
 SECRETS = {
     "a global from the environment": "KEPT = os.environ['SETTING']\nclass Job:\n    get = lambda self: KEPT",
-    "a part of one": "KEPT = (os.environ['SETTING'] + '!')[:-1].encode()\nclass Job:\n    get = lambda _: KEPT.decode()",
+    "a part of one": "KEPT = (os.environ['SETTING'] + '!')[:-1].encode()\nclass Job: get = lambda _: KEPT.decode()",
     "a typed global": f"KEPT = {TOKEN!r}\nclass Job:\n    def get(self):\n        return KEPT",
     "a default": "KEPT = os.environ['SETTING']\nclass Job:\n    def get(self, kept=KEPT):\n        return kept",
     "a class attribute": "class Job:\n    get = lambda self: self.kept\nJob.kept = os.environ['SETTING']",
-    "a setting in a dictionary": "CONFIG = {'a': [os.environ['SETTING']]}\nclass Job:\n    get = lambda _: CONFIG['a'][0]",
+    "one in a dictionary": "CONFIG = {'a': [os.environ['SETTING']]}\nclass Job:\n    get = lambda _: CONFIG['a'][0]",
 }
 
 
