@@ -55,15 +55,15 @@ def _run(
 
 
 def _join(verdicts: list[verdict.TransportResult]) -> tuple[tuple[Finding, ...], tuple[Tree, ...]]:
-    """One thing to change is one finding, however many transports meet it."""
+    """One thing to change is one finding, however many transports meet it, and by whichever path."""
     joined: list[Finding] = []
-    known: dict[tuple[str, str, str], int] = {}
+    known: dict[tuple[str, str, str | int], int] = {}
     numberings = []
     for each in verdicts:
         numbers = []
-        for finding in each.findings:
+        for finding, culprits in zip(each.findings, each.culprits, strict=True):
             family = "" if finding.kind in _ONE_REMEDY else finding.kind
-            keys = [(family, finding.severity, path) for path in finding.paths]
+            keys = [(family, finding.severity, name) for name in (*finding.paths, *culprits)]
             met = (known[key] for key in keys if key in known)
             number = next((n for n in met if each.tree.transport not in joined[n].transports), len(joined))
             joined[number : number + 1] = [_merge(joined[number], finding) if joined[number:] else finding]

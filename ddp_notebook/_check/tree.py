@@ -44,7 +44,7 @@ def build(graph: Graph, transport: str, marks: Mapping[GraphNode, Mark]) -> Tree
             chosen, omitted[index] = _children(entry, holders, worthwhile, room, most_layers)
             entries += [(child, index, child.step.apply(path) if entry.anchor is entry else path) for child in chosen]
     indices = {entry: index for index, (entry, _, _) in enumerate(entries) if isinstance(entry, GraphNode)}
-    guilty = {place for marked, mark in marks.items() if mark.status != "fine" for place in marked.lineage()}
+    guilty = {place for marked, mark in marks.items() if mark.status != "warning" for place in marked.lineage()}
     nodes = []
     for index, (entry, parent, path) in enumerate(entries):
         label, kind, summary = _label(entry.step), definitions.name_of(type(entry.obj)), _summary(entry.obj)
@@ -54,7 +54,7 @@ def build(graph: Graph, transport: str, marks: Mapping[GraphNode, Mark]) -> Tree
         links = [(step, place) for step, place in entry.links[:_MOST_CHILDREN] if place in indices and not step.hidden]
         holds = entry in guilty or any(place in marks and place in guilty for _, place in links)
         mark = marks.get(entry, Mark("fine"))
-        status = "holds-culprit" if holds and mark.status == "fine" else mark.status
+        status = "holds-culprit" if holds and mark.status in ("fine", "warning") else mark.status
         drawn = tuple((_label(step), indices[place]) for step, place in links)
         nodes.append(
             Node(

@@ -23,6 +23,7 @@ class TransportResult(NamedTuple):
     findings: list[Finding]
     tree: Tree
     notes: list[str]
+    culprits: list[list[int]]  # of each finding, by id, which is the same in each of the check's children
 
 
 def reach(obj: object, name: str, transport: type[Transport], kernel_state: Any, watch: Watch) -> TransportResult:
@@ -58,7 +59,8 @@ def _judge(survey: Survey, name: str, transport: type[Transport]) -> TransportRe
             mark = tree.Mark(_status(culprit, by_value), culprit.fault.error, number)
             if marks.setdefault(culprit.target, mark).status == "cloudpickle-only" and mark.status == "culprit":
                 marks[culprit.target] = mark
-    return TransportResult(findings, tree.build(graph, transport.name, marks), survey.notes)
+    ids = [[id(each.target.obj) for each in members[:_DRAWN_PER_FINDING]] for members in groups[:_MOST_FINDINGS]]
+    return TransportResult(findings, tree.build(graph, transport.name, marks), survey.notes, ids)
 
 
 def _of_the_whole(graph: Graph, fault: SendFault) -> list[Culprit]:
@@ -87,5 +89,5 @@ def _status(culprit: Culprit, by_value: bool) -> Status:
     if culprit.kind in causes.UNDECIDED:
         return "undecided"
     if culprit.kind in causes.WARNINGS:
-        return "fine"
+        return "warning"
     return "cloudpickle-only" if by_value else "culprit"

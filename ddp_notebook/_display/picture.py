@@ -41,6 +41,7 @@ LOOKS: dict[Status, Look] = {
     "fine": Look("goes through", "✓", "#e2f5e6", "#3f9b57"),
     "culprit": Look("culprit", "✕", "#ffd9d6", "#d1242f", width=2.5),
     "holds-culprit": Look("holds a culprit", "!", "#fff0d4", "#c47f0a"),
+    "warning": Look("warning", "⚠", "#fff8c5", "#9a6700", "dashed", 2.5),
     "cloudpickle-only": Look("only cloudpickle can send it", "~", "#ece2ff", "#8250df", width=2.5),
     "left-out": Look("left out by __getstate__", "ø", "#f0f1f3", "#8c959f", "dashed"),
     "undecided": Look("undecided", "?", "#dcedff", "#2b7bdc", "dotted", 2.5),
@@ -71,7 +72,9 @@ def choose_tree(report: Report, transport: str | None) -> Tree:
         raise WrongCall("This report has no tree to draw. Run the check again.")
     trees = {tree.transport: tree for tree in report.trees}
     if transport is None:
-        return next((tree for tree in report.trees if tree.nodes and tree.nodes[0].status != "fine"), report.trees[0])
+        failing = [tree for tree in report.trees if tree.nodes and tree.nodes[0].status not in ("fine", "warning")]
+        warned = [tree for tree in report.trees if any(node.status == "warning" for node in tree.nodes)]
+        return (*failing, *warned, *report.trees)[0]
     require_choice("transport", transport, trees)
     return trees[transport]
 
@@ -204,8 +207,8 @@ def _legend() -> str:
         _cell(f"{look.sign} {look.meaning}", 8, _INK, 0, f'bgcolor="{look.fill}" color="{look.border}" border="1"')
         for look in LOOKS.values()
     ]
-    key = _cell("sizes are tensor bytes; a dashed arrow leads to a shared object", 8, _EDGE, 0, 'colspan="3"')
-    rows = ['<td colspan="3" height="8"></td>', "".join(cells[:3]), "".join(cells[3:]), key]
+    key = _cell("sizes are tensor bytes; a dashed arrow leads to a shared object", 8, _EDGE, 0, 'colspan="4"')
+    rows = ['<td colspan="4" height="8"></td>', "".join(cells[:4]), "".join(cells[4:]), key]
     return _table(rows, 'cellspacing="3" cellpadding="2"')
 
 

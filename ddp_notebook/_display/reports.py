@@ -1,5 +1,7 @@
 """A check's report as blocks: the verdict, what to change, and what changed since an earlier report."""
 
+import dataclasses
+
 from ddp_notebook._display import notebook
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text
 from ddp_notebook._display.wording import clip, listing
@@ -33,6 +35,20 @@ def headline(report: Report) -> Headline:
     if undecided:
         return Headline(f"Cannot tell whether {name} can be sent{by(undecided, 'or')}: {counts}", "warn")
     return Headline(f"{name} can be sent{by([], 'and')}: {counts or 'nothing to change'}", "warn" if counts else "good")
+
+
+def under(report: Report, transport: str) -> list[Block]:
+    """The verdict of one tab, since the headline may be about another."""
+    findings = tuple(finding for finding in report.findings if meets(finding, transport))
+    trees = tuple(tree for tree in report.trees if tree.transport == transport)
+    verdict = headline(dataclasses.replace(report, findings=findings, trees=trees))
+    others = [each.transport for each in report.trees if _fails(report, each.transport)]
+    aside = f" What is to change is under {listing(others, 'and')}." * (bool(others) and transport not in others)
+    return [Text(f"{verdict.text}.{aside}", verdict.tone)] if report.trees[1:] else []
+
+
+def _fails(report: Report, transport: str) -> bool:
+    return any(meets(each, transport) and each.severity == "error" for each in report.findings)
 
 
 def details(report: Report) -> list[Block]:
@@ -95,7 +111,7 @@ def _by_transport(report: Report) -> Table:
     if rest := list(rows.values())[_MOST_ROWS:]:
         gravest = (next((row[each] for row in rest if each in row), Text("ok", "quiet")) for each in transports)
         listed[_MOST_ROWS:] = [[Text(f"{len(rest):,} more"), *gravest]]
-    return Table(["culprit", *transports], listed)
+    return Table(["culprit", *transports], listed, stacks=len(transports) > 2)
 
 
 def _changes(changes: Changes) -> Section:

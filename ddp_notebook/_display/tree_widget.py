@@ -22,7 +22,7 @@ def _tab_title(report: Report, tree: Tree) -> str:
     elif not tree.nodes or any(finding.kind == "undecided" for finding in met):
         sign = picture.LOOKS["undecided"].sign
     else:
-        sign = "⚠" if met else picture.LOOKS["fine"].sign
+        sign = picture.LOOKS["warning" if met else "fine"].sign
     return f"{sign} {tree.transport}"
 
 
@@ -66,11 +66,11 @@ class TreeWidget(Widget):
                 folding.reveal(select := node)
             case {"do": "search", "words": str(words), "step": int(step)}:
                 found = "no match"
-                if matches := folding.search(words):
+                matches, matched = folding.search(words)
+                if matches:
                     folding.reveal(select := matches[step % len(matches)])
-                    found = f"{step % len(matches) + 1:,} of {len(matches):,}" + ", Enter for the next" * bool(
-                        matches[1:]
-                    )
+                    found = f"{step % len(matches) + 1:,} of {len(matches):,}"
+                    found += f" for {clip(matched, 60)}" * bool(matched) + ", Enter for the next" * bool(matches[1:])
                 if omitted := sum(node.omitted for node in folding.nodes):
                     found += f" (not searched: {count(omitted, 'object')} that the tree has no room for)"
             case {"do": "fix"} if self.can_fix:
@@ -90,6 +90,7 @@ class TreeWidget(Widget):
         return {
             "answer": self._answers,  # so that an answer that changes nothing still arrives
             "transport": self._transport,
+            "verdict": markup.render(reports.under(self._report, self._transport)),
             "svg": picture.lay_out(picture.graph(folding, legend=False, background="transparent")),
             "files": {"svg": picture.lay_out(to_save), "dot": to_save.source},
             "nodes": self._describe(folding),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -13,16 +14,19 @@ from ddp_notebook._errors import WrongCall
 from ddp_notebook._magics import last_failure
 from ddp_notebook._magics import line as lines
 from ddp_notebook._magics.base import Magics, Notebook, magic, parser_of
-from ddp_notebook._results.report import Report
+from ddp_notebook._results.report import Mending, Report
 
 _CHECK = flags.for_check(parser_of("%ddp_check [EXPRESSION] [flags]"))
 _FIX = parser_of("%ddp_fix [REPORT]")
+_GONE = "{} existed only inside the call that failed, which would make it anew. So no cell can mend it: change the source."
 
 
 class Checks(Magics):
     def __init__(self, notebook: Notebook) -> None:
         super().__init__(notebook)
         self._failure: BaseException | None = getattr(sys, "last_value", None)
+        self._suspect: last_failure.Suspect | None = None  # what a bare check settled on for that failure
+        self._is_held = False  # whether the notebook had it under that name
         self._report: Report | None = None
         self._shell.events.register("post_run_cell", self._note_failure)
 
@@ -30,7 +34,7 @@ class Checks(Magics):
         """`sys.last_value` would forget it at the next mistyped magic."""
         error = getattr(result, "error_in_exec", None)
         if isinstance(error, Exception) and not isinstance(error, UsageError):
-            self._failure = error
+            self._failure, self._suspect = error, None
 
     @magic(_CHECK)
     def ddp_check(self, line: str, local_ns: dict[str, Any] | None = None) -> Report:
@@ -50,25 +54,47 @@ class Checks(Magics):
                 options["against"] = earlier
             options = flags.check_options(options)
             if source:
-                obj = scope.evaluate(lines.expression(source))
-                report = ddp_notebook.check(obj, name=lines.as_name(source), **options)
+                typed = lines.Typed(scope.evaluate(lines.expression(source)), source=source)
+                report = ddp_notebook.check(typed.target, name=lines.as_name(source), **options)
             else:
-                obj, report = self._check_failure(scope, options)
-            self._report = self._keep(report, lines.Typed(obj, source=source or report.name))
+                typed, report = self._check_failure(scope, options)
+            self._report = self._keep(report, typed)
             return self._report
 
-    def _check_failure(self, scope: lines.Scope, options: dict[str, Any]) -> tuple[object, Report]:
+    def _check_failure(self, scope: lines.Scope, options: dict[str, Any]) -> tuple[lines.Typed, Report]:
+        def check(suspect: last_failure.Suspect) -> Report:
+            return ddp_notebook.check(suspect.obj, name=suspect.name, **{"transport": suspect.transport, **options})
+
+        if suspect := self._suspect:
+            if self._is_held:  # the user may have built it again
+                suspect = suspect._replace(obj=last_failure.look_up(suspect.name, scope.names, suspect.obj))
+            report = check(suspect)
+        else:
+            suspect, report = self._choose(last_failure.suspects(self._failure, scope.names), check)
+            self._is_held = last_failure.is_held(suspect.obj, suspect.name, scope.names)
+        self._suspect = suspect
+        if self._is_held or report.ok or self._failure is None:
+            return lines.Typed(suspect.obj, source=suspect.name), report
+        # A reproduction has no name for it either, and ends with the statement that failed.
+        typed = lines.Typed(suspect.obj, source=last_failure.statement(self._failure), form="cell")
+        return typed, dataclasses.replace(report, notes=(*report.notes, _GONE.format(suspect.name)), _mender=None)
+
+    def _choose(
+        self, suspects: list[last_failure.Suspect], check: Callable[[last_failure.Suspect], Report]
+    ) -> tuple[last_failure.Suspect, Report]:
         error, tried = self._failure, []
-        suspects = last_failure.suspects(error, scope.names)
         assert error is not None
-        for obj, name, transport in suspects:
-            tried.append((obj, ddp_notebook.check(obj, name=name, **{"transport": transport, **options})))
+        for suspect in suspects:
+            tried.append((suspect, check(suspect)))
             if last_failure.explains(tried[-1][1], error):
                 return tried[-1]
-        obj, report = next((pair for pair in tried if not pair[1].ok), tried[0])
+        # It has been mended, or failed in a child that told no error. What was only mentioned is not to blame.
+        first = tried[0][0]
+        sent = (pair for pair in tried if pair[0].was_sent and pair[0].transport == first.transport)
+        suspect, report = next((pair for pair in sent if not pair[1].ok), tried[0])
         checked = ", ".join(dict.fromkeys(each.name for each in suspects))
         note = f"Of the objects in the last traceback ({checked}), none gives its {type(error).__name__} now."
-        return obj, dataclasses.replace(report, notes=(*report.notes, note))
+        return suspect, dataclasses.replace(report, notes=(*report.notes, note))
 
     @magic(_FIX)
     def ddp_fix(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
@@ -84,9 +110,11 @@ class Checks(Magics):
             report = scope.evaluate(lines.expression(source)) if source else self._latest_report(scope)
             if not isinstance(report, Report):
                 raise WrongCall(f"{source} is not a check's report. Run %ddp_check {source}, and then %ddp_fix.")
-            if report._mender is None and any(finding.severity == "error" for finding in report.findings):
-                raise WrongCall(f"A saved or copied report lacks its object. Run %ddp_check {report.name} again.")
             mending = report._mender.again() if report._mender else None
+            if mending is None and any(finding.severity == "error" for finding in report.findings):
+                if not (report._origin and report._origin.form == "cell"):
+                    raise WrongCall(f"A saved or copied report lacks its object. Run %ddp_check {report.name} again.")
+                mending = Mending(notes=(_GONE.format(report.name),))
             _display.show_mending(report, mending)
             if mending and mending.cell:
                 self._shell.set_next_input(mending.cell.rstrip("\n"))

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import io
 import itertools
 import linecache
 import multiprocessing.process
@@ -10,7 +11,7 @@ import pickle
 import re
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ddp_notebook import _frameworks
@@ -41,6 +42,7 @@ class Suspect(NamedTuple):
     obj: object
     name: str
     transport: str
+    was_sent: bool  # and not just mentioned on the way
 
 
 class _Sending(NamedTuple):
@@ -56,8 +58,11 @@ def suspects(error: BaseException | None, names: dict[str, Any]) -> list[Suspect
         stack = list(traceback.walk_tb(each.__traceback__))
         if sending := _sending(each, stack):
             whole = [*traceback.walk_tb(error.__traceback__), *(stack if each is not error else ())]
+            named = sorted(_named(sending.sent, whole, names), key=lambda each: not is_held(each[0], each[1], names))
             found = (
-                suspect for obj, name in _named(sending.sent, whole, names) for suspect in _ways(obj, name, sending)
+                Suspect(obj, name, transport, was_sent)
+                for obj, name, was_sent in named
+                for transport in _transports(obj, sending)
             )
             if listed := list(itertools.islice(found, _MOST_SUSPECTS)):
                 return listed
@@ -65,6 +70,26 @@ def suspects(error: BaseException | None, names: dict[str, Any]) -> list[Suspect
         f"The last error, a {type(error).__name__}, does not show an object being sent. "
         "Name the object to check, as in: %ddp_check trainer"
     )
+
+
+def look_up(name: str, names: dict[str, Any], otherwise: object) -> object:
+    """What a suspect's name means in the notebook now."""
+    value = _evaluated(ast.parse(name, mode="eval").body, names, names)
+    return otherwise if value is _ABSENT else value
+
+
+def is_held(obj: object, name: str, names: dict[str, Any]) -> bool:
+    """False for what only the failed call had a name for, such as its `self`."""
+    return look_up(name, names, _ABSENT) is obj
+
+
+def statement(error: BaseException) -> str:
+    """The cell's own statement that failed, from its first line to its last."""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if sources.cell_name(file := frame.f_code.co_filename):
+            tree = ast.parse(sources.shell().transform_cell("".join(linecache.getlines(file))))
+            return next((ast.unparse(node) for node in tree.body if line <= (node.end_lineno or 0)), "")
+    return ""
 
 
 def explains(report: Report, error: BaseException) -> bool:
@@ -119,20 +144,24 @@ def _expressions(frame: types.FrameType, line: int) -> Iterator[ast.expr]:
 
 
 def _value(node: ast.expr, frame: types.FrameType) -> Any:
+    return _evaluated(node, frame.f_globals, frame.f_locals)
+
+
+def _evaluated(node: ast.expr, names: dict[str, Any], local: Mapping[str, Any]) -> Any:
     """Nothing is called a second time."""
     plain = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
     if all(isinstance(part, plain) for part in ast.walk(node)):
         with contextlib.suppress(Exception):  # a property or a __getitem__ of the user's
-            return eval(ast.unparse(node), frame.f_globals, frame.f_locals)
+            return eval(ast.unparse(node), names, local)
     return _ABSENT
 
 
-def _named(sent: Any, stack: list[tuple[types.FrameType, int]], names: dict[str, Any]) -> Iterator[tuple[Any, str]]:
+def _named(sent: Any, stack: list[tuple[types.FrameType, int]], names: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
     """What was sent, or its parts, by the user's names. Then what the user's lines mention, which may hold it."""
     mentioned = [
         (value, ast.unparse(node))
         for frame, line in stack
-        if sources.is_users(frame.f_code.co_filename)
+        if sources.is_users(frame.f_code.co_filename) and "__tracebackhide__" not in frame.f_code.co_varnames
         for node in _expressions(frame, line)
         if _may_be_sent(value := _value(node, frame))
     ]
@@ -143,15 +172,15 @@ def _named(sent: Any, stack: list[tuple[types.FrameType, int]], names: dict[str,
     parts, found = [sent], {}
     for part in itertools.islice(parts, _MOST_PARTS):
         if id(part) in known:
-            found[id(part)] = part, known[id(part)]
+            found[id(part)] = part, known[id(part)], True
         else:
             parts += itertools.islice(_wrapped(part), _MOST_PARTS)
     for value, _ in mentioned:
-        if not anatomy.is_a(value, (type, types.FunctionType, types.MethodType)):
-            found.setdefault(id(value), (value, known[id(value)]))
+        if not anatomy.is_a(value, (type, types.FunctionType, types.MethodType, io.IOBase)):  # where it was written to
+            found.setdefault(id(value), (value, known[id(value)], False))
     yield from found.values()
     if sent is not _ABSENT and id(sent) not in found and not anatomy.is_a(sent, multiprocessing.process.BaseProcess):
-        yield sent, "sent"
+        yield sent, "sent", True
 
 
 def _may_be_sent(value: Any) -> bool:
@@ -163,16 +192,16 @@ def _wrapped(obj: Any) -> Iterator[Any]:
     """The contents of what a launcher, or the call itself, put around the user's objects."""
     if anatomy.is_a(obj, multiprocessing.process.BaseProcess):
         yield from (vars(obj).get(name) for name in ("_args", "_kwargs", "_target"))
-    elif type(obj) in (tuple, list, dict):
-        yield from obj.values() if type(obj) is dict else obj
+    elif type(obj) in (tuple, list) or anatomy.is_a(obj, dict):
+        yield from anatomy.columns(obj)[-1]
     elif type(obj) is types.MethodType:
         yield obj.__self__
     elif type(obj) is functools.partial:
         yield from (obj.args, obj.keywords, obj.func)
 
 
-def _ways(obj: object, name: str, sending: _Sending) -> Iterator[Suspect]:
+def _transports(obj: object, sending: _Sending) -> Iterator[str]:
     """`torch.save` fails where pickle does, or on a view. Loading, which "checkpoint" also tries, has not failed."""
     if sending.transport == "checkpoint" and not _frameworks.ask(lambda framework: framework.checkpoint(obj)):
-        yield Suspect(obj, name, "pickle")
-    yield Suspect(obj, name, sending.transport)
+        yield "pickle"
+    yield sending.transport

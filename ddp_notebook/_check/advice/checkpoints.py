@@ -43,7 +43,7 @@ def _refused_global(case: Case) -> Advice:
     if "" in names:
         return Advice(why + "weights_only=True does not rebuild this, even with add_safe_globals.", fix)
     why += f"weights_only=True does not allow {listing(names, 3)}."
-    spelled = [name.removeprefix("__main__.").removeprefix("__builtin__.") for name in names]
+    spelled = [name.removeprefix("__main__.").removeprefix("builtins.") for name in names]
     fillable = not anatomy.is_a(case.obj, (dict, list)) or not case.obj
     if (
         len(names) <= 8

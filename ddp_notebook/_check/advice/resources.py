@@ -2,6 +2,7 @@
 
 import collections.abc
 import io
+import re
 import types
 import weakref
 from typing import Any, NamedTuple
@@ -108,7 +109,9 @@ def _unpicklable(case: Case) -> Advice:
     if user := _using_function(case):
         return user._replace(why=f"{why} {user.why}")
     if case.transport.writes_text:
-        return Advice(why, _for_hparams(case, nature.value))
+        return Advice(why, _for_yaml(case, nature.value))
+    if ignoring := _ignoring(case):
+        return Advice(why, (case.change(nature.remedy, nature.value) if nature.value else f"{nature.remedy}.") + ignoring)
     owner = case.owner
     siblings = [c.target.step.attribute for c in case.members[:20] if c.target.parent is owner]
     if len(siblings) > 1 and owner:
@@ -175,17 +178,18 @@ def _yaml_name(case: Case) -> Advice | None:
     if anatomy.is_from(case.obj, "torch", "dtype"):
         advice = "Store its name, and get it back with getattr(torch, name)"
         return Advice(why, case.change(advice, repr(str(case.obj).removeprefix("torch."))))
-    return Advice(why, _for_hparams(case, "str({})"))
+    return Advice(why, _for_yaml(case, "str({})"))
 
 
-def _for_hparams(case: Case, value: str) -> str:
-    key = next((place.step.after for place in case.target.lineage() if "hparams" in place.step.after), "")
+def _for_yaml(case: Case, value: str) -> str:
     fix = case.change("Write plain values to YAML", value) if value else "Write only plain values to YAML."
-    if "hparams[" in key:
-        fix += (
-            f"\nOr keep it out of the hyperparameters, with save_hyperparameters(ignore={key.partition('hparams')[2]})."
-        )
-    return fix
+    return fix + _ignoring(case)
+
+
+def _ignoring(case: Case) -> str:
+    if not (key := re.search(r"\.hparams(\['\w+'\])", case.path)):
+        return ""
+    return f"\nOr keep it out of the hyperparameters, with save_hyperparameters(ignore={key[1]})."
 
 
 def _made_by_hook(case: Case) -> Advice | None:

@@ -32,7 +32,12 @@ class _DoesMore(BaseException):
 
 def shortcuts(obj: object) -> Iterator[anatomy.Part]:
     kind: type = type(obj)
-    for name, getter in _getters(kind):
+    own = anatomy.namespace(obj)
+    for name, getter, stored in _getters(kind):
+        step = anatomy.attribute(name)._replace(cost=anatomy.attribute(name).cost + 0.01)
+        if stored:
+            yield from [(step, own[stored])] if stored in own else []
+            continue
         earlier = sys.getprofile()
         if earlier is not None and not callable(earlier):  # a native profiler, which could not be put back
             return
@@ -43,19 +48,30 @@ def shortcuts(obj: object) -> Iterator[anatomy.Part]:
             continue
         finally:
             sys.setprofile(earlier)
-        step = anatomy.attribute(name)
-        yield step._replace(cost=step.cost + 0.01), value
+        yield step, value
 
 
 @functools.cache
-def _getters(kind: type) -> list[tuple[str, Any]]:
+def _getters(kind: type) -> list[tuple[str, Any, str]]:
     found = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
     getters = {name: value.fget for name, value in found.items() if type(value) is property and name[:1] != "_"}
     return [
-        (name, getter)
+        (name, getter, stored)
         for name, getter in sorted(getters.items())
-        if type(getter) is types.FunctionType and _only_reads(getter.__code__)
+        if type(getter) is types.FunctionType and ((stored := _made_once(getter.__code__)) or _only_reads(getter.__code__))
     ]
+
+
+def _made_once(code: types.CodeType) -> str:
+    """The attribute of a getter that reads `if not hasattr(self, "_x"): ...` and then `return self._x`."""
+    steps = list(dis.get_instructions(code))
+    jump = next((position for position, step in enumerate(steps) if "JUMP" in step.opname), None)
+    if jump is None or not steps[jump].opname.endswith("IF_TRUE") or not code.co_argcount:
+        return ""
+    landing = [step for step in steps if step.offset >= steps[jump].argval]
+    asked, given = ([step.argval for step in part if step.opname.startswith("LOAD_")] for part in (steps[:jump], landing))
+    is_plain = len(landing) == 3 and given[:1] == [code.co_varnames[0]] and asked == ["hasattr", *given]
+    return str(given[-1]) if is_plain else ""
 
 
 @functools.cache

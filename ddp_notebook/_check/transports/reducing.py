@@ -153,7 +153,7 @@ class Reducer(base.Transport):
             visit.swapped = True
             return
         try:
-            names = _globals_in(pickle.dumps(visit.obj, self.protocol))
+            names = _globals_in(pickle.dumps(visit.obj, self.protocol, fix_imports=False))
         except (pickle.PicklingError, AttributeError, ImportError) as error:
             self.survey.blame(visit, error, cause="name")
             return

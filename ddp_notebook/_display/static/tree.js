@@ -99,6 +99,7 @@ function render({ model, el }) {
   let impatience;
 
   const headline = element("div");
+  const verdict = element("div", { class: "dn-verdict" });
   const status = element("span", { class: "dn-quiet", role: "status" });
   const canvas = element("div", { class: "dn-canvas", role: "tree", "aria-label": "Objects", onclick, onkeydown });
   const camera = new Camera(canvas);
@@ -284,6 +285,7 @@ function render({ model, el }) {
     clearTimeout(impatience);
     status.textContent = drawing.found;
     transports.update(Object.values(titles), titles[drawing.transport]);
+    setHTML(verdict, drawing.verdict ?? "");
     canvas.innerHTML = drawing.svg;
     label();
     const [scale, steered] = [camera.scale, camera.steered];
@@ -302,7 +304,7 @@ function render({ model, el }) {
   }
 
   setHTML(headline, model.get("headline"));
-  mount(model, el, headline, toolbar, notice, fix, canvas, legend, detail);
+  mount(model, el, headline, toolbar, notice, fix, verdict, canvas, legend, detail);
   follow(model, ["drawing"], draw);
   follow(model, ["fix"], showFix);
   whenKernelIsGone(model, loseKernel);
