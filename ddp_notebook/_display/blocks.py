@@ -35,6 +35,7 @@ class Table:
     head: Sequence[str]
     rows: Sequence[Sequence[Text | str]]
     marked: Sequence[int] = ()  # rows to draw the eye to
+    stacks: bool = False  # in a narrow window, each row becomes its first cell with the others, titled, below it
 
     @classmethod
     def of_columns(cls, columns: Mapping[str, Sequence[Text]]) -> "Table":

@@ -4,7 +4,7 @@ import re
 
 from ddp_notebook._results.report import Tree
 
-_FAULTY = ("culprit", "cloudpickle-only", "undecided")
+_FAULTY = ("culprit", "cloudpickle-only", "undecided", "warning")
 _REGISTRIES = ("getattr", "_modules", "_parameters", "_buffers")  # in a path, and not in the name that torch gives
 _PAGE = 12  # children that one unfolding adds
 _FIRST_VIEW = 40  # nodes
@@ -68,19 +68,22 @@ class Folding:
     def fold(self, index: int) -> None:
         self.shown = {each for each in self.shown if index not in self.ancestors(each)}
 
-    def search(self, words: str) -> list[int]:
-        """Nodes whose own name or type holds `words`, or whose path ends in them.
+    def search(self, words: str) -> tuple[list[int], str]:
+        """Nodes whose name or type holds `words`, or whose path ends in them; and the words, if only some matched.
 
-        Punctuation does not count in a path, so `layers.3.linear1`, as torch names it, finds `layers[3].linear1`.
+        Punctuation does not count in a path, so `layers.3.linear1`, as torch names it, finds `layers[3].linear1`. The
+        user may reach an object by another way than the tree does, so a path's first steps may go unmatched.
         """
         wanted = words.strip().casefold()
-        steps = _steps(wanted)
-        return [
-            index
-            for index, node in enumerate(self.nodes)
-            if (wanted and wanted in f"{node.label}\n{node.type}".casefold())
-            or (steps[1:] and steps[-1] in node.path.casefold() and _steps(node.path)[-len(steps) :] == steps)
-        ]
+        steps, paths = _steps(wanted), [_steps(node.path) for node in self.nodes]
+        named = [wanted and wanted in f"{node.label}\n{node.type}".casefold() for node in self.nodes]
+        if not steps[1:]:
+            return [index for index, is_named in enumerate(named) if is_named], ""
+        for start in (start for start, step in enumerate(steps) if not (start and step.isdigit())):
+            end = steps[start:]
+            if found := [index for index, path in enumerate(paths) if named[index] or path[-len(end) :] == end]:
+                return found, ".".join(end) if start else ""
+        return [], ""
 
     def _open_on_culprits(self) -> None:
         faulty = [index for index, node in enumerate(self.nodes) if node.status in _FAULTY]

@@ -114,11 +114,12 @@ def _words(words: Text | str) -> str:
 
 def _table(table: Table) -> str:
     head = "".join(f"<th>{escape(title)}</th>" for title in table.head) if any(table.head) else ""
+    titles = {column: f' title="{escape(title)}"' for column, title in enumerate(table.head) if column and table.stacks}
     rows = "".join(
         ('<tr class="dn-marked">' if index in table.marked else "<tr>")
-        + "".join(f"<td>{_words(cell)}</td>" for cell in row)
+        + "".join(f"<td{titles.get(column, '')}>{_words(cell)}</td>" for column, cell in enumerate(row))
         + "</tr>"
         for index, row in enumerate(table.rows)
     )
     head = f"<thead><tr>{head}</tr></thead>" if head else ""
-    return f'<div class="dn-table"><table>{head}<tbody>{rows}</tbody></table></div>'
+    return f'<div class="dn-table{" dn-stacks" * table.stacks}"><table>{head}<tbody>{rows}</tbody></table></div>'

@@ -18,7 +18,9 @@ from ddp_notebook._results.report import Mending, Report
 
 _CHECK = flags.for_check(parser_of("%ddp_check [EXPRESSION] [flags]"))
 _FIX = parser_of("%ddp_fix [REPORT]")
-_GONE = "{} existed only inside the call that failed, which would make it anew. So no cell can mend it: change the source."
+_GONE = (
+    "{} existed only inside the call that failed, which would make it anew. So no cell can mend it: change the source."
+)
 
 
 class Checks(Magics):

@@ -156,7 +156,9 @@ def _evaluated(node: ast.expr, names: dict[str, Any], local: Mapping[str, Any]) 
     return _ABSENT
 
 
-def _named(sent: Any, stack: list[tuple[types.FrameType, int]], names: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
+def _named(
+    sent: Any, stack: list[tuple[types.FrameType, int]], names: dict[str, Any]
+) -> Iterator[tuple[Any, str, bool]]:
     """What was sent, or its parts, by the user's names. Then what the user's lines mention, which may hold it."""
     mentioned = [
         (value, ast.unparse(node))

@@ -38,7 +38,7 @@ def transport_of(report: Report) -> str:
 
 def _for_check(report: Report, origin: Origin, subject: Subject, kept: Sequence[Statement]) -> Program:
     transport = TRANSPORTS[transport_of(report)]
-    ending = transport.source(origin.target, _everything(subject))
+    ending = subject.cell or transport.source(origin.target, _everything(subject))
     return Program((*as_cells(kept), ending), caveats=(transport.caveat,) if transport.caveat else ())
 
 

@@ -11,7 +11,7 @@ from ddp_notebook._results.base import Result
 if TYPE_CHECKING:
     import graphviz
 
-Status = Literal["fine", "culprit", "holds-culprit", "cloudpickle-only", "left-out", "undecided"]
+Status = Literal["fine", "culprit", "holds-culprit", "cloudpickle-only", "left-out", "undecided", "warning"]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@ import argparse
 import collections
 import datetime
 import pathlib
+import threading
 
 import check_objects as c
 import numpy
@@ -49,3 +50,12 @@ def test_allowed_globals_are_respected():
         with torch.serialization.safe_globals([pathlib.PurePosixPath]):
             assert check(checkpoint, "checkpoint").ok
             assert arrives(checkpoint, "checkpoint")
+
+
+def test_the_line_that_allows_a_global_imports_it_by_its_present_name():
+    class Remade:
+        def __reduce__(self):
+            return threading.Lock, ()
+
+    (finding,) = check({"guard": Remade()}, "checkpoint").findings
+    assert "import _thread\n" in finding.fix

@@ -195,6 +195,15 @@ def test_what_a_method_needs_is_left_and_another_lock_is_found_as_before(kernel)
 
 
 @pytest.mark.kernel
+def test_a_second_cell_may_define_the_first_ones_helpers_again(kernel):
+    fixing.start(kernel, "job = Box()")
+    for name in ("first", "second"):
+        kernel.run(f"job.{name} = [threading.Lock(), lambda: 1, (n for n in range(2))]")
+        kernel.run(fixing.cell_for(kernel, "pickle"))
+    assert kernel.value("holds_there(job, 'pickle', 'job.first[1]() + job.second[1]() + sum(job.second[2]) == 3')")
+
+
+@pytest.mark.kernel
 def test_a_cell_keeps_no_model_alive(kernel):
     fixing.start(kernel, "job = torch.nn.utils.weight_norm(torch.nn.Linear(2, 2))")
     kernel.run(fixing.cell_for(kernel, "deepcopy"))

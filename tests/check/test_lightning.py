@@ -1,5 +1,6 @@
 import argparse
 import threading
+import types
 
 import lightning
 import pytest
@@ -50,3 +51,18 @@ def test_checkpoint_checks_what_the_trainer_would_write(trainer, tmp_path):
 
 def test_a_trainer_with_no_model_has_an_undecided_checkpoint():
     assert [finding.kind for finding in check(lightning.Trainer(), "checkpoint").findings] == ["undecided"]
+
+
+@pytest.mark.parametrize("transports", [["pickle", "yaml"], ["yaml", "spawn", "deepcopy"]])
+def test_one_lock_in_the_hyperparameters_is_one_finding_with_one_path(transports):
+    model = lightning.LightningModule()
+    model.hparams.guard = threading.Lock()
+    (finding,) = check(model, transports, name="model").findings
+    assert (finding.paths, finding.transports) == (("model.hparams['guard']",), tuple(transports))
+
+
+def test_one_lock_that_two_transports_reach_by_different_ways_is_one_finding():
+    model = lightning.LightningModule()
+    model.hparams.data = model.data = types.SimpleNamespace(guard=threading.Lock())
+    (finding,) = check(model, ["pickle", "yaml"], name="model").findings
+    assert finding.paths == ("model.data.guard", "model.hparams['data'].guard")

@@ -30,7 +30,7 @@ def test_it_opens_on_the_culprit_with_healthy_branches_folded():
 
 
 def test_the_legend_gives_every_status_a_sign_and_a_colour_of_its_own():
-    assert len({look.sign for look in LOOKS.values()}) == len({look.fill for look in LOOKS.values()}) == 6
+    assert len({look.sign for look in LOOKS.values()}) == len({look.fill for look in LOOKS.values()}) == 7
     assert {f"{look.sign} {look.meaning}" for look in LOOKS.values()} <= set(words(_display.svg(report())))
 
 
@@ -69,7 +69,7 @@ def test_a_very_deep_path_shows_its_ends():
 
 def test_folding_unfolding_and_searching():
     folding = Folding(report().trees[0])
-    (match,) = folding.search("LINEAR")
+    (match,), _ = folding.search("LINEAR")
     folding.reveal(match)
     assert folding.shown == {0, 1, 2, 3, 4}
     folding.fold(3)
@@ -77,7 +77,9 @@ def test_folding_unfolding_and_searching():
     while folding.hidden(0):
         folding.unfold(0)
     assert len(folding.shown) == 34
-    assert folding.search("trainer.logger.lock") == [2]
+    assert folding.search("trainer.logger.lock") == ([2], "")
+    assert folding.search("my_trainer.module.logger.lock") == ([2], "logger.lock")
+    assert folding.search("trainer.logger.7") == ([], "")
 
 
 def test_odd_names_stay_text():

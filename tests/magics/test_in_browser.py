@@ -93,8 +93,9 @@ job = types.SimpleNamespace(encoder_of_the_source_text=encoder, log=open("log.tx
 
 
 @pytest.mark.parametrize("width", [500, 1400])
-def test_a_wide_tree_opens_legibly_on_its_first_culprit(notebook, width):
-    own = notebook.lab.notebook(WIDE, "%ddp_check job.encoder_of_the_source_text -t pickle", width=width)
+def test_a_wide_tree_and_the_transports_table_open_legibly(notebook, width):
+    check = "%ddp_check job.encoder_of_the_source_text -t all"
+    own = notebook.lab.notebook(WIDE, check, width=width)
     own.run(0)
     output = own.run(1)
     culprit = output.get_by_role("treeitem", name=re.compile(r"\.guard,"))
@@ -104,6 +105,9 @@ def test_a_wide_tree_opens_legibly_on_its_first_culprit(notebook, width):
     assert canvas["x"] <= box["x"] < box["x"] + box["width"] <= canvas["x"] + canvas["width"]
     assert canvas["y"] <= box["y"] < box["y"] + box["height"] <= canvas["y"] + canvas["height"]
     assert culprit.locator("text").first.bounding_box()["height"] >= 12
+    table = output.locator(".dn-stacks")
+    assert table.evaluate("table => table.scrollWidth <= table.clientWidth")
+    assert table.locator("td").first.bounding_box()["height"] < 100
     own.close()
 
 
@@ -112,14 +116,17 @@ def test_the_tree_finds_layers_offers_a_fix_and_says_when_the_kernel_is_gone(not
     own.run(0)
     output = own.run(1)
     expect(output.get_by_role("tab", name="⚠ fork")).to_be_visible()
-    output.get_by_role("searchbox").fill("layers.47.linear1")
+    output.get_by_role("tab", name="fork").click()
+    expect(output.locator(".dn-verdict")).to_contain_text("by fork: 1 warning. What is to change is under pickle")
+    expect(node(output, "job.log")).to_have_attribute("aria-label", re.compile("warning"))
+    output.get_by_role("searchbox").fill("model.layers.47.linear1")
     output.get_by_role("searchbox").press("Enter")
     expect(output.locator(".dn-path")).to_have_text("job.encoder_of_the_source_text.layers[47].linear1")
 
     output.get_by_role("button", name="Fix", exact=True).click()
-    expect(output.locator(".dn-fix pre")).to_contain_text("SendableLock")
+    expect(output.locator(".dn-fix pre")).to_contain_text("send_as(")
     own.run(2)
-    expect(own.page.locator(".jp-Notebook .jp-Cell").nth(3)).to_contain_text("class SendableLock")
+    expect(own.page.locator(".jp-Notebook .jp-Cell").nth(3)).to_contain_text("def send_as")
 
     own.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(output.get_by_role("alert")).to_contain_text("The kernel has restarted")

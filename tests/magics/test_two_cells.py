@@ -1,5 +1,6 @@
 """From the error to a fix: a bare %ddp_check, and %ddp_fix."""
 
+import nbformat
 import pytest
 
 pytestmark = pytest.mark.kernel
@@ -61,6 +62,57 @@ fitter = lightning.Trainer(max_epochs=1, logger=False, enable_progress_bar=False
     )
     transport, path = found(kernel)
     assert (transport, path[:6]) == ("checkpoint", "fitter")
+
+
+@pytest.mark.parametrize("is_checked_first", [True, False])
+@pytest.mark.parametrize(
+    "failing", ["with open('run.pkl', 'wb') as f:\n    pickle.dump(run, f)", "torch.save(run, 'r.pt')"]
+)
+def test_after_the_fix_it_stays_with_its_object_and_transport(kernel, failing, is_checked_first):
+    kernel.run(SETUP)
+    kernel.run(failing, may_raise=True)
+    kernel.run(f"report = %ddp_check {'' if is_checked_first else 'run -t pickle'}")
+    kernel.run(kernel.value("report.fix_cell"))
+    assert (found(kernel), kernel.value("report.name")) == (("pickle",), "run")
+
+
+def test_it_follows_a_variable_that_is_built_again_until_there_is_a_new_error(kernel):
+    kernel.run(SETUP + "copy.deepcopy(run)", may_raise=True)
+    assert found(kernel) == ("deepcopy", "run.hooks[0].guard")
+    kernel.run("run = types.SimpleNamespace(other=threading.Lock())")
+    assert found(kernel) == ("deepcopy", "run.other")
+    kernel.run("settings['guard'] = threading.Lock()\nyaml.dump(settings)", may_raise=True)
+    assert found(kernel) == ("yaml", "settings['guard']")
+
+
+SAVES = """
+import lightning
+class Saving(lightning.LightningModule):
+    def __init__(self, guard):
+        super().__init__()
+        self.save_hyperparameters()
+"""
+
+
+def test_a_failure_in_save_hyperparameters_is_mended_in_the_argument(kernel):
+    kernel.run(SETUP + SAVES)
+    kernel.run("saving = Saving(run.hooks)", may_raise=True)
+    assert found(kernel) == ("deepcopy", "run.hooks[0].guard")
+    kernel.run(kernel.value("report.fix_cell"))
+    kernel.run("saving = Saving(run.hooks)")
+
+
+def test_what_only_the_failed_call_had_gets_no_cell_and_is_reproduced_by_that_call(kernel, tmp_path):
+    kernel.run(SAVES)
+    kernel.run("for _ in range(2):\n    saving = Saving(threading.Lock())", may_raise=True)
+    assert found(kernel) == ("deepcopy", "self.hparams['guard']")
+    assert kernel.value("report.fix_cell") == ""
+    assert "existed only inside the call" in kernel.run("%ddp_fix").text
+    assert "ignore=['guard']" in kernel.value("report.findings[0].fix")
+    kernel.run(f"path = %ddp_repro {tmp_path / 'bug'}")
+    cells = [cell.source for cell in nbformat.read(kernel.value("str(path)"), 4).cells if cell.cell_type == "code"]
+    code = "\n".join(cell for cell in cells if not cell.startswith(("%", "!")))
+    assert "TypeError: cannot pickle" in kernel.run(f"exec({code!r}, {{'__name__': '__main__'}})", may_raise=True).error
 
 
 def test_another_kind_of_error_asks_for_a_name(kernel):

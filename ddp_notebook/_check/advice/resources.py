@@ -111,7 +111,9 @@ def _unpicklable(case: Case) -> Advice:
     if case.transport.writes_text:
         return Advice(why, _for_yaml(case, nature.value))
     if ignoring := _ignoring(case):
-        return Advice(why, (case.change(nature.remedy, nature.value) if nature.value else f"{nature.remedy}.") + ignoring)
+        return Advice(
+            why, (case.change(nature.remedy, nature.value) if nature.value else f"{nature.remedy}.") + ignoring
+        )
     owner = case.owner
     siblings = [c.target.step.attribute for c in case.members[:20] if c.target.parent is owner]
     if len(siblings) > 1 and owner:

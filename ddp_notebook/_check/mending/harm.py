@@ -204,7 +204,8 @@ def _behaviour(obj: Any, depth: int = _DEEPEST) -> object:
             for step, value in anatomy.attributes(obj)
             if step.attribute != "__class__" and not step.after.startswith(".__globals__")
         ]
-        return inner(obj.__code__), id(obj.__globals__) if definitions.is_users(obj) else None, inner(parts)
+        home = obj.__globals__.get("__name__")  # generated methods, as a named tuple's, have globals of their own
+        return inner(obj.__code__), id(obj.__globals__) if home in sys.modules else home, inner(parts)
     if anatomy.is_a(obj, type) and definitions.is_users(obj):
         own = {
             name: value for name, value in vars(obj).items() if not name.startswith(("__", "_abc_")) or callable(value)

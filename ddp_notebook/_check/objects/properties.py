@@ -58,7 +58,8 @@ def _getters(kind: type) -> list[tuple[str, Any, str]]:
     return [
         (name, getter, stored)
         for name, getter in sorted(getters.items())
-        if type(getter) is types.FunctionType and ((stored := _made_once(getter.__code__)) or _only_reads(getter.__code__))
+        if type(getter) is types.FunctionType
+        and ((stored := _made_once(getter.__code__)) or _only_reads(getter.__code__))
     ]
 
 
@@ -69,7 +70,9 @@ def _made_once(code: types.CodeType) -> str:
     if jump is None or not steps[jump].opname.endswith("IF_TRUE") or not code.co_argcount:
         return ""
     landing = [step for step in steps if step.offset >= steps[jump].argval]
-    asked, given = ([step.argval for step in part if step.opname.startswith("LOAD_")] for part in (steps[:jump], landing))
+    asked, given = (
+        [step.argval for step in part if step.opname.startswith("LOAD_")] for part in (steps[:jump], landing)
+    )
     is_plain = len(landing) == 3 and given[:1] == [code.co_varnames[0]] and asked == ["hasattr", *given]
     return str(given[-1]) if is_plain else ""
 
