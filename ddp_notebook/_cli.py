@@ -90,6 +90,7 @@ def _run(words: list[str]) -> bool:
         raise WrongCall("The ranks' logs go to stdout, so --json needs a file, as in: --json trial.json")
     if taken == len(words):
         raise WrongCall("Name the script to run, as in: ddp-notebook run -n 2 train.py")
+    _display.show_notes(flags.given_to_script(parser, options, words[taken:]))
     trial = ddp_notebook.trial(words[taken], tuple(words[taken + 1 :]), **options)
     if json:
         _write(json, to_json(trial))

@@ -5,6 +5,7 @@ A flag's `dest` is the argument's name, and a flag that is not given is not pass
 
 import argparse
 import functools
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -183,9 +184,10 @@ def split_leading(parser: Parser, words: Sequence[str]) -> int:
     return min(index, len(words))
 
 
-def given_to_script(parser: Parser, leading: Mapping[str, Any], script: str, argv: Sequence[str]) -> list[str]:
+def given_to_script(parser: Parser, leading: Mapping[str, Any], command: Sequence[str]) -> list[str]:
     """A note if the script's command line holds flags of ours, other than those whose options `leading` has."""
-    named = dict.fromkeys(word.partition("=")[0] for word in argv)
+    script = shlex.join(command[: 2 if command[0] in MODULE else 1])
+    named = dict.fromkeys(word.partition("=")[0] for word in command[1:])
     ours = [name for name in named if name in parser.flags and parser.flags[name].dest not in (*leading, "help")]
     if not ours:
         return []

@@ -86,8 +86,8 @@ class Magics:
             raise WrongCall(f"Name what to run, as in: {name} train, or {name} trainer.fit(model, loader)")
         typed = lines.target(source, scope)
         if typed.form == "script":
-            script = " ".join([typed.target, *typed.args[: typed.target in flags.MODULE]])
-            typed = dataclasses.replace(typed, notes=tuple(flags.given_to_script(parser, options, script, typed.args)))
+            notes = flags.given_to_script(parser, options, [typed.target, *typed.args])
+            typed = dataclasses.replace(typed, notes=tuple(notes))
         _display.show_notes(typed.notes)  # now, since without its --steps the trial may run for hours
         return options, typed
 

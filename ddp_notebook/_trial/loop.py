@@ -162,7 +162,8 @@ class Loop:
                 link.last_heard = time.monotonic()  # in a terminal, we were not listening
 
     def _goes_on_at_prompt(self, rank: int) -> bool:
-        self._pump()
+        if not self._interrupts.count:
+            self._pump()
         return rank in self._running() and not self._wants_stop and not self._interrupts.count
 
     def _pump_until(self, done: Callable[[], bool], seconds: float, then: Callable[[], None] = lambda: None) -> None:

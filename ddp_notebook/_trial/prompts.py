@@ -31,9 +31,12 @@ def _given_up_when(is_asked: Callable[[], bool], interrupts: Interrupts) -> Iter
 
     def look(*_: object) -> None:
         if not is_over.is_set() and is_looking.acquire(blocking=False):
-            if is_asked():
-                raise _GivenUp
-            is_looking.release()
+            try:
+                if is_asked():
+                    is_over.set()
+                    raise _GivenUp
+            finally:
+                is_looking.release()
 
     def nudge() -> None:
         while not is_over.wait(_SECONDS_BETWEEN_LOOKS):

@@ -94,7 +94,7 @@ def test_a_flags_path_may_hold_a_tilde_and_an_escaped_space(monkeypatch):
     [({}, ["--steps=2", "--lr", "1", "--pdb"], ["--steps, --pdb"]), ({"steps": 5}, ["--steps", "2"], [])],
 )
 def test_our_flags_after_a_scripts_name_are_pointed_out_unless_we_got_them_too(leading, argv, named):
-    notes = flags.given_to_script(PARSERS["ddp_trial"], leading, "job.py", argv)
+    notes = flags.given_to_script(PARSERS["ddp_trial"], leading, ["job.py", *argv])
     assert [note.partition(" went to the script")[0] for note in notes] == named
 
 

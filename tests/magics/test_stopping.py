@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from trials import wait_for
 
 pytestmark = pytest.mark.kernel
 
@@ -32,7 +33,7 @@ def programs(kernel):
 
 def run_with_a_queued_cell(kernel, code, answers=(), press_stop=False):
     """The cell, and whether the queued one ran."""
-    kernel.run("ran = False")
+    kernel.run("ran, number = False, len(In)")
     cell = kernel.start(code, answers, stop_on_error=True)
     queued = kernel.start("ran = True")
     if press_stop:
@@ -40,6 +41,7 @@ def run_with_a_queued_cell(kernel, code, answers=(), press_stop=False):
         kernel.send_to_widget(cell.widget[0], {"do": "stop"})
     cell.wait()
     queued.wait()
+    wait_for(lambda: kernel.run("print('taken')").text)  # ipykernel 6 goes on cancelling for a moment
     return cell, kernel.value("ran")
 
 
@@ -51,7 +53,7 @@ def test_stop_cancels_the_queued_cells_and_keeps_the_result(kernel, code):
     cell, ran = run_with_a_queued_cell(kernel, code, press_stop=True)
     assert not ran
     assert "stopped" in cell.text
-    assert kernel.value("_.ok, _._origin.cell == len(In) - 3") == (False, True)
+    assert kernel.value("_.ok, 'stopped' in str(_), _._origin.cell == number") == (False, True, True)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,10 @@ function initialize({ model }) {
 
   function restore(execution, isNewest) {
     let cell = findCell(execution);
-    // The page hears by itself of the cells that it has sent to the kernel.
-    if (execution.session === page || cell?.executionState === "running") return;
     const marks = outputsOf(cell).map(markOf).filter(Boolean);
+    const isShown = marks.some((each) => each.execution === execution.id);
+    // The page hears by itself of the cells that it has sent to the kernel.
+    if (execution.session === page || (cell?.executionState === "running" && !isShown)) return;
     const wasSaved = execution.ended && Date.parse(context.contentsModel.last_modified) > 1000 * execution.ended;
     if (wasSaved && (!marks.length || cell.executionCount === execution.number)) return; // or cleared on purpose
     if (!cell && !isNewest) return;
@@ -23,14 +24,15 @@ function initialize({ model }) {
     const extra = (name, data) => ({ output_type: "display_data", data, metadata: mark(name) });
     const outputs = [...execution.outputs];
     // As when a cell is run: an untrusted one would draw no widget, and holds nothing but the kernel's from here on.
-    if (!cell.trusted || !marks.some((each) => each.execution === execution.id)) {
+    if (!cell.trusted || !isShown) {
       cell.clearExecution();
       cell.trusted = true;
       if (cell.sharedModel.getSource() !== execution.source || !outputs.length) outputs.unshift(extra("note", execution.note));
     }
     if (execution.raised) outputs.push(extra("raised", { "application/vnd.jupyter.stderr": `The cell ended with ${execution.raised}.` }));
     outputs.forEach((output) => put(cell, output));
-    cell.executionCount = execution.number;
+    cell.executionCount = execution.ended ? execution.number : null;
+    cell.executionState = execution.ended ? "idle" : "running";
   }
 
   function put(cell, output) {
@@ -52,8 +54,9 @@ function initialize({ model }) {
     return findCell(execution);
   }
 
-  function endProgressLines() {
+  function endWhatRan() {
     for (const cell of context.model.cells) {
+      if (outputsOf(cell).some(markOf)) cell.executionState = "idle";
       outputsOf(cell).forEach((output, index) => {
         if (!markOf(output)?.unfinished) return;
         cell.outputs.set(index, { output_type: "display_data", data: { "text/plain": markOf(output).unfinished }, metadata: {} });
@@ -63,7 +66,7 @@ function initialize({ model }) {
 
   const restoreAll = (executions) => executions.forEach((each) => restore(each, each === executions.at(-1)));
   model.on("msg:custom", restoreAll);
-  whenKernelIsGone(model, endProgressLines);
+  whenKernelIsGone(model, endWhatRan);
   if (model.get("newest").some((execution) => execution.session !== page)) {
     context.ready.then(() => (restoreAll(model.get("newest")), model.send(page)));
   }
