@@ -15,7 +15,7 @@ from ddp_notebook._display.blocks import Block, Headline
 from ddp_notebook._display.screen import Screen
 from ddp_notebook._display.widget import Widget
 from ddp_notebook._display.wording import clip, printable
-from ddp_notebook._internals.ipykernel_shell import Tap
+from ddp_notebook._internals.ipykernel_shell import ShellListener
 from ddp_notebook._results.live import Output, PdbAnswer, Request
 from ddp_notebook._results.trial import Trial
 
@@ -54,8 +54,8 @@ class WidgetView:
         self._wishes: collections.deque[object] = collections.deque()
         self._granted: set[str] = set()  # a message that is overheard is also delivered, later
         self._widget.on_msg(lambda _, content, buffers: self._grant(content))
-        self._tap = Tap(notebook.kernel(), self._widget.model_id, self._hear)
-        self._widget.listening = self._tap.works
+        self._listener = ShellListener(notebook.kernel(), self._widget.model_id, self._hear)
+        self._widget.listening = self._listener.works
         self._widget.session = notebook.request().get("header", {}).get("session", "")
         self._widget.show()
         # For a notebook that is saved now, and opened when this kernel is gone.
@@ -70,7 +70,7 @@ class WidgetView:
         self.say(f"Starting {self._title} ({label})")
 
     def say(self, text: str) -> None:
-        self._tap.poll()
+        self._listener.poll()
         self._widget.summary = _parts([Headline(clip(text, 160), "busy")])
 
     def update(self, snapshot: Trial, output: Sequence[Output]) -> None:
@@ -89,7 +89,7 @@ class WidgetView:
                 self._draw_summary(snapshot)
 
     def requests(self) -> Sequence[Request]:
-        self._tap.poll()
+        self._listener.poll()
         while self._wishes:
             self._grant(self._wishes.popleft())
         return [self._requests.popleft() for _ in range(len(self._requests))]
@@ -114,8 +114,8 @@ class WidgetView:
         self._widget.take_away()
 
     def _end(self) -> None:
-        self._tap.poll()
-        self._tap.close()
+        self._listener.poll()
+        self._listener.close()
         if self._was_stopped:  # also when Stop came too late to stop anything
             notebook.note_stop()
         self._widget.running, self._widget.prompt = False, {}

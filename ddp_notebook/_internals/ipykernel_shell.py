@@ -16,7 +16,7 @@ from typing import Any
 _DELIMITER = b"<IDS|MSG>"
 
 
-class Tap:
+class ShellListener:
     """Calls `heard` with the content of each custom message for one widget, possibly from another thread."""
 
     def __init__(self, kernel: Any, model_id: str, heard: Callable[[Any], None]) -> None:

@@ -67,7 +67,7 @@ class Prompts:
     def add(self, rank: int, event: Debugging) -> None:
         if event.prompt:
             self._asking[rank] = event
-        else:
+        elif not self._history.is_frozen:  # or it is pdb's remark on our own stop
             self._print(event.output)
 
     def offer(self, answer: PdbAnswer) -> None:
