@@ -6,7 +6,7 @@ from typing import Any
 
 from ddp_notebook._api.reproduce import note_failures
 from ddp_notebook._api.trial import warm_up
-from ddp_notebook._magics.base import Notebook
+from ddp_notebook._magics.base import MagicsState
 from ddp_notebook._magics.checks import Checks
 from ddp_notebook._magics.comparisons import Comparisons
 from ddp_notebook._magics.live import Live
@@ -17,7 +17,7 @@ _FAMILIES = (Checks, Trials, Live, Comparisons, Reproductions)
 
 
 def register(shell: Any) -> None:
-    notebook = Notebook(shell)
+    notebook = MagicsState(shell)
     for family in _FAMILIES:
         family(notebook).register()
     note_failures(shell)

@@ -25,7 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass
-class Notebook:
+class MagicsState:
     shell: Any
     last: Report | Trial | Comparison | None = None
     ranks: LiveRanks | None = None  # they would end if nothing held them
@@ -55,7 +55,7 @@ def magic(parser: flags.Parser, kind: str = "line") -> Callable[[F], F]:
 
 
 class Magics:
-    def __init__(self, notebook: Notebook) -> None:
+    def __init__(self, notebook: MagicsState) -> None:
         self._notebook, self._shell = notebook, notebook.shell
 
     def register(self) -> None:
@@ -75,13 +75,13 @@ class Magics:
 
     def _call(
         self, parser: flags.Parser, line: str, cell: str | None, scope: lines.Scope
-    ) -> tuple[dict[str, Any], lines.Typed]:
+    ) -> tuple[dict[str, Any], lines.ParsedTarget]:
         options, source = lines.parse(parser, line, scope, scripts=True)
         name = parser.name
         if cell is not None and source:
             raise WrongCall(f"%{name} runs its cell, so {source!r} has no place. To run that, use {name} {source}")
         if cell is not None:
-            return options, lines.Typed(cell_target(cell, scope.names), source=cell, form="cell")
+            return options, lines.ParsedTarget(cell_target(cell, scope.names), source=cell, form="cell")
         if not source:
             raise WrongCall(f"Name what to run, as in: {name} train, or {name} trainer.fit(model, loader)")
         typed = lines.target(source, scope)
@@ -98,7 +98,7 @@ class Magics:
         ours = [each for each in known if each._origin and each._origin.is_from_here]
         return max(ours, key=lambda result: result._origin.cell or 0, default=None)
 
-    def _keep(self, result: R, typed: lines.Typed) -> R:
+    def _keep(self, result: R, typed: lines.ParsedTarget) -> R:
         origin = dataclasses.replace(result._origin, source=typed.source, form=typed.form)
         return self._hand_over(dataclasses.replace(result, _origin=origin, notes=(*typed.notes, *result.notes)))
 

@@ -13,7 +13,7 @@ from ddp_notebook._api import flags
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._magics import last_failure
 from ddp_notebook._magics import line as lines
-from ddp_notebook._magics.base import Magics, Notebook, magic, parser_of
+from ddp_notebook._magics.base import Magics, MagicsState, magic, parser_of
 from ddp_notebook._results.report import Mending, Report
 
 _CHECK = flags.for_check(parser_of("%ddp_check [EXPRESSION] [flags]"))
@@ -24,7 +24,7 @@ _GONE = (
 
 
 class Checks(Magics):
-    def __init__(self, notebook: Notebook) -> None:
+    def __init__(self, notebook: MagicsState) -> None:
         super().__init__(notebook)
         self._failure: BaseException | None = getattr(sys, "last_value", None)
         self._suspect: last_failure.Suspect | None = None  # what a bare check settled on for that failure
@@ -56,14 +56,14 @@ class Checks(Magics):
                 options["against"] = earlier
             options = flags.check_options(options)
             if source:
-                typed = lines.Typed(scope.evaluate(lines.expression(source)), source=source)
+                typed = lines.ParsedTarget(scope.evaluate(lines.expression(source)), source=source)
                 report = ddp_notebook.check(typed.target, name=lines.as_name(source), **options)
             else:
                 typed, report = self._check_failure(scope, options)
             self._report = self._keep(report, typed)
             return self._report
 
-    def _check_failure(self, scope: lines.Scope, options: dict[str, Any]) -> tuple[lines.Typed, Report]:
+    def _check_failure(self, scope: lines.Scope, options: dict[str, Any]) -> tuple[lines.ParsedTarget, Report]:
         def check(suspect: last_failure.Suspect) -> Report:
             return ddp_notebook.check(suspect.obj, name=suspect.name, **{"transport": suspect.transport, **options})
 
@@ -76,9 +76,9 @@ class Checks(Magics):
             self._is_held = last_failure.is_held(suspect.obj, suspect.name, scope.names)
         self._suspect = suspect
         if self._is_held or report.ok or self._failure is None:
-            return lines.Typed(suspect.obj, source=suspect.name), report
+            return lines.ParsedTarget(suspect.obj, source=suspect.name), report
         # A reproduction has no name for it either, and ends with the statement that failed.
-        typed = lines.Typed(suspect.obj, source=last_failure.statement(self._failure), form="cell")
+        typed = lines.ParsedTarget(suspect.obj, source=last_failure.statement(self._failure), form="cell")
         return typed, dataclasses.replace(report, notes=(*report.notes, _GONE.format(suspect.name)), _mender=None)
 
     def _choose(

@@ -27,7 +27,7 @@ _TOO_DEEP = "The expression is nested too deeply. Assign its parts to variables 
 
 
 @dataclass(frozen=True)
-class Typed:
+class ParsedTarget:
     """What a line asks to be run."""
 
     target: Any
@@ -155,19 +155,19 @@ def as_name(source: str) -> str:
     return source if isinstance(followed, ast.Attribute) else f"({source})"
 
 
-def target(source: str, scope: Scope) -> Typed:
+def target(source: str, scope: Scope) -> ParsedTarget:
     """What to run: a script with its arguments, a call that is left for the ranks to make, or a callable."""
     if is_script(source, scope):
         path, *argv = scope.words(source)
-        return Typed(path, tuple(argv), source=source, form="script")
+        return ParsedTarget(path, tuple(argv), source=source, form="script")
     node = expression(source)
     if not isinstance(node, ast.Call):
-        return Typed(scope.evaluate(node), source=source)
+        return ParsedTarget(scope.evaluate(node), source=source)
     callee = scope.evaluate(node.func)
     args, kwargs = scope.evaluate(
         ast.Call(expression("lambda *args, **kwargs: (args, kwargs)"), node.args, node.keywords)
     )
-    return Typed(callee, args, kwargs, source=source, form="call")
+    return ParsedTarget(callee, args, kwargs, source=source, form="call")
 
 
 def _as_quoted(word: str) -> str:
