@@ -43,7 +43,7 @@ def under(report: Report, transport: str) -> list[Block]:
     trees = tuple(tree for tree in report.trees if tree.transport == transport)
     verdict = headline(dataclasses.replace(report, findings=findings, trees=trees))
     others = [each.transport for each in report.trees if _fails(report, each.transport)]
-    aside = f" What is to change is under {listing(others, 'and')}." * (bool(others) and transport not in others)
+    aside = f" What is to change is under {listing(others)}." if others and transport not in others else ""
     return [Text(f"{verdict.text}.{aside}", verdict.tone)] if report.trees[1:] else []
 
 
