@@ -17,9 +17,10 @@ import torch
 
 from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
-from ddp_notebook._internals import torch_storage, wandb_runs
+from ddp_notebook._internals import torch_storage
 from ddp_notebook._payload import by_value, code, copies, forked, hooks, lending, mapped_file, tensors
 from ddp_notebook._payload.tensors import TensorPickler, same
+from ddp_notebook._remote import wandb_runs
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
+from ddp_notebook import _remote
 from ddp_notebook._code import frames, syntax
 from ddp_notebook._diagnose.faults.races import Accessed
 from ddp_notebook._files import guard
@@ -75,7 +76,8 @@ class Accesses(Listener):
         if threading.current_thread() is not threading.main_thread() or "\0" in name or name.endswith(_CODE):
             return
         sort = "old" if how == "read" and self._is_old(name) else how
-        if self._counts[sort] >= _MOST[sort] or self._caches.hold(path := os.path.realpath(name)):
+        path = os.path.realpath(name)
+        if self._counts[sort] >= _MOST[sort] or self._caches.hold(path) or _remote.is_ours(path):
             return
         if how == "write":
             files.saving.send()

@@ -16,15 +16,16 @@ from typing import Any
 
 import torch
 
-from ddp_notebook import _frameworks
+from ddp_notebook import _frameworks, _remote
 from ddp_notebook._code import sources
 from ddp_notebook._environment import machine
 from ddp_notebook._files import guard, stores
-from ddp_notebook._internals import interpreter, mlflow_runs, patching, rich_live, torch_compiler, wandb_runs
+from ddp_notebook._internals import interpreter, patching, rich_live, torch_compiler
 from ddp_notebook._payload import seeds, settings
 from ddp_notebook._protocol import state
 from ddp_notebook._protocol.wire import Launch
 from ddp_notebook._rank.group import DefaultGroup
+from ddp_notebook._remote import wandb_runs
 
 
 def prepare(launch: Launch, scratch: str) -> guard.Guard:
@@ -65,12 +66,15 @@ def loading(launch: Launch, group: DefaultGroup) -> Iterator[None]:
 
 
 def _protect_the_users_work(launch: Launch, scratch: str) -> guard.Guard:
-    live_config = json.loads(launch.wandb_config or "null")
     installed = guard.install(
         guard.Watch(str(stores.named(launch.store)), scratch, launch.is_strict), torch_compiler.skip_with_callees
     )
-    wandb_runs.confine(is_quiet=launch.is_quiet, live_config=live_config)
-    mlflow_runs.confine(is_quiet=launch.is_quiet, scratch=scratch)
+    store = str(stores.named(launch.store))
+    trackers = os.path.join(scratch if launch.is_live else store, "remote")
+    undoes: Any = "always" if launch.is_strict and launch.is_quiet else "never"
+    _remote.guard(_remote.RemotePolicy(store, trackers, undoes, launch.is_quiet))
+    if launch.wandb_config:
+        wandb_runs.carry_on(json.loads(launch.wandb_config))
     return installed
 
 

@@ -17,13 +17,13 @@ from ddp_notebook import _frameworks
 from ddp_notebook._environment import machine
 from ddp_notebook._files import nodes as stores_on_nodes
 from ddp_notebook._findings import Finding
-from ddp_notebook._internals import wandb_runs
 from ddp_notebook._payload import settings
 from ddp_notebook._payload.outbound import Packed
 from ddp_notebook._payload.targets import Call, Script
 from ddp_notebook._protocol import wire
 from ddp_notebook._protocol.state import Start
 from ddp_notebook._protocol.wire import Frame, Kind, Launch
+from ddp_notebook._remote import wandb_runs
 from ddp_notebook._trial import local_modules, nodes, placement, template
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.options import Options
