@@ -11,62 +11,30 @@ from typing import Any, Protocol
 import torch
 
 from ddp_notebook import _check
-from ddp_notebook._compare import loops, numbers, resuming, verdicts
+from ddp_notebook._compare import resuming, verdicts
+from ddp_notebook._compare.loops import MeasuredLoop
+from ddp_notebook._compare.modules import MeasuredModule
+from ddp_notebook._compare.runs import Runs
+from ddp_notebook._compare.verdicts import Parity
 from ddp_notebook._files import stores
 from ddp_notebook._payload.targets import Call, Cell, Script
 from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
-from ddp_notebook._training.gradients import PLAN, Plan
 
 _SECONDS_FOR_CHECK = 60
-
-
-class Runs(Protocol):
-    @property
-    def undoes(self) -> bool:
-        """Whether even the DDP run's files are sure to be put back."""
-
-    def plain(self, strategy: str, kwargs: Mapping[str, Any], *, is_repeat: bool = False) -> Trial:
-        """A repeat only measures an earlier run again."""
-
-    def measured(self, measure: Measure, steps: int | None) -> Trial: ...
+_NOT_MEASURED = "The numbers were not compared, since the run that measured them failed."
 
 
 def compare(call: Call, runs: Runs, say: Callable[[str], None], ignore: Collection[str]) -> Comparison:
     is_module = isinstance(call.target, torch.nn.Module)
-    trials: dict[str, Trial] = {}
-    parity = loops.Parity()
-    for strategy in verdicts.WHERE:
-        if strategy == "ddp" and not is_module:
-            with _folders() as new_folder:
-                loop = loops.MeasuredLoop(runs.measured, new_folder)
-                parity = loop.parity()
-            trials[strategy] = (
-                loop.trial if loop.is_as_written(undoes=runs.undoes) else runs.plain(strategy, call.kwargs)
-            )
-            if trials[strategy].outcome == "finished" and loop.trial.outcome != "finished":
-                parity = loops.Parity(
-                    notes=("The numbers were not compared, since the run that measured them failed.",)
-                )
-        else:
-            trials[strategy] = runs.plain(strategy, {**call.kwargs, PLAN: Plan()} if is_module else call.kwargs)
-        if trials[strategy].outcome == "stopped":
-            break
+    with _folders() as new_folder:
+        trials, parities = _of_a_module(call, runs, new_folder) if is_module else _of_a_loop(runs, new_folder)
     outcomes = {strategy: verdicts.of_trial(strategy, trials, is_module) for strategy in verdicts.WHERE}
-    spawn = None
+    spawn, parity = None, parities.get("ddp", Parity())
     if all(trial.outcome != "stopped" for trial in trials.values()):
-        if is_module:
-
-            @functools.cache
-            def calm(strategy: str, nprocs: int) -> Trial:
-                return runs.plain(strategy, {**call.kwargs, PLAN: Plan(calm=True, nprocs=nprocs)}, is_repeat=True)
-
-            outcomes = {name: numbers.add_to(outcome, trials, calm) for name, outcome in outcomes.items()}
-            parity = numbers.parity(trials, outcomes)
-        else:
-            outcomes["ddp"] = parity.added_to(outcomes["ddp"])
+        outcomes = {name: parities.get(name, Parity()).added_to(outcome) for name, outcome in outcomes.items()}
         spawn = _check_spawn(call, say)
         outcomes["spawn"] = verdicts.of_spawn(spawn)
     title = call.title
@@ -92,8 +60,31 @@ def compare(call: Call, runs: Runs, say: Callable[[str], None], ignore: Collecti
 
 def compare_resumed(call: Call, runs: Runs, break_at: int, steps: int | None, ignore: Collection[str]) -> Comparison:
     with _folders() as new_folder:
-        result = resuming.compare(call.title, runs.measured, new_folder(), break_at, steps)
+        result = resuming.compare(call.title, runs, new_folder(), break_at, steps)
     return dataclasses.replace(result, findings=tuple(each for each in result.findings if each.kind not in ignore))
+
+
+def _of_a_loop(runs: Runs, new_folder: Callable[[], str]) -> tuple[dict[str, Trial], dict[str, Parity]]:
+    trials = {}
+    for strategy in ("single", "dp"):
+        trials[strategy] = runs.plain(strategy)
+        if trials[strategy].outcome == "stopped":
+            return trials, {}
+    loop = MeasuredLoop(runs, new_folder)
+    parity, trials["ddp"] = loop.parity(), loop.run.as_written(runs)
+    is_spoiled = trials["ddp"].outcome == "finished" and loop.run.trial.outcome != "finished"
+    return trials, {"ddp": Parity(notes=(_NOT_MEASURED,)) if is_spoiled else parity}
+
+
+def _of_a_module(call: Call, runs: Runs, new_folder: Callable[[], str]) -> tuple[dict[str, Trial], dict[str, Parity]]:
+    module, trials, parities = MeasuredModule(runs, new_folder, (call.args, call.kwargs)), {}, {}
+    for strategy in verdicts.WHERE:
+        if module.run(strategy).trial.outcome != "stopped":
+            parities[strategy] = module.parity(strategy)  # first, since the DDP run as written may keep its files
+        trials[strategy] = module.run(strategy).as_written(runs)
+        if trials[strategy].outcome == "stopped":
+            break
+    return trials, parities
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Says why the ranks part from one process, where the numbers show it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -24,23 +24,53 @@ class Cause(NamedTuple):
     is_expected: bool = False
 
 
+# Any way of splitting a batch has these, so they are no fault of the model's.
+EXPECTED = {
+    name: Cause(name, why, fix, is_expected=True)
+    for name, why, fix in (
+        (
+            "BatchNorm",
+            "BatchNorm normalises each share by its own statistics.",
+            "For the whole batch's statistics, use nn.SyncBatchNorm.convert_sync_batchnorm(model), or GroupNorm.",
+        ),
+        ("dropout", "Dropout draws other masks for each share.", "Dropout needs no change."),
+        (
+            "random numbers",
+            "The model draws random numbers, and other ones for each share, so nothing more could be compared.",
+            "To compare exactly, switch the sampling off, as model.eval() often does.",
+        ),
+        (
+            "a summed loss",
+            "The loss is a sum over the rows, and the shares' gradients are averaged: a sum is taken for a mean.",
+            "Average the loss over the rows, or multiply it by the world size.",
+        ),
+        (
+            "uneven shards",
+            "The shards are uneven: their losses cover different numbers of rows or items, yet are averaged as equals.",
+            "Give each share the same number of rows, or weight each share's loss by its count.",
+        ),
+    )
+}
+
+
 def of(found: Divergence, *, has_more_rows: bool) -> Cause:
     """With `has_more_rows`, one process was given larger batches than its code asked for."""
     if found.quantity == "lr":
         return _of_rates(found, has_more_rows)
     if found.quantity == "weights":
         return _of_weights(found)
-    return _of_layers(found) or _of_clipping(found) or _of_a_factor(found) or _of_counts(found) or _unknown(found)
+    return of_layers(found) or _of_clipping(found) or _of_a_factor(found) or _of_counts(found) or unknown(found)
 
 
-def finding(found: Divergence, cause: Cause, opening: str = "") -> Finding:
-    """Its message goes on from the place where it showed."""
+def finding(found: Divergence, cause: Cause, opening: str = "", *, without: Sequence[str] = ()) -> Finding:
+    """Its message goes on from the place where it showed. The runs were `without` what was switched off."""
     one, other = found.one, found.other
     values = {
         "loss": f": {divergence.loss(other):.6g} against {divergence.loss(one):.6g}",
         "lr": f": {rates(other[0].lr)} against {rates(one[0].lr)}",
     }
     headline = opening or f"the {WHAT[found.quantity]} from one process's in step {found.step}"
+    headline = f"with {' and '.join(without)} switched off, " * bool(without) + headline
     kind = "expected" if cause.is_expected else "unexplained" if cause.name == _UNKNOWN else "explained"
     return Finding(
         f"{kind}-difference",
@@ -60,6 +90,10 @@ def table(distances: Mapping[str, float]) -> str:
     width = max(map(len, names[:_MOST_NAMED]), default=0)
     rows = "".join(f"\n    {name:{width}}  by {distances[name]:.1%}" for name in names[:_MOST_NAMED])
     return rows + (f"\n    and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else "")
+
+
+def _after(seen: str, cause: Cause) -> Cause:
+    return cause._replace(why=f"{seen} {cause.why}")
 
 
 def _first_layer(found: Divergence) -> tuple[str, str] | None:
@@ -88,18 +122,13 @@ def _first_norm(found: Divergence) -> tuple[str, str] | None:
     return next((norm for norm in norms if apart.get(f"{norm[0]}.running_mean", 0) > divergence.tolerance(whole)), None)
 
 
-def _of_layers(found: Divergence) -> Cause | None:
+def of_layers(found: Divergence) -> Cause | None:
     if not (layer := _first_layer(found)):
         return None
     name, kind = layer
     first = f"The first layer whose output differs is {name if name == kind else f'{name} ({kind})'}"
     if "BatchNorm" in kind:
-        return Cause(
-            "BatchNorm",
-            f"{first}. BatchNorm normalises each rank's share by its own statistics.",
-            "For the whole batch's statistics, use nn.SyncBatchNorm.convert_sync_batchnorm(model), or GroupNorm.",
-            is_expected=True,
-        )
+        return _after(f"{first}.", EXPECTED["BatchNorm"])
     return Cause(
         "statistics of one shard",
         f"{first}. The weights and the rows are the same, so it, or the code just before it, mixes rows, and each rank "
@@ -143,13 +172,7 @@ def _of_a_factor(found: Divergence) -> Cause | None:
             "only if no parameter is used after the gather.",
         )
     if is_divided and not is_loss_alike and _is_a_plain_sum(found):
-        return Cause(
-            "a summed loss",
-            f"{said} The loss is a sum over the rows, and the ranks' gradients are averaged: a sum is taken for a "
-            "mean.",
-            "Average the loss over the rows, or multiply it by the world size.",
-            is_expected=True,
-        )
+        return _after(said, EXPECTED["a summed loss"])
     if is_divided:
         how = (
             "The loss is averaged over the ranks before backward" if is_loss_alike else "The loss is that much smaller"
@@ -223,7 +246,7 @@ def _of_rates(found: Divergence, has_more_rows: bool) -> Cause:
 
 def _of_weights(found: Divergence) -> Cause:
     if not found.distances.keys() & found.one[0].buffers.keys():
-        return _unknown(found)
+        return unknown(found)
     is_norm = all(name.endswith(("running_mean", "running_var")) for name in found.distances)
     return Cause(
         "BatchNorm" if is_norm else "statistics of one shard",
@@ -237,11 +260,11 @@ def _of_weights(found: Divergence) -> Cause:
 _UNKNOWN = "an unexplained difference"
 _HINTS = {
     "loss": "No layer's output was seen to differ, so look in the loss for a step that mixes rows, such as in-batch "
-    "negatives or a ratio of sums.",
+    "negatives or a ratio of sums, and for an argument that is split wrongly.",
     "gradient": "Look at what happens to these gradients between backward and the step.",
     "weights": "Look for a setting of the optimizer, such as weight decay, that depends on the number of ranks.",
 }
 
 
-def _unknown(found: Divergence) -> Cause:
+def unknown(found: Divergence) -> Cause:
     return Cause(_UNKNOWN, "The cause is unknown.", _HINTS[found.quantity])

@@ -3,6 +3,7 @@
 Rounding grows from step to step, above all under Adam. So a difference counts only where it is sudden.
 """
 
+import array
 import collections
 import dataclasses
 import math
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._protocol.measures import Step, Sums
+from ddp_notebook._protocol.measures import BUCKETS, Loss, Step, Sums
 from ddp_notebook._results.comparison import Point, Quantity
 
 Ranks = Sequence[Step]  # one step, on each rank
@@ -67,6 +68,33 @@ def walk(pairs: Iterable[tuple[Ranks, Ranks]], *, needs_equal_inputs: bool) -> W
     return done
 
 
+def in_one_step(one: Ranks, other: Ranks) -> Divergence | None:
+    """In the loss or the gradients of a module, whose loop is ours and so makes up for no loss that differs."""
+    one = (_named_alike(one[0], other[0]), *one[1:])
+    # A loss that is zero but for rounding, such as the mean of a norm's output, has no scale of its own.
+    is_apart = abs(loss(one) - loss(other)) > tolerance(one[0]) * max(abs(loss(one)), _norm(one) / 100, 1e-7)
+    return _Judge().in_gradients(one, other) or (Divergence("loss", one, other) if is_apart else None)
+
+
+def weighted(steps: Ranks, weights: Sequence[float]) -> Step:
+    """Folding is linear, so this is the step that such a sum of their losses would give."""
+    names = steps[0].gradients
+    rows = sum(weight * _matrix(step.gradients, names) for weight, step in zip(weights, steps, strict=True))
+    total = sum(weight * loss([step]) for weight, step in zip(weights, steps, strict=True))
+    gradients = {name: array.array("f", row) for name, row in zip(names, torch.as_tensor(rows).tolist(), strict=True)}
+    return dataclasses.replace(steps[0], losses=[Loss(total)], gradients=gradients)
+
+
+def best_weights(whole: Step, shares: Ranks) -> list[float]:
+    """A loss may average over tokens or boxes, whose counts are not seen."""
+    wanted, *columns = (
+        torch.tensor([loss([step]), *_matrix(step.gradients, whole.gradients).flatten().tolist()]).nan_to_num(0, 0, 0)
+        for step in (whole, *shares)
+    )
+    weights: list[float] = torch.linalg.lstsq(torch.stack(columns, 1), wanted[:, None]).solution[:, 0].tolist()
+    return weights
+
+
 def loss(ranks: Ranks) -> float:
     return fmean(sum(each.value for each in step.losses) / (step.loss_scale or 1) for step in ranks)
 
@@ -106,19 +134,13 @@ def distances(one: Mapping[str, Any], other: Mapping[str, Any], floor: float = 1
 
 def _matrix(folded: Mapping[str, Any], names: Iterable[str]) -> torch.Tensor:
     rows = bytearray().join(folded[name] for name in names)
-    return torch.frombuffer(rows, dtype=torch.float32).view(-1, len(next(iter(folded.values())))).double()
+    return (torch.frombuffer(rows, dtype=torch.float32) if rows else torch.zeros(0)).view(-1, BUCKETS).double()
 
 
 def _norm(ranks: Ranks) -> float:
     """Before any clipping."""
     step = ranks[0]
-    return (
-        step.clipping[0]
-        if step.clipping
-        else float(_matrix(step.gradients, step.gradients).norm())
-        if step.gradients
-        else 0
-    )
+    return step.clipping[0] if step.clipping else float(_matrix(step.gradients, step.gradients).norm())
 
 
 def _named_alike(step: Step, other: Step) -> Step:
@@ -173,6 +195,16 @@ class _Judge:
         self.is_blurred = False
 
     def divergence(self, one: Ranks, other: Ranks) -> Divergence | None:
+        if found := self.in_gradients(one, other):
+            return found
+        first, second = one[0], other[0]
+        if len(first.lr) != len(second.lr) or any(map(_are_other_rates, first.lr, second.lr)):
+            return Divergence("lr", one, other)
+        noise = self._recent["gradient"][-1]
+        moved = self._buffers(first, second, tolerance(first)) | self._updates(first, second, noise)
+        return Divergence("weights", one, other, moved) if moved else None
+
+    def in_gradients(self, one: Ranks, other: Ranks) -> Divergence | None:
         first, second = one[0], other[0]
         within, apart = tolerance(first), distances(first.gradients, second.gradients)
         worst, losses = max(apart.values(), default=0.0), gap(loss(one), loss(other))
@@ -186,10 +218,7 @@ class _Judge:
             is_broad = len(differing) == len(apart) or worst > (2e-2 if first.number == 1 else 0.2)
             if has_loss_jumped or is_broad or (factor and gap(factor, 1) > 2e-2):
                 return Divergence("loss" if losses > within / 10 else "gradient", one, other, differing, factor)
-        if len(first.lr) != len(second.lr) or any(map(_are_other_rates, first.lr, second.lr)):
-            return Divergence("lr", one, other)
-        moved = self._buffers(first, second, within) | self._updates(first, second, worst)
-        return Divergence("weights", one, other, moved) if moved else None
+        return None
 
     def _jumps(self, what: str, distance: float, within: float) -> bool:
         has_jumped = distance > max(within, _SUDDEN * max(self._recent[what], default=0))

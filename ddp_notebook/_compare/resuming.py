@@ -5,7 +5,7 @@ import itertools
 
 from ddp_notebook._compare import causes, divergence, verdicts
 from ddp_notebook._compare.divergence import Ranks, gap
-from ddp_notebook._compare.loops import RunMeasured, steps_of
+from ddp_notebook._compare.runs import MeasuredRun, Runs
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._results.comparison import Comparison, Difference, Row
@@ -24,10 +24,10 @@ _FIXES = {
 }
 
 
-def compare(title: str, run: RunMeasured, folder: str, break_at: int, steps: int | None) -> Comparison:
+def compare(title: str, runs: Runs, folder: str, break_at: int, steps: int | None) -> Comparison:
     unbroken = Measure(folder, "unbroken", break_at=break_at)
     resumed = dataclasses.replace(unbroken, role="resumed")
-    trials = {"unbroken": (whole := run(unbroken, None))}
+    trials = {"unbroken": (whole := runs.measured(unbroken))}
     outcomes = {"unbroken": verdicts.of_run("unbroken", whole)}
     stop = ""
     if whole.outcome != "finished":
@@ -43,15 +43,13 @@ def compare(title: str, run: RunMeasured, folder: str, break_at: int, steps: int
         )
         outcomes["resumed"] = verdicts.Outcome(Row("resumed", "undecided", "not run"), (undecided,))
     else:
-        trials["resumed"] = run(resumed, whole.steps - break_at if steps else None)
+        trials["resumed"] = runs.measured(resumed, whole.steps - break_at if steps else None)
         outcomes["resumed"] = outcome = verdicts.of_run("resumed", trials["resumed"])
-        ranks = len(whole.ranks)
-        rest, again = (
-            itertools.dropwhile(lambda step: step[0].number <= break_at, steps_of(unbroken, ranks)) for _ in "12"
-        )
-        walked = divergence.walk(zip(rest, steps_of(resumed, ranks), strict=False), needs_equal_inputs=False)
+        before, after = MeasuredRun(whole, unbroken), MeasuredRun(trials["resumed"], resumed)
+        rest, again = (itertools.dropwhile(lambda step: step[0].number <= break_at, before.steps()) for _ in "12")
+        walked = divergence.walk(zip(rest, after.steps(), strict=False), needs_equal_inputs=False)
         if found := walked.divergence:
-            lacking = _left_out(next(again), next(steps_of(resumed, ranks)), found)
+            lacking = _left_out(next(again), next(after.steps()), found)
             finding = _finding(found, lacking, break_at)
             reason = f"it lacks {' and '.join(lacking)}" if lacking else "an unexplained difference"
             row = Row("resumed", "failed" if finding.severity == "error" else "differs", reason)

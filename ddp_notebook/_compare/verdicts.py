@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ddp_notebook import _data_parallel
 from ddp_notebook._findings import Finding
-from ddp_notebook._results.comparison import Row, Verdict
+from ddp_notebook._results.comparison import Difference, Point, Row, Verdict
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
@@ -19,6 +19,30 @@ _FROM_MAIN = ("cell-definition", "main-guard")
 class Outcome:
     row: Row
     findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Parity:
+    """How a run's numbers compare with one process's."""
+
+    steps: int = 0
+    first: Difference | None = None
+    findings: tuple[Finding, ...] = ()
+    reason: str = ""  # for the table, as is the next
+    gradients: str = "the same"
+    notes: tuple[str, ...] = ()
+    points: tuple[Point, ...] = ()
+    loss: float | None = None
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        row = dataclasses.replace(outcome.row, loss=self.loss)
+        if not self.steps:
+            return Outcome(row, outcome.findings)
+        if self.findings and row.verdict == "passed":
+            verdict = _judged(row.name, self.findings).row.verdict
+            reason = "; ".join(filter(None, (row.reason, self.reason)))
+            row = dataclasses.replace(row, verdict="differs" if verdict == "passed" else verdict, reason=reason)
+        return Outcome(dataclasses.replace(row, gradients=self.gradients), (*outcome.findings, *self.findings))
 
 
 def of_trial(strategy: str, trials: Mapping[str, Trial], is_module: bool) -> Outcome:

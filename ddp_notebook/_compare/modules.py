@@ -1,0 +1,109 @@
+"""Holds a module on its batch, which is a loop of one step, against the same on one device.
+
+A cause counts as expected only if it accounts for the whole difference. So the step is measured again with dropout and
+BatchNorm switched off, and what remains must be a weighting of the shares' own gradients.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+
+from ddp_notebook._compare import causes, divergence
+from ddp_notebook._compare.causes import Cause
+from ddp_notebook._compare.divergence import Divergence, Ranks
+from ddp_notebook._compare.runs import MeasuredRun, Runs
+from ddp_notebook._compare.verdicts import Parity
+from ddp_notebook._findings import Finding
+from ddp_notebook._protocol.measures import Loss, Measure, Step
+from ddp_notebook._results.comparison import Difference
+from ddp_notebook._training import batches
+from ddp_notebook._training.steps import Batch
+
+_UNDECIDED = Finding(
+    "undecided",
+    "warning",
+    "the first step differs from one process's.\nThe cause is unknown: the runs that would explain it failed.",
+    "Compare in eval mode.",
+)
+
+
+class MeasuredModule:
+    def __init__(self, runs: Runs, new_folder: Callable[[], str], batch: Batch) -> None:
+        self._runs, self._new_folder, self._batch = runs, new_folder, batch
+        self.run, self._again = functools.cache(self._run), functools.cache(self._run_again)
+
+    def parity(self, strategy: str) -> Parity:
+        one, other = _first_step(self.run("single")), _first_step(self.run(strategy))
+        loss = divergence.loss(other) if other else None
+        if strategy == "single" or not one or not other:
+            return Parity(notes=("The numbers were not compared, since a run gave none.",), loss=loss)
+        if not (found := divergence.in_one_step(one, other)):
+            return Parity(1, loss=loss)
+        told = f"{len(found.distances)} of {len(one[0].gradients)} differ"
+        parity = Parity(1, Difference(1, found.quantity), (_UNDECIDED,), "the runs that would explain it failed", told)
+        parity = dataclasses.replace(parity, loss=loss)
+        single = self._again("single")
+        if not (one := _first_step(single)) or not (other := _first_step(self._again(strategy))):
+            return parity
+        expected = [causes.EXPECTED[name] for name in single.switched_off]
+        if (rest := divergence.in_one_step(one, other)) or not expected:
+            rest, cause = self._cause(rest, strategy) if rest else (found, causes.unknown(found))
+            if not cause.is_expected:
+                finding = causes.finding(rest, cause, without=single.switched_off)
+                return dataclasses.replace(parity, findings=(_with_paths(finding, rest),), reason=cause.name)
+            expected.append(cause)
+        names, reasons, fixes, _ = zip(*expected, strict=True)
+        finding = causes.finding(found, Cause("", "\n".join(reasons), " ".join(fixes), is_expected=True))
+        return dataclasses.replace(
+            parity, findings=(_with_paths(finding, found),), reason=f"expected from {' and '.join(names)}"
+        )
+
+    def _run(self, strategy: str) -> MeasuredRun:
+        measure = Measure(self._new_folder(), "ranks")
+        return MeasuredRun(self._runs.measured(measure, None, strategy), measure)
+
+    def _run_again(self, strategy: str, sizes: tuple[int, ...] = (), index: int = 0) -> MeasuredRun:
+        """With the `sizes` of the batch's shares, on one of those."""
+        measure = Measure(self._new_folder(), "ranks", switches_off=("dropout", "BatchNorm"))
+        with torch.no_grad():
+            batch = batches.share(self._batch, list(sizes), index) if sizes else None
+        return MeasuredRun(self._runs.measured(measure, 1, strategy, batch), measure)
+
+    def _cause(self, found: Divergence, strategy: str) -> tuple[Divergence, Cause]:
+        """Also the difference as the shares show it, since DataParallel's replicas are not measured apart."""
+        if found.one[0].draws:
+            return found, causes.EXPECTED["random numbers"]
+        divide = batches.chunk_shares if strategy == "dp" else batches.even_shares
+        rows = batches.count_rows(self._batch)
+        sizes = tuple(divide(rows, len(self.run(strategy).trial.ranks))) if rows else ()
+        shares = [step for index in range(len(sizes)) for step in _first_step(self._again("single", sizes, index))]
+
+        def is_their_sum(step: Ranks, weights: list[float]) -> bool:
+            return not divergence.in_one_step(step, [divergence.weighted(shares, weights)])
+
+        if not shares or len(shares) < len(sizes) or not is_their_sum(found.other, [1 / len(sizes)] * len(sizes)):
+            return found, causes.unknown(found)  # the run did not even average its shares
+        if is_their_sum(found.one, [1.0] * len(sizes)):
+            return found, causes.EXPECTED["a summed loss"]
+        for weights in ([size / rows for size in sizes], divergence.best_weights(found.one[0], shares)):
+            if min(weights) >= -1e-3 and abs(sum(weights) - 1) < 1e-2 and is_their_sum(found.one, weights):
+                return found, causes.EXPECTED["uneven shards"]
+        found = dataclasses.replace(found, other=shares)
+        return found, causes.of_layers(found) or causes.unknown(found)
+
+
+def _first_step(run: MeasuredRun) -> Ranks:
+    """Empty if it failed. A module with nothing to train takes no step, and has only its loss."""
+    if run.trial.outcome != "finished":
+        return ()
+    values = [rank.value for rank in run.trial.ranks if isinstance(rank.value, dict)]
+    losses = [[Loss(loss)] for value in values for loss in value["metrics"]["losses"][:1]]
+    steps = next(run.steps(), [Step(1) for _ in losses if "cut" not in run.remarks])
+    return [dataclasses.replace(step, losses=own) for step, own in zip(steps, losses, strict=False)]
+
+
+def _with_paths(finding: Finding, found: Divergence) -> Finding:
+    paths = tuple(f"model.get_parameter({name!r})" for name in found.distances)
+    return dataclasses.replace(finding, paths=paths, locations=())
