@@ -24,7 +24,7 @@ from ddp_notebook._training.steps import Batch
 _UNDECIDED = Finding(
     "undecided",
     "warning",
-    "the first step differs from one process's.\nThe cause is unknown: the runs that would explain it failed.",
+    "the first step differs from the single device's.\nThe cause is unknown: the runs that would explain it failed.",
     "Compare in eval mode.",
 )
 
@@ -51,14 +51,12 @@ class MeasuredModule:
         if (rest := divergence.in_one_step(one, other)) or not expected:
             rest, cause = self._cause(rest, strategy) if rest else (found, causes.unknown(found))
             if not cause.is_expected:
-                finding = causes.finding(rest, cause, without=single.switched_off)
-                return dataclasses.replace(parity, findings=(_with_paths(finding, rest),), reason=cause.name)
+                finding = _finding(rest, cause, single.switched_off)
+                return dataclasses.replace(parity, findings=(finding,), reason=cause.name)
             expected.append(cause)
         names, reasons, fixes, _ = zip(*expected, strict=True)
-        finding = causes.finding(found, Cause("", "\n".join(reasons), " ".join(fixes), is_expected=True))
-        return dataclasses.replace(
-            parity, findings=(_with_paths(finding, found),), reason=f"expected from {' and '.join(names)}"
-        )
+        finding = _finding(found, Cause("", "\n".join(reasons), " ".join(fixes), is_expected=True), [])
+        return dataclasses.replace(parity, findings=(finding,), reason=f"expected from {' and '.join(names)}")
 
     def _run(self, strategy: str) -> MeasuredRun:
         measure = Measure(self._new_folder(), "ranks")
@@ -104,6 +102,8 @@ def _first_step(run: MeasuredRun) -> Ranks:
     return [dataclasses.replace(step, losses=own) for step, own in zip(steps, losses, strict=False)]
 
 
-def _with_paths(finding: Finding, found: Divergence) -> Finding:
+def _finding(found: Divergence, cause: Cause, without: list[str]) -> Finding:
+    opening = f"the {causes.WHAT[found.quantity]} from the single device's" + ", as expected" * cause.is_expected
+    finding = causes.finding(found, cause, opening, without=without)
     paths = tuple(f"model.get_parameter({name!r})" for name in found.distances)
     return dataclasses.replace(finding, paths=paths, locations=())
