@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ddp_notebook import _display
 from ddp_notebook._api.trial import Target, run_trial, warm_up
@@ -13,6 +13,9 @@ from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.trial import Trial
 from ddp_notebook._trial import Options
+
+if TYPE_CHECKING:
+    from ddp_notebook._training.steps import Batch
 
 _ENTROPY = 0  # so that a comparison repeats where nothing is seeded
 
@@ -64,7 +67,7 @@ def compare(
     if seed is None:
         options = dataclasses.replace(options, seed=starts.choose(is_script=bool(origin.script), entropy=_ENTROPY))
     with _display.series(call.title) as series:
-        runs = _Runs(target, args, call.kwargs, options, origin, series)
+        runs = _Runs(target, (tuple(args), call.kwargs), options, origin, series)
         if resume_at is None:
             comparison = _compare.compare(call, runs, series.say, options.ignore)
         else:
@@ -75,8 +78,7 @@ def compare(
 @dataclass
 class _Runs:
     target: Target
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    batch: "Batch"  # its arguments
     options: Options
     origin: object
     series: _display.Series
@@ -86,22 +88,22 @@ class _Runs:
     def undoes(self) -> bool:
         return self.options.files == "undo" or (self.options.files == "auto" and self.options.steps is not None)
 
-    def plain(self, strategy: str, kwargs: Mapping[str, Any], *, is_repeat: bool = False) -> Trial:
-        files = self.options.files if strategy == "ddp" and not is_repeat else "undo"
-        return self._run(
-            strategy, kwargs, strategy=strategy, steps=None if is_repeat else self.options.steps, files=files
-        )
+    def plain(self, strategy: str) -> Trial:
+        files = self.options.files if strategy == "ddp" else "undo"
+        return self._run(strategy, self.batch, strategy=strategy, files=files)
 
-    def measured(self, measure: Measure, steps: int | None) -> Trial:
+    def measured(
+        self, measure: Measure, steps: int | None = None, strategy: str = "ddp", batch: "Batch | None" = None
+    ) -> Trial:
         changes: dict[str, Any] = {"measure": measure, "files": "undo", "steps": steps or self.options.steps}
         if measure.ranks:
             changes |= {"nprocs": 1, "watch": False, "device": self.device or self.options.device}
-        label = "one process" if measure.ranks else "ddp" if measure.role == "ranks" else measure.role
-        trial = self._run(label, self.kwargs, **changes)
+        label = "one process" if measure.ranks else strategy if measure.role == "ranks" else measure.role
+        trial = self._run(label, batch or self.batch, strategy=strategy, **changes)
         self.device = self.device or trial.device
         return trial
 
-    def _run(self, label: str, kwargs: Mapping[str, Any], **changes: Any) -> Trial:
+    def _run(self, label: str, batch: "Batch", **changes: Any) -> Trial:
         options = dataclasses.replace(self.options, **changes)
-        trial = run_trial(self.target, self.args, kwargs, options, self.series.of(label))
+        trial = run_trial(self.target, *batch, options, self.series.of(label))
         return dataclasses.replace(trial, _origin=self.origin)

@@ -67,11 +67,11 @@ class Reproductions(Magics):
         results = {name: value for name, value in scope.names.items() if issubclass(type(value), Result)}
         match words:
             case []:
-                return self._latest(results), _DEFAULT_FOLDER
+                return self._latest(scope), _DEFAULT_FOLDER
             case [name] if name in results:
                 return results[name], _DEFAULT_FOLDER
             case [folder]:
-                return self._latest(results), folder
+                return self._latest(scope), folder
             case [source, folder]:
                 result = scope.evaluate(lines.expression(source))
                 if not isinstance(result, Result):
@@ -79,9 +79,7 @@ class Reproductions(Magics):
                 return result, folder
         raise WrongCall(f"%ddp_repro takes a result and a folder, so {words[2]!r} is one too many. See %ddp_repro?")
 
-    def _latest(self, results: dict[str, Any]) -> Any:
-        """The last magic's result, unless a variable holds one that a later cell got from a function."""
-        known: list[Any] = [each for each in (self._notebook.last, *results.values()) if getattr(each, "_origin", None)]
-        if not known:
+    def _latest(self, scope: lines.Scope) -> Any:
+        if (result := self._newest(scope)) is None:
             raise WrongCall("There is nothing to reproduce yet. Run %ddp_check, %ddp_trial or %ddp_compare first.")
-        return max(known, key=lambda result: result._origin.cell or 0)
+        return result

@@ -1,8 +1,9 @@
-"""A rank's part in comparing whole loops. Unlike a probe, it may change the run, and remarks on it when it does."""
+"""A rank's part in a comparison. Unlike a probe, it may change the run, and remarks on it when it does."""
 
 from ddp_notebook._frameworks import FRAMEWORKS
 from ddp_notebook._measuring.log import StepLog
-from ddp_notebook._measuring.steps import ChanceRemover, CollectiveMeasurer, StepMeasurer
+from ddp_notebook._measuring.steps import CollectiveMeasurer, StepMeasurer
+from ddp_notebook._measuring.switching_off import LayerSwitch
 from ddp_notebook._measuring.tapes import Playing, Recording
 from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._taps.collectives import collectives
@@ -22,5 +23,6 @@ def install(measure: Measure) -> None:
                 None if measure.role == "resumed" else lambda: steps.count == measure.break_at,
             )
     else:
-        ChanceRemover(log).start()
+        if measure.switches_off:
+            LayerSwitch(log).start()
         (Recording if measure.role == "ranks" else Playing)(log).start()

@@ -2,13 +2,16 @@
 
 import os
 import pickle
+import random
+import sys
 import zlib
+
+import torch
 
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.measures import Measure, Step
 from ddp_notebook._taps.batches import batches
 from ddp_notebook._taps.listeners import Listener
-from ddp_notebook._training import gradients
 
 
 class StepLog(Listener):
@@ -43,7 +46,7 @@ class StepLog(Listener):
 
     def look_for_draws(self) -> int:
         """A digest of the generators' states. If the code has drawn in this step, that becomes the step's `draws`."""
-        before, self._random = self._random, zlib.crc32(repr(gradients.random_state()).encode())
+        before, self._random = self._random, _random_state()
         self._has_drawn |= before not in (None, self._random)
         self.step.draws = self._random if self._has_drawn else 0
         return self._random
@@ -80,3 +83,11 @@ class Measurer(Listener):
 
     def say_why_down(self, reason: str) -> None:
         self._log.stand_down(reason)
+
+
+def _random_state() -> int:
+    """Changes when torch, Python or NumPy draws a number from its global generator."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    numpy = sys.modules.get("numpy.random")
+    held = [bytes(state.tolist()) for state in states], random.getstate(), numpy and pickle.dumps(numpy.get_state())
+    return zlib.crc32(repr(held).encode())

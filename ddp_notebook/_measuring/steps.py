@@ -20,29 +20,10 @@ from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.collective import Collective
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.forward import forward
-from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.steps import steps
-from ddp_notebook._training import gradients
 
 _STEPS_WITH_LAYERS, _MOST_OUTPUTS = 64, 20_000
 _Pending = tuple[torch.Tensor, torch.Tensor, int]
-
-
-class ChanceRemover(Measurer):
-    """Switches dropout off, and BatchNorm's statistics if asked, for the whole run."""
-
-    def rests_on(self) -> list[Listener]:
-        return [forward]
-
-    def install(self) -> None:
-        gradients.calm_functions(self._on_calming, norms=self._measure.calms_norms).__enter__()
-
-    @forward.calling.hear
-    def _on_call(self, module: nn.Module) -> None:
-        gradients.calm_layer(module, self._on_calming, norms=self._measure.calms_norms)
-
-    def _on_calming(self, what: str) -> None:
-        self._log.remark("calmed", what)
 
 
 class CollectiveMeasurer(Measurer):

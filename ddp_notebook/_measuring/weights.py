@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from ddp_notebook._internals import torch_cuda, torch_modules, torch_sharding
+from ddp_notebook._measuring.folding import fold
 from ddp_notebook._measuring.log import StepLog
 from ddp_notebook._taps import definitions
-from ddp_notebook._training import gradients
 
 
 class Trained:
@@ -63,7 +63,7 @@ class Trained:
             whole = _whole(self._log, tensor)
             if not self._log.rank:
                 with torch_cuda.without_modes():
-                    folded[name] = gradients.fold(whole)
+                    folded[name] = fold(whole)
         with torch_cuda.without_modes():
             return {name: array.array("f", each.tolist()) for name, each in folded.items()}
 

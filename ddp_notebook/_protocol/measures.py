@@ -9,16 +9,20 @@ from typing import Any, Literal, NamedTuple
 
 Role = Literal["ranks", "joined", "in turn", "unbroken", "resumed"]
 MOST_STEPS = 1000
+BUCKETS = 251  # that a tensor is folded into: a prime, so that no usual row length folds onto itself
 
 
 @dataclass(frozen=True)
 class Measure:
-    """Asks a run for its measures. One process takes the ranks' batches `joined`, or else `in turn`."""
+    """Asks a run for its measures. One process takes the ranks' batches `joined`, or else `in turn`.
+
+    Its `remarks` say what it switched off, how else it was `disturbed`, and why its measures were `cut` short.
+    """
 
     folder: str
     role: Role
     ranks: int = 0  # whose batches it takes
-    calms_norms: bool = False
+    switches_off: tuple[str, ...] = ()  # of `dropout` and `BatchNorm`
     break_at: int = 0  # the step after which a checkpoint is saved, or was
 
     def file(self, name: str, rank: int = 0, role: Role | None = None) -> Path:
@@ -28,10 +32,6 @@ class Measure:
         with contextlib.suppress(FileNotFoundError, EOFError), open(self.file(name, rank, role), "rb") as file:
             while True:
                 yield pickle.load(file)
-
-    def remarks(self, rank: int = 0) -> dict[str, str]:
-        """Under `calmed` and `disturbed`, how the run was changed. Under `cut`, why its measures end early."""
-        return dict(self.read("remarks", rank))
 
 
 class Sums(NamedTuple):

@@ -1,8 +1,7 @@
 """Runs a target under one strategy, and says what a module's run returns."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -15,10 +14,8 @@ from ddp_notebook._frameworks.base import Modules
 from ddp_notebook._internals import patching
 from ddp_notebook._rank.step_limit import StepLimit
 from ddp_notebook._results.origin import bases_of
-from ddp_notebook._training import batches, gradients, steps
-from ddp_notebook._training.steps import Batch, Steps
-
-Train = Callable[[Batch, int], Steps]  # the second argument is the number of steps
+from ddp_notebook._training import batches, steps
+from ddp_notebook._training.steps import Batch, Metrics
 
 
 def run_ddp(
@@ -27,17 +24,13 @@ def run_ddp(
     """Call a function, or train a module as DDP on this rank's share of the batch."""
     if not isinstance(target, nn.Module):
         return counter.call(target, args, kwargs)
-    (module, batch, plan), length = _unpack(target, args, kwargs), counter.hand_over(steps.STEPS)
+    (module, batch), count = _unpack(target, args, kwargs), counter.hand_over(steps.STEPS)
     batch = batches.for_rank(batch, dist.get_rank(), dist.get_world_size())
-
-    def train(batch: Batch, count: int) -> Steps:
-        if own := _frameworks_way(module):
-            return own.train(module, batch, device, count, ddp=True)
-        parallel = nn.parallel.DistributedDataParallel(module.to(device))
-        return steps.train(module, parallel, batches.to_device(batch, device), count, gradients.sketch)
-
     with _without_data_parallel():
-        return _value(module, train, batch, plan, length)
+        if own := _frameworks_way(module):
+            return _value(module, batch, own.train(module, batch, device, count, ddp=True))
+        parallel = nn.parallel.DistributedDataParallel(module.to(device))
+        return _value(module, batch, steps.train(module, parallel, batches.to_device(batch, device), count))
 
 
 def run_one_process(
@@ -68,27 +61,10 @@ def run_one_process(
     return None  # a replica failed, and the findings say why
 
 
-def _run_single(
-    module: nn.Module, batch: Batch, plan: gradients.Plan | None, device: torch.device, length: int
-) -> object:
-    def train(batch: Batch, count: int) -> Steps:
-        if own := _frameworks_way(module):
-            return own.train(module, batch, device, count)
-        return steps.train(module.to(device), module, batches.to_device(batch, device), count, gradients.sketch)
-
-    value = _value(module, train, batch, plan, length)
-    if plan and plan.calm and (rows := value["rows"]):
-
-        @functools.cache
-        def measure(*shares: int) -> list[dict[str, Any]]:
-            pieces = [batches.share(batch, list(shares), index) for index, size in enumerate(shares) if size]
-            return [_value(module, train, piece, plan, length) for piece in pieces]
-
-        value["shares"] = {
-            "dp": measure(*batches.chunk_shares(rows, plan.nprocs)),
-            "ddp": measure(*batches.even_shares(rows, plan.nprocs)),
-        }
-    return value
+def _run_single(module: nn.Module, batch: Batch, device: torch.device, count: int) -> object:
+    if own := _frameworks_way(module):
+        return _value(module, batch, own.train(module, batch, device, count))
+    return _value(module, batch, steps.train(module.to(device), module, batches.to_device(batch, device), count))
 
 
 def _run_dp(
@@ -97,48 +73,31 @@ def _run_dp(
     kwargs: Mapping[str, Any],
     device: torch.device,
     watch: _data_parallel.DataParallelWatch,
-    length: int,
+    count: int,
 ) -> object:
-    module, batch, plan = _unpack(target, args, kwargs)
+    module, batch = _unpack(target, args, kwargs)
     wraps_itself = any(isinstance(layer, nn.DataParallel) for layer in target.modules())
-
-    def train(batch: Batch, count: int) -> Steps:
-        watch.move_to_first_gpu(module)
-        if own := _frameworks_way(module):
-            return own.train(module, batch, device, count, wrap=None if wraps_itself else watch.wrap)
-        parallel = target if wraps_itself else watch.wrap(module)
-        return steps.train(module, parallel, batches.to_device(batch, device), count, gradients.sketch)
-
-    return _value(module, train, batch, plan, length)
+    watch.move_to_first_gpu(module)
+    if own := _frameworks_way(module):
+        return _value(module, batch, own.train(module, batch, device, count, wrap=None if wraps_itself else watch.wrap))
+    parallel = target if wraps_itself else watch.wrap(module)
+    return _value(module, batch, steps.train(module, parallel, batches.to_device(batch, device), count))
 
 
-def _unpack(
-    module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> tuple[nn.Module, Batch, gradients.Plan | None]:
-    named = dict(kwargs)
-    plan = named.pop(gradients.PLAN, None)
+def _unpack(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[nn.Module, Batch]:
     if isinstance(module, nn.DataParallel):
         module = module.module
-    batch = (tuple(args), named)
-    return module, own.as_batch(batch) if (own := _frameworks_way(module)) else batch, plan
+    batch = (tuple(args), dict(kwargs))
+    return module, own.as_batch(batch) if (own := _frameworks_way(module)) else batch
 
 
 def _frameworks_way(module: nn.Module) -> Modules | None:
     return _frameworks.ask(lambda framework: framework.modules(bases_of(type(module))))
 
 
-def _value(module: nn.Module, train: Train, batch: Batch, plan: gradients.Plan | None, length: int) -> dict[str, Any]:
-    if plan is None or not plan.calm:
-        done = train(batch, length)
-        value: dict[str, Any] = {"state_dict": module.state_dict()}
-    else:
-        before = gradients.random_state()
-        with gradients.calm(module) as switched_off:
-            done = train(batch, 0)
-        value = {"switched_off": sorted(switched_off), "drew_random_numbers": gradients.random_state() != before}
+def _value(module: nn.Module, batch: Batch, done: Metrics) -> dict[str, Any]:
     metrics = {"losses": done.losses} | ({"loss": done.losses[-1]} if done.losses else {}) | done.logged
-    value |= {"metrics": metrics, "rows": batches.count_rows(batch)}
-    return value | ({"sketches": done.gradients, "tolerance": gradients.tolerance(module)} if plan else {})
+    return {"state_dict": module.state_dict(), "metrics": metrics, "rows": batches.count_rows(batch)}
 
 
 def _without_data_parallel() -> contextlib.AbstractContextManager[Any]:

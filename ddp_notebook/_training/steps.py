@@ -14,12 +14,11 @@ Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
 @dataclass
-class Steps:
+class Metrics:
     """What a short training gave."""
 
     losses: list[float] = field(default_factory=list)
     logged: dict[str, Any] = field(default_factory=dict)
-    gradients: dict[str, torch.Tensor] = field(default_factory=dict)  # the first step's, as sketches
 
 
 def loss_of(output: Any) -> torch.Tensor:
@@ -39,28 +38,24 @@ def loss_of(output: Any) -> torch.Tensor:
     return sum(means[1:], means[0]) / len(means)
 
 
-def train(
-    module: nn.Module,
-    forward: Callable[..., Any],
-    batch: Batch,
-    count: int,
-    sketch: Callable[[nn.Module], dict[str, torch.Tensor]] | None = None,
-) -> Steps:
-    """With a `count` of 0, stop after the first backward pass. `sketch` reads that pass's gradients."""
+def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, count: int) -> Metrics:
     args, kwargs = batch
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(trained, lr=0.01) if trained and count else None
-    steps = Steps()
-    for step in range(count or 1):
+    optimizer = torch.optim.SGD(trained, lr=0.01) if trained else None
+
+    def clip(*_: object) -> None:
+        """Our learning rate knows nothing of the loss's scale, and must not be what makes it diverge."""
+        nn.utils.clip_grad_norm_([p for p in trained if p.grad is not None and not p.grad.is_sparse], 1.0)
+
+    if optimizer:
+        optimizer.register_step_pre_hook(clip)  # after the global hooks, so that a comparison sees the gradients' size
+    metrics = Metrics()
+    for _ in range(count):
         module.zero_grad()
         loss = loss_of(forward(*args, **kwargs))
-        steps.losses.append(loss.item())
+        metrics.losses.append(loss.item())
         if loss.requires_grad:
             loss.backward()
-        if sketch and step == 0:
-            steps.gradients = sketch(module)
         if optimizer:
-            # Our learning rate knows nothing of the loss's scale, and must not be what makes it diverge.
-            nn.utils.clip_grad_norm_([p for p in trained if p.grad is not None and not p.grad.is_sparse], 1.0)
             optimizer.step()
-    return steps
+    return metrics

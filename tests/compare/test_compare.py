@@ -69,6 +69,7 @@ def test_healthy_module_is_the_same_everywhere_and_is_left_unchanged(tmp_path):
         (Net(mean, nn.BatchNorm1d(4)), 8, "BatchNorm"),
         (Net(mean, nn.Dropout(0.5)), 8, "dropout"),
         (Net(lambda y, x: y.square().sum(), nn.Dropout(0.5)), 8, "dropout and a summed loss"),
+        (Net(lambda y, x: 1e3 * y.square().sum()), 8, "a summed loss"),
         (Net(mean), 7, "uneven shards"),
         (Net(lambda y, x: y[x[:, 0] > x.new_tensor(-0.6)].square().mean()), 8, "uneven shards"),
         (Net(lambda y, x: (y + torch.randn_like(y)).square().mean()), 8, "random numbers"),
@@ -88,6 +89,31 @@ def test_batch_norm_does_not_excuse_a_loss_that_mixes_rows():
     assert finding.kind == "unexplained-difference"
     assert "body.2.weight" in finding.message
     assert "BatchNorm switched off" in finding.message
+    assert "model.get_parameter('body.2.weight')" in finding.paths
+
+
+class Centred(nn.Module):
+    def forward(self, rows):
+        return rows - rows.mean(0)
+
+
+def test_layer_that_mixes_rows_is_named_as_in_a_loop():
+    result = compare(Net(mean, Centred()), rows(8))
+    assert verdicts(result) == ["passed", "failed", "failed"]
+    assert (result.findings[0].kind, result.first_difference.quantity) == ("explained-difference", "loss")
+    assert result.findings[0].message.startswith("Under DP and under DDP: ")
+    assert "body.1 (Centred)" in result.findings[0].message
+
+
+def test_module_with_nothing_to_train_is_compared_by_its_loss():
+    result = compare(Net(lambda y, x: y.square().sum()).requires_grad_(False), rows(8))
+    assert result.rows[1].reason == "expected from a summed loss"
+    assert result.rows[0].loss == pytest.approx(2 * result.rows[1].loss)
+
+
+def test_loss_that_is_zero_but_for_rounding_is_no_difference():
+    result = compare(nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4)), rows(8))
+    assert (verdicts(result), result.first_difference) == (["passed"] * 3, None)
 
 
 def test_dp_fault_and_spawn_fault_each_get_their_row():
