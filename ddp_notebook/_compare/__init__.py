@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import tempfile
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 
@@ -18,7 +18,6 @@ from ddp_notebook._compare.runs import Runs
 from ddp_notebook._compare.verdicts import Parity
 from ddp_notebook._files import stores
 from ddp_notebook._payload.targets import Call, Cell, Script
-from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
