@@ -37,8 +37,8 @@ class MeasuredModule:
     def parity(self, strategy: str) -> Parity:
         one, other = _first_step(self.run("single")), _first_step(self.run(strategy))
         loss = divergence.loss(other) if other else None
-        if strategy == "single" or not one or not other:
-            return Parity(notes=("The numbers were not compared, since a run gave none.",), loss=loss)
+        if strategy == "single" or not (one and other and self.run(strategy).trial.ok):
+            return Parity(notes=("The numbers were not compared, since a run failed.",), loss=loss)
         if not (found := divergence.in_one_step(one, other)):
             return Parity(1, loss=loss)
         told = f"{len(found.distances)} of {len(one[0].gradients)} differ"

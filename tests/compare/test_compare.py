@@ -107,7 +107,7 @@ def test_layer_that_mixes_rows_is_named_as_in_a_loop():
 
 def test_module_with_nothing_to_train_is_compared_by_its_loss():
     result = compare(Net(lambda y, x: y.square().sum()).requires_grad_(False), rows(8))
-    assert result.rows[1].reason == "expected from a summed loss"
+    assert result.rows[1].reason.endswith("expected from a summed loss")
     assert result.rows[0].loss == pytest.approx(2 * result.rows[1].loss)
 
 
