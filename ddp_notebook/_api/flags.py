@@ -136,7 +136,7 @@ def for_start(parser: Parser) -> Parser:
 
 def for_cell(parser: Parser) -> Parser:
     add = parser.add_argument
-    add("-r", "--rank", type=_rank_list, metavar="N", help="run on this rank alone; join several with commas")
+    add("-r", "--rank", action="extend", type=_rank_list, metavar="N", help="run on these ranks alone, as 0 or 0,2")
     add("--timeout", type=float, metavar="SECONDS", help="stop the cell, and report every rank's stack")
     return parser
 

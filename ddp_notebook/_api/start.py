@@ -90,11 +90,13 @@ class LiveRanks:
     def __repr__(self) -> str:
         if not self._close.alive:
             return f"{count(self._session.size, 'rank')}, ended"
-        return "\n".join([f"Live: {self._session.placement.reason}", *self._session.placement.caveats])
+        placement = self._session.launched.placement
+        return "\n".join([f"Live: {placement.reason}", *placement.caveats])
 
 
-def latest() -> LiveRanks | None:
-    return next((ranks for each in reversed(_started) if (ranks := each()) and ranks._close.alive), None)
+def living() -> list[LiveRanks]:
+    """The oldest first."""
+    return [ranks for each in _started if (ranks := each()) and ranks._close.alive]
 
 
 def run_cell(

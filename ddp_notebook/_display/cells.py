@@ -1,4 +1,4 @@
-"""A live cell: a few lines if it is short and well, and else all that a trial shows."""
+"""A live cell: a few lines if it ends well, and else all that a trial shows. While a long one runs, that shows too."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -32,18 +32,26 @@ class CellView:
         return self._view.requests() if self._view else ()
 
     def close(self, result: Trial | None) -> None:
+        dismiss = getattr(self._view, "dismiss", None)  # a terminal cannot take back what it has printed
+        if dismiss and result and _is_well(result) and all(rank.log.count("\n") <= _LINES for rank in result.ranks):
+            dismiss()  # what a cell leaves on the page does not depend on how long it took
+            self._view = None
         if self._view:
             self._view.close(result)
         if result is None:
             return
         if result._is_interrupted:
             notebook.note_stop()
-        is_brief = not self._view and result.ok and not result.findings
+        is_brief = not self._view and _is_well(result)
         if not self._view and notebook.first_showing(result) and not is_brief:
             notebook.put_result(outlines.outline(result))
         _show_outputs(result, with_logs=is_brief)
         if is_brief and (remarks := [*result.notes, *filter(None, [plain.render(files.blocks(result.files))])]):
             notebook.put("\n".join(remarks))
+
+
+def _is_well(result: Trial) -> bool:
+    return result.ok and not result.findings
 
 
 def _show_outputs(result: Trial, *, with_logs: bool) -> None:

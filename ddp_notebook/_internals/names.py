@@ -148,6 +148,12 @@ REPLICATE_TENSORS = Name("torch.nn.parallel.replicate:_broadcast_coalesced_resha
 IS_REPLICA = Name("torch.nn:Module._is_replica", "watching DataParallel", on_instances=True)
 REPLICA_PARAMETERS = Name("torch.nn:Module._former_parameters", "watching DataParallel", on_instances=True)
 
+# Live ranks.
+TENSOR_VERSION = Name("torch:Tensor._version", "seeing that a large tensor has changed", spare=0)
+AUTORELOADER = Name(
+    "IPython.extensions.autoreload:AutoreloadMagics._reloader", "following autoreload", spare=None, on_instances=True
+)
+
 
 def every() -> list[Name]:
     entries = (entry if isinstance(entry, tuple) else (entry,) for entry in globals().values())

@@ -40,8 +40,8 @@ class Live(Magics):
         """
         with self._reading(local_ns) as scope:
             options = _CELL.read(scope.words(line))
-            if (ranks := start.latest()) is None:
-                raise WrongCall("No ranks are live. Start some with %ddp_start -n 2, or use %%ddp_trial for one cell.")
+            if (ranks := self._ranks()) is None:
+                raise WrongCall("%%ddp has no live ranks. Start some with %ddp_start -n 2, or use %%ddp_trial instead.")
             result = start.run_cell(ranks, cell, self._shell.user_global_ns, f"%%ddp {line}".strip(), **options)
             return self._hand_over(result)
 
@@ -50,6 +50,10 @@ class Live(Magics):
         """End the live ranks, and with them their variables."""
         with self._reading(local_ns) as scope:
             _STOP.read(scope.words(line))
-        if ranks := start.latest():
+        if ranks := self._ranks():
             ranks.close()
-        print(ranks or "No ranks are live.")
+        print(ranks or "%%ddp has no live ranks.")
+
+    def _ranks(self) -> start.LiveRanks | None:
+        """Those of %ddp_start. A notebook that does without it has the oldest of `ddp_notebook.start`."""
+        return next((each for each in start.living() if self._notebook.ranks in (None, each)), None)

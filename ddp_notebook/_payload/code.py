@@ -16,7 +16,7 @@ def add_globals_of_class_bodies(function: types.FunctionType, reduced: Any) -> N
     """A class statement inside a function reads globals by an instruction that cloudpickle does not look for."""
     match reduced:
         case (_, _, (_, {"__globals__": dict(sent)}), *_):
-            for body in _nested(function.__code__):
+            for body in nested(function.__code__):
                 steps = [] if body.co_flags & inspect.CO_OPTIMIZED else list(dis.get_instructions(body))
                 bound = set[str]()
                 for step in steps:
@@ -32,6 +32,11 @@ def leave_out_globals(function: types.FunctionType, reduced: Any, names: Collect
         case (_, _, (_, {"__globals__": dict(sent)}), *_) if function.__module__ in sources.MAIN_MODULES:
             for name in names:
                 sent.pop(name, None)
+
+
+def globals_read_later(cell: types.CodeType) -> set[str]:
+    """By the functions that it defines."""
+    return {step.argval for body in nested(cell) for step in dis.get_instructions(body) if step.opname == "LOAD_GLOBAL"}
 
 
 def submodules_named(packages: Collection[str], codes: Iterable[types.CodeType]) -> list[str]:
@@ -55,8 +60,8 @@ def import_submodules(names: Iterable[str]) -> None:
             importlib.import_module(name)
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield constant
-            yield from _nested(constant)
+            yield from nested(constant)

@@ -18,7 +18,7 @@ import torch
 from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._internals import torch_storage
-from ddp_notebook._payload import by_value, code, copies, forked, hooks, lending, mapped_file, tensors
+from ddp_notebook._payload import by_value, code, copies, forked, hooks, mapped_file, reuse, tensors
 from ddp_notebook._payload.tensors import TensorPickler, same
 from ddp_notebook._remote import wandb_runs
 
@@ -33,8 +33,8 @@ class Contents:
     copied_bytes: int  # that each rank needs of its own, beside what they share
     class_ids: tuple[int, ...]
     on_gpus: tuple[tuple[int, int], ...]  # storages that a child could not read: each one's identity and place
-    lent_ids: tuple[int, ...] = ()  # for live ranks, as `Loan` has them
-    lent_names: tuple[str, ...] = ()
+    tracked_ids: tuple[int, ...] = ()  # for live ranks, as `Reuse` has them
+    names_read: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Packed:
     contents: Contents
     classes: tuple[type | None, ...]  # those sent by value, in the order of `Unpacked.classes`
     note: str = ""
-    lent: tuple[object, ...] = ()  # None stands for an object that only a child made
+    tracked: tuple[object, ...] = ()  # None stands for an object that only a child made
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Unpacked:
     content: Any
     classes: tuple[type, ...]
     framework_objects: tuple[object, ...]  # Trainers and the like, wherever they sat in `content`
-    lent: tuple[object, ...]
+    tracked: tuple[object, ...]
 
 
 class _RunsAHook(BaseException):
@@ -70,7 +70,7 @@ def pack(
     before_hooks: Callable[[], object],
     *,
     distributed: bool,
-    terms: lending.Terms | None = None,
+    on_rank: reuse.OnRank | None = None,
 ) -> Packed:
     """`left_out` are globals that the notebook's functions go without. `before_hooks` runs in a child that packs.
 
@@ -78,11 +78,11 @@ def pack(
     the first of `Contents.launchers`.
     """
     new_pickler = functools.partial(
-        _TargetPickler, file, left_out, _frameworks.launchers() if distributed else (), terms
+        _TargetPickler, file, left_out, _frameworks.launchers() if distributed else (), on_rank
     )
     with contextlib.suppress(_RunsAHook):
         pickler = new_pickler(may_run_hooks=False)
-        return Packed(file, pickler.write(content), _classes(pickler.definitions), lent=pickler.lent)
+        return Packed(file, pickler.write(content), _classes(pickler.definitions), tracked=pickler.tracked)
 
     def in_child() -> Contents:
         before_hooks()
@@ -96,7 +96,9 @@ def pack(
         if all(identity in on_gpus for identity, _ in contents.on_gpus):
             for identity, start in contents.on_gpus:
                 mapped_file.write_at(file, start, tensors.content_of(on_gpus[identity]))
-            return Packed(file, contents, _classes_with(contents.class_ids), lent=_objects_with(contents.lent_ids))
+            return Packed(
+                file, contents, _classes_with(contents.class_ids), tracked=_objects_with(contents.tracked_ids)
+            )
         why = "it holds CUDA memory that no tensor leads to"
     except forked.Impossible as impossible:
         why = str(impossible)
@@ -110,7 +112,7 @@ def pack(
     )
     try:
         with _frameworks.without_runs():
-            return Packed(file, pickler.write(content), _classes(pickler.definitions), note, pickler.lent)
+            return Packed(file, pickler.write(content), _classes(pickler.definitions), note, pickler.tracked)
     finally:
         for attributes, before in reversed(pickler.attributes):
             attributes.update(before)
@@ -123,11 +125,11 @@ def unpack(descriptor: int) -> Unpacked:
     unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     with copies.without_finalizers(unpickler):
         content = unpickler.load()
-        definitions, found, names, submodules, lent = unpickler.load()
+        definitions, found, names, submodules, tracked = unpickler.load()
     code.import_submodules(submodules)
     # torch.save and object collectives use plain pickle, which looks for a cell's class in `__main__`.
     vars(sys.modules["__main__"]).update({name: definitions[index] for name, index in names.items()})
-    return Unpacked(content, _classes(definitions), found, lent)
+    return Unpacked(content, _classes(definitions), found, tracked)
 
 
 def _classes(definitions: Collection[object]) -> tuple[type, ...]:
@@ -160,7 +162,7 @@ class _TargetPickler(TensorPickler):
         file: BinaryIO,
         left_out: Collection[str],
         refused: tuple[type, ...],
-        terms: lending.Terms | None,
+        on_rank: reuse.OnRank | None,
         *,
         may_run_hooks: bool,
         may_read_gpus: bool = True,
@@ -177,15 +179,15 @@ class _TargetPickler(TensorPickler):
         self.codes: list[types.CodeType] = []
         self.attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # of objects with hooks, and as they were
         self._left_out, self._may_run_hooks, self._may_read_gpus = left_out, may_run_hooks, may_read_gpus
-        self._refused, self._loan = refused, lending.Loan(terms) if terms else None
+        self._refused, self._reuse = refused, reuse.Reuse(on_rank) if on_rank else None
         self._has_hook: dict[int, bool] = {}
         self._framework_types = _frameworks.process_bound_types()
         self._stand_ins: dict[int, object] = {}
         self._filenames: dict[str, str] = {}
 
     @property
-    def lent(self) -> tuple[object, ...]:
-        return tuple(self._loan.objects) if self._loan else ()
+    def tracked(self) -> tuple[object, ...]:
+        return tuple(self._reuse.objects) if self._reuse else ()
 
     def write(self, content: object) -> Contents:
         try:
@@ -195,7 +197,7 @@ class _TargetPickler(TensorPickler):
         # The pickler's memo outlives a dump, so this second pickle only refers to objects in the first.
         definitions, found = tuple(self.definitions), tuple(self.framework_objects)
         self.dump(
-            (definitions, found, self.global_names(), code.submodules_named(self.packages, self.codes), self.lent)
+            (definitions, found, self.global_names(), code.submodules_named(self.packages, self.codes), self.tracked)
         )
         self._writer.finish(self._stream.getbuffer())
         return Contents(
@@ -205,8 +207,8 @@ class _TargetPickler(TensorPickler):
             self._stream.tell(),
             tuple(map(id, _classes(definitions))),
             tuple(self._on_gpus),
-            tuple(map(id, self.lent)),
-            tuple(self._loan.names if self._loan else ()),
+            tuple(map(id, self.tracked)),
+            tuple(self._reuse.names if self._reuse else ()),
         )
 
     def buffer_of(self, storage: torch.UntypedStorage) -> pickle.PickleBuffer:
@@ -225,12 +227,12 @@ class _TargetPickler(TensorPickler):
             found.__qualname__: index
             for index, found in ordered
             if found.__module__ in sources.MAIN_MODULES and found.__qualname__.isidentifier()
-            if not self._loan or self._loan.may_name(found.__qualname__, found)
+            if not self._reuse or self._reuse.may_name(found.__qualname__, found)
         }
 
     def reducer_override(self, obj: object) -> Any:
         kind = type(obj)
-        if self._loan and (known := self._loan.reduce(obj)):
+        if self._reuse and (known := self._reuse.reduce(obj)):
             return known
         if id(obj) in self._stand_ins:
             return same, (self._stand_ins[id(obj)],)
@@ -253,7 +255,7 @@ class _TargetPickler(TensorPickler):
             if type(obj) is types.FunctionType:
                 code.add_globals_of_class_bodies(obj, reduced)
                 code.leave_out_globals(obj, reduced, self._left_out)
-                reduced = self._loan.bind(obj, reduced) if self._loan else reduced
+                reduced = self._reuse.bind(obj, reduced) if self._reuse else reduced
         elif reduced is NotImplemented:
             self._before_its_hook(obj)
         return reduced

@@ -73,7 +73,7 @@ class _Node:
             self._held.enter_context(stores.owning(stores.named(wire.loads(Launch, frame.body).store)))
         elif frame.kind == Kind.PAYLOAD:
             self._beside(lambda: self._run_torchrun(frame))
-        elif frame.kind in (Kind.COMMAND, Kind.PARCEL):
+        elif frame.kind in (Kind.COMMAND, Kind.VARIABLES):
             for worker in list(self._workers):
                 with contextlib.suppress(OSError):
                     wire.write(worker.fileno(), frame)

@@ -24,7 +24,7 @@ from ddp_notebook._code import sources
 from ddp_notebook._payload import mapped_file
 from ddp_notebook._processes import descendants
 from ddp_notebook._protocol import codec, wire
-from ddp_notebook._protocol.cells import Rested
+from ddp_notebook._protocol.cells import CellDone
 from ddp_notebook._protocol.events import Event, Exited, Stacks, Thread
 from ddp_notebook._protocol.wire import Command, Frame, Kind, Launch
 from ddp_notebook._stacks import dumps
@@ -34,7 +34,7 @@ _RELAY_INTERVAL, _SHORT_RELAY_INTERVAL = 0.25, 0.02
 _BYTES_IN_A_RELAY = 16_384  # a quarter of a pipe
 _SECONDS_OF_HASTE = 1.0  # after the start and after each command
 _SECONDS_TO_ANSWER = 0.3
-_RESTED = codec.start_of(Rested)
+_CELL_DONE = codec.start_of(CellDone)
 
 
 @dataclass
@@ -159,7 +159,7 @@ class Supervisor:
             child.last_heard = time.monotonic()
             body, newline, child.partial_line = (child.partial_line + data).rpartition(b"\n")
             body += newline
-            if self.launch.is_live and _RESTED in body:
+            if self.launch.is_live and _CELL_DONE in body:
                 child.is_idle = True
                 self._drain(child, Kind.LOG, Kind.VALUE)  # the kernel reads no further
         if body:
@@ -202,7 +202,7 @@ class Supervisor:
         self._end()
 
     def _obey(self, frame: Frame) -> None:
-        if frame.kind == Kind.PARCEL:
+        if frame.kind == Kind.VARIABLES:
             self._keep(frame)
             return
         command = wire.loads(Command, frame.body)
@@ -223,7 +223,7 @@ class Supervisor:
 
     def _keep(self, frame: Frame) -> None:
         """Ranks may still have the one before mapped, so that is not written to."""
-        path = Path(self._scratch, f"parcel-{frame.rank}")
+        path = Path(self._scratch, f"variables-{frame.rank}")
         path.unlink(missing_ok=True)
         path.write_bytes(frame.body)
 

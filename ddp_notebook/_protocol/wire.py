@@ -31,7 +31,7 @@ class Kind(enum.IntEnum):
     VALUE = 6
     HELLO = 7  # between the kernel and a node
     PING = 8
-    PARCEL = 9  # to a supervisor of live ranks, for their next cell; its `rank` names the file
+    VARIABLES = 9  # to a supervisor of live ranks, for their next cell; its `rank` names the file
 
 
 class Frame(NamedTuple):
@@ -77,7 +77,7 @@ class Launch:
 @dataclass(frozen=True)
 class Command:
     verb: Literal["stacks", "stop", "kill", "input", "cell"]
-    text: str = ""  # a line for pdb, or an `Order`
+    text: str = ""  # a line for pdb, or a `CellCommand`
     grace: float = 0.0  # seconds between "stop" and "kill"
     is_last: bool = False  # for "stacks": a "stop" follows, and may reach a peer first
 

@@ -60,10 +60,10 @@ class Gpus:
 
 class _None(Gpus):
     def __init__(self, launch: Launch) -> None:
-        self._may_pretend, self._is_script = launch.gpus == "on demand", launch.settings is None
+        self._is_script = launch.settings is None
         self._questions, self._has_looked = demands.Questions(), False
         torch_cuda.hear_questions(self._on_question)
-        self._may_restart = self._may_pretend and not launch.is_live
+        self._may_restart = launch.gpus == "on demand" and not launch.is_live  # live ranks hold the user's variables
         if self._may_restart:
             patching.wrap(names.CUDA_START, self._on_start)
 
@@ -72,8 +72,6 @@ class _None(Gpus):
             outbox.send(LookedForGpus((), is_demand=True))
             if self._may_restart:
                 _start_again()
-            elif self._may_pretend:  # live ranks hold the user's variables
-                outbox.send(WantsGpus())
 
     def _on_start(self, original: Callable[[], None]) -> None:
         """A library may only be probing. If it is not, its error will tell."""

@@ -10,12 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ddp_notebook._files import stores
-from ddp_notebook._payload import inbound, lending, outbound
+from ddp_notebook._payload import inbound, outbound, reuse
+from ddp_notebook._payload.code import import_submodules
 from ddp_notebook._protocol import outbox, wire
-from ddp_notebook._protocol.cells import Order, Rested
-from ddp_notebook._protocol.events import Returned, Started
-from ddp_notebook._rank import debugger, process, running, showing, values, wrappers
+from ddp_notebook._protocol.cells import CellCommand, CellDone, Stale
+from ddp_notebook._protocol.events import Note, Returned, Started
+from ddp_notebook._rank import debugger, process, reloading, running, showing, values, wrappers
 from ddp_notebook._rank.entry import Pipes, RankProcess
 from ddp_notebook._rank.gate import Gate
 from ddp_notebook._rank.variables import Variables
@@ -30,11 +33,12 @@ _LARGEST_VALUE = 256 * 2**20  # `model.train()` on a last line is the model
 class LiveRank(RankProcess):
     def __init__(self, launch: wire.Launch, pipes: Pipes, scratch: str) -> None:
         super().__init__(launch, pipes, scratch)
-        self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[CellCommand] = queue.SimpleQueue()
         self._classes: list[type] = []
-        self._resting = threading.Condition()
+        self._idle = threading.Condition()
         self._is_busy, self._is_cut_off, self._has_received = True, False, False
-        self._stale: tuple[tuple[str, str], ...] = ()
+        self._stale: tuple[Stale, ...] = ()
+        self._modules = set(sys.modules)
 
     def _run(self, payload: int) -> None:
         os.close(payload)
@@ -49,17 +53,17 @@ class LiveRank(RankProcess):
         code, pid = 0, os.getpid()
         while os.getpid() == pid:  # or a cell has forked, and this is the child
             self._interruptible = False
-            self._rest(code)
-            order = self._orders.get()
-            code = self._attempt(self._regroup if order.generation else self._run_cell, order)
+            self._report_done(code)
+            command = self._commands.get()
+            code = self._attempt(self._regroup if command.generation else self._run_cell, command)
         os._exit(code)
 
-    def _attempt(self, work: Callable[[Order], None], order: Order) -> int:
+    def _attempt(self, work: Callable[[CellCommand], None], command: CellCommand) -> int:
         try:
             self._interruptible = True
             if self._stopping:
                 raise KeyboardInterrupt
-            work(order)
+            work(command)
             self._interruptible = False
         except BaseException as error:  # the user's code ran
             self._interruptible = False
@@ -67,76 +71,89 @@ class LiveRank(RankProcess):
             return self._fail(error)
         return 0
 
-    def _run_cell(self, order: Order) -> None:
-        self._begin(order)
+    def _run_cell(self, command: CellCommand) -> None:
+        self._begin(command)
         self._phase = "load"
-        self._receive(order)
+        self._receive(command)
+        import_submodules(command.submodules)
         self._phase = "run"
-        value = self._variables.run(order)
+        value = self._variables.run(command)
         self._finish_watching(failed=False)
         showing.finish(value)
         if value is not None:
             self._send_back(value)
         outbox.post(Returned(values.summary(value)))
 
-    def _begin(self, order: Order) -> None:
+    def _begin(self, command: CellCommand) -> None:
         watch = self._guard.watch
-        if (os.path.basename(watch.store), watch.is_strict) != (order.store, order.is_strict):
-            (folder := stores.named(order.store)).mkdir(parents=True, exist_ok=True)
-            self._guard.move_to(watch._replace(store=str(folder), is_strict=order.is_strict))
+        if (os.path.basename(watch.store), watch.is_strict) != (command.store, command.is_strict):
+            (folder := stores.named(command.store)).mkdir(parents=True, exist_ok=True)
+            self._guard.move_to(watch._replace(store=str(folder), is_strict=command.is_strict))
         self._default.offer_again()
         if self._children:
             self._children.forget()
         run.cell_began.send()
         outbox.post(Started(str(self._gpus.device)))
 
-    def _receive(self, order: Order) -> None:
+    def _receive(self, command: CellCommand) -> None:
+        for name, text in command.edited.items():
+            reloading.reload(name, text)
         try:
-            if not order.parcel:
-                return
-            with open(Path(self._scratch, order.parcel), "rb") as file, self._variables.borrowing(order.cells):
-                unpacked = outbound.unpack(file.fileno())
-                lending.variables().update(unpacked.content.target.variables)
-            lending.received.add(order.first_token, unpacked.lent)
+            with self._variables.receiving(command) as arrived:
+                if not command.payload:
+                    return
+                with open(Path(self._scratch, command.payload), "rb") as file:
+                    unpacked = outbound.unpack(file.fileno())
+                arrived.update(unpacked.content.target.variables)
+            reuse.received.add(command.first_token, unpacked.tracked)
             self._classes += unpacked.classes
             self._has_received = True
             running.adapt(unpacked.framework_objects, self._launch, self._gpus.device)
         finally:
-            lending.received.held = {}
+            reuse.received.held = {}
 
     def _send_back(self, value: Any) -> None:
         try:
             with self._gpus.as_they_are():
                 data = inbound.pack(value, self._classes, _LARGEST_VALUE)
         except inbound.TooLarge:
-            outbox.note("A value with more than 256 MiB of tensors stays in the ranks, so its .value is None.")
+            outbox.post(Note("A value with more than 256 MiB of tensors stays in the ranks, so its .value is None."))
         except Exception:  # the user's reducers ran
-            outbox.note("A value that cannot be pickled stays in the ranks, so its .value is None.")
+            outbox.post(Note("A value that cannot be pickled stays in the ranks, so its .value is None."))
         else:
             wire.write_all(self._pipes.value, data)
 
-    def _regroup(self, order: Order) -> None:
-        self._stale = wrappers.retire(lending.variables())
+    def _regroup(self, command: CellCommand) -> None:
+        wrappers.retire()
         run.groups_lost.send()
-        channels.start_generation(order.generation)
-        self._default.start_again(order.generation)
+        channels.start_generation(command.generation)
+        self._default.start_again(command.generation)
+        self._stale = wrappers.stale(reuse.variables())
 
-    def _rest(self, code: int) -> None:
+    def _report_done(self, code: int) -> None:
         for stream in (sys.stdout, sys.stderr):
             if not getattr(stream, "closed", True):
                 stream.flush()
         ctypes.CDLL(None).fflush(None)
-        own, borrowed = self._variables.names()
+        names, assigned = self._variables.take_names()
+        imported = self._new_modules()
         has_written = os.path.exists(os.path.join(self._guard.watch.store, "journal"))
-        with self._resting:
-            dropped = lending.received.hold()
-            rested = Rested(
-                code, own, borrowed, dropped, self._is_cut_off, has_written, self._has_received, self._stale
+        with self._idle:
+            dropped = reuse.received.hold()
+            done = CellDone(
+                code, names, assigned, dropped, imported, self._is_cut_off, has_written, self._has_received, self._stale
             )
             self._is_busy, self._is_cut_off, self._has_received, self._stale = False, False, False, ()
-            self._resting.notify()
-        outbox.send(rested)
+            self._idle.notify()
+        outbox.send(done)
         os.kill(os.getppid(), signal.SIGCHLD)  # wakes the supervisor, which otherwise lets events wait
+
+    def _new_modules(self) -> dict[str, str]:
+        """The files of those that are the user's, in the order in which their imports ended."""
+        if len(sys.modules) == len(self._modules):
+            return {}
+        before, self._modules = self._modules, set(now := dict(sys.modules))
+        return {name: str(each.__file__) for name, each in now.items() if name not in before and reuse.is_users(each)}
 
     def _milliseconds_to_a_beat(self) -> float | None:
         return super()._milliseconds_to_a_beat() if self._is_busy else None
@@ -146,13 +163,13 @@ class LiveRank(RankProcess):
             self._stopping = self._expects_stop = False
             self._is_busy = True
             debugger.begin_again()
-            self._orders.put(wire.loads(Order, command.text.encode()))
+            self._commands.put(msgspec.json.decode(command.text, type=CellCommand))
         elif self._is_busy:
             super()._obey(command)
 
     def _see_the_stop_through(self, grace: float) -> None:
         """A rank that waits in no collective keeps its groups."""
-        with self._resting:
-            if not self._resting.wait_for(lambda: not self._is_busy, _SECONDS_TO_UNWIND) and self._group:
+        with self._idle:
+            if not self._idle.wait_for(lambda: not self._is_busy, _SECONDS_TO_UNWIND) and self._group:
                 self._is_cut_off = True
                 self._group.sever()

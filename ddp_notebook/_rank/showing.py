@@ -6,8 +6,7 @@ import io
 import sys
 from typing import Any
 
-import wrapt
-
+from ddp_notebook._internals import patching
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.cells import Shown
 
@@ -23,10 +22,10 @@ _LONGEST_TEXT, _LARGEST = 10_000, 16 * 2**20
 
 
 def install() -> None:
-    vars(builtins)["display"] = display
-    wrapt.register_post_import_hook(lambda module: module.use(f"module://{__package__}.plots"), "matplotlib")
+    patching.replace((builtins, "display"), display, create=True)
+    patching.when_imported("matplotlib", lambda module: module.use(f"module://{__package__}.plots"))
     for name in ("IPython.core.display_functions", "IPython.display"):
-        wrapt.register_post_import_hook(lambda module: setattr(module, "display", display), name)
+        patching.replace(f"{name}:display", display)
 
 
 def display(*objects: object, raw: bool = False, **_: object) -> None:
@@ -36,7 +35,7 @@ def display(*objects: object, raw: bool = False, **_: object) -> None:
 
 def finish(value: object) -> None:
     if value is not None and not any(value is figure for figure in _open_figures()):
-        outbox.post(Shown(_bundle(value), is_the_value=True))
+        outbox.post(Shown(_bundle(value)))
     flush_figures()
 
 

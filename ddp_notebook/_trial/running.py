@@ -18,6 +18,7 @@ from ddp_notebook._trial.loop import Loop
 
 Classes = Sequence[type | None]  # that a rank was sent by value
 _SECONDS_FRESH = 0.25
+_SECONDS_UNSEEN = 0.05  # a live cell that ends so soon needs no snapshot but its result
 
 
 def show(view: View | None, trial: Trial, output: Sequence[Output]) -> Sequence[Request]:
@@ -39,7 +40,7 @@ class Running:
             backend=backend,
             _is_rehearsed=placed.is_rehearsed,
         )
-        self._recent, self._stale_at, self.loop = self._blank, 0.0, loop
+        self._recent, self._stale_at, self.loop = self._blank, time.monotonic() + _SECONDS_UNSEEN, loop
 
     def follow(self, timeout: float | None, view: View | None) -> Outcome:
         return self.loop.run(timeout, lambda output: show(view, self.recent(), output))

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from ddp_notebook import _check, _frameworks
 from ddp_notebook._findings import Finding
-from ddp_notebook._payload import forked, lending, mapped_file, outbound
+from ddp_notebook._payload import forked, mapped_file, outbound, reuse
 from ddp_notebook._payload.targets import Call, Cell
 from ddp_notebook._trial import writes
 
@@ -16,19 +16,19 @@ _SECONDS_FOR_CHECK = 60
 
 @contextlib.contextmanager
 def packed(
-    call: Call, *, distributed: bool, terms: lending.Terms | None = None
+    call: Call, *, distributed: bool, on_rank: reuse.OnRank | None = None
 ) -> Iterator[outbound.Packed | list[Finding]]:
     """The payload's file, and any files that pickling hooks wrote for the ranks, last until the block ends."""
     with mapped_file.create() as file, writes.of_pickling_hooks() as guard_hooks:
-        yield _pack(call, file, guard_hooks, distributed, terms)
+        yield _pack(call, file, guard_hooks, distributed, on_rank)
 
 
 def _pack(
-    call: Call, file: BinaryIO, before_hooks: Callable[[], object], distributed: bool, terms: lending.Terms | None
+    call: Call, file: BinaryIO, before_hooks: Callable[[], object], distributed: bool, on_rank: reuse.OnRank | None
 ) -> outbound.Packed | list[Finding]:
     def attempt(content: object, left_out: Collection[str] = ()) -> outbound.Packed | Finding | Exception:
         try:
-            packed = outbound.pack(content, file, left_out, before_hooks, distributed=distributed, terms=terms)
+            packed = outbound.pack(content, file, left_out, before_hooks, distributed=distributed, on_rank=on_rank)
         except Exception as error:  # the user's reducers ran
             return error.with_traceback(None)
         return _built_here(packed.contents.launchers[0]) if packed.contents.launchers else packed

@@ -99,6 +99,20 @@ def test_after_a_hang_the_ranks_keep_their_variables_and_are_told_what_to_make_a
     assert_healthy(cell(hung.notes[-1].rpartition(": ")[2] + "\ntrain()"))
 
 
+def test_after_ranks_took_unequal_steps_the_line_that_is_offered_makes_them_train_alike(cell):
+    cell("""
+        model = DistributedDataParallel(torch.nn.Linear(4, 1), find_unused_parameters=True)
+        optimizer = torch.optim.Adam(model.parameters())
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        train()
+    """)
+    hung = cell("if rank:\n    optimizer.step()\n    schedule.step()\n    train()")
+    assert "rank 0's optimizer, schedule" in hung.notes[-1]
+    assert_healthy(cell(hung.notes[-1].rpartition(": ")[2] + "\ntrain()\nschedule.step()\ntrain()"))
+    first, second = values(cell("model.module.weight.tolist(), schedule.last_epoch, model.find_unused_parameters"))
+    assert first == second == (first[0], 1, True)
+
+
 def test_a_rank_that_died_is_named_with_its_variables_and_the_other_can_still_save(cell):
     died = only(cell("if rank: os._exit(3)\ntrain()"), "killed")
     assert (died.ranks, "model" in died.message, "--rank 0" in died.fix) == ((1,), True, True)
@@ -113,14 +127,21 @@ def test_a_rank_that_is_killed_while_idle_is_named_by_the_next_cell(cell):
     assert only(cell("train()"), "killed").ranks == (0,)
 
 
-def test_the_notebook_never_overwrites_a_ranks_variable_and_sends_again_only_what_it_rebinds(cell):
-    cell.define("seen, lr, model = [], 1, 'mine'\ndef scaled(x): return lr * x, type(model).__name__")
+def test_of_the_notebook_and_a_rank_the_later_binding_counts(cell):
+    cell.define("seen, lr = [], 1\ndef scaled(x): return lr * x, type(model).__name__")
     assert values(cell("seen.append(rank)\nscaled(2)")) == [(2, "DistributedDataParallel")] * 2
-    cell.define("seen.append('unseen'); lr = 3")
+    cell.define("lr = 3")
     assert values(cell("seen, scaled(2)[0]")) == [([0], 6), ([1], 6)]
+    cell.define("lr = 5")
     cell("lr = 3", rank=1)
-    cell.define("seen, lr = ['new'], 5")
-    assert values(cell("seen, scaled(1)[0]")) == [(["new"], 5), (["new"], 3)]
+    assert values(cell("scaled(1)[0]")) == [5, 3]
+
+
+def test_a_submodule_that_the_notebook_imports_later_is_there(cell):
+    cell.define("import xml")
+    cell("xml;")
+    cell.define("import xml.dom.pulldom")
+    assert values(cell("xml.dom.pulldom.COMMENT")) == ["COMMENT"] * 2
 
 
 def test_a_function_of_the_ranks_gets_what_the_notebook_defines_later(cell):
@@ -193,15 +214,26 @@ def test_a_wrong_call_is_refused_and_the_ranks_go_on(cell, source, rank, words):
     assert_healthy(cell("train()"))
 
 
-def test_a_cell_that_needs_cuda_gets_pretend_gpus_and_they_survive_a_deadlock(folder):
+@pytest.mark.parametrize("needing", ["x.cuda()", "torch.nn.SyncBatchNorm(1)(torch.ones(2, 1))"])
+def test_a_cell_that_needs_cuda_says_what_to_type_and_nothing_runs_twice(folder, needing):
     if torch.cuda.is_available():
         pytest.skip("needs a machine with no GPU")
     with start(device="auto") as ranks:
-        ranks.run("import torch, torch.distributed as dist\nx = torch.ones(1)\nopen(f'{rank}.txt', 'a').write('.')")
-        assert values(ranks.run("x = x.cuda()\nstr(x.device)")) == ["cuda:0", "cuda:1"]
-        only(ranks.run("if rank: dist.all_reduce(x)"), "collective-mismatch")
-        assert values(ranks.run("x.fill_(1)\ndist.all_reduce(x)\nx.item()")) == [2, 2]
+        before = values(ranks.run("import os, torch\nx = torch.rand(1)\nos.getpid(), x.item()"))
+        failed = ranks.run(f"with open(f'{{rank}}.txt', 'a') as file: file.write('.')\n{needing}")
+        assert "%ddp_start -n 2 --device pretend" in only(failed, "exception").fix
+        assert values(ranks.run("os.getpid(), x.item()")) == before
+        assert_healthy(ranks.run(f"try: {needing}\nexcept Exception: pass"))
     assert (folder / "0.txt").read_text() == "."
+
+
+def test_pretend_gpus_survive_a_deadlock(folder):
+    with start(device="pretend") as ranks:
+        (cell := Notebook(ranks)).names["base"] = torch.ones(1)
+        assert values(cell("import torch.distributed as dist\nx = base.cuda()\nstr(x.device)")) == ["cuda:0", "cuda:1"]
+        only(cell("if rank: dist.all_reduce(x)"), "collective-mismatch")
+        cell.names["base"] += 1
+        assert values(cell("x.copy_(base)\ndist.all_reduce(x)\nx.item()")) == [4, 4]
 
 
 @pytest.mark.gpu

@@ -174,11 +174,11 @@ def _for_want_of_gpus(history: History, failure: Failure) -> str:
         return ""
     looked, last = history.looked_for_gpus, failure.frames[-1:]
     if looked and looked.is_demand:
-        return f"The code needs a GPU. {wording.PRETEND}"
+        return f"The code needs a GPU. {wording.how_to_pretend(history.asked)}"
     is_guard = failure.type == "SystemExit" or re.search(
         r"(?i)cuda|gpu", failure.message + "".join(f.source for f in last)
     )
-    return wording.pretend_after(looked.frames) if looked and is_guard else ""
+    return wording.pretend_after(looked.frames, history.asked) if looked and is_guard else ""
 
 
 def _is_about(finding: Finding, failure: Failure) -> bool:

@@ -41,7 +41,9 @@ class NothingRan(Collecting[Idle]):
                 "nothing-ran",
                 "error" if asked or first.cause == "trainer" else "warning",
                 f"{opening}. {first.why}" + (f"\nAt {frames[0]}:{wording.quote(frames)}" if frames else ""),
-                f"{wording.pretend_after(looked.frames)}\nIf that is not why: {first.fix}" if looked else first.fix,
+                f"{wording.pretend_after(looked.frames, history.asked)}\nIf that is not why: {first.fix}"
+                if looked
+                else first.fix,
                 ranks=tuple(rank for rank in range(len(history.ranks)) if reasons.get(rank, _UNKNOWN).why == first.why),
                 locations=wording.locations([frames]),
             )

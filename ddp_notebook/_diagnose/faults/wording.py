@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from ddp_notebook._diagnose.state.history import Asked
 from ddp_notebook._findings import Location, name_ranks, spans
 from ddp_notebook._protocol.channels import Channel
 
 T = TypeVar("T", bound=Hashable)
 _MAX_NAMES, _MAX_ROWS, _MAX_LOCATIONS = 6, 8, 8
 _MAX_CELL = 70
-PRETEND = 'To give it pretend GPUs, run the trial with --device pretend (device="pretend").'
 
 
 def sides(by_rank: Mapping[int, T]) -> dict[T, list[int]]:
@@ -77,8 +77,17 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def pretend_after(looked: Sequence[Location]) -> str:
-    return f"The code looked for a GPU{at(looked[::-1])}, and found none. {PRETEND}"
+def how_to_pretend(asked: Asked) -> str:
+    if not asked.live_nprocs:
+        return 'To give it pretend GPUs, run the trial with --device pretend (device="pretend").'
+    return (
+        "These ranks cannot gain one, and keep their variables. Save what you need, start ranks with pretend GPUs, "
+        f'and run your cells again: %ddp_start -n {asked.live_nprocs} --device pretend (device="pretend")'
+    )
+
+
+def pretend_after(looked: Sequence[Location], asked: Asked) -> str:
+    return f"The code looked for a GPU{at(looked[::-1])}, and found none. {how_to_pretend(asked)}"
 
 
 def group_name(channel: Channel) -> str:

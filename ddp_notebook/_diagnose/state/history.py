@@ -29,6 +29,7 @@ class Asked:
     is_callers_seed: bool = False  # and not one given as `seed=`
     frames: tuple[Location, ...] = ()  # of the call
     ignore: frozenset[str] = frozenset()  # kinds of finding
+    live_nprocs: int = 0  # when the ranks stay alive between cells
 
 
 @dataclass

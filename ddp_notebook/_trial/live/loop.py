@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from ddp_notebook import _diagnose
 from ddp_notebook._diagnose.state.history import MAX_KEPT
 from ddp_notebook._protocol import events
-from ddp_notebook._protocol.cells import Rested, Shown
+from ddp_notebook._protocol.cells import CellDone, Shown
 from ddp_notebook._protocol.wire import Command
 from ddp_notebook._results.trial import Outcome
 from ddp_notebook._trial.interrupts import Interrupts
@@ -26,7 +26,7 @@ class CellLoop(Loop):
     ) -> None:
         size = len(diagnosis.history.ranks)
         super().__init__(links, diagnosis, size, interrupts)
-        self.rested: dict[int, Rested] = {}
+        self.done: dict[int, CellDone] = {}
         self.shown: list[list[Shown]] = [[] for _ in range(size)]
         self.dead: set[int] = set()
         for rank in set(range(size)).difference(chosen):
@@ -55,8 +55,8 @@ class CellLoop(Loop):
             super()._command(command, each)
 
     def _handle(self, rank: int, event: events.Event) -> None:
-        if isinstance(event, Rested):
-            self.rested[rank], event = event, events.Exited(event.code)
+        if isinstance(event, CellDone):
+            self.done[rank], event = event, events.Exited(event.code)
         elif isinstance(event, events.Exited):
             self.dead.add(rank)
         elif isinstance(event, Shown):

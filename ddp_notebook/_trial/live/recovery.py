@@ -1,22 +1,30 @@
-"""Words what a cell has cost live ranks: a process group, or a rank."""
+"""Says how to go on after a cell has cost live ranks their process group, or a rank."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from ddp_notebook._diagnose.faults import stall, wording
-from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._payload.targets import FILLED_IN
+from ddp_notebook._protocol.cells import Stale
 
 
-def new_group(stale: Iterable[tuple[str, str]]) -> str:
+def new_group(by_rank: Sequence[Sequence[Stale]]) -> str:
+    """A new wrapper gives every rank the weights of rank 0, and nothing else of its."""
     said = ["The ranks keep their variables, and have a new default group."]
-    kinds = dict(stale)
-    if wrappers := [path for path, kind in kinds.items() if kind == "DistributedDataParallel"]:
-        lines = "; ".join(f"{path} = torch.nn.parallel.DistributedDataParallel({path}.module)" for path in wrappers)
-        said.append(f"Make each wrapper anew, on every rank. Its optimizer can stay: {lines}")
-    if others := [f"{path} ({kind})" for path, kind in kinds.items() if path not in wrappers]:
+    found = {each.path: each for stale in by_rank for each in stale}
+    shared = [each for each in found.values() if all(each.path in (it.path for it in stale) for stale in by_rank)]
+    uneven = [each for each in shared if not all(each in stale for stale in by_rank)]
+    if others := [f"{each.path} ({each.kind})" for each in found.values() if each.kind]:
         said.append(f"These hold an old group, and must be made anew: {', '.join(others)}.")
+    if lines := [each.rewrap for each in found.values() if each.rewrap]:
+        lines += [f"{each.path}.zero_grad()" for each in uneven if each.rewrap]
+        copied = [each.path for each in uneven if not each.rewrap and not each.kind]
+        for path in copied:
+            lines.append(f"torch.distributed.broadcast_object_list(_state := [{path}.state_dict()])")
+            lines.append(f"{path}.load_state_dict(_state.pop())")
+        too = f", and give all of them rank 0's {wording.listing(copied)}, in which they now differ" if copied else ""
+        said.append(f"Make each wrapper anew on every rank{too}: import torch; {'; '.join(lines)}")
     return "\n".join(said)
 
 
@@ -41,15 +49,3 @@ def with_the_dead(findings: Sequence[Finding], death: Finding) -> tuple[Finding,
         return *findings, death
     both = dataclasses.replace(told, message=f"{told.message}\n{death.message}", fix=f"{told.fix}\n{death.fix}")
     return tuple(both if each is told else each for each in findings)
-
-
-def needs_gpus(history: History, chosen: Collection[int]) -> Finding:
-    frames = next(filter(None, (stall.position(history.ranks[rank]) for rank in chosen)), ())
-    return Finding(
-        "exception",
-        "error",
-        f"The cell needs CUDA{wording.at(frames)}, and these ranks have no GPU.{wording.quote(frames)}",
-        'Start ranks with pretend GPUs: %ddp_start --device pretend (device="pretend").',
-        ranks=tuple(chosen),
-        locations=wording.locations([frames]),
-    )
