@@ -21,10 +21,11 @@ from ddp_notebook._results.comparison import Difference
 from ddp_notebook._training import batches
 from ddp_notebook._training.steps import Batch
 
+_NO_CAUSE = "the cause could not be measured"
 _UNDECIDED = Finding(
     "undecided",
     "warning",
-    "the first step differs from the single device's.\nThe cause is unknown: the runs that would explain it failed.",
+    f"the first step differs from the single device's, and {_NO_CAUSE}.",
     "Compare in eval mode.",
 )
 
@@ -42,14 +43,15 @@ class MeasuredModule:
         if not (found := divergence.in_one_step(one, other)):
             return Parity(1, loss=loss)
         told = f"{len(found.distances)} of {len(one[0].gradients)} differ"
-        parity = Parity(1, Difference(1, found.quantity), (_UNDECIDED,), "the runs that would explain it failed", told)
-        parity = dataclasses.replace(parity, loss=loss)
+        parity = Parity(1, Difference(1, found.quantity), (_UNDECIDED,), _NO_CAUSE, told, loss=loss)
         single = self._again("single")
         if not (one := _first_step(single)) or not (other := _first_step(self._again(strategy))):
             return parity
         expected = [causes.EXPECTED[name] for name in single.switched_off]
         if (rest := divergence.in_one_step(one, other)) or not expected:
             rest, cause = self._cause(rest, strategy) if rest else (found, causes.unknown(found))
+            if cause is None:
+                return parity
             if not cause.is_expected:
                 finding = _finding(rest, cause, single.switched_off)
                 return dataclasses.replace(parity, findings=(finding,), reason=cause.name)
@@ -69,7 +71,7 @@ class MeasuredModule:
             batch = batches.share(self._batch, list(sizes), index) if sizes else None
         return MeasuredRun(self._runs.measured(measure, 1, strategy, batch), measure)
 
-    def _cause(self, found: Divergence, strategy: str) -> tuple[Divergence, Cause]:
+    def _cause(self, found: Divergence, strategy: str) -> tuple[Divergence, Cause | None]:
         """Also the difference as the shares show it, since DataParallel's replicas are not measured apart."""
         if found.one[0].draws:
             return found, causes.EXPECTED["random numbers"]
@@ -81,8 +83,11 @@ class MeasuredModule:
         def is_their_sum(step: Ranks, weights: list[float]) -> bool:
             return not divergence.in_one_step(step, [divergence.weighted(shares, weights)])
 
-        if not shares or len(shares) < len(sizes) or not is_their_sum(found.other, [1 / len(sizes)] * len(sizes)):
-            return found, causes.unknown(found)  # the run did not even average its shares
+        if len(shares) < len(sizes):
+            return found, None
+        if not shares or not is_their_sum(found.other, [1 / len(sizes)] * len(sizes)):
+            # It did not even average its shares. With no backward pass, draws that would explain that are not seen.
+            return found, causes.unknown(found) if found.distances else None
         if is_their_sum(found.one, [1.0] * len(sizes)):
             return found, causes.EXPECTED["a summed loss"]
         for weights in ([size / rows for size in sizes], divergence.best_weights(found.one[0], shares)):

@@ -111,6 +111,15 @@ def test_module_with_nothing_to_train_is_compared_by_its_loss():
     assert result.rows[0].loss == pytest.approx(2 * result.rows[1].loss)
 
 
+def test_difference_whose_cause_cannot_be_measured_is_undecided():
+    def loss(y, x):
+        assert len(x) == 8 or dist.is_initialized(), "half a batch, on one device"
+        return y.square().sum()
+
+    result = compare(Net(loss), rows(8))
+    assert (verdicts(result)[2], result.ok) == ("undecided", False)
+
+
 def test_loss_that_is_zero_but_for_rounding_is_no_difference():
     result = compare(nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4)), rows(8))
     assert (verdicts(result), result.first_difference) == (["passed"] * 3, None)

@@ -209,6 +209,15 @@ def test_statement_that_raised_is_kept_when_it_made_the_culprit(kernel, home, pr
     assert "mistyped" not in told + "".join(code_of(home / "raised"))
 
 
+def test_modules_comparison_is_verified_and_brings_its_verdict(kernel, home):
+    kernel.run(
+        "class Summed(nn.Linear):\n    def forward(self, x):\n        return 99 * super().forward(x).square().sum()\n"
+        "summed, batch = Summed(2, 2), torch.randn(4, 2)\n%ddp_compare --device cpu summed(batch)"
+    )
+    assert "Verified" in (told := kernel.run("%ddp_repro summed_bug --verify").text), told
+    assert "a summed loss" in (home / "summed_bug/ISSUE.md").read_text()
+
+
 def test_class_from_a_cell_is_verified(kernel):
     kernel.run("class Tiny(nn.Linear):\n    pass\n\ntiny = Tiny(2, 2)\n%ddp_check tiny")
     assert "Verified" in (told := kernel.run("%ddp_repro tiny_bug --verify").text), told
