@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._protocol.measures import BUCKETS, Loss, Step, Sums
+from ddp_notebook._protocol.measures import BUCKETS, Loss, MeasuredStep, Sums
 from ddp_notebook._results.comparison import Point, Quantity
 
-Ranks = Sequence[Step]  # one step, on each rank
+Ranks = Sequence[MeasuredStep]  # one step, on each rank
 _SUDDEN = 10  # times the largest distance of the last few steps
 _BLURRED = 50  # times the tolerance, past which rounding alone would hide a fault
 _PLAIN_DESCENT = ("SGD", "ASGD")
@@ -76,7 +76,7 @@ def in_one_step(one: Ranks, other: Ranks) -> Divergence | None:
     return _Judge().in_gradients(one, other) or (Divergence("loss", one, other) if is_apart else None)
 
 
-def weighted(steps: Ranks, weights: Sequence[float]) -> Step:
+def weighted(steps: Ranks, weights: Sequence[float]) -> MeasuredStep:
     """Folding is linear, so this is the step that such a sum of their losses would give."""
     names = steps[0].gradients
     rows = sum(weight * _matrix(step.gradients, names) for weight, step in zip(weights, steps, strict=True))
@@ -85,7 +85,7 @@ def weighted(steps: Ranks, weights: Sequence[float]) -> Step:
     return dataclasses.replace(steps[0], losses=[Loss(total)], gradients=gradients)
 
 
-def best_weights(whole: Step, shares: Ranks) -> list[float]:
+def best_weights(whole: MeasuredStep, shares: Ranks) -> list[float]:
     """A loss may average over tokens or boxes, whose counts are not seen."""
     wanted, *columns = (
         torch.tensor([loss([step]), *_matrix(step.gradients, whole.gradients).flatten().tolist()]).nan_to_num(0, 0, 0)
@@ -99,7 +99,7 @@ def loss(ranks: Ranks) -> float:
     return fmean(sum(each.value for each in step.losses) / (step.loss_scale or 1) for step in ranks)
 
 
-def tolerance(step: Step) -> float:
+def tolerance(step: MeasuredStep) -> float:
     """For a gradient's relative distance. On a GPU, cuDNN rounds to TF32."""
     return 5e-2 if step.is_rough else 1e-2 if step.is_on_a_gpu else 1e-3
 
@@ -143,7 +143,7 @@ def _norm(ranks: Ranks) -> float:
     return step.clipping[0] if step.clipping else float(_matrix(step.gradients, step.gradients).norm())
 
 
-def _named_alike(step: Step, other: Step) -> Step:
+def _named_alike(step: MeasuredStep, other: MeasuredStep) -> MeasuredStep:
     """One run may find the model inside a holder, such as an EMA's, and the other inside DDP."""
     if not step.weights or len(step.weights) != len(other.weights) or step.weights.keys() == other.weights.keys():
         return step
@@ -225,12 +225,12 @@ class _Judge:
         self._recent[what].append(distance)
         return has_jumped
 
-    def _buffers(self, first: Step, second: Step, within: float) -> dict[str, float]:
+    def _buffers(self, first: MeasuredStep, second: MeasuredStep, within: float) -> dict[str, float]:
         apart = distances(first.buffers, second.buffers, floor=1e-3)
         has_jumped = self._jumps("buffers", max(apart.values(), default=0), within)
         return {name: distance for name, distance in apart.items() if distance > within} if has_jumped else {}
 
-    def _updates(self, first: Step, second: Step, noise: float) -> dict[str, float]:
+    def _updates(self, first: MeasuredStep, second: MeasuredStep, noise: float) -> dict[str, float]:
         """Adam makes a whole step of a gradient that is only rounding, so there only all parameters together count."""
         self._weights.update(first.start)
         self._others.update(second.start)
@@ -255,7 +255,7 @@ def _are_other_rates(one: float, other: float) -> bool:
     return gap(one, other) > 1e-5 and abs(one - other) > 1e-14
 
 
-def _factor(first: Step, second: Step, names: Mapping[str, float], within: float) -> float | None:
+def _factor(first: MeasuredStep, second: MeasuredStep, names: Mapping[str, float], within: float) -> float | None:
     ones, others = _matrix(first.gradients, names), _matrix(second.gradients, names)
     factor = float((ones * others).sum() / ones.square().sum())
     return factor if (others - factor * ones).norm() <= within * others.norm() and factor > 0 else None

@@ -16,7 +16,7 @@ from ddp_notebook._compare.divergence import Divergence, Ranks
 from ddp_notebook._compare.runs import MeasuredRun, Runs
 from ddp_notebook._compare.verdicts import Parity
 from ddp_notebook._findings import Finding
-from ddp_notebook._protocol.measures import Loss, Measure, Step
+from ddp_notebook._protocol.measures import Loss, Measure, MeasuredStep
 from ddp_notebook._results.comparison import Difference
 from ddp_notebook._training import batches
 from ddp_notebook._training.steps import Batch
@@ -103,7 +103,7 @@ def _first_step(run: MeasuredRun) -> Ranks:
         return ()
     values = [rank.value for rank in run.trial.ranks if isinstance(rank.value, dict)]
     losses = [[Loss(loss)] for value in values for loss in value["metrics"]["losses"][:1]]
-    steps = next(run.steps(), [Step(1) for _ in losses if "cut" not in run.remarks])
+    steps = next(run.steps(), [MeasuredStep(1) for _ in losses if "cut" not in run.remarks])
     return [dataclasses.replace(step, losses=own) for step, own in zip(steps, losses, strict=False)]
 
 

@@ -12,7 +12,7 @@ from ddp_notebook._results.origin import Mention, Origin, Words
 if TYPE_CHECKING:
     import torch
 
-    from ddp_notebook._training.steps import Batch, Metrics
+    from ddp_notebook._training.steps import Batch, TrainingLog
 
 BRIEF_BATCHES = 2  # of validation under `steps=`, as in Lightning's own sanity check
 
@@ -69,7 +69,7 @@ class Modules(Protocol):
         *,
         ddp: bool = False,
         wrap: Wrap | None = None,
-    ) -> "Metrics": ...
+    ) -> "TrainingLog": ...
 
 
 class Hyperparameters(NamedTuple):

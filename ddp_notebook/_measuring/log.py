@@ -9,7 +9,7 @@ import zlib
 import torch
 
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.measures import Measure, Step
+from ddp_notebook._protocol.measures import Measure, MeasuredStep
 from ddp_notebook._taps.batches import batches
 from ddp_notebook._taps.listeners import Listener
 
@@ -20,7 +20,7 @@ class StepLog(Listener):
 
     def __init__(self, measure: Measure) -> None:
         self.measure, self.rank = measure, int(os.environ["RANK"])
-        self.step = Step()
+        self.step = MeasuredStep()
         self.layouts: set[int] = set()  # digests of the names and shapes of the models that have run
         self.is_in_pass = self.is_collated_anew = False
         self._remarks: dict[str, str] = {}
@@ -66,7 +66,7 @@ class StepLog(Listener):
     def finish_step(self) -> None:
         self.step.is_collated_anew = self.is_collated_anew
         self.write("steps", pickle.dumps(self.step))
-        self.step, self._has_drawn = Step(), False
+        self.step, self._has_drawn = MeasuredStep(), False
 
 
 class Measurer(Listener):

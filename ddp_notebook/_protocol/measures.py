@@ -50,7 +50,7 @@ class Loss(NamedTuple):
 
 
 @dataclass
-class Step:
+class MeasuredStep:
     number: int = 0
     optimizer: str = ""
     frames: tuple[Any, ...] = ()  # of the backward pass, innermost first

@@ -15,7 +15,7 @@ from ddp_notebook._internals import patching
 from ddp_notebook._rank.step_limit import StepLimit
 from ddp_notebook._results.origin import bases_of
 from ddp_notebook._training import batches, steps
-from ddp_notebook._training.steps import Batch, Metrics
+from ddp_notebook._training.steps import Batch, TrainingLog
 
 
 def run_ddp(
@@ -95,7 +95,7 @@ def _frameworks_way(module: nn.Module) -> Modules | None:
     return _frameworks.ask(lambda framework: framework.modules(bases_of(type(module))))
 
 
-def _value(module: nn.Module, batch: Batch, done: Metrics) -> dict[str, Any]:
+def _value(module: nn.Module, batch: Batch, done: TrainingLog) -> dict[str, Any]:
     metrics = {"losses": done.losses} | ({"loss": done.losses[-1]} if done.losses else {}) | done.logged
     return {"state_dict": module.state_dict(), "metrics": metrics, "rows": batches.count_rows(batch)}
 

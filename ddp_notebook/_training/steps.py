@@ -14,7 +14,7 @@ Batch = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
 @dataclass
-class Metrics:
+class TrainingLog:
     """What a short training gave."""
 
     losses: list[float] = field(default_factory=list)
@@ -38,7 +38,7 @@ def loss_of(output: Any) -> torch.Tensor:
     return sum(means[1:], means[0]) / len(means)
 
 
-def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, count: int) -> Metrics:
+def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, count: int) -> TrainingLog:
     args, kwargs = batch
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     optimizer = torch.optim.SGD(trained, lr=0.01) if trained else None
@@ -49,7 +49,7 @@ def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, count: i
 
     if optimizer:
         optimizer.register_step_pre_hook(clip)  # after the global hooks, so that a comparison sees the gradients' size
-    metrics = Metrics()
+    metrics = TrainingLog()
     for _ in range(count):
         module.zero_grad()
         loss = loss_of(forward(*args, **kwargs))

@@ -9,13 +9,13 @@ import typing
 
 import numpy
 import torch
-from ddp_notebook._probes.counting import Counter
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 import ddp_notebook as dn
+from ddp_notebook._rank.step_limit import StepLimit
 from ddp_notebook._rank.strategies import run_one_process
 
 TABLE = torch.ones(5)
@@ -391,7 +391,7 @@ def _rehearse(names, device):
         host = types.SimpleNamespace(found=result.findings.append, note=str, write=lambda *_: None)
         options = {"strategy": "dp", "replicas": 2, "device": device, "host": host}
         try:
-            value = run_one_process(*CASES[name].build(), {}, Counter(), **options)
+            value = run_one_process(*CASES[name].build(), {}, StepLimit(), **options)
             result.losses = value and value["metrics"]["losses"]
         except Exception:
             result.error = traceback.format_exc()

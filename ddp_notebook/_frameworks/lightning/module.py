@@ -17,7 +17,7 @@ from torch import nn
 from ddp_notebook._frameworks.base import Wrap
 from ddp_notebook._frameworks.lightning import names
 from ddp_notebook._results.origin import bases_of
-from ddp_notebook._training.steps import Batch, Metrics, loss_of
+from ddp_notebook._training.steps import Batch, TrainingLog, loss_of
 
 
 class _Enough(Exception):
@@ -34,14 +34,14 @@ def as_batch(batch: Batch) -> Batch:
 
 def train(
     module: Any, batch: Batch, device: torch.device, count: int, *, ddp: bool = False, wrap: Wrap | None = None
-) -> Metrics:
+) -> TrainingLog:
     if wrap and module.automatic_optimization:  # a replica cannot step an optimizer
         with _stepping_through(module, wrap(module, "training_step")) as logged:
             done = train(module, batch, device, count)
         done.logged.update(logged)
         return done
     lightning = importlib.import_module(names.package_among(bases_of(type(module))))
-    steps = Metrics()
+    steps = TrainingLog()
     if type(module).configure_optimizers is lightning.LightningModule.configure_optimizers:
         module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), lr=1e-3)
     with _quiet(), contextlib.suppress(_Enough):
@@ -100,7 +100,7 @@ def _placement(lightning: Any, device: torch.device, ddp: bool) -> dict[str, Any
     return {"accelerator": device.type, "strategy": strategy, "num_nodes": torch.distributed.get_world_size() // local}
 
 
-def _recorder(lightning: Any, steps: Metrics, count: int) -> Any:
+def _recorder(lightning: Any, steps: TrainingLog, count: int) -> Any:
     class Recorder(lightning.Callback):  # type: ignore[misc]
         def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
             steps.logged.update({name: _number(value) for name, value in trainer.callback_metrics.items()})
