@@ -7,7 +7,7 @@ from ddp_notebook._protocol.events import Event
 
 
 @dataclass(frozen=True)
-class Changes:
+class VariableChanges:
     """What has become of the notebook's variables since a rank last got them, or set its own."""
 
     bound: tuple[str, ...] = ()  # anew, or else the rank lacks them
@@ -22,7 +22,7 @@ class CellCommand:
     name: str = ""
     text: str = ""  # as it was typed
     has_a_magic: bool = False  # on its first line
-    changes: Changes = Changes()
+    changes: VariableChanges = VariableChanges()
     payload: str = ""  # the file with the notebook's variables, if any are sent
     first_token: int = 0  # for the objects in it
     cells: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # from which their code comes

@@ -17,7 +17,7 @@ from ddp_notebook._payload.outbound import Packed
 from ddp_notebook._payload.reuse import OnRank
 from ddp_notebook._payload.targets import Call, Cell
 from ddp_notebook._protocol import wire
-from ddp_notebook._protocol.cells import CellCommand, Changes
+from ddp_notebook._protocol.cells import CellCommand, VariableChanges
 from ddp_notebook._protocol.wire import Command, Frame, Kind
 from ddp_notebook._trial import cells, shipping
 from ddp_notebook._trial.link import Link
@@ -38,7 +38,7 @@ class TypedCell:
 
 
 @dataclass(frozen=True)
-class Payload:
+class PackedVariables:
     call: Call
     packed: Packed
     content: memoryview
@@ -49,11 +49,11 @@ class Payload:
 @dataclass(frozen=True)
 class Delivery:
     command: CellCommand
-    payload: Payload | None = None
+    payload: PackedVariables | None = None
     notes: tuple[str, ...] = ()
 
 
-_Made = list[tuple[tuple[Changes, OnRank], Payload | list[Finding]]]
+_Made = list[tuple[tuple[VariableChanges, OnRank], PackedVariables | list[Finding]]]
 
 
 class Packer:
@@ -87,12 +87,12 @@ class Packer:
             on_rank = variables.on_rank(notebook)
             payload = next((each for key, each in made if key == (changes, on_rank)), None)
             if payload is None:
-                payload = self._payload(cell, sent, on_rank, rank)
+                payload = self._payload(cell, sent, on_rank, len(made))
                 made.append(((changes, on_rank), payload))
             if isinstance(payload, list):
                 # The cell can do without what it does not name, and with the rank's own.
                 spare = (name for name in sent if name not in wanted or name in variables.own)
-                unfit = [name for name in spare if isinstance(self._payload(cell, [name], on_rank, rank), list)]
+                unfit = [name for name in spare if isinstance(self._payload(cell, [name], on_rank), list)]
                 if not unfit:
                     return payload
                 variables.settle(unfit, notebook)
@@ -111,14 +111,16 @@ class Packer:
                 return Delivery(command, payload, (*notes, *filter(None, [payload.packed.note])))
         return Delivery(dataclasses.replace(command, changes=changes), None, notes)
 
-    def _payload(self, cell: TypedCell, names: Collection[str], on_rank: OnRank, rank: int) -> Payload | list[Finding]:
+    def _payload(
+        self, cell: TypedCell, names: Collection[str], on_rank: OnRank, number: int = 0
+    ) -> PackedVariables | list[Finding]:
         call = Call(dataclasses.replace(cell.target, variables={name: on_rank.notebook[name] for name in names}))
         with shipping.packed(call, distributed=True, on_rank=on_rank) as packed:
             if isinstance(packed, list):
                 return packed
             content = memoryview(mmap.mmap(packed.file.fileno(), 0, access=mmap.ACCESS_READ))
         self._tokens += len(packed.tracked)
-        return Payload(call, packed, content, self._tokens - len(packed.tracked), rank)
+        return PackedVariables(call, packed, content, self._tokens - len(packed.tracked), number)
 
 
 def send(deliveries: Mapping[int, Delivery], links: Sequence[Link]) -> None:

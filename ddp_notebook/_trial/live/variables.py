@@ -11,7 +11,7 @@ from ddp_notebook._payload.fingerprints import Fingerprint
 from ddp_notebook._payload.outbound import Packed
 from ddp_notebook._payload.reuse import OnRank
 from ddp_notebook._payload.targets import FILLED_IN
-from ddp_notebook._protocol.cells import CellDone, Changes
+from ddp_notebook._protocol.cells import CellDone, VariableChanges
 
 
 class _Version(NamedTuple):
@@ -72,7 +72,7 @@ class RankVariables:
             if name in notebook.variables:
                 self._versions[name] = notebook.version(name)
 
-    def changes(self, notebook: Namespace, wanted: Collection[str]) -> Changes:
+    def changes(self, notebook: Namespace, wanted: Collection[str]) -> VariableChanges:
         bound, updated, diverged, has = list[str](), list[str](), list[str](), set(self.names)
         for name in sorted(self._watched.union(wanted).intersection(notebook.variables).difference(FILLED_IN)):
             value, version = notebook.variables[name], self._versions.get(name)
@@ -83,7 +83,7 @@ class RankVariables:
         # What is sent may hold an object that the rank got as a part of another, and will not get again.
         for _, version, now in self._changed_objects(notebook) if bound or updated else ():
             diverged += [version.name] * (version.name not in has and not now.is_small_data)
-        return Changes(tuple(bound), tuple(updated), tuple(diverged))
+        return VariableChanges(tuple(bound), tuple(updated), tuple(diverged))
 
     def on_rank(self, notebook: Namespace) -> OnRank:
         for token, _, now in self._changed_objects(notebook):
@@ -93,7 +93,7 @@ class RankVariables:
         tokens = {id(obj): token for obj, token in living if obj is not None}
         return OnRank(frozenset(self.names), tokens, notebook.variables)
 
-    def receive(self, packed: Packed, first_token: int, changes: Changes, notebook: Namespace) -> None:
+    def receive(self, packed: Packed, first_token: int, changes: VariableChanges, notebook: Namespace) -> None:
         sent = {*changes.bound, *changes.updated, *set(packed.contents.names_read).difference(self.names)}
         self.classes += packed.classes
         self.own -= sent.difference(changes.updated)
