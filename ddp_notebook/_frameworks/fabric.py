@@ -21,7 +21,7 @@ class Fabric(Framework):
 
         def configure(original: Callable[[Any], None], strategy: Any) -> None:
             if not (may_spawn and names.LIGHTNING_START_METHOD.of(strategy) == "spawn"):
-                setattr(strategy, names.LIGHTNING_START_METHOD.attribute, "popen")
+                names.LIGHTNING_START_METHOD.put(strategy, "popen")
             original(strategy)
 
         for name in names.LIGHTNING_LAUNCHERS:

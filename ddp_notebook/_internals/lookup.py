@@ -55,6 +55,13 @@ class Name:
         found = getattr(instance, self.attribute, _NOTHING)
         return self._do_without() if found is _NOTHING else found
 
+    def put(self, instance: object, value: object) -> None:
+        """In place of the value that the instance has."""
+        if hasattr(instance, self.attribute):
+            setattr(instance, self.attribute, value)
+        else:
+            self._do_without()
+
     def require(self) -> None:
         if not self.is_there:
             raise MissingName(self._complaint)

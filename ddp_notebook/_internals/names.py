@@ -44,6 +44,15 @@ NEXT_BATCH = Name(f"{_LOADER}.__next__", "seeing batches")
 NEXT_INDICES = Name(f"{_LOADER}._next_index", "seeing which samples are read")
 FETCH = Name("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch", "seeing random augmentations")
 
+# Storages, pickling and settings.
+HAS_STORAGE = Name("torch._C:_has_storage", "telling which tensors have memory", spare=lambda tensor: True)
+WITHOUT_SUBCLASSES = Name("torch._C:DisableTorchFunctionSubclass", "running no tensor's code", spare=nullcontext)
+UNTYPED_STORAGE = _field("torch:TypedStorage._untyped_storage", "reading storages with no warning", spare=None)
+STORAGE_ADDRESS = _field("torch:UntypedStorage._cdata", "telling which tensors share memory", spare=None)
+SHARED_DESCRIPTOR = Name("torch:UntypedStorage._get_shared_fd", "counting descriptors", spare=_nothing)
+WEIGHTS_UNPICKLER = Name("torch._weights_only_unpickler:Unpickler", "checking weights_only", spare=None)
+PRINT_OPTIONS = Name("torch._tensor_str:PRINT_OPTS", "printing tensors as the notebook does", spare=_nothing)
+
 # Operators, modes and tracers.
 ALL_OPERATORS = Name("torch._C:_dispatch_get_all_op_names", "listing collectives")
 OPERATOR_SCHEMA = _field("torch._ops:OpOverload._schema", "listing collectives")
@@ -103,6 +112,18 @@ LIGHTNING_LAUNCHERS = tuple(
 LIGHTNING_START_METHOD = _field(
     "lightning.pytorch.strategies:DDPStrategy._start_method", "telling how it starts ranks", spare="", optional=True
 )
+_TRAINER, _CONNECTOR = "lightning.pytorch:Trainer", "lightning.pytorch.trainer.connectors.accelerator_connector"
+_JOINING = "running a Trainer from the notebook"
+LIGHTNING_CONNECTOR = _field(f"{_TRAINER}._accelerator_connector", _JOINING)
+LIGHTNING_PRECISION = _field(f"{_CONNECTOR}:_AcceleratorConnector._precision_flag", _JOINING)
+LIGHTNING_PRECISION_PLUGIN = _field(f"{_CONNECTOR}:_AcceleratorConnector._precision_plugin_flag", _JOINING)
+LIGHTNING_LAYER_SYNC = _field(f"{_CONNECTOR}:_AcceleratorConnector._layer_sync", _JOINING)
+LIGHTNING_STRATEGY_PRECISION = _field("lightning.pytorch.strategies:Strategy._precision_plugin", _JOINING)
+LIGHTNING_STRATEGY_IO = _field("lightning.pytorch.strategies:Strategy._checkpoint_io", _JOINING)
+LIGHTNING_RESULTS = _field("lightning.pytorch.loops:_TrainingEpochLoop._results", _JOINING, spare=[])
+LIGHTNING_LOADERS = _field("lightning.pytorch.loops:_EvaluationLoop._combined_loader", "a brief validation", spare=None)
+LIGHTNING_SAVED_AT = _field("lightning.pytorch.callbacks:ModelCheckpoint._last_global_step_saved", "saving", spare=0)
+TRAINER_BATCH_SIZE = _field("transformers:Trainer._train_batch_size", _JOINING, spare=None)
 RICH_REDIRECT = Name("rich.live:Live._enable_redirect_io", "logs beside a progress bar", optional=True)
 
 # Function modes, and real GPUs.

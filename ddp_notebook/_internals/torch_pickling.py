@@ -4,7 +4,9 @@ import io
 import sys
 from typing import Any
 
-_REGISTRIES = ("_modules", "_parameters", "_buffers")
+from ddp_notebook._internals import names
+
+_REGISTRIES = tuple(name.attribute for name in (names.OWN_MODULES, names.OWN_PARAMETERS, names.OWN_BUFFERS))
 
 
 def _torch() -> Any:
@@ -40,14 +42,14 @@ def is_dense(obj: Any) -> bool:
         and type(obj) in (torch.Tensor, torch.nn.Parameter)
         and obj.layout is torch.strided
         and not (obj.is_quantized or obj.is_nested or obj.is_meta)
-        and torch._C._has_storage(obj)
+        and names.HAS_STORAGE.value(obj)
     )
 
 
 def facts(tensor: Any) -> tuple[tuple[int, ...] | None, str, str, bool]:
     """Shape, dtype, device type, and whether it is the result of a recorded operation. No subclass code runs."""
     torch = _torch()
-    with torch._C.DisableTorchFunctionSubclass():
+    with names.WITHOUT_SUBCLASSES.value():
         shape = None if tensor.is_nested else tuple(torch.Tensor.size(tensor))
         return shape, str(tensor.dtype).removeprefix("torch."), tensor.device.type, not tensor.is_leaf
 
@@ -60,12 +62,13 @@ def views_a_leaf(tensor: Any) -> bool:
 
 def revision(tensor: Any) -> tuple[bool, int]:
     """Differs once a tensor has been frozen, or written in place."""
-    with _torch()._C.DisableTorchFunctionSubclass():
+    with names.WITHOUT_SUBCLASSES.value():
         return tensor.requires_grad, 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
 def untyped(storage: Any) -> Any:
-    return getattr(storage, "_untyped_storage", storage)
+    inner = names.UNTYPED_STORAGE.of(storage) if isinstance(storage, _torch().TypedStorage) else storage
+    return storage.untyped() if inner is None else inner
 
 
 def storage_of(obj: Any) -> Any:
@@ -75,14 +78,14 @@ def storage_of(obj: Any) -> Any:
     if not is_tensor(obj):
         return None
     torch = _torch()
-    with torch._C.DisableTorchFunctionSubclass():
-        if obj.layout is not torch.strided or obj.is_meta or not torch._C._has_storage(obj):
+    with names.WITHOUT_SUBCLASSES.value():
+        if obj.layout is not torch.strided or obj.is_meta or not names.HAS_STORAGE.value(obj):
             return None
         return torch.Tensor.untyped_storage(obj)
 
 
 def identity(storage: Any) -> int:
-    return int(getattr(storage, "_cdata", id(storage)))
+    return int(names.STORAGE_ADDRESS.of(storage) or id(storage))
 
 
 def weak_reference(storage: Any) -> Any:
@@ -101,8 +104,8 @@ def shared_descriptor(storage: Any) -> int | None:
     if not storage.is_shared():
         return None
     try:
-        return int(storage._get_shared_fd())
-    except (AttributeError, RuntimeError):  # shared by file name
+        return names.SHARED_DESCRIPTOR.value(storage)  # type: ignore[no-any-return]
+    except RuntimeError:  # shared by file name
         return None
 
 
@@ -136,7 +139,7 @@ def save_and_load(obj: object) -> None:
 
 def forget_process_group() -> Any:
     """Make this process look as if it had joined no group. Keep the result alive: freeing a group waits for threads."""
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    world = getattr(sys.modules.get(names.GROUP_TABLES.module), names.GROUP_TABLES.attribute, None)
     group = getattr(world, "default_pg", None)
     if world is not None and group is not None:
         world.default_pg = None
@@ -149,15 +152,13 @@ def cuda_is_initialised() -> bool:
 
 def is_bad_cuda_fork() -> bool:
     """In a forked child: whether the parent had touched the CUDA driver, even without initialising torch.cuda."""
-    is_marked = (torch := _torch()) is not None and getattr(torch.cuda, "_is_in_bad_fork", bool)()
+    is_marked = (torch := _torch()) is not None and names.IN_BAD_FORK.value()
     return bool(is_marked and torch.cuda.device_count())  # a CUDA build marks it even where there is no GPU to lose
 
 
 def weights_only_unpickler() -> Any:
     """The class behind `torch.load(weights_only=True)`, or None if this torch keeps it elsewhere."""
-    import torch
-
-    return getattr(getattr(torch, "_weights_only_unpickler", None), "Unpickler", None)
+    return names.WEIGHTS_UNPICKLER.value
 
 
 def load_weights_only(payload: bytes, persistent_load: Any) -> Any:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ddp_notebook._internals import names
+
 _FLAGS = (
     *(f"cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32", "fp32_precision")),
     *(f"cuda.matmul.allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")),
@@ -49,13 +51,12 @@ def write(settings: Mapping[str, str]) -> None:
 
 def _switches() -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], object]]]:
     import torch
-    from torch import _tensor_str
 
     backends, sharing = torch.backends, torch.multiprocessing
     yield "matmul precision", torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     yield "determinism", torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
     yield "sharing", sharing.get_sharing_strategy, sharing.set_sharing_strategy
-    yield "printing", lambda: vars(_tensor_str.PRINT_OPTS), vars(_tensor_str.PRINT_OPTS).update
+    yield "printing", lambda: vars(names.PRINT_OPTIONS.value), vars(names.PRINT_OPTIONS.value).update
     yield (
         "anomalies",
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),

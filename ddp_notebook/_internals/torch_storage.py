@@ -12,16 +12,8 @@ from ddp_notebook._internals import names, patching, torch_pickling
 _borrowed: set[int] = set()
 
 
-def untyped(storage: torch.storage.TypedStorage) -> torch.UntypedStorage:
-    return storage._untyped_storage
-
-
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.storage.TypedStorage:
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-
-
-def identity(storage: torch.UntypedStorage) -> int:
-    return int(storage._cdata)
 
 
 def share_until_resized(storage: torch.UntypedStorage) -> bool:
@@ -29,7 +21,7 @@ def share_until_resized(storage: torch.UntypedStorage) -> bool:
     if not names.SWAP_MEMORY.is_there:
         return False
     _copy_before_resizing()
-    _borrowed.add(identity(storage))
+    _borrowed.add(torch_pickling.identity(storage))
     return True
 
 
@@ -37,7 +29,7 @@ def share_until_resized(storage: torch.UntypedStorage) -> bool:
 def _copy_before_resizing() -> None:
     def resize(original: Callable[..., Any], resized: Any, *args: Any, **kwargs: Any) -> Any:
         storage = None if torch.compiler.is_compiling() else torch_pickling.storage_of(resized)
-        if storage is not None and identity(storage) in _borrowed and not storage.resizable():
+        if storage is not None and torch_pickling.identity(storage) in _borrowed and not storage.resizable():
             names.SWAP_MEMORY.value(storage, storage.clone())
         return original(resized, *args, **kwargs)
 
@@ -48,4 +40,8 @@ def _copy_before_resizing() -> None:
 def on_gpus() -> dict[int, torch.UntypedStorage]:
     """By identity, the storages of all living CUDA tensors."""
     found = (torch_pickling.storage_of(obj) for obj in gc.get_objects()) if torch.cuda.is_initialized() else ()
-    return {identity(storage): storage for storage in found if storage is not None and storage.device.type == "cuda"}
+    return {
+        torch_pickling.identity(storage): storage
+        for storage in found
+        if storage is not None and storage.device.type == "cuda"
+    }

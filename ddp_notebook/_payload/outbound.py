@@ -17,7 +17,7 @@ import torch
 
 from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
-from ddp_notebook._internals import torch_storage
+from ddp_notebook._internals import torch_pickling, torch_storage
 from ddp_notebook._payload import by_value, code, copies, forked, hooks, mapped_file, reuse, tensors
 from ddp_notebook._payload.tensors import TensorPickler, same
 from ddp_notebook._remote import wandb_runs
@@ -216,7 +216,7 @@ class _TargetPickler(TensorPickler):
             return super().buffer_of(storage)
         buffer = pickle.PickleBuffer(mmap.mmap(-1, storage.nbytes()) if storage.nbytes() else bytearray())
         if storage.nbytes():
-            self._unread[id(buffer)] = torch_storage.identity(storage)
+            self._unread[id(buffer)] = torch_pickling.identity(storage)
         return buffer
 
     def global_names(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ddp_notebook._internals import torch_storage
+from ddp_notebook._internals import torch_pickling, torch_storage
 from ddp_notebook._payload import extras
 
 _accelerator = torch.device("cpu")
@@ -37,9 +37,9 @@ class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: object) -> Any:
         if type(obj) is torch.storage.TypedStorage:
-            storage = torch_storage.untyped(obj)
+            storage = torch_pickling.untyped(obj)
             if storage.device.type != "meta":
-                held = self._storages.setdefault(torch_storage.identity(storage), _Bytes(storage))
+                held = self._storages.setdefault(torch_pickling.identity(storage), _Bytes(storage))
                 return torch_storage.typed, (held, obj.dtype)
         if type(obj) is _Bytes:
             return _restore, (self.buffer_of(obj.storage), obj.storage.device.type != "cpu")

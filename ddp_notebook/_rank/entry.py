@@ -16,6 +16,7 @@ import traceback
 from typing import NamedTuple, NoReturn
 
 from ddp_notebook import _frameworks, _json, _measuring, _probes
+from ddp_notebook._diagnose.faults.missing_name import Unsupported
 from ddp_notebook._internals import interpreter, lookup, operators, torch_compiler
 from ddp_notebook._internals.lookup import MissingName
 from ddp_notebook._payload import inbound, outbound, settings, targets, tensors
@@ -184,6 +185,8 @@ class RankProcess:
             reporting.report_cleanup(later)
             self._finish_watching(failed=True)
             return _STOPPED
+        if isinstance(first, MissingName):
+            outbox.send(Unsupported(str(first)))
         self._gpus.on_failure(first)
         inspecting = self._launch.pdb and not isinstance(first, SystemExit) and not failures.is_disconnection(first)
         if inspecting:

@@ -11,6 +11,7 @@ from ddp_notebook._diagnose.faults.feeding import Feeding
 from ddp_notebook._diagnose.faults.lost_gradient import LostGradient
 from ddp_notebook._diagnose.faults.metrics import CountedPadding, UnsyncedMetric
 from ddp_notebook._diagnose.faults.mismatch import CollectiveMismatch
+from ddp_notebook._diagnose.faults.missing_name import UnsupportedVersion
 from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
 from ddp_notebook._diagnose.faults.needs_cuda import NeedsRealGpus
 from ddp_notebook._diagnose.faults.non_finite import NonFiniteNumbers
@@ -27,6 +28,7 @@ from ddp_notebook._diagnose.faults.unloaded import UnloadedState
 from ddp_notebook._diagnose.faults.wrong_device import StrayTensors, WrongDevice
 
 FAULTS: tuple[type[Fault], ...] = (
+    UnsupportedVersion,
     RankCount,
     NeedsRealGpus,
     WrongDevice,

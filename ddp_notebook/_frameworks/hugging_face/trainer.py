@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from ddp_notebook._internals import names
+
 
 def stand_ins(trainer: Any) -> dict[int, object]:
     """By id, what to ship in place of the parts that tie a Trainer to this process. `join` and `train` rebuild them."""
@@ -44,7 +46,7 @@ def join(trainer: Any) -> None:
     trainer.create_accelerator_and_postprocess()
     vars(trainer).pop("_eval_dataloaders", None)
     vars(trainer.model).pop("_is_accelerate_prepared", None)
-    trainer._train_batch_size = trainer.args.train_batch_size  # the notebook's was for all of its GPUs together
+    names.TRAINER_BATCH_SIZE.put(trainer, trainer.args.train_batch_size)  # the notebook's was for all of its GPUs
     trainer.model_wrapped = trainer.model
     if trainer.place_model_on_device:
         trainer.model.to(trainer.args.device)

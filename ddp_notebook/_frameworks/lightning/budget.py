@@ -44,7 +44,7 @@ def _make_room(trainer: Any, steps: int) -> None:
         is_count = isinstance(trainer.limit_val_batches, int)
         trainer.limit_val_batches = min(trainer.limit_val_batches, BRIEF_BATCHES) if is_count else BRIEF_BATCHES
     # An earlier fit has counted the batches of its loaders, which it would use again.
-    loop.epoch_loop.val_loop._combined_loader = None
+    names.LIGHTNING_LOADERS.put(loop.epoch_loop.val_loop, None)
 
 
 def _ending(lightning: Any, budget: Budget) -> Any:
@@ -59,7 +59,7 @@ def _ending(lightning: Any, budget: Budget) -> Any:
         def on_train_end(self, trainer: Any, *_: object) -> None:
             """For a ModelCheckpoint whose turn would have come later."""
             savers = [c for c in trainer.checkpoint_callbacks if getattr(c, "save_top_k", 0) and c.dirpath]
-            is_saved = any(saver._last_global_step_saved == trainer.global_step for saver in savers)
+            is_saved = any(names.LIGHTNING_SAVED_AT.of(saver) == trainer.global_step for saver in savers)
             if budget.is_spent and savers and not is_saved:
                 name = f"trial-step={trainer.global_step}{savers[0].FILE_EXTENSION}"
                 trainer.save_checkpoint(os.path.join(savers[0].dirpath, name), savers[0].save_weights_only)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ddp_notebook._frameworks.base import FirstBatch, Place
 from ddp_notebook._frameworks.lightning import names
 from ddp_notebook._internals import interpreter
+from ddp_notebook._internals import names as private
 
 if TYPE_CHECKING:
     import torch
@@ -25,9 +26,9 @@ def join(trainer: Any, place: Place) -> None:
     if isinstance(old, strategies.ParallelStrategy):
         strategy = old
         strategy.accelerator = strategy.parallel_devices = strategy.cluster_environment = None
-        strategy._precision_plugin = strategy._checkpoint_io = None
-        if hasattr(strategy, "_start_method"):
-            strategy._start_method = "popen"  # the one launcher that accepts processes started by others
+        private.LIGHTNING_STRATEGY_PRECISION.put(strategy, None)
+        private.LIGHTNING_STRATEGY_IO.put(strategy, None)
+        private.LIGHTNING_START_METHOD.put(strategy, "popen")  # the one that accepts processes started by others
     else:
         strategy = strategies.DDPStrategy()
     strategy.parallel_devices = [
@@ -91,15 +92,17 @@ def _reconnect(trainer: Any, device: "torch.device", strategy: Any, plugins: lis
         trainer.validate_loop,
         trainer.test_loop,
     ):
-        loop._results.clear()
-    old = trainer._accelerator_connector
-    plugins += [plugin for plugin in (old._precision_plugin_flag, old.checkpoint_io, old._layer_sync) if plugin]
-    trainer._accelerator_connector = type(old)(
+        private.LIGHTNING_RESULTS.of(loop).clear()
+    old = private.LIGHTNING_CONNECTOR.of(trainer)
+    precision, layer_sync = private.LIGHTNING_PRECISION_PLUGIN.of(old), private.LIGHTNING_LAYER_SYNC.of(old)
+    plugins += [plugin for plugin in (precision, old.checkpoint_io, layer_sync) if plugin]
+    connector = type(old)(
         accelerator=device.type,
         devices=len(getattr(strategy, "parallel_devices", None) or [device]) if device.type == "cpu" else "auto",
         num_nodes=nodes,
         strategy=strategy,
         plugins=plugins,
-        precision=None if old._precision_plugin_flag else old._precision_flag,
+        precision=None if precision else private.LIGHTNING_PRECISION.of(old),
         use_distributed_sampler=old.use_distributed_sampler,
     )
+    private.LIGHTNING_CONNECTOR.put(trainer, connector)
