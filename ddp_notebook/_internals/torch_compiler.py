@@ -13,8 +13,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def disable(function: F) -> F:
-    """A graph breaks at a call to it, and nothing that it calls is compiled."""
-    return cast(F, torch.compiler.disable(function))
+    """A graph breaks at a call to it, and nothing that it calls is compiled. Outside a trace it costs one call."""
+    disabled, is_traced = torch.compiler.disable(function), torch.compiler.is_dynamo_compiling
+
+    @skip_with_callees
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return disabled(*args, **kwargs) if is_traced() else function(*args, **kwargs)
+
+    return cast(F, call)
 
 
 def skip(function: F) -> F:
@@ -29,13 +35,13 @@ def skip_with_callees(function: F) -> F:
         never = names.FRAME_ACTION.value.SKIP
         names.SET_FRAME_STRATEGY.value(function.__code__, names.FRAME_STRATEGY.value(never, never))
     except MissingName:
-        return disable(function)
+        return cast(F, torch.compiler.disable(function))
     return function
 
 
 def disable_hook(function: Callable[..., None], on_left_out: Callable[[], None]) -> Callable[..., None]:
     """`disable` breaks the caller's graph, which fails under `fullgraph=True`. There the hook is left out instead."""
-    disabled, direct = disable(function), skip_with_callees(function)
+    disabled, direct = torch.compiler.disable(function), skip_with_callees(function)
 
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def is_left_out() -> bool:

@@ -46,7 +46,10 @@ def unbox_group(boxed: Any) -> dist.ProcessGroup:
 
 def reduction_name(boxed: Any) -> str:
     """SUM, MAX and so on; empty on a torch whose boxed ReduceOp has no methods."""
-    return _reduction_name(boxed.op()) if hasattr(boxed, "op") else ""
+    try:
+        return _reduction_name(boxed.op())
+    except AttributeError:
+        return ""
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import itertools
 import math
+import operator
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -32,6 +33,9 @@ class Sample(NamedTuple):
         groups = [(at, _bits(values).cumsum(0, dtype=torch.int64).take(ends)) for at, values, ends in self.groups]
 
         def read() -> tuple[int, ...]:
+            if len(groups) == 1 and len(groups[0][0]) == self.size:
+                running = groups[0][1].tolist()
+                return tuple(map(operator.sub, running, [0, *running]))
             digests = [0] * self.size
             for positions, sums in groups:
                 running = sums.tolist()
@@ -63,23 +67,25 @@ class Parameters:
     def _parameters(self) -> Sequence[torch.Tensor]:
         return list(map(torch_sharding.local, self._wholes)) if self._are_spread else self._wholes
 
-    def take(self, *, whole: bool) -> Reading[tuple[int, ...]]:
+    def take(self, *, whole: bool, sample: Sample | None = None) -> Reading[tuple[int, ...]]:
         if whole and not self.is_small:
             totals = [_sum_of_bits(parameter) for parameter in self._parameters]
             return Reading(totals, lambda: tuple(map(int, totals)))
-        return self.sample().digests()
+        return (sample or self.sample()).digests()
 
     def sample(self) -> "Sample":
         return Sample(len(self._wholes), [(at, torch.cat(views), ends) for at, views, ends in self._plan()])
 
-    def non_finite(self, *, whole: bool) -> Reading[list[int]]:
+    def non_finite(self, *, whole: bool, sample: Sample | None = None) -> Reading[list[int]]:
         """The positions of the parameters in which a NaN or an infinity was seen. A GPU's are always read whole."""
         sizes = []
-        for positions, views, ends in self._plan():
+        for (positions, values, ends), (_, views, _) in zip(
+            (sample or self.sample()).groups, self._groups, strict=True
+        ):
             if whole or not ends.is_cpu:
                 tensors = [torch_sharding.local(self._wholes[position]).data for position in positions]
                 sizes.append((positions, torch_cuda.largest_magnitudes(tensors)))
-            elif not math.isfinite(torch.cat(views).sum().item()):  # one operation, where `isfinite` takes five
+            elif not math.isfinite(values.sum().item()):  # one operation, where `isfinite` takes five
                 sizes.append((positions, torch_cuda.largest_magnitudes(views)))
         return Reading(
             (each for _, each in sizes),
@@ -93,7 +99,7 @@ class Parameters:
 
     def _plan(self) -> list[tuple[list[int], list[torch.Tensor], torch.Tensor]]:
         """Views of the samples, by dtype and device. They stay valid until a parameter's memory moves."""
-        addresses = [parameter.data_ptr() for parameter in self._parameters]
+        addresses = list(map(torch.Tensor.data_ptr, self._parameters))
         if addresses != self._addresses:
             kinds: dict[object, dict[int, torch.Tensor]] = {}
             for position, parameter in enumerate(self._parameters):

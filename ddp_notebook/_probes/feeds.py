@@ -56,6 +56,7 @@ class Feeds(Listener):
     @run.cell_began.hear
     def _begin_again(self) -> None:
         self._number = 0
+        self.wake()
         if not forward.is_in_pass:
             self._forget_the_pass()
 
@@ -65,7 +66,7 @@ class Feeds(Listener):
 
     @training.fed.hear
     def _on_model(self, model: Model, module: nn.Module, inputs: object) -> None:
-        if self._number >= _PASSES or len(self._inputs) >= _MOST_INPUTS:
+        if len(self._inputs) >= _MOST_INPUTS:
             return
         if self._model is None:
             self._model, self._site = model.data, threads.site()
@@ -96,6 +97,8 @@ class Feeds(Listener):
 
         backlog.after([*inputs, own, *(total for _, total in noise)], self, tell)
         self._forget_the_pass()
+        if self._number == _PASSES:
+            self.rest(run.cell_began)
 
     @steps.after.hear
     def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -111,7 +114,7 @@ class Feeds(Listener):
 
     @draws.drawn.hear
     def _on_draw(self, drawn: torch.Tensor) -> None:
-        if self._number >= _PASSES or batches.current or threading.current_thread() is not threading.main_thread():
+        if batches.current or threading.current_thread() is not threading.main_thread():
             return
         if torch_distributed.in_backward() or torch_modules.is_transformed() or isinstance(drawn, nn.Parameter):
             return

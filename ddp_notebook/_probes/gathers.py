@@ -75,8 +75,13 @@ class Gathers(Listener):
 
     @forward.began.hear
     def _on_begin(self) -> None:
-        if self._mode and backward.count >= _PASSES:
-            self._settle()
+        if backward.count >= _PASSES:
+            self._on_end(False)
+            self.rest(run.cell_began)
+
+    @run.cell_began.hear
+    def _on_cell(self) -> None:
+        self.wake()
 
     @run.ended.hear
     def _on_end(self, failed: bool) -> None:

@@ -149,9 +149,10 @@ class Replica:
         model, compares = self._model, not self._model.may_drift and len(stream.model[0].members) > 1
         # Samples miss a drift in a few rows, so all is read after steps 1, 2, 4, 8 and so on.
         whole = stream.digests.is_small or (moment == "step" and stream.count.bit_count() == 1)
-        taken = stream.digests.take(whole=whole) if compares or moment == "forward" else _NOT_TAKEN
+        sample = stream.digests.sample()
+        taken = stream.digests.take(whole=whole, sample=sample) if compares or moment == "forward" else _NOT_TAKEN
         own, settings = self.gradients.non_finite(applied=True), _settings(optimizer if compares else None)
-        broken = stream.digests.non_finite(whole=not own.is_pending and own.value is not None)
+        broken = stream.digests.non_finite(whole=not own.is_pending and own.value is not None, sample=sample)
         step, site = model.step, threads.site()
         stream.site = site
         unreduced, backward_site = stream.unreduced or (model.unreduced, model.backward_site)

@@ -1,6 +1,7 @@
 """Connects listeners to the signals of taps, and keeps a listener's own failure away from the user's training."""
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -19,6 +20,7 @@ R = TypeVar("R")
 L = TypeVar("L", bound="Listener")
 _started: list["Listener"] = []
 _unprofiled_threads: set[int] = set()
+_profiler = vars(torch.autograd.profiler)
 
 
 class Listener:
@@ -45,12 +47,22 @@ class Listener:
                 other.start()
             _started.append(self)
             self.is_up, self._below = True, below
-            for each, method in self._hearings():
-                each.hearers += ((self, method),)
+            self.wake()
             if fallen := next((other for other in below if not other.is_up), None):
                 self._fall_with(fallen)
             self.guarded(self._install)()
         return self
+
+    def rest(self, *but: "Signal[Any]") -> None:
+        """It has seen enough, and hears only these signals until it is woken."""
+        for each, _ in self._hearings():
+            if each not in but:
+                each.hearers = tuple(pair for pair in each.hearers if pair[0] is not self)
+
+    def wake(self) -> None:
+        for each, method in self._hearings() if self.is_up else ():
+            if (self, method) not in each.hearers:
+                each.hearers = tuple(sorted((*each.hearers, (self, method)), key=lambda pair: _started.index(pair[0])))
 
     def guarded(self, function: Callable[P, R]) -> Callable[P, R | None]:
         """For code of its own that is called by other means than a signal."""
@@ -97,11 +109,10 @@ class Listener:
 
     def _disconnect(self) -> None:
         self.is_up = False
-        for each, _ in self._hearings():
-            each.hearers = tuple(pair for pair in each.hearers if pair[0] is not self)
+        self.rest()
 
     def _hearings(self) -> list[tuple["Signal[Any]", Callable[..., object]]]:
-        return [(each, getattr(self, name)) for each, name in _marked(type(self))]
+        return [(each, getattr(self, name)) for each, name in _marked(cast(type, type(self)))]
 
     @contextlib.contextmanager
     def _apart(self) -> Iterator[None]:
@@ -136,7 +147,9 @@ class Signal(Generic[P]):
 
     @torch_compiler.skip_with_callees
     def send(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        is_plain = not self.hearers or _is_unobserved()
+        if not self.hearers:
+            return
+        is_plain = _is_unobserved()
         for listener, hear in self.hearers:
             try:
                 if is_plain:
@@ -159,17 +172,19 @@ def wrap(target: patching.Target, around: patching.Around) -> patching.Patch:
     return patching.wrap(target, around, finish=torch_compiler.disable)
 
 
+@functools.cache
 def _marked(kind: type) -> list[tuple[Signal[Any], str]]:
     methods = {name: method for base in reversed(kind.__mro__) for name, method in vars(base).items()}
     return [(each, name) for name, method in methods.items() for each in getattr(method, "signals", ())]
 
 
 def _is_profiling() -> bool:
-    return bool(names.IS_PROFILING.of(torch.autograd.profiler))
+    return bool(_profiler.get(names.IS_PROFILING.attribute))
 
 
 def _is_unobserved() -> bool:
-    return not (torch_cuda.has_modes() or _is_profiling())
+    """It is asked for every signal, so it calls no Python."""
+    return not (names.HAS_MODES.value() or _profiler.get(names.IS_PROFILING.attribute))
 
 
 def _is_from_a_signal_handler(error: Exception) -> bool:
