@@ -79,9 +79,8 @@ class Parameters:
     def non_finite(self, *, whole: bool, sample: Sample | None = None) -> Reading[list[int]]:
         """The positions of the parameters in which a NaN or an infinity was seen. A GPU's are always read whole."""
         sizes = []
-        for (positions, values, ends), (_, views, _) in zip(
-            (sample or self.sample()).groups, self._groups, strict=True
-        ):
+        sample = sample or self.sample()
+        for (positions, values, ends), (_, views, _) in zip(sample.groups, self._groups, strict=True):
             if whole or not ends.is_cpu:
                 tensors = [torch_sharding.local(self._wholes[position]).data for position in positions]
                 sizes.append((positions, torch_cuda.largest_magnitudes(tensors)))
