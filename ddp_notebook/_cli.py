@@ -15,6 +15,7 @@ from ddp_notebook import _display
 from ddp_notebook._api import flags
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall, require_choice, suggestion
+from ddp_notebook._files import commands as kept_files
 from ddp_notebook._results import saved
 from ddp_notebook._results.base import to_json
 
@@ -22,6 +23,7 @@ _HELP = """usage: ddp-notebook COMMAND ...
 
   check job.py:trainer     find what cannot be sent to another process
   run -n 2 train.py ARGS   run a script on several ranks, and say why it crashed, hung or trained wrong
+  files                    list the files that trials have kept, put them back, or free them
 
 Each takes --help, and exits 0 when all is well, 1 with findings, and 2 on a wrong call."""
 _OBJECT = re.compile(r"(.+?\.py|[\w.]+):(\w+(?:\.\w+)*)")
@@ -36,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command in ("", "-h", "--help"):
         print(_HELP, file=sys.stdout if command else sys.stderr)
         return 0 if command else 2
-    commands = {"check": _check, "run": _run}
+    commands = {"check": _check, "run": _run, "files": kept_files.main}
     try:
         require_choice("command", command, commands)
         return 0 if commands[command](words) else 1

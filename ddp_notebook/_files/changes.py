@@ -8,7 +8,7 @@ from ddp_notebook import _json
 
 @dataclass(frozen=True)
 class Files:
-    """Absolute paths. `left` are those that an undo could not put back, or that were changed again after the trial."""
+    """Absolute paths. `left` are those that an undo could not put back, as when another process wrote them too."""
 
     made: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
@@ -16,7 +16,9 @@ class Files:
     undone: bool = False
     left: tuple[str, ...] = ()
     folder: str = ""  # it holds the earlier versions in `before`, and after an undo the trial's own in `after`
+    has_after: bool = True  # unless there was no room for the trial's own versions
+    doubts: tuple[str, ...] = ()  # why not all of the changes may be known
     _nodes: Any = field(default=(), compare=False, repr=False, metadata=_json.UNSAVED)  # how to reach other machines
 
     def __bool__(self) -> bool:
-        return bool(self.made or self.changed or self.removed)
+        return bool(self.made or self.changed or self.removed or self.left)

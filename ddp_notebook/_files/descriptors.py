@@ -1,15 +1,16 @@
-"""Cuts a forked child off from the streams and files that its parent has open."""
+"""The files that this process has open, and how a forked child is cut off from them."""
 
 import contextlib
+import functools
 import io
 import os
 import shutil
 import stat
 import sys
 import tempfile
+from collections.abc import Iterator
 
 COPY_LIMIT = 1 << 24
-WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC  # an open with any of these can change a file
 
 
 def all_open() -> list[int]:
@@ -17,6 +18,48 @@ def all_open() -> list[int]:
         with contextlib.suppress(OSError):
             return [int(name) for name in os.listdir(folder)]
     return []
+
+
+def open_files() -> dict[int, os.stat_result]:
+    found = {}
+    for descriptor in all_open():
+        with contextlib.suppress(OSError):  # that of the listing itself
+            found[descriptor] = os.fstat(descriptor)
+    return found
+
+
+class OpenHere:
+    """Closing any descriptor of a file drops all of this process's locks on it, on which a database relies."""
+
+    @functools.cached_property
+    def _descriptors(self) -> dict[tuple[int, int], int]:
+        import fcntl
+
+        found = {}
+        for number, status in open_files().items():
+            with contextlib.suppress(OSError):
+                if fcntl.fcntl(number, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR:
+                    found[status.st_dev, status.st_ino] = number
+        return found
+
+    def __contains__(self, inode: tuple[int, int]) -> bool:
+        with contextlib.suppress(OSError, KeyError):
+            status = os.fstat(self._descriptors[inode])
+            return (status.st_dev, status.st_ino) == inode
+        return False
+
+    @contextlib.contextmanager
+    def opened(self, path: str, flags: int) -> Iterator[int]:
+        """The descriptor may be the user's, so leave its position alone."""
+        status = os.stat(path)
+        if (status.st_dev, status.st_ino) in self:
+            yield self._descriptors[status.st_dev, status.st_ino]
+            return
+        descriptor = os.open(path, flags)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
 
 
 def silence() -> None:

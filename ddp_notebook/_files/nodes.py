@@ -9,44 +9,44 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast
 
 from ddp_notebook import _json
-from ddp_notebook._files import stores, undoing
+from ddp_notebook._files import stores, upkeep
 from ddp_notebook._files.changes import Files
+from ddp_notebook._files.journal import Undoes
+from ddp_notebook._files.stores import StoreReport
 
-Verb = Literal["close", "undo"]
+# To close a store and undo as the trial was told to; to undo it for the user; or because another node has.
+Verb = Undoes | Literal["undo", "follow"]
 _SECONDS_TO_ANSWER = 120
 _MARK = b"ddp_notebook files: "
 
 
 @dataclass(frozen=True)
-class Node:
+class StoreNode:
     prefix: str
     python: str
 
 
-@dataclass(frozen=True)
-class _Answer:
-    files: Files
-    notes: tuple[str, ...] = ()
-
-
-def ask(nodes: Sequence[Node], verb: Verb, name: str) -> tuple[Files, list[str], list[Node]]:
-    """The files of all nodes together, their notes, and the nodes that gave no answer."""
+def ask(nodes: Sequence[StoreNode], verb: Verb, name: str) -> tuple[StoreReport, list[StoreNode]]:
+    """What all nodes say together, and those that gave no answer."""
     with ThreadPoolExecutor(16) as pool:
         answers = dict(zip(nodes, pool.map(lambda node: _ask(node, verb, name), nodes), strict=True))
-    told = {node: answer.files for node, answer in answers.items() if answer and answer.files}
-    lists = {
-        field: tuple(sorted({path for files in told.values() for path in getattr(files, field)}))
-        for field in ("made", "changed", "removed", "left")
+    reports = {node: answer for node, answer in answers.items() if answer}
+    told = {node: report.files for node, report in reports.items() if report.files}
+    lists: dict[str, Any] = {
+        field: tuple(sorted({path for report in reports.values() for path in getattr(report.files, field)}))
+        for field in ("made", "changed", "removed", "left", "doubts")
     }
-    files = dataclasses.replace(next(iter(told.values()), Files()), _nodes=tuple(told), **lists)  # type: ignore[arg-type]
-    notes = [f"On {node.prefix}: {note}" for node, answer in answers.items() if answer for note in answer.notes]
-    return files, notes, [node for node, answer in answers.items() if answer is None]
+    first = min(told.values(), key=lambda files: files.undone, default=Files())
+    notes = tuple(f"On {node.prefix}: {note}" for node, report in reports.items() for note in report.notes)
+    connections = tuple(each for report in reports.values() for each in report.connections)
+    together = StoreReport(dataclasses.replace(first, _nodes=tuple(told), **lists), notes, connections)
+    return together, [node for node in nodes if node not in reports]
 
 
-def _ask(node: Node, verb: Verb, name: str) -> _Answer | None:
+def _ask(node: StoreNode, verb: Verb, name: str) -> StoreReport | None:
     script = f"exec {shlex.join([node.python, '-m', __name__, verb, name])}\n"
     try:
         done = subprocess.run(
@@ -56,20 +56,20 @@ def _ask(node: Node, verb: Verb, name: str) -> _Answer | None:
             timeout=_SECONDS_TO_ANSWER,
             start_new_session=True,
         )
-        return _json.decode(_Answer, json.loads(done.stdout.rpartition(_MARK)[2].splitlines()[0]))
+        return _json.decode(StoreReport, json.loads(done.stdout.rpartition(_MARK)[2].splitlines()[0]))
     except (OSError, ValueError, IndexError, subprocess.TimeoutExpired):
         return None
 
 
-def _answer(verb: str, folder: Path) -> _Answer:
-    if verb == "undo":
-        return _Answer(undoing.undo(folder))
+def answer(verb: Verb, folder: Path) -> StoreReport:
+    if verb == "undo" or verb == "follow":
+        return StoreReport(stores.undo(folder, is_asked=verb == "undo").files(folder))
     try:
-        files = stores.close(folder)
+        report = stores.close(folder, verb)
     except FileNotFoundError:  # a node that shares the store has found it empty, and removed it
-        files = Files()
-    return _Answer(files, tuple(stores.tidy(has_grown=bool(files))))
+        report = StoreReport()
+    return dataclasses.replace(report, notes=(*report.notes, *upkeep.tidy(has_grown=bool(report.files))))
 
 
 if __name__ == "__main__":
-    print(_MARK.decode() + json.dumps(_json.encode(_answer(sys.argv[1], stores.named(sys.argv[2])))))
+    print(_MARK.decode() + json.dumps(_json.encode(answer(cast(Verb, sys.argv[1]), stores.named(sys.argv[2])))))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ddp_notebook._files import descriptors
+from ddp_notebook._internals import seccomp
 
 _STAND_INS: dict[int, tuple[Any, Any]] = {}
 
@@ -26,10 +27,11 @@ class Overlay:
         self._twins: dict[str, str] = {}
         self._open, self._mkdir, self._stat = io.open, os.mkdir, os.stat
 
-    def install(self) -> None:
+    def install(self, *, makes_folders: bool = False) -> None:
+        """Where a guard takes them back, it `makes_folders` for real, so that native code can write in them."""
         self._replace(builtins, "open", self._opener(io.open, lambda mode="r", *_, **__: bool(set(mode) & set("wax+"))))
-        self._replace(os, "open", self._opener(os.open, lambda flags, *_, **__: bool(flags & descriptors.WRITING)))
-        for name in ("mkdir", "truncate", "chmod", "utime"):
+        self._replace(os, "open", self._opener(os.open, lambda flags, *_, **__: bool(flags & seccomp.WRITING)))
+        for name in ("truncate", "chmod", "utime", *([] if makes_folders else ["mkdir"])):
             self._replace(os, name, self._opener(getattr(os, name), lambda *_, **__: True))
         self._replace(os, "stat", self._opener(os.stat, lambda *_, **__: False))
         for name in ("remove", "unlink", "rmdir"):

@@ -8,71 +8,146 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
-Side = Literal["before", "after"]
+from ddp_notebook._files.descriptors import OpenHere
+from ddp_notebook._files.journal import Earlier, PathState
+
 SMALL = 2**20  # bytes; a file under this is cheap to copy
 ANNEX = ".ddp_notebook-"  # starts the name of a store's part on another file system
+RESERVE = "reserve"  # a file that holds the room that an undo needs for folders
 _CLONE = 0x40049409  # Linux's FICLONE
 
 
-def place(store: Path, side: Side, path: str) -> Path:
-    return store / side / path.lstrip("/")
+def before(layer: int) -> str:
+    return f"before-{layer}" if layer else "before"
 
 
-def stash(store: Path, side: Side, path: str, move: Callable[[str, Path], None]) -> bool:
+def place(store: Path, side: str, path: str) -> str:
+    return f"{store}/{side}{path}"
+
+
+def kept_file(store: Path, entry: Earlier) -> str:
+    kept = place(store, before(entry.layer), entry.path)
+    return os.readlink(kept) if os.path.islink(kept) else kept
+
+
+def files_in(store: Path, side: Literal["before", "after"]) -> Iterator[str]:
+    for top in sorted(store.glob(f"{side}*")):
+        for folder, _, names in os.walk(top):
+            yield from (path for name in sorted(names) if os.path.isfile(path := os.path.join(folder, name)))
+
+
+def stash(store: Path, side: str, path: str, move: Callable[[str, str], None], *, may_annex: bool) -> bool:
     """Link or rename a file into the store, which takes no time whatever its size. False where it cannot be done."""
     target = place(store, side, path)
-    target.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):
-        move(path, target)
+        try:
+            move(path, target)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            move(path, target)
         return True
-    for annex in _annexes(store, path) if os.lstat(path).st_size >= SMALL else ():
+    for annex in _annexes(store, path) if may_annex else ():
         is_new, there = not annex.exists(), place(annex, side, path)
         try:
             annex.mkdir(mode=0o700, exist_ok=True)
-            there.parent.mkdir(parents=True, exist_ok=True)
-            target.symlink_to(there)  # first, so that a kill cannot leave the file where nothing points to it
+            if is_new:
+                (store / f"annex-{len(list(store.glob('annex-*')))}").symlink_to(annex)
+            for each in (there, target):
+                os.makedirs(os.path.dirname(each), exist_ok=True)
+            os.symlink(there, target)  # first, so that a kill cannot leave the file where nothing points to it
             move(path, there)
+            return True
         except OSError:
-            target.unlink(missing_ok=True)
+            if os.path.islink(target):
+                os.unlink(target)
             if is_new:
                 shutil.rmtree(annex, ignore_errors=True)
-            continue
-        if is_new:
-            (store / f"annex-{len(list(store.glob('annex-*')))}").symlink_to(annex)
-        return True
     return False
 
 
-def copy(source: str | Path, target: Path, most: float = float("inf")) -> None:
+def copy(source: str, target: str, here: OpenHere, most: float = float("inf"), like: PathState | None = None) -> None:
     """Either all of it reaches the disk, or `target` is as it was. A file system that can clone knows no `most`."""
     import fcntl
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{ANNEX}{os.getpid()}")
+    os.makedirs(folder := os.path.dirname(target), exist_ok=True)
+    partial = Path(folder, f"{ANNEX}{os.getpid()}")
     try:
-        with open(source, "rb") as original, open(partial, "wb") as duplicate:
+        with here.opened(source, os.O_RDONLY) as original, open(partial, "wb", buffering=0) as duplicate:
+            partial.chmod(0o600)
             try:
-                fcntl.ioctl(duplicate, _CLONE, original.fileno())
+                fcntl.ioctl(duplicate, _CLONE, original)
             except OSError:
-                if os.fstat(original.fileno()).st_size > min(most, shutil.disk_usage(target.parent).free // 2):
-                    raise OSError(errno.EFBIG, "it is too large to copy") from None
-                shutil.copyfileobj(original, duplicate, SMALL)
-            duplicate.flush()
+                if (size := os.fstat(original).st_blocks * 512) > most:
+                    raise OSError(errno.EROFS, "it is too large to copy") from None
+                if size > SMALL and size > shutil.disk_usage(folder).free // 2:
+                    raise OSError(errno.ENOSPC, "there is no room for a copy") from None
+                pour(original, duplicate.fileno(), os.fstat(original).st_size)
             os.fsync(duplicate)
+        if like:
+            set_time_and_permissions(partial, like)
         os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def remove(store: Path) -> None:
-    remove_annexes(store, if_empty=False)
-    shutil.rmtree(store, ignore_errors=True)
+def pour(source: int, target: int, size: int, start: int = 0) -> None:
+    """Makes `target` hold the source's bytes from `start` to `size`. It frees none of its room before it is done."""
+    position, is_sparse = start, os.fstat(source).st_blocks * 512 < size
+    while position < size:
+        if is_sparse:  # as LMDB's files are, by up to terabytes
+            position = min(_next_data(source, position, size), start + _next_data(target, position - start, size))
+        if not (data := os.pread(source, min(SMALL, max(size - position, 0)), position)):
+            break
+        position += os.pwrite(target, data, position - start)
+    os.ftruncate(target, size - start)
 
 
-def remove_annexes(store: Path, *, if_empty: bool) -> None:
-    for annex in (link.readlink() for link in store.glob("annex-*")):
-        if annex.name == ANNEX + store.name and not (if_empty and any(files for _, _, files in os.walk(annex))):
+def set_permissions(path: str | Path, like: PathState) -> None:
+    now = PathState.of(path)
+    if is_anothers := like.owner not in (None, now.owner):
+        with contextlib.suppress(OSError):  # only root may give a file away
+            os.chown(path, *like.owner or (-1, -1))
+    if is_anothers or like.mode != now.mode:
+        with contextlib.suppress(OSError):  # not every file system has modes
+            os.chmod(path, like.mode)
+
+
+def set_time_and_permissions(path: str | Path, like: PathState) -> None:
+    with contextlib.suppress(OSError):  # only the owner may
+        os.utime(path, ns=(os.stat(path).st_atime_ns, like.modified))
+    set_permissions(path, like)
+
+
+def reserve(store: Path, blocks: int) -> None:
+    with contextlib.suppress(OSError), open(store / RESERVE, "ab", buffering=0) as file:
+        file.write(b"." * 4096 * blocks)
+
+
+def remove(store: Path, side: str = "") -> None:
+    """All of it, or one side."""
+    for folder in (*_linked_annexes(store), store):
+        shutil.rmtree(folder / side, ignore_errors=True)
+    remove_empty_annexes(store)
+
+
+def remove_empty_annexes(store: Path) -> None:
+    for annex in _linked_annexes(store):
+        if not any(files for _, _, files in os.walk(annex)):
             shutil.rmtree(annex, ignore_errors=True)
+
+
+def _next_data(source: int, position: int, size: int) -> int:
+    offset = os.lseek(source, 0, os.SEEK_CUR)  # the descriptor may be the user's
+    try:
+        return min(os.lseek(source, position, os.SEEK_DATA), size)
+    except OSError as error:
+        return size if error.errno == errno.ENXIO else position
+    finally:
+        os.lseek(source, offset, os.SEEK_SET)
+
+
+def _linked_annexes(store: Path) -> list[Path]:
+    return [annex for link in store.glob("annex-*") if (annex := link.readlink()).name == ANNEX + store.name]
 
 
 def _annexes(store: Path, path: str) -> Iterator[Path]:

@@ -1,217 +1,271 @@
-"""Lists what a trial changed, and takes it back. It runs outside the ranks, once they are gone."""
+"""Takes back what a trial has changed. It needs no free room, and can be started again at any point."""
 
 import contextlib
-import dataclasses
-import filecmp
-import json
+import errno
 import os
-import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+import stat
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from ddp_notebook import _json
-from ddp_notebook._errors import WrongCall
-from ddp_notebook._files import store
-from ddp_notebook._files.caches import Caches
-from ddp_notebook._files.changes import Files
-from ddp_notebook._files.journal import Entry, Journal, State
+from msgspec.structs import replace
 
-SETTLED = "settled.json"
-_VERSION = 1
+from ddp_notebook._files import settling, store
+from ddp_notebook._files.descriptors import OpenHere
+from ddp_notebook._files.journal import Earlier, PathState
+from ddp_notebook._files.settling import PathChange, Settled
 
-
-@dataclass(frozen=True)
-class _Change:
-    entry: Entry
-    after: State
-    kept: State  # of the earlier version in the store
+_BEING_POURED = 0o400  # the mode of a kept copy while its content goes back, which is a mark that takes no room
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_DATABASE = re.compile(r"-(journal|wal|shm)$")
 
 
-@dataclass(frozen=True)
-class Settled:
-    version: int
-    files: Files
-    changes: tuple[_Change, ...]
+class Undo:
+    """The trial's own versions go to `after`. Where there is no room they are dropped, unless they are `precious`."""
 
+    def __init__(self, folder: Path, settled: Settled, *, is_precious: bool, is_resumed: bool) -> None:
+        self._store, self._settled, self._is_precious = folder, settled, is_precious
+        entries = [entry for change in settled.changes for entry in change.layers]
+        self._linked = {entry.was.number for entry in entries if entry.kept == "link"}
+        self._here, self._has_after = OpenHere(), settled.has_after
+        self._is_resumed = is_resumed
+        self._left: set[str] = set()
+        self._restored = self._linked & settled.held  # inodes
+        self._found: dict[str, PathState] = {}
+        self.has_put_back = False
 
-def settle(folder: Path) -> Files:
-    """Fixes what the trial left, so that later changes by others can be told from its own."""
-    journal = Journal(folder)
-    with journal.held():
-        if (folder / SETTLED).exists():  # by another node that shares the store
-            return read(folder).files
-        entries = {entry.path: entry for entry in _unheard(folder, journal)} | journal.entries
-        every = [_Change(e, _state(path), State.of(_earlier(folder, path))) for path, e in sorted(entries.items())]
-        changes = tuple(change for change in every if _differs(folder, change))
-        return _write(folder, Settled(_VERSION, _listed(folder, changes), changes))
+    def run(self, only: Collection[str] | None = None) -> Settled:
+        """With `only`, other files are taken to be dealt with."""
+        changes = [each for each in self._settled.changes if only is None or each.path in only]
+        folders = [each for each in changes if "folder" in (each.layers[0].was.kind, each.after.kind)]
+        finals = [(each.path, final) for each in folders if (final := self._unlock(each))]
+        unfinished = changes
+        while unfinished:
+            self._found = {change.path: settling.state(change.path) for change in (*unfinished, *folders)}
+            due = {each.path: entry for each in (*unfinished, *folders) if (entry := self._due(each))}
+            databases = {_DATABASE.sub("", path) for path in self._left}  # whose files go back together, or not at all
+            self._left.update(path for path in due if _DATABASE.sub("", path) in databases)
+            ordered = [due[path] for path in sorted(due, key=lambda path: path.split("/"))]
+            self._take(self._clear, ordered[::-1])
+            self._take(self._restore, ordered)
+            unfinished = [
+                each for each in unfinished if each.path not in self._left and due.get(each.path, each.layers[0]).layer
+            ]
+        for path, final in reversed(finals):
+            if path not in self._left:
+                store.set_time_and_permissions(path, final)
+        store.remove_empty_annexes(self._store)
+        untried = set(self._settled.left).difference(each.path for each in changes)
+        left = tuple(sorted({*self._left, *untried, *self._settled.unheard}))
+        return replace(self._settled, undone=True, left=left, has_after=self._has_after)
 
+    def _unlock(self, change: PathChange) -> PathState | None:
+        """Makes a folder writable that the trial has made otherwise. Returns the time and mode that it is to have."""
+        was, after, now = change.layers[0].was, change.after, settling.state(change.path)
+        if now.kind == "folder" and now.mode != was.mode and now.mode & stat.S_IRWXU != stat.S_IRWXU:
+            with contextlib.suppress(OSError):
+                os.chmod(change.path, now.mode | stat.S_IRWXU)
+        if was.kind != "folder":
+            return None
+        if now.kind != "folder" or now in (was, after) or self._is_resumed:
+            return was
+        return replace(was, modified=now.modified) if (now.mode, now.owner) == (after.mode, after.owner) else None
 
-def undo(folder: Path) -> Files:
-    if not (folder / SETTLED).exists():
-        raise WrongCall(f"The files that were kept in {folder} are gone, so nothing was put back.")
-    with Journal(folder).held():
-        settled = read(folder)
-        if settled.files.undone and not settled.files.left:
-            return settled.files
-        left = _Undo(folder, settled.changes).run()
-        store.remove_annexes(folder, if_empty=True)
-        files = dataclasses.replace(settled.files, undone=True, left=left)
-        return _write(folder, dataclasses.replace(settled, files=files))
-
-
-def read(folder: Path) -> Settled:
-    return _json.decode(Settled, json.loads((folder / SETTLED).read_bytes()))
-
-
-def _write(folder: Path, settled: Settled) -> Files:
-    with contextlib.suppress(OSError):  # on a full disk the store stays unsettled, and so is never pruned
-        (partial := folder / f"{SETTLED}.partial").write_text(json.dumps(_json.encode(settled)))
-        partial.replace(folder / SETTLED)
-    return settled.files
-
-
-def _unheard(folder: Path, journal: Journal) -> Iterator[Entry]:
-    """All that is in a folder of the trial's making is new, whatever wrote it."""
-    made = {path for path, entry in journal.entries.items() if entry.was.kind != "folder"}
-    tops = [path for path in made if os.path.dirname(path) not in made and _state(path).kind == "folder"]
-    caches = Caches(str(folder.parent)) if tops else None
-    for top in tops:
-        for parent, folders, files in os.walk(top):
-            folders[:] = [name for name in folders if not (caches and caches.hold(os.path.join(parent, name)))]
-            yield from (Entry(os.path.join(parent, name), State()) for name in (*folders, *files))
-
-
-def _state(path: str) -> State:
-    """Where a link has taken a folder's place, what was in that folder is gone, whatever the link leads to."""
-    return State() if _is_behind_a_link(path) else State.of(path)
-
-
-def _is_behind_a_link(path: str) -> bool:
-    folder = os.path.dirname(path)
-    return os.path.realpath(folder) != folder
-
-
-def _earlier(folder: Path, path: str) -> Path:
-    return store.place(folder, "before", path).resolve()
-
-
-def _differs(folder: Path, change: _Change) -> bool:
-    entry = change.entry
-    if entry.was != change.after:
-        return "other" not in (entry.was.kind, change.after.kind)
-    # Some file systems count time in whole seconds.
-    return entry.kept == "copy" and not filecmp.cmp(entry.path, _earlier(folder, entry.path), shallow=False)
-
-
-def _listed(folder: Path, changes: tuple[_Change, ...]) -> Files:
-    """A folder is named only when nothing in it is."""
-    parents = {os.path.dirname(change.entry.path) for change in changes}
-    lists: tuple[list[str], ...] = [], [], []
-    for change in changes:
-        path, was, after = change.entry.path, change.entry.was, change.after
-        is_folder = {was.kind, after.kind} <= {"folder", "none"}
-        if not is_folder or (was.kind != after.kind and path not in parents):
-            lists[0 if was.kind == "none" else 2 if after.kind == "none" else 1].append(path)
-    made, changed, removed = map(tuple, lists)
-    return Files(made, changed, removed, folder=str(folder))
-
-
-class _Undo:
-    """Every step can be taken again, so an undo that was cut short can be finished."""
-
-    def __init__(self, folder: Path, changes: tuple[_Change, ...]) -> None:
-        self._store, self._changes = folder, changes
-        self._found = {change.entry.path: _state(change.entry.path) for change in changes}
-        self._kept = {change.kept.inode for change in changes if change.entry.kept == "link"}
-        self._left: dict[str, None] = {}
-
-    def run(self) -> tuple[str, ...]:
-        due = [change for change in self._changes if self._is_due(change)]
-        for step, order in ((self._clear, due[::-1]), (self._restore, due), (self._date, due[::-1])):
-            for change in order:
+    def _take(self, step: Callable[[Earlier], None], entries: list[Earlier]) -> None:
+        for entry in entries:
+            try:
                 try:
-                    if change.entry.path not in self._left:
-                        step(change)
-                except OSError:
-                    self._left[change.entry.path] = None
-        return tuple(sorted(self._left))
+                    if entry.path not in self._left:
+                        step(entry)
+                except OSError as error:
+                    if error.errno not in _NO_ROOM or self._is_precious:
+                        raise
+                    store.remove(self._store, "after")
+                    self._has_after = False
+                    step(entry)
+            except OSError:
+                self._left.add(entry.path)
 
-    def _is_due(self, change: _Change) -> bool:
-        entry, now = change.entry, self._found[change.entry.path]
-        is_kept = entry.kept in ("copy", "link")
-        is_back = dataclasses.replace(now, inode=entry.was.inode) == entry.was
-        if is_back and not (is_kept and now == change.after and _earlier(self._store, entry.path).exists()):
-            return now.kind == "folder"  # its time is about to change
-        is_a_folder_too = now.kind == "folder" and "folder" in (entry.was.kind, change.after.kind)
-        is_the_trials = now == change.after or now.kind == "none" or is_a_folder_too
-        if entry.was.kind != "file":
-            can_return = True
-        elif is_kept:  # a link changes with the file's other names
-            can_return = change.kept.kind == "file" and State.of(_earlier(self._store, entry.path)) == change.kept
-        else:
-            can_return = entry.kept != "lost" and now.inode == entry.was.inode and now.size >= entry.was.size
-        if not (is_the_trials and can_return):
-            self._left[entry.path] = None
-        return entry.path not in self._left
+    def _due(self, change: PathChange) -> Earlier | None:
+        """The topmost layer that is not back yet, if it can be put back."""
+        now, anothers = self._found[change.path], set[str]()
+        if change.path in self._left:
+            return None
+        for entry in reversed(change.layers):
+            if settling.is_as_it_was(self._store, entry, now):
+                if entry.kept in ("copy", "link"):
+                    self._drop_kept(entry)
+                if not entry.layer:
+                    return None
+            elif not entry.layer or self._is_to_come(entry, now):
+                break
+            anothers.add(entry.was.version)
+        is_anothers = now.kind != "none" and now.version in anothers
+        if not is_anothers and self._can_return(entry, now) and self._is_own(change, entry, now):
+            return entry
+        self._left.add(change.path)
+        return None
 
-    def _clear(self, change: _Change) -> None:
-        """Takes the trial's own version out of the way."""
-        entry = change.entry
+    def _is_to_come(self, entry: Earlier, now: PathState) -> bool:
+        if entry.kept in ("copy", "link"):
+            return os.path.exists(store.kept_file(self._store, entry))
+        return entry.was.kind != "file" or (now.number == entry.was.number and now.size >= entry.was.size)
+
+    def _is_own(self, change: PathChange, entry: Earlier, now: PathState) -> bool:
+        if now.kind in ("none", "folder"):
+            return now.kind == "none" or "folder" in (entry.was.kind, change.after.kind)
+        if self._is_known(now, entry.was):
+            return True
+        if now.number in self._linked and now.number in self._settled.held and now.number != entry.was.number:
+            return True  # another's log, which the trial has moved here
+        if now.number != entry.was.number or now.number in self._settled.shared:
+            return False
+        # An undo was cut off here.
+        if entry.kept == "copy":
+            return PathState.of(store.kept_file(self._store, entry)).mode == _BEING_POURED
+        return self._is_resumed and entry.kept == "size" and now.size == entry.was.size
+
+    def _is_known(self, now: PathState, was: PathState) -> bool:
+        return now.version == was.version or now.version in self._settled.own
+
+    def _can_return(self, entry: Earlier, now: PathState) -> bool:
+        was = entry.was
+        if was.kind != "file":
+            return True
+        if entry.kept not in ("copy", "link"):
+            return entry.kept != "lost" and now.number == was.number and now.size >= was.size
+        kept = PathState.of(store.kept_file(self._store, entry))
+        if kept.kind != "file" or entry.kept == "copy" or was.number in self._settled.held:
+            return kept.kind == "file"
+        # A link changes with the file's other names.
+        is_cut_back = self._is_resumed and kept.size == was.size
+        return is_cut_back or (self._is_known(kept, was) and kept.size >= was.size)
+
+    def _clear(self, entry: Earlier) -> None:
+        """Takes the trial's own version out of the way, unless the earlier one can replace it at a stroke."""
         path, now = entry.path, self._found[entry.path]
-        own = store.place(self._store, "after", path)
-        has_stayed = entry.was.kind == "file" and entry.kept in ("", "size")
-        if now.kind == "folder" and entry.was.kind != "folder":
-            if not os.listdir(path):  # else it holds a cache, or what others have put there since
+        if now.kind == "folder":
+            if entry.was.kind != "folder" and not os.listdir(path):  # else it holds a cache, or others' files
                 os.rmdir(path)
-        elif now.kind == "link" or (now.kind == "file" and now.inode in self._kept and not has_stayed):
-            os.unlink(path)
-        elif now.kind != "file" or (entry.was.kind == "file" and not entry.kept):
-            return
-        elif entry.kept == "size":
-            own.parent.mkdir(parents=True, exist_ok=True)
-            with open(path, "rb") as whole, open(f"{own}.appended", "wb") as tail:
-                whole.seek(entry.was.size)
-                shutil.copyfileobj(whole, tail)
-        elif self._is_in_place(entry) or not store.stash(self._store, "after", path, os.rename):
-            with contextlib.suppress(OSError):  # with no room for it, the user's own version still matters more
-                store.copy(path, own)
-            if not self._is_in_place(entry):
-                os.unlink(path)
+        elif now.kind != "none" and entry.was.kind != "file":
+            self._require_unchanged(path)
+            self._save_own(path, now, os.rename)
+            Path(path).unlink(missing_ok=True)
 
-    def _is_in_place(self, entry: Entry) -> bool:
-        """The file stays the same one, for its other names and for those who have it open."""
-        return entry.kept == "copy" and self._found[entry.path].inode == entry.was.inode
-
-    def _restore(self, change: _Change) -> None:
-        entry = change.entry
-        path, was, earlier = entry.path, entry.was, _earlier(self._store, entry.path)
-        if was.kind == "none":
+    def _restore(self, entry: Earlier) -> None:
+        path, was = entry.path, entry.was
+        self.has_put_back |= was.kind != "folder" and self._found[path].kind != "folder"
+        if was.kind in ("none", "other"):
             return
-        if _is_behind_a_link(path):
+        if settling.is_behind_a_link(path):
             raise NotADirectoryError(path)
         os.makedirs(path if was.kind == "folder" else os.path.dirname(path), exist_ok=True)
         if was.kind == "link":
             os.symlink(was.target, path)
         elif was.kind == "file":
-            if self._is_in_place(entry) and os.path.exists(path):
-                shutil.copyfile(earlier, path)
-                earlier.unlink()
-            elif entry.kept in ("copy", "link"):
-                if os.path.lexists(path):
-                    raise FileExistsError(path)
-                shutil.move(earlier, path)
-            if os.path.getsize(path) > was.size:
-                os.truncate(path, was.size)
-            _set_mode_and_time(path, was)
+            self._require_unchanged(path)
+            self._restored.add(was.number)
+            self._restore_file(entry, PathState.of(path))
 
-    def _date(self, change: _Change) -> None:
-        entry, found = change.entry, self._found[change.entry.path]
-        if entry.was.kind == "folder" and (found.kind != "folder" or found in (entry.was, change.after)):
-            _set_mode_and_time(entry.path, entry.was)
+    def _restore_file(self, entry: Earlier, now: PathState) -> None:
+        path, was, kept = entry.path, entry.was, store.kept_file(self._store, entry)
+        if entry.kept in ("", "size"):
+            self._cut_back(path, entry)
+            return
+        if now.number == was.number and entry.kept == "copy":
+            self._pour_back(kept, entry)
+            return
+        if entry.kept == "copy" or self._is_known(PathState.of(kept), was):
+            self._cut_back(kept, entry)
+        elif was.number not in self._settled.held:
+            store.set_time_and_permissions(kept, was)
+        self._save_own(path, now, os.link)
+        try:
+            os.rename(kept, path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            self._copy_back(kept, entry)
+        self._drop_kept(entry)  # a rename between two names of one file does nothing
+        if was.number in self._settled.shared and entry.kept == "link":
+            self._left.add(path)
+
+    def _copy_back(self, kept: str, entry: Earlier) -> None:
+        try:
+            store.copy(kept, entry.path, self._here, like=entry.was)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            Path(entry.path).unlink(missing_ok=True)
+            store.copy(kept, entry.path, self._here, like=entry.was)
+
+    def _cut_back(self, file: str, entry: Earlier) -> None:
+        if (size := os.path.getsize(file)) > entry.was.size:
+            tail = Path(self._own_file(entry.path) + ".appended")
+            with contextlib.suppress(OSError):  # with no room for it, the user's own version still matters more
+                tail.parent.mkdir(parents=True, exist_ok=True)
+                with self._here.opened(file, os.O_RDONLY) as whole, open(_unused(str(tail)), "wb") as copy:
+                    store.pour(whole, copy.fileno(), size, entry.was.size)
+            with contextlib.suppress(OSError):
+                os.chmod(file, entry.was.mode)
+            os.truncate(file, entry.was.size)
+        store.set_time_and_permissions(file, entry.was)
+
+    def _pour_back(self, kept: str, entry: Earlier) -> None:
+        """The file stays the same one, for its other names and for those who have it open."""
+        if PathState.of(kept).mode != _BEING_POURED:
+            self._copy_own(entry.path)
+            os.chmod(kept, _BEING_POURED)
+        with contextlib.suppress(OSError):
+            os.chmod(entry.path, entry.was.mode | stat.S_IWUSR)
+        with open(kept, "rb") as source, self._here.opened(entry.path, os.O_WRONLY) as target:
+            store.pour(source.fileno(), target, entry.was.size)
+            os.fsync(target)
+        store.set_time_and_permissions(entry.path, entry.was)
+        self._drop_kept(entry)
+
+    def _save_own(self, path: str, now: PathState, move: Callable[[str, str], None]) -> None:
+        if now.kind != "file" or (now.number in self._linked and os.lstat(path).st_nlink > 1):
+            return
+        if PathState.of(own := self._own_file(path)).inode == now.inode:
+            return
+        if os.path.lexists(own):  # a private file, or a later layer's
+            with contextlib.suppress(OSError):
+                os.rename(own, _unused(own))
+        if store.stash(self._store, "after", path, move, may_annex=now.size >= store.SMALL) or self._copy_own(path):
+            return
+        if self._is_precious:
+            os.rename(path, beside := _unused(f"{path}.trial"))
+            self._left.add(beside)
+
+    def _copy_own(self, path: str) -> bool:
+        try:
+            store.copy(path, _unused(self._own_file(path)), self._here)
+        except OSError:
+            self._has_after &= self._is_precious
+            return False
+        return True
+
+    def _own_file(self, path: str) -> str:
+        return store.place(self._store, "after", path)
+
+    def _drop_kept(self, entry: Earlier) -> None:
+        for file in (
+            store.kept_file(self._store, entry),
+            store.place(self._store, store.before(entry.layer), entry.path),
+        ):
+            with contextlib.suppress(OSError):
+                os.unlink(file)
+
+    def _require_unchanged(self, path: str) -> None:
+        """A job may have written it while other files were being put back."""
+        found, now = self._found[path], PathState.of(path)
+        is_by_us = now.number == found.number and now.number in self._restored  # through another of its names
+        if now.kind != "none" and now.version != found.version and not is_by_us:
+            raise FileExistsError(path)
 
 
-def _set_mode_and_time(path: str, was: State) -> None:
-    with contextlib.suppress(OSError):  # only the owner may
-        os.utime(path, ns=(os.stat(path).st_atime_ns, was.modified))
-        os.chmod(path, was.mode)
+def _unused(path: str) -> str:
+    while os.path.lexists(path):
+        path += "~"
+    return path

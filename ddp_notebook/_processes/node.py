@@ -20,9 +20,11 @@ from typing import NoReturn
 
 from ddp_notebook._environment import machine
 from ddp_notebook._files import stores
+from ddp_notebook._internals import linux_calls
 from ddp_notebook._processes import descendants, group_store
 from ddp_notebook._protocol import wire
-from ddp_notebook._protocol.wire import Frame, Hello, Kind, Launch
+from ddp_notebook._protocol.cells import CellCommand
+from ddp_notebook._protocol.wire import Command, Frame, Hello, Kind, Launch
 
 _SECONDS_FOR_WORKERS = 0.6
 _AGENT = "from ddp_notebook._processes import node; node.run_agent({})"
@@ -49,7 +51,7 @@ class _Node:
         self._workers: list[socket.socket] = []
         self._relays: list[threading.Thread] = []
         self._launch = Frame(Kind.LAUNCH, -1, b"")
-        self._held = contextlib.ExitStack()  # until we exit
+        self._inotify, self._store = linux_calls.new_inotify(), ""
 
     def serve(self) -> NoReturn:
         descendants.adopt_orphans()
@@ -70,10 +72,12 @@ class _Node:
             self._beside(lambda: self._introduce(frame.body.decode()))
         elif frame.kind == Kind.LAUNCH:
             self._launch = frame
-            self._held.enter_context(stores.owning(stores.named(wire.loads(Launch, frame.body).store)))
+            self._store = wire.loads(Launch, frame.body).store
         elif frame.kind == Kind.PAYLOAD:
             self._beside(lambda: self._run_torchrun(frame))
         elif frame.kind in (Kind.COMMAND, Kind.VARIABLES):
+            if frame.kind == Kind.COMMAND and (command := wire.loads(Command, frame.body)).verb == "cell":
+                self._store = wire.loads(CellCommand, command.text.encode()).store or self._store
             for worker in list(self._workers):
                 with contextlib.suppress(OSError):
                     wire.write(worker.fileno(), frame)
@@ -152,6 +156,7 @@ class _Node:
 
     def _welcome(self, worker: socket.socket, payload: Frame) -> None:
         worker.setblocking(True)
+        socket.send_fds(worker, [b"."], [self._inotify])
         for frame in (self._launch, payload):
             wire.write(worker.fileno(), frame)
         self._workers.append(worker)
@@ -173,7 +178,11 @@ class _Node:
                     relay.join(max(deadline - time.monotonic(), 0))
             descendants.end_all()
             shutil.rmtree(self._folder, ignore_errors=True)
-            os._exit(0)
+            try:
+                if self._store:  # the kernel will ask for the same, if it is alive
+                    stores.finish(str(stores.named(self._store)), waits=False)
+            finally:
+                os._exit(0)
 
 
 def run_agent(listening: list[int]) -> None:
@@ -191,7 +200,8 @@ def work(path: str) -> NoReturn:
 
     link = socket.socket(socket.AF_UNIX)
     link.connect(path)
-    Supervisor(link.detach()).run({int(os.environ["RANK"]): {}})
+    (inotify,) = socket.recv_fds(link, 1, 1)[1]
+    Supervisor(link.detach(), inotify).run({int(os.environ["RANK"]): {}})
 
 
 if __name__ == "__main__":

@@ -21,10 +21,15 @@ from typing import NoReturn
 import psutil
 
 from ddp_notebook._code import sources
+from ddp_notebook._errors import WrongCall
+from ddp_notebook._files import stores
+from ddp_notebook._files.journal import Undoes
+from ddp_notebook._files.keeping import GuardPlan
+from ddp_notebook._files.listening import CallListener
 from ddp_notebook._payload import mapped_file
 from ddp_notebook._processes import descendants
 from ddp_notebook._protocol import codec, wire
-from ddp_notebook._protocol.cells import CellDone
+from ddp_notebook._protocol.cells import CellCommand, CellDone
 from ddp_notebook._protocol.events import Event, Exited, Stacks, Thread
 from ddp_notebook._protocol.wire import Command, Frame, Kind, Launch
 from ddp_notebook._stacks import dumps
@@ -38,7 +43,7 @@ _CELL_DONE = codec.start_of(CellDone)
 
 
 @dataclass
-class _Child:
+class _RankChild:
     rank: int
     pid: int
     commands: int
@@ -50,11 +55,11 @@ class _Child:
 
 
 class Supervisor:
-    def __init__(self, link: int, payload: int | None = None) -> None:
-        """Reads the launch from `link`, and the payload too unless it is given as a descriptor."""
+    def __init__(self, link: int, inotify: int, payload: int | None = None) -> None:
+        """Reads the launch from `link`, and the payload too unless it is given. A machine has one `inotify`."""
         self._link, self._parent = link, os.getppid()
         self._sending, self._ending = threading.Lock(), threading.Lock()
-        self._children: dict[int, _Child] = {}
+        self._children: dict[int, _RankChild] = {}
         self._asked = time.monotonic()
         self.launch = wire.loads(Launch, wire.read(link).body)
         if payload is None:
@@ -63,6 +68,7 @@ class Supervisor:
                 payload = os.dup(file.fileno())
         self._payload = payload
         self._scratch = tempfile.mkdtemp(prefix="ddp-")  # short, since sockets are made in it
+        self._files = CallListener(inotify)
 
     def run(self, ranks: Mapping[int, Mapping[str, str]], after_fork: Callable[[], object] = lambda: None) -> NoReturn:
         """`ranks` gives each rank's own environment variables.
@@ -72,9 +78,12 @@ class Supervisor:
         try:
             descendants.adopt_orphans()
             self._take_on_kernels_view()
+            self._guard(self.launch.store, self.launch.undoes)
             for rank, variables in ranks.items():
                 self._children[rank] = self._fork(rank, variables)
             os.close(self._payload)
+            self._files.guarded.append(os.getpid())  # for the orphans that come to us
+            self._files.start()
             signal.signal(signal.SIGTERM, lambda *_: sys.exit())
             signal.signal(signal.SIGHUP, lambda *_: sys.exit())
             service = after_fork()
@@ -84,7 +93,7 @@ class Supervisor:
             self._relay(wake_up)
             if service is not None:
                 listener.join()
-        except OSError as error:
+        except (OSError, WrongCall) as error:
             print(f"The ranks could not be started or heard: {error}", file=sys.stderr)
         finally:
             self._end()
@@ -99,7 +108,11 @@ class Supervisor:
             os.environ.update(launch.environment)
             sys.path[:] = launch.path
 
-    def _fork(self, rank: int, variables: Mapping[str, str]) -> _Child:
+    def _guard(self, store: str, undoes: Undoes) -> None:
+        machine = os.environ["GROUP_RANK"] if self.launch.torchrun else ""
+        self._files.follow(GuardPlan(str(stores.named(store)), undoes, self._scratch, machine, notes_connections=True))
+
+    def _fork(self, rank: int, variables: Mapping[str, str]) -> _RankChild:
         log, events, value, commands = os.pipe(), os.pipe(), os.pipe(), os.pipe()
         ours, theirs = (log[0], events[0], value[0], commands[1]), (log[1], events[1], value[1], commands[0])
         pid = os.fork()
@@ -113,6 +126,8 @@ class Supervisor:
                 os.dup2(log[1], 1)
                 os.dup2(log[1], 2)
                 os.environ.update(variables)
+                self._files.leave()
+                self._files.join()
                 from ddp_notebook._rank import entry, live  # under torchrun, only the rank pays for importing torch
 
                 kind = live.LiveRank if self.launch.is_live else entry.RankProcess
@@ -123,7 +138,7 @@ class Supervisor:
             os.close(descriptor)
         for descriptor in ours:
             os.set_blocking(descriptor, False)
-        return _Child(rank, pid, commands[1], {Kind.LOG: log[0], Kind.VALUE: value[0], Kind.EVENTS: events[0]})
+        return _RankChild(rank, pid, commands[1], {Kind.LOG: log[0], Kind.VALUE: value[0], Kind.EVENTS: events[0]})
 
     def _relay(self, wake_up: int) -> None:
         selector = selectors.DefaultSelector()
@@ -148,7 +163,7 @@ class Supervisor:
             for child in running:
                 self._reap(child)
 
-    def _forward(self, child: _Child, kind: Kind) -> int | None:
+    def _forward(self, child: _RankChild, kind: Kind) -> int | None:
         """Returns the number of bytes read: 0 at the pipe's end, None if it holds nothing now."""
         try:
             data = os.read(child.pipes[kind], wire.CHUNK // 16)
@@ -166,13 +181,13 @@ class Supervisor:
             self._send(Frame(kind, child.rank, body))
         return len(data)
 
-    def _drain(self, child: _Child, *kinds: Kind) -> None:
+    def _drain(self, child: _RankChild, *kinds: Kind) -> None:
         for kind in kinds:
             for _ in range(32):  # more than a pipe holds, but bounded, since an orphan may still be writing
                 if not self._forward(child, kind):
                     break
 
-    def _reap(self, child: _Child) -> None:
+    def _reap(self, child: _RankChild) -> None:
         pid, status = os.waitpid(child.pid, os.WNOHANG)
         if not pid:
             return
@@ -188,14 +203,14 @@ class Supervisor:
         with self._sending:
             wire.write(self._link, frame)
 
-    def _say(self, child: _Child, event: Event) -> None:
+    def _say(self, child: _RankChild, event: Event) -> None:
         self._send(Frame(Kind.EVENTS, child.rank, codec.to_line(event)))
 
     def _listen(self) -> None:
         """The side thread. It never waits to write, so it sees the kernel go even when the link is clogged."""
         poller = select.poll()
         poller.register(self._link, select.POLLIN)
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(EOFError, OSError, WrongCall):
             while os.getppid() == self._parent:
                 if poller.poll(250):
                     self._obey(wire.read(self._link))
@@ -206,6 +221,8 @@ class Supervisor:
             self._keep(frame)
             return
         command = wire.loads(Command, frame.body)
+        if command.verb == "cell" and (cell := wire.loads(CellCommand, command.text.encode())).store:
+            self._guard(cell.store, cell.undoes)
         chosen = [child for rank, child in self._children.items() if child.running and frame.rank in (-1, rank)]
         self._asked = time.monotonic()
         for child in chosen:
@@ -227,7 +244,7 @@ class Supervisor:
         path.unlink(missing_ok=True)
         path.write_bytes(frame.body)
 
-    def _dump_stacks(self, children: list[_Child]) -> None:
+    def _dump_stacks(self, children: list[_RankChild]) -> None:
         """For workers, and for ranks that do not answer. A dump reads running threads, so it is the last resort."""
         asked = time.monotonic()
         workers = {child.rank: self._signal_workers(child) for child in children}
@@ -244,7 +261,7 @@ class Supervisor:
             for child in silent:
                 self._say(child, Stacks(tuple(self._read_dump(child.pid, "main")), is_dumped=True))
 
-    def _signal_workers(self, child: _Child) -> list[int]:
+    def _signal_workers(self, child: _RankChild) -> list[int]:
         workers = [p for p in descendants.below(child.pid) if dumps.file_for(self._scratch, p.pid).exists()]
         for worker in workers:
             with contextlib.suppress(psutil.Error):
@@ -260,6 +277,7 @@ class Supervisor:
             for child in self._children.values():
                 child.running = False
             descendants.end_all()
+            self._files.stop()
             shutil.rmtree(self._scratch, ignore_errors=True)
             # Closing the link tells the kernel that nothing is left, sooner than our exit would.
             os.close(self._link)

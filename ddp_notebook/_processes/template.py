@@ -16,7 +16,7 @@ import warnings
 from typing import NoReturn
 
 from ddp_notebook._environment import machine
-from ddp_notebook._internals import interpreter
+from ddp_notebook._internals import interpreter, seccomp
 from ddp_notebook._processes import descendants, group_store
 from ddp_notebook._processes.supervisor import Supervisor
 
@@ -28,9 +28,11 @@ _unimportable: set[str] = set()
 def main(control: socket.socket, kernel: int) -> NoReturn:
     """Each request is a line that lists modules to import.
 
-    Descriptors sent with it start a trial: its link, its payload, and in its first template its store's socket.
+    Descriptors sent with it start a trial: its link, its payload, its inotify, and in its first template the socket
+    of its store.
     """
     descendants.adopt_orphans()
+    seccomp.prepare()
     _preload(list(_ALWAYS))
     if entry := sys.modules.get("ddp_notebook._rank.entry"):
         entry.warm_up()
@@ -41,7 +43,7 @@ def main(control: socket.socket, kernel: int) -> NoReturn:
         _collect(supervisors)
         if not poller.poll(100 if supervisors else 250):
             continue
-        mark, descriptors, _, _ = socket.recv_fds(control, 1, 3)
+        mark, descriptors, _, _ = socket.recv_fds(control, 1, 4)
         if not mark:
             break
         _preload(json.loads(_read_line(control)))
@@ -120,9 +122,9 @@ def _first_to_start_cuda(names: list[str]) -> str:
     return names[code - 1] if code > 0 else ""
 
 
-def _supervise(link: int, payload: int, listening: int | None = None) -> NoReturn:
+def _supervise(link: int, payload: int, inotify: int, listening: int | None = None) -> NoReturn:
     try:
-        supervisor = Supervisor(link, payload)
+        supervisor = Supervisor(link, inotify, payload)
     except EOFError:  # the trial was stopped before it began
         os._exit(0)
     launch = supervisor.launch

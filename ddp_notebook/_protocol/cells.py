@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ddp_notebook._files.journal import Undoes
 from ddp_notebook._protocol.events import Event
 
 
@@ -29,7 +30,7 @@ class CellCommand:
     submodules: tuple[str, ...] = ()  # that the cell reaches through the notebook's packages
     edited: Mapping[str, str] = field(default_factory=dict)  # the new text of modules that are to be reloaded
     store: str = ""
-    is_strict: bool = False
+    undoes: Undoes = "never"
     generation: int = 0  # of the default group, when it is to be made anew
 
 

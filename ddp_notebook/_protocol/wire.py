@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 from ddp_notebook import _json
+from ddp_notebook._files.journal import Undoes
 from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._protocol.state import Settings, Start
 
@@ -54,7 +55,7 @@ class Launch:
     cwd: str
     start: Start
     store: str  # the name of the folder that keeps files
-    is_strict: bool  # a change to a file that could not be undone is refused
+    undoes: Undoes  # unless it never does, a change to a file that could not be undone is refused
     is_quiet: bool  # nothing is reported to trackers
     has_group: bool  # it is ready before the target loads
     is_live: bool = False  # the ranks wait for cells

@@ -12,7 +12,6 @@ from typing import Any
 
 import msgspec
 
-from ddp_notebook._files import stores
 from ddp_notebook._payload import inbound, outbound, reuse
 from ddp_notebook._payload.code import import_submodules
 from ddp_notebook._protocol import outbox, wire
@@ -85,10 +84,7 @@ class LiveRank(RankProcess):
         outbox.post(Returned(values.summary(value)))
 
     def _begin(self, command: CellCommand) -> None:
-        watch = self._guard.watch
-        if (os.path.basename(watch.store), watch.is_strict) != (command.store, command.is_strict):
-            (folder := stores.named(command.store)).mkdir(parents=True, exist_ok=True)
-            self._guard.move_to(watch._replace(store=str(folder), is_strict=command.is_strict))
+        self._guard.move_to(command.store, command.undoes)
         self._default.offer_again()
         if self._children:
             self._children.forget()
@@ -137,7 +133,7 @@ class LiveRank(RankProcess):
         ctypes.CDLL(None).fflush(None)
         names, assigned = self._variables.take_names()
         imported = self._new_modules()
-        has_written = os.path.exists(os.path.join(self._guard.watch.store, "journal"))
+        has_written = self._guard.has_news
         with self._idle:
             dropped = reuse.received.hold()
             done = CellDone(

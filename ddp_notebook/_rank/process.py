@@ -19,7 +19,7 @@ import torch
 from ddp_notebook import _frameworks, _remote
 from ddp_notebook._code import sources
 from ddp_notebook._environment import machine
-from ddp_notebook._files import guard, stores
+from ddp_notebook._files import guard
 from ddp_notebook._internals import interpreter, patching, rich_live, torch_compiler
 from ddp_notebook._payload import seeds, settings
 from ddp_notebook._protocol import state
@@ -28,7 +28,7 @@ from ddp_notebook._rank.group import DefaultGroup
 from ddp_notebook._remote import wandb_runs
 
 
-def prepare(launch: Launch, scratch: str) -> guard.Guard:
+def prepare(launch: Launch, scratch: str) -> guard.FileGuard:
     sys.argv = [""]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     multiprocessing.set_start_method(None, force=True)
@@ -65,13 +65,11 @@ def loading(launch: Launch, group: DefaultGroup) -> Iterator[None]:
         seeds.apply(launch.start, group.rank)
 
 
-def _protect_the_users_work(launch: Launch, scratch: str) -> guard.Guard:
-    installed = guard.install(
-        guard.Watch(str(stores.named(launch.store)), scratch, launch.is_strict), torch_compiler.skip_with_callees
-    )
-    store = str(stores.named(launch.store))
+def _protect_the_users_work(launch: Launch, scratch: str) -> guard.FileGuard:
+    installed = guard.install(torch_compiler.skip_with_callees, lists=True)
+    store = installed.plan.store
     trackers = os.path.join(scratch if launch.is_live else store, "remote")
-    undoes: Any = "always" if launch.is_strict and launch.is_quiet else "never"
+    undoes: Any = "always" if launch.undoes != "never" and launch.is_quiet else "never"
     _remote.guard(_remote.RemotePolicy(store, trackers, undoes, launch.is_quiet))
     if launch.wandb_config:
         wandb_runs.carry_on(json.loads(launch.wandb_config))

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 from ddp_notebook._errors import WrongCall
-from ddp_notebook._files import nodes, undoing
+from ddp_notebook._files import nodes, stores
 from ddp_notebook._files.changes import Files
 
 
@@ -12,22 +12,27 @@ def undo(files: Files) -> Files:
     if not files:
         return files
     if not files._nodes:
-        return undoing.undo(Path(files.folder))
-    undone, _, silent = nodes.ask(files._nodes, "undo", Path(files.folder).name)
+        return stores.undo(folder := Path(files.folder)).files(folder)
+    report, silent = nodes.ask(files._nodes, "undo", Path(files.folder).name)
     if silent:
         prefixes = ", ".join(node.prefix for node in silent)
         raise WrongCall(f"No files were put back through {prefixes}: it cannot be reached, or {files.folder} is gone.")
-    return undone
+    return report.files
 
 
 def undo_for_the_user(files: Files) -> None:
-    if left := undo(files).left:
-        warnings.warn(left_alone(left, files.folder), stacklevel=3)
+    undone = undo(files)
+    for message in (*([left_alone(undone.left, files.folder)] if undone.left else []), *map(in_doubt, undone.doubts)):
+        warnings.warn(message, stacklevel=3)
+
+
+def in_doubt(reason: str) -> str:
+    return f"Some changes to files may not be known, and so not taken back: {reason}."
 
 
 def left_alone(left: tuple[str, ...], folder: str) -> str:
     named = ", ".join(left[:3]) + (f" and {len(left) - 3:,} more" if len(left) > 3 else "")
     return (
-        f"Not put back: {named}.\nEither something else has changed that since the trial, or no earlier version could "
-        f"be kept, as of a SQLite database. What was kept is in {folder}/before."
+        f"Not put back: {named}.\nAnother process has written that too, or no earlier version could be kept. "
+        f"It is left as it is, and what was kept of it stays in {folder}/before until you free it."
     )

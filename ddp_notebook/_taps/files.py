@@ -1,5 +1,7 @@
 """The files that a rank's own process opens and locks."""
 
+import os
+
 from ddp_notebook._files import audit, guard
 from ddp_notebook._internals import torch_compiler
 from ddp_notebook._taps.listeners import Signal, Tap
@@ -19,10 +21,10 @@ class FileTap(Tap):
         audit.listen(hearers, torch_compiler.skip_with_callees)
         guard.before_native_writes(self._on_native_write)
 
-    def _on_native_write(self, changes: guard.Changes) -> None:
-        for change, path in changes:
-            if change == "rewrite":
-                self.rewriting.send(path)
+    def _on_native_write(self, operations: guard.Operations) -> None:
+        for operation in operations:
+            if operation.flags & os.O_TRUNC:
+                self.rewriting.send(operation.path)
 
 
 files = FileTap()

@@ -91,7 +91,7 @@ def on_nodes(job: Job, exits: contextlib.ExitStack, goes_on: Callable[[], bool])
     shared = dataclasses.replace(_launch(job, placed), modules=local_modules.collect(folder))
     launches = nodes.launches(shared, hellos, options.master_port)
     for index, (link, hello, prefix) in enumerate(zip(links, hellos, options.nodes or (), strict=True)):
-        job.writes.nodes.append(stores_on_nodes.Node(prefix, hello.python))
+        job.writes.nodes.append(stores_on_nodes.StoreNode(prefix, hello.python))
         link.ranks = range(index * placed.nprocs, (index + 1) * placed.nprocs)
         link.send(Frame(Kind.LAUNCH, -1, wire.dumps(launches[index])))
         link.send(Frame(Kind.PAYLOAD, -1, cast(bytes, payload)))
@@ -112,7 +112,7 @@ def _launch(job: Job, placed: Placement) -> Launch:
         cwd=os.getcwd(),
         start=job.start,
         store=job.writes.name,
-        is_strict=job.writes.may_undo,
+        undoes=job.writes.undoes,
         is_quiet=options.is_quiet,
         has_group=expects_group(job.call.target, options.strategy),
         is_live=options.is_live,

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ddp_notebook._code import sources
 from ddp_notebook._frameworks import FRAMEWORKS, PACKAGES
+from ddp_notebook._internals import linux_calls
 from ddp_notebook._trial.link import Link
 from ddp_notebook._trial.options import has_a_folder
 from ddp_notebook._trial.stderr import Stderr
@@ -111,13 +112,14 @@ def set_aside() -> Iterator[None]:
 
 def connect(payload: int, listener: int, supervisors: int) -> list[Link]:
     """Links to new supervisors, which start reading when their templates are warm. The first serves the store."""
-    links = []
-    with _lock:
+    links, inotify = [], linux_calls.new_inotify()
+    with _lock, contextlib.ExitStack() as exits:
+        exits.callback(os.close, inotify)
         wanted = _Wanted(_fingerprint(), _frameworks_modules())
         for index in range(supervisors):
             ours, theirs = socket.socketpair()
             with theirs:
-                descriptors = [theirs.fileno(), payload, *([] if index else [listener])]
+                descriptors = [theirs.fileno(), payload, inotify, *([] if index else [listener])]
                 links.append(Link(ours, _request(index, wanted, descriptors).stderr.tail))
     return links
 

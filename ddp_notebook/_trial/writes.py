@@ -1,11 +1,12 @@
 """The kernel's side of guarding files: it owns a trial's store, and at the end keeps or undoes what was written."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from ddp_notebook._files import guard, nodes, store, stores, undoing
-from ddp_notebook._files.changes import Files
+from ddp_notebook._files import children, nodes, stores, upkeep
+from ddp_notebook._files.journal import Undoes
 from ddp_notebook._findings import Finding
 from ddp_notebook._results import files as results
 from ddp_notebook._results.trial import Trial
@@ -15,66 +16,70 @@ from ddp_notebook._trial.options import Options
 class Writes:
     def __init__(self, options: Options, *, has_trainer: bool) -> None:
         self.name = stores.new_name()
-        self.nodes: list[nodes.Node] = []
+        self.nodes: list[nodes.StoreNode] = []
         self._is_local = not options.nodes
         self._always = options.files == "undo" or (options.files == "auto" and options.steps is not None)
         self._is_automatic, self._is_compared = options.files == "auto", options.is_compared
         self.has_trainer = has_trainer
-        self._files, self._notes = Files(), list[str]()
-        self._silent: list[nodes.Node] = []
+        self._report = stores.StoreReport()
+        self._silent: list[nodes.StoreNode] = []
 
     @property
-    def _on_damage(self) -> bool:
-        return self._is_automatic and (self.has_trainer or self._is_compared)
+    def undoes(self) -> Undoes:
+        is_on_damage = self._is_automatic and (self.has_trainer or self._is_compared)
+        return "always" if self._always else "on damage" if is_on_damage else "never"
 
     @property
-    def may_undo(self) -> bool:
-        return self._always or self._on_damage
+    def connections(self) -> collections.Counter[tuple[str, int]]:
+        """How often the trial's processes connected to each address and port, by TCP. It is known at the end."""
+        counts: collections.Counter[tuple[str, int]] = collections.Counter()
+        for address, port, count in self._report.connections:
+            counts[address, port] += count
+        return counts
 
     def undo_whatever_was_asked(self) -> None:
         self._always = True
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        """The ranks must be gone when it ends."""
-        with stores.owning(stores.named(self.name)) if self._is_local else contextlib.nullcontext():
+        """The ranks must be gone when it ends, or at rest."""
+        with stores.outlived(stores.named(self.name)) if self._is_local else contextlib.nullcontext():
             try:
                 yield
             finally:
                 self._close()
 
     def told_in(self, trial: Trial) -> Trial:
-        findings = [_not_undone(results.left_alone(self._files.left, self._files.folder))] if self._files.left else []
-        if self._silent and self.may_undo:
+        files = self._report.files
+        findings = [_not_undone(results.left_alone(files.left, files.folder))] if files.left else []
+        if self._silent and self.undoes != "never":
             prefixes = ", ".join(node.prefix for node in self._silent)
-            findings.append(_not_undone(f"No files were put back through {prefixes}, which gave no answer."))
-        notes = (*trial.notes, *self._notes)
-        return dataclasses.replace(trial, files=self._files, findings=(*trial.findings, *findings), notes=notes)
+            command = upkeep.restoring(self.name)
+            findings.append(_not_undone(f"{prefixes} gave no answer. To be sure of its files, run there: {command}"))
+        return dataclasses.replace(
+            trial,
+            files=files,
+            findings=(*trial.findings, *findings),
+            notes=(*trial.notes, *self._report.notes),
+            unwatched=(*trial.unwatched, *map(results.in_doubt, files.doubts if self.undoes != "never" else ())),
+        )
 
     def _close(self) -> None:
         if self._is_local:
-            self._files = stores.close(stores.named(self.name))
-            self._notes = stores.tidy(has_grown=bool(self._files))
-        else:
-            self._files, self._notes, self._silent = nodes.ask(self.nodes, "close", self.name)
-        if self._files and (self._always or (self._on_damage and (self._files.changed or self._files.removed))):
-            if self._is_local:
-                self._files = undoing.undo(stores.named(self.name))
-            else:
-                self._files, _, silent = nodes.ask(self._files._nodes, "undo", self.name)
-                self._silent += silent
+            self._report = nodes.answer(self.undoes, stores.named(self.name))
+            return
+        self._report, self._silent = nodes.ask(self.nodes, self.undoes, self.name)
+        if (files := self._report.files) and not files.undone and stores.is_due(self.undoes, files):
+            followed, silent = nodes.ask(files._nodes, "follow", self.name)
+            self._report = dataclasses.replace(self._report, files=followed.files)
+            self._silent += silent
 
 
 @contextlib.contextmanager
 def of_pickling_hooks() -> Iterator[Callable[[], object]]:
     """Yields what starts guarding in the child that packs. A hook may write for the ranks, so it is undone last."""
-    folder = stores.named(stores.new_name())
-    with stores.owning(folder):
-        try:
-            yield lambda: guard.install(guard.Watch(str(folder), str(folder), is_strict=True))
-        finally:
-            if stores.close(folder) and not undoing.undo(folder).left:
-                store.remove(folder)
+    with children.undone() as guard:
+        yield guard.enter
 
 
 def _not_undone(message: str) -> Finding:

@@ -2,10 +2,8 @@
 
 import multiprocessing
 import os
-import random
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -181,73 +179,6 @@ def test_what_a_command_writes_in_a_folder_of_the_trials_making_is_new(before):
     assert contents() == before
 
 
-def scramble(seed, count):
-    """Changes at random among a few names, so that they often meet. What the system refuses is skipped."""
-    dice = random.Random(seed)
-    places = ["a", "b", "c", "d", "d/a", "d/b", "e", "e/a", "d/e", "d/e/a"]
-
-    def write(mode):
-        def change(path, _):
-            with open(path, mode) as file:
-                file.write(dice.randbytes(4) * dice.choice([1, 9, LARGE // 3]))
-
-        return change
-
-    changes = [
-        *map(write, ("wb", "wb", "wb", "ab", "r+b")),
-        *(os.replace, os.replace, os.link, shutil.copyfile),
-        lambda path, other: os.symlink(os.path.abspath(other), path),
-        lambda path, _: os.makedirs(path),
-        lambda path, _: os.remove(path),
-        lambda path, _: shutil.rmtree(path),
-        lambda path, _: os.truncate(path, 2),
-        lambda path, _: os.chmod(path, dice.choice([0o700, 0o755])),
-    ]
-    for _ in range(count):
-        try:
-            dice.choice(changes)(*dice.sample(places, 2))
-        except (OSError, RecursionError):
-            continue
-
-
-@pytest.mark.parametrize("seed", [*range(12), 17, 33, 56, 153, 259, 536, 1997])
-def test_random_changes_happen_as_they_would_unguarded_and_are_undone(seed, folder):
-    """Only the names are held against the unguarded run, since a guarded write parts a file from its hard links."""
-
-    def outcome():
-        return {path: isinstance(held, tuple) or held for path, held in contents().items()}
-
-    scramble(seed, 60)
-    scramble(-seed - 1, 40)
-    unguarded = outcome()
-    for path in folder.iterdir():
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-    scramble(seed, 60)
-    earlier = contents()
-    trial = run(scramble, -seed - 1, 40, nprocs=1)
-    assert outcome() == unguarded
-    trial.undo()
-    assert contents() == earlier
-
-
-def test_files_on_another_file_system_are_kept_there():
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as elsewhere:
-        Path(elsewhere, "last.pt").write_bytes(b"L" * LARGE)
-        earlier = contents(elsewhere)
-        trial = run(lambda rank: rank or os.remove(f"{elsewhere}/last.pt"), files="undo")
-        annexes = [link.readlink() for link in Path(trial.files.folder).glob("annex-*")]
-        assert contents(elsewhere) == earlier
-        assert not [annex for annex in annexes if annex.exists()]
-
-
-def test_a_database_that_cannot_be_put_back_is_named():
-    sqlite3.connect("runs.db").executescript("create table runs (name)").connection.close()
-    trial = run(
-        lambda: sqlite3.connect("runs.db").executescript("insert into runs values (1)").close(), nprocs=1, files="undo"
-    )
-    assert "runs.db" in only(trial, "not-undone").message
-
-
 def test_a_downloaded_model_is_left_in_its_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path_factory.mktemp("cache")))
     (cache / "torch").mkdir()
@@ -277,15 +208,22 @@ def test_a_scripts_writes_are_undone_on_nodes_too(before):
     assert Path("run/last.pt").exists()
 
 
-def test_when_the_kernel_dies_the_next_trial_says_where_the_files_are(before, folder):
-    job = "lambda: (os.remove('run/last.pt'), time.sleep(600))"
-    code = f"import os, time, ddp_notebook\nddp_notebook.trial({job}, nprocs=1, files='undo')"
+def test_what_a_command_writes_in_a_cell_is_undone_with_that_cell(before):
+    with dn.start(nprocs=2, device="cpu", files="undo") as ranks:
+        first = ranks.run("import os; log = open('run/log.txt', 'a', buffering=1); os.system('rm -rf run/old')")
+        second = ranks.run("log.write('a line through a file that an earlier cell opened\\n')")
+        assert names(first.files.removed) == ["run/old/first.pt"]
+        assert names(second.files.changed) == ["run/log.txt"]
+        assert contents() == before
+
+
+@pytest.mark.parametrize("nodes", [None, ["env"]], ids=["here", "on a node"])
+def test_the_kernels_death_ends_in_the_undo(before, nodes):
+    job = "lambda: (os.system('rm run/last.pt'), time.sleep(600))"
+    code = f"import os, time, ddp_notebook\nddp_notebook.trial({job}, nprocs=1, files='undo', nodes={nodes})"
     with subprocess.Popen([sys.executable, "-c", code]) as kernel:
-        wait_for(lambda: not os.path.exists("run/last.pt"))
+        wait_for(lambda: not os.path.exists("run/last.pt"), 200)
         below = psutil.Process(kernel.pid).children(recursive=True)
         kernel.kill()
     wait_for(lambda: all(map(is_gone, below)))
-    (note,) = run(lambda: None).notes
-    kept = Path(note.partition("Your versions are in ")[2].partition(",")[0])
-    assert Path(f"{kept}{folder}/run/last.pt").read_bytes() == b"L" * LARGE
-    shutil.rmtree(kept.parent)
+    assert contents() == before

@@ -19,20 +19,12 @@ _SHARED_MAPPING = re.compile(rb"^(\w+)-(\w+) rw-s (\w+) \S+ (\d+) *(.*)$", re.MU
 _LARGEST_COPY = 1 << 31
 
 
-def open_files() -> dict[int, os.stat_result]:
-    found = {}
-    for descriptor in descriptors.all_open():
-        with contextlib.suppress(OSError):  # that of the listing itself
-            found[descriptor] = os.fstat(descriptor)
-    return found
-
-
 def is_open_here(path: str) -> bool:
     try:
         named = os.lstat(path)
     except OSError:
         return False
-    return any(os.path.samestat(named, status) for status in open_files().values())
+    return any(os.path.samestat(named, status) for status in descriptors.open_files().values())
 
 
 class Inheritance:
@@ -48,7 +40,7 @@ class Inheritance:
 
     def cut(self, spared: Collection[int], spared_address: int) -> None:
         own = {0, 1, 2, self._channel.fileno(), self._far_end.fileno(), *spared}
-        files = {number: status for number, status in open_files().items() if number not in own}
+        files = {number: status for number, status in descriptors.open_files().items() if number not in own}
         self._unshare_mappings(files, spared_address)
         for descriptor, status in files.items():
             with contextlib.suppress(OSError):

@@ -5,9 +5,7 @@ import faulthandler
 import gc
 import math
 import os
-import select
 import signal
-import socket
 import tempfile
 import time
 import traceback
@@ -19,9 +17,10 @@ from typing import Any, NoReturn, TypeVar
 import psutil
 
 from ddp_notebook import _frameworks
-from ddp_notebook._check.child import inheritance, sandbox
+from ddp_notebook._check.child import sandbox
 from ddp_notebook._check.child.watch import Accident, NeedsCopies, Watch
-from ddp_notebook._internals import forking, interrupts, linux_calls, multiprocessing_state, torch_pickling
+from ddp_notebook._files import children
+from ddp_notebook._internals import forking, interrupts, multiprocessing_state, torch_pickling
 
 T = TypeVar("T")
 
@@ -43,11 +42,14 @@ def run(work: Callable[[Watch], T], seconds: float, on_steps: Callable[[int], No
     deadline = time.monotonic() + seconds
     accidents: dict[int, Accident] = {}
     copies_all = False
-    with tempfile.TemporaryDirectory(prefix="ddp_notebook-", ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="ddp_notebook-", ignore_cleanup_errors=True) as scratch,
+        sandbox.guarding(scratch) as guard,
+    ):
         while (left := deadline - time.monotonic()) > 0:
             watch = Watch(left * _SURVEY_SHARE, accidents, isolated=True)
             with contextlib.ExitStack() as stack:
-                child = _Child(stack, watch)
+                child = _CheckChild(stack, watch, guard)
                 child.start(work, scratch, left, copies_all)
                 outcome = _await(child, deadline, on_steps)
                 step, _ = watch.position
@@ -91,13 +93,12 @@ def end(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-class _Child:
+class _CheckChild:
     """All that it holds is released by `stack`."""
 
-    def __init__(self, stack: contextlib.ExitStack, watch: Watch) -> None:
-        self._stack, self.watch = stack, watch
+    def __init__(self, stack: contextlib.ExitStack, watch: Watch, guard: children.ChildGuard) -> None:
+        self._stack, self.watch, self._guard = stack, watch, guard
         self.pipe, self._writer = (stack.enter_context(each) for each in Pipe(duplex=False))
-        self._desk, self._far_desk = (stack.enter_context(each) for each in socket.socketpair())
 
     def start(self, work: Callable[[Watch], Any], scratch: str, seconds: float, copies_all: bool) -> None:
         with interrupts.held_back():  # or the child could be left running, or run on as if it were the kernel
@@ -106,31 +107,13 @@ class _Child:
                 self._serve(work, scratch, seconds, copies_all)
             self._stack.callback(end, self.pid)
         self._writer.close()
-        self._far_desk.close()
-        self._poll = select.poll()
-        for each in (self.pipe, self._desk):
-            self._poll.register(each, select.POLLIN)
-
-    def has_answered(self) -> bool:
-        """Waits a moment, and meanwhile keeps the child from removing a file that this process has open."""
-        for descriptor, event in self._poll.poll(_POLL_SECONDS * 1000):
-            if descriptor == self.pipe.fileno():
-                return True
-            if descriptor == self._desk.fileno():
-                self._poll.unregister(descriptor)
-                for listener in socket.recv_fds(self._desk, 1, 1)[1]:
-                    self._stack.callback(os.close, listener)
-                    self._poll.register(listener, select.POLLIN)
-            elif event & select.POLLIN:
-                linux_calls.answer(descriptor, inheritance.is_open_here)
-        return False
 
     def _serve(self, work: Callable[[Watch], Any], scratch: str, seconds: float, copies_all: bool) -> NoReturn:
         try:
             try:
                 gc.disable()  # a collection would run finalizers of the kernel's garbage, and copy every page
                 _detach(seconds)
-                sandbox.enter(scratch, self.watch, self._writer, self._far_desk, copies_all=copies_all)
+                sandbox.enter(scratch, self.watch, self._writer, self._guard, copies_all=copies_all)
                 torch_pickling.use_one_thread()
                 with _frameworks.without_runs():
                     answer = _Answer(work(self.watch))
@@ -156,12 +139,12 @@ def _detach(seconds: float) -> None:
     warnings.showwarning = lambda *arguments, **keywords: None
 
 
-def _await(child: _Child, deadline: float, on_steps: Callable[[int], None]) -> _Answer | Accident | None:
+def _await(child: _CheckChild, deadline: float, on_steps: Callable[[int], None]) -> _Answer | Accident | None:
     pid, pipe, watch = child.pid, child.pipe, child.watch
     position, since = watch.position, time.monotonic()
     patience = (deadline - since) * _STALL_SHARE
     memory_limit = 0
-    while not child.has_answered():
+    while not pipe.poll(_POLL_SECONDS):
         now = time.monotonic()
         if now > deadline:
             return None

@@ -133,7 +133,7 @@ class Session:
     def _completed(self, delivery: Delivery, rank: int) -> Delivery:
         edited, left = self._modules[rank].take_edits()
         command = dataclasses.replace(
-            delivery.command, edited=edited, store=self._writes.name, is_strict=self._writes.may_undo
+            delivery.command, edited=edited, store=self._writes.name, undoes=self._writes.undoes
         )
         return Delivery(command, delivery.payload, (*delivery.notes, *map(_EDITED.format, left)))
 
