@@ -13,6 +13,12 @@ from ddp_notebook._check import TRANSPORTS
 from ddp_notebook._errors import WrongCall, suggestion
 
 MODULE = ("-m", "--module")
+# torchrun's flags, with the values that mean one machine, and those for what a trial does in its own way.
+_OF_ONE_MACHINE = {"--nnodes": ("1", "1:1"), "--node-rank": ("0",)}
+_OF_THE_LAUNCHER = (
+    *("--rdzv-backend", "--rdzv-endpoint", "--rdzv-id", "--rdzv-conf", "--local-addr", "--start-method", "--role"),
+    *("--max-restarts", "--monitor-interval", "--log-dir", "--redirects", "--tee", "--local-ranks-filter"),
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -46,7 +52,8 @@ class Parser(argparse.ArgumentParser):
                 self.flag(word)
         if others:
             self.error(f"unexpected {others[0]!r}")
-        return vars(options)
+        unused = () if "nodes" in options else ("master_addr", "master_port")  # on one machine a trial has its own
+        return {name: value for name, value in vars(options).items() if name not in unused}
 
     def error(self, message: str) -> NoReturn:
         helper = f"{self.name}?" if self.name.startswith("%") else f"{self.name} --help"
@@ -55,7 +62,7 @@ class Parser(argparse.ArgumentParser):
 
 class _Accepted(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        if values not in ([], "1"):
+        if values not in _OF_ONE_MACHINE.get(self.option_strings[0], (values,)):
             parser.error(f"for {option_string} {values}, give --nodes with a command prefix for each machine")
 
 
@@ -157,7 +164,13 @@ def _for_debugging_and_nodes(parser: Parser) -> Parser:
     add("--python", metavar="PATH", help="the interpreter on the nodes")
     # So that a command line for torchrun on one machine can be pasted.
     add("--standalone", action=_Accepted, dest="nodes", nargs=0, help=argparse.SUPPRESS)
-    add("--nnodes", action=_Accepted, dest="nodes", help=argparse.SUPPRESS)
+    for name in (*_OF_ONE_MACHINE, *_OF_THE_LAUNCHER):
+        add(
+            *dict.fromkeys((name, f"--{name[2:].replace('-', '_')}")),
+            action=_Accepted,
+            dest="nodes",
+            help=argparse.SUPPRESS,
+        )
     return parser
 
 
@@ -188,7 +201,8 @@ def given_to_script(parser: Parser, leading: Mapping[str, Any], command: Sequenc
     """A note if the script's command line holds flags of ours, other than those whose options `leading` has."""
     script = shlex.join(command[: 2 if command[0] in MODULE else 1])
     named = dict.fromkeys(word.partition("=")[0] for word in command[1:])
-    ours = [name for name in named if name in parser.flags and parser.flags[name].dest not in (*leading, "help")]
+    known = [name for name in named if name in parser.flags and name.replace("_", "-") not in _OF_THE_LAUNCHER]
+    ours = [name for name in known if parser.flags[name].dest not in (*leading, "help")]
     if not ours:
         return []
     return [

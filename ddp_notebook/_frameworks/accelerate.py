@@ -1,5 +1,6 @@
 """accelerate."""
 
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,16 @@ _MARK = "_is_accelerate_prepared"
 class Accelerate(Framework):
     packages = {"accelerate": "accelerate"}
     launchers = ("accelerate.accelerator:Accelerator",)
+
+    def hear_of_gpu_features(self, on_feature: Callable[[str], None]) -> None:
+        def build(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            for name in ("FSDP", "DeepSpeed"):
+                is_launched_so = os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true"
+                if is_launched_so or kwargs.get(f"{name.lower()}_plugin") is not None:
+                    on_feature(f"accelerate's {name} plugin")
+            original(*args, **kwargs)
+
+        patching.wrap("accelerate.accelerator:Accelerator.__init__", build)
 
     def use_the_ranks(self, *, may_spawn: bool) -> None:
         """A model that the notebook prepared for one process is marked as done, and would never be wrapped in DDP."""

@@ -123,6 +123,9 @@ class Framework:
     def look_for_gpus_again(self) -> None:
         """Makes it forget which GPUs it saw while a template imported it."""
 
+    def hear_of_gpu_features(self, on_feature: Callable[[str], None]) -> None:
+        """Of what the code asks for and the framework would silently drop on the CPU."""
+
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         """Makes every Trainer keep to the budget. With `is_quiet`, it publishes nothing."""
 

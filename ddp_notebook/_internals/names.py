@@ -163,6 +163,15 @@ OBJECTS_DEVICE = Name("torch.distributed.distributed_c10d:_get_object_coll_devic
 VERIFY_MODEL = Name("torch.distributed:_verify_params_across_processes", PRETENDING)
 BROADCAST_MODEL = Name("torch.distributed:_broadcast_coalesced", PRETENDING)
 WORK_FROM_FUTURE = Name("torch._C._distributed_c10d:_create_work_from_future", PRETENDING)
+START_COALESCING = Name("torch.distributed:ProcessGroup._start_coalescing", PRETENDING)
+END_COALESCING = Name("torch.distributed:ProcessGroup._end_coalescing", PRETENDING)
+DEEPSPEED_FUSED_ADAM = Name("deepspeed.ops.op_builder.fused_adam:FusedAdamBuilder.load", PRETENDING, optional=True)
+DEEPSPEED_CPU_ADAM = Name("deepspeed.ops.op_builder.cpu_adam:CPUAdamBuilder.load", PRETENDING, optional=True)
+VARLEN_ATTENTION = Name("torch.nn.attention.varlen:varlen_attn", PRETENDING, optional=True)
+TORCHTITAN_GRAPHS = Name("torchtitan.distributed.cuda_graph:cuda_graphs_supported", PRETENDING, optional=True)
+TRANSFORMERS_ATTENTION = Name(
+    "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation", PRETENDING, optional=True
+)
 SCATTER = Name("torch.nn.parallel.scatter_gather:Scatter", PRETENDING)
 GATHER = Name("torch.nn.parallel.scatter_gather:Gather", PRETENDING)
 REPLICATE_TENSORS = Name("torch.nn.parallel.replicate:_broadcast_coalesced_reshape", PRETENDING)

@@ -66,9 +66,10 @@ def collectives() -> dict[str, tuple[Any, list[str]]]:
 
 
 def _as_changed(operator: Any, arguments: dict[str, Any]) -> Any:
-    first = next(iter(arguments.values()))
-    is_cuda = (first[0] if isinstance(first, list) else first).is_cuda
-    keys = torch.DispatchKeySet(torch.DispatchKey.CUDA if is_cuda else torch.DispatchKey.CPU)
+    first = next(value for value in arguments.values() if not isinstance(value, list) or value)
+    while isinstance(first, list):
+        first = first[0]
+    keys = torch.DispatchKeySet(torch.DispatchKey.CUDA if first.is_cuda else torch.DispatchKey.CPU)
     return operator.redispatch(keys, *arguments.values())
 
 

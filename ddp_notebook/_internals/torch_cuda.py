@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from ddp_notebook._internals import names, patching
+from ddp_notebook._internals import names, operators, patching
 
 BEFORE_TORCHS_OWN = 5  # a priority among the ways to load a storage
 
@@ -170,10 +170,14 @@ def uses_nccl(group: dist.ProcessGroup) -> bool:
 
 
 def finished_work(result: object) -> Any:
-    """For a c10d operator to return."""
     future: torch.futures.Future[object] = torch.futures.Future()
     future.set_result(result)
-    return names.WORK_FROM_FUTURE.value(future).boxed()
+    return names.WORK_FROM_FUTURE.value(future)
+
+
+def returns_its_tensors(collective: str) -> bool:
+    """Before its work, that is."""
+    return len(names.OPERATOR_SCHEMA.of(operators.collectives()[collective][0]).returns) > 1
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:

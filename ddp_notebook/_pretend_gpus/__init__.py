@@ -10,7 +10,9 @@ import torch
 from ddp_notebook._pretend_gpus import (
     answers,
     data_parallel,
+    fused,
     generators,
+    legacy,
     meshes,
     precision,
     reach,
@@ -29,7 +31,7 @@ def install(count: int, real: torch.device, note: Callable[[str], None], *, is_s
     global current
     current = mode = Pretence(Devices(count, real), note, is_strict=is_strict)
     answers.choose_devices(mode)
-    for part in (sharing,) if real.type == "cuda" else (answers, streams, generators, precision):
+    for part in (sharing,) if real.type == "cuda" else (answers, streams, generators, precision, legacy, fused):
         part.install(mode)
     for part in (storages, meshes, data_parallel, reach):
         part.install(mode)

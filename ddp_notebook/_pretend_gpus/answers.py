@@ -1,8 +1,8 @@
 """What `torch.cuda` and `torch.accelerator` say of pretend GPUs."""
 
+import dataclasses
 import logging
 import sys
-import types
 from typing import Any, NoReturn
 
 import psutil
@@ -12,8 +12,22 @@ from ddp_notebook._internals import patching
 from ddp_notebook._pretend_gpus import marks
 from ddp_notebook._pretend_gpus.gaps import NeedsRealCuda
 from ddp_notebook._pretend_gpus.mode import Pretence
-from ddp_notebook._pretend_gpus.operations import LEGACY_TYPES
-from ddp_notebook._pretend_gpus.stand_ins import nothing, wrap
+from ddp_notebook._pretend_gpus.stand_ins import nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class PretendProperties:
+    """An A100's, but for its name and memory."""
+
+    total_memory: int
+    uuid: str
+    name: str = "Pretend GPU"
+    gcnArchName = name
+    major, minor, multi_processor_count, warp_size = 8, 0, 108, 32
+    max_threads_per_multi_processor, max_threads_per_block, regs_per_multiprocessor = 2048, 1024, 65536
+    shared_memory_per_block, shared_memory_per_block_optin, shared_memory_per_multiprocessor = 49152, 166912, 167936
+    L2_cache_size, clock_rate, memory_clock_rate, memory_bus_width = 40 * 2**20, 1_410_000, 1_215_000, 5120
+    is_integrated = is_multi_gpu_board = pci_bus_id = pci_device_id = pci_domain_id = 0
 
 
 def modules() -> tuple[Any, ...]:
@@ -58,19 +72,7 @@ def install(mode: Pretence) -> None:
 
     def properties(device: Any = None) -> Any:
         index = devices.require(devices.index_of(device))
-        return types.SimpleNamespace(
-            name="Pretend GPU",
-            major=8,
-            minor=0,
-            total_memory=total,
-            multi_processor_count=1,
-            max_threads_per_multi_processor=2048,
-            warp_size=32,
-            is_integrated=0,
-            is_multi_gpu_board=0,
-            gcnArchName="Pretend GPU",
-            uuid=f"pretend-{devices.names()[index]}",
-        )
+        return PretendProperties(total, f"pretend-{devices.names()[index]}")
 
     def now(device: Any = None) -> int:
         return marks.allocated[devices.index_of(device)]
@@ -82,10 +84,10 @@ def install(mode: Pretence) -> None:
         marks.peak[devices.index_of(device)] = now(device)
 
     def statistics(device: Any = None) -> dict[str, int]:
-        kinds = ("allocated", "reserved", "active", "requested")
-        sizes = {f"{kind}_bytes.all.{when}": read(device) for kind in kinds for when, read in moments.items()}
-        return _Zeros(sizes | {"num_alloc_retries": 0, "num_ooms": 0})
+        known = {f"{name}.all.{when}": read(device) for name in sizes for when, read in moments.items()}
+        return _Zeros(known | {"num_alloc_retries": 0, "num_ooms": 0})
 
+    sizes = [f"{kind}_bytes" for kind in ("allocated", "reserved", "active", "requested")]
     moments = {"current": now, "peak": most}
     patching.replace_in(
         modules(),
@@ -96,6 +98,7 @@ def install(mode: Pretence) -> None:
         get_device_properties=properties,
         get_arch_list=lambda: ["sm_80"],
         **dict.fromkeys(("is_bf16_supported", "is_tf32_supported", "can_device_access_peer"), lambda *_, **__: True),
+        _initialized=True,  # only then does checkpointing keep the generators' states
         is_current_stream_capturing=lambda: False,
         **dict.fromkeys(("memory_allocated", "memory_reserved", "memory_cached", "device_memory_used"), now),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved", "max_memory_cached"), most),
@@ -104,16 +107,33 @@ def install(mode: Pretence) -> None:
         ),
         **dict.fromkeys(("mem_get_info", "get_memory_info"), lambda device=None: (total - now(device), total)),
         memory_stats=statistics,
+        memory_stats_as_nested_dict=lambda device=None: {
+            name: {"all": {when: read(device) for when, read in moments.items()}} for name in sizes
+        },
+        get_per_process_memory_fraction=lambda device=None: 1.0,
         memory_summary=lambda device=None, abbreviated=False: f"Pretend GPU: {now(device):,} bytes in tensors",
         memory_snapshot=lambda *_, **__: [],
+        **dict.fromkeys(("host_memory_stats", "host_memory_stats_as_nested_dict"), _Zeros),
+        **dict.fromkeys(("reset_peak_host_memory_stats", "reset_accumulated_host_memory_stats"), nothing),
+        get_sync_debug_mode=lambda: 0,
         get_allocator_backend=lambda: "native",
         **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"), lambda *_, **__: 0),
         **dict.fromkeys(("empty_cache", "empty_host_cache", "ipc_collect", "reset_accumulated_memory_stats"), nothing),
         **dict.fromkeys(("set_per_process_memory_fraction", "set_sync_debug_mode", "_sleep"), nothing),
         **dict.fromkeys(("_record_memory_history", "_dump_snapshot", "_set_allocator_settings"), nothing),
-        **dict.fromkeys(("CUDAGraph", "graph", "graph_pool_handle", "make_graphed_callables"), _Graph),
+        **dict.fromkeys(
+            (
+                "CUDAGraph",
+                "graph",
+            ),
+            _Graph,
+        ),
+        graph_pool_handle=lambda: (0, 1),
+        make_graphed_callables=lambda callables, *_, **__: callables,
     )
-    patching.replace_in((torch.cuda.nvtx,), **dict.fromkeys(("range_push", "range_pop", "mark"), nothing))
+    patching.replace_in(
+        (torch.cuda.nvtx,), **dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), nothing)
+    )
     patching.replace_in((torch.cuda.profiler,), start=nothing, stop=nothing)
     patching.replace_in((torch.cuda.nccl,), version=lambda: (2, 21, 5))
     patching.replace_in((torch.backends.cuda,), is_built=lambda: True)
@@ -122,11 +142,6 @@ def install(mode: Pretence) -> None:
     logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in record.msg)
     patching.replace_in((torch._C,), _get_accelerator=lambda check=False: cuda)
     patching.replace((torch._C, "_cuda_clearCublasWorkspaces"), nothing, create=True)
-    for name in LEGACY_TYPES:
-        patching.replace(
-            (torch.cuda, f"{name}Tensor"), _Legacy(f"{name}Tensor", (), {"__module__": "torch.cuda"}), create=True
-        )
-    wrap((torch, "set_default_tensor_type"), _set_default_tensor_type)
 
 
 class _Zeros(dict[str, int]):
@@ -137,19 +152,3 @@ class _Zeros(dict[str, int]):
 class _Graph:
     def __new__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise NeedsRealCuda("a CUDA graph can only be captured on a real GPU")
-
-
-class _Legacy(type):
-    """Of `torch.cuda.FloatTensor` and its kin."""
-
-    def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-        return getattr(torch, cls.__name__)(*args, **kwargs).cuda(device)
-
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and value.type() == f"torch.cuda.{cls.__name__}"
-
-
-def _set_default_tensor_type(original: Any, kind: Any) -> None:
-    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-    original(name.replace(".cuda.", "."))
-    torch.set_default_device("cuda" if ".cuda." in name else None)

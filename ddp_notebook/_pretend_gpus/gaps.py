@@ -55,7 +55,8 @@ def module_of(frame: FrameType) -> str:
 
 def is_in_torchs_cuda(error: BaseException, frame: FrameType) -> bool:
     """A wrong argument is the caller's fault with any hardware."""
-    return is_in(module_of(frame), _TORCHS_CUDA) and not isinstance(error, (TypeError, ValueError))
+    is_a_dummy = (module_of(frame), frame.f_code.co_name) == ("torch._utils", "err_fn")  # of a build without CUDA
+    return is_a_dummy or (is_in(module_of(frame), _TORCHS_CUDA) and not isinstance(error, (TypeError, ValueError)))
 
 
 def _is_a_gap(error: BaseException) -> bool:
@@ -70,7 +71,7 @@ def _is_a_gap(error: BaseException) -> bool:
         return is_in(error.name, _CUDA_SOFTWARE) or _is_native_name(error.name, getattr(error, "name_from", None))
     if isinstance(error, AttributeError):
         owner = error.obj.__name__ if isinstance(error.obj, ModuleType) else type(error.obj).__module__
-        return _is_native_name(owner, error.name)
+        return is_in(owner, _CUDA_SOFTWARE) or _is_native_name(owner, error.name)
     if isinstance(error, OSError):
         file = stack[-1].f_locals.get("name") if module_of(stack[-1]) == "ctypes" else error.filename
         return os.path.basename(str(file)).startswith(_CUDA_FILES)
@@ -78,6 +79,8 @@ def _is_a_gap(error: BaseException) -> bool:
         return False
     if call := next((frame.f_locals for frame in stack[::-1] if frame.f_code is run_operation.__code__), None):
         return call["gpu"] is not None and _fails_for_being_on_the_cpu(call["func"], call["args"], call["kwargs"])
+    if module_of(stack[-1]) == "torch.storage":  # only tensors are pretended, and no bare memory
+        return True
     in_backward = stack[-1].f_code.co_name == names.RUN_BACKWARD.attribute
     return isinstance(error, NotImplementedError) if in_backward else _gave_an_extension_a_gpu_tensor(stack[-1])
 

@@ -35,6 +35,12 @@ class DefaultGenerator:
     def initial_seed(self) -> int:
         return self._seed
 
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> None:
+        self._offset = offset
+
     def get_state(self) -> torch.Tensor:
         return torch.tensor(list(_STATE.pack(self._seed, self._offset)), dtype=torch.uint8, device=CPU)
 
@@ -49,12 +55,14 @@ class DefaultGenerator:
     def draw(self, operation: Callable[[], Any]) -> Any:
         cpus, offset = torch.default_generator.get_state(), self._offset
         self.seed_the_cpu()
+        seeded = torch.default_generator.get_state()
         try:
             return operation()
         finally:
-            torch.default_generator.set_state(cpus)
-            if self._offset == offset:  # DTensor moves it on by itself
+            # Attention without dropout draws nothing, and DTensor moves the offset on by itself.
+            if self._offset == offset and not torch.equal(seeded, torch.default_generator.get_state()):
                 self._offset += _STRIDE
+            torch.default_generator.set_state(cpus)
 
 
 defaults: collections.defaultdict[int, DefaultGenerator] = collections.defaultdict(DefaultGenerator)

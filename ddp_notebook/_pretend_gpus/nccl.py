@@ -5,6 +5,7 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from ddp_notebook._internals import names, operators, patching, torch_cuda, torch_distributed
 from ddp_notebook._pretend_gpus import gloo, marks
 from ddp_notebook._pretend_gpus.devices import CPU
+from ddp_notebook._pretend_gpus.gaps import NeedsRealCuda
 from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._pretend_gpus.operations import tensors_in
 from ddp_notebook._pretend_gpus.stand_ins import wrap
@@ -22,9 +24,22 @@ _CONTIGUOUS = {
     **dict.fromkeys(("allreduce_", "reduce_", "broadcast_"), ("tensors",)),
     "allgather_": ("input_tensors",),
     "_allgather_base_": ("input_tensor", "output_tensor"),
+    "reduce_scatter_": ("output_tensors",),
+    "alltoall_": ("input_tensors", "output_tensors"),
     "alltoall_base_": ("input", "output"),
 }
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+_UNREDUCIBLE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+
+
+class ProcessGroupNCCL:
+    """For a build of torch that has no NCCL."""
+
+    NCCLConfig = SimpleNamespace
+
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
 
 
 class _Group:
@@ -38,9 +53,15 @@ class Nccl:
         self.mode = mode
         self._groups: dict[str, _Group] = {}
         self._messages = gloo.Messages()
+        gloo.hear_of_factors()
+        self._is_bound = False  # the default group was given its device
         c10d = dist.distributed_c10d  # a build without NCCL has neither its default timeout nor its class
         patching.replace_in((c10d,), default_pg_nccl_timeout=c10d.default_pg_nccl_timeout or dist.default_pg_timeout)
-        vars(c10d).setdefault("ProcessGroupNCCL", type("ProcessGroupNCCL", (), {}))
+        for module in (dist, c10d) if not hasattr(dist, "ProcessGroupNCCL") else ():
+            patching.replace((module, "ProcessGroupNCCL"), ProcessGroupNCCL, create=True)
+        wrap(names.START_COALESCING, self._on_start_coalescing)
+        wrap(names.END_COALESCING, self._on_end_coalescing)
+        wrap((c10d, "split_group"), self._on_split)
         wrap(names.NEW_GROUP, self._on_new_group)
         wrap(names.OBJECTS_DEVICE, self._objects_device)
         wrap((dist.ProcessGroup, "barrier"), self._on_barrier)
@@ -48,7 +69,7 @@ class Nccl:
             wrap((dist.ProcessGroup, "shutdown"), self._on_shutdown)
         for name in (names.VERIFY_MODEL, names.BROADCAST_MODEL):  # they pass copies that Python never sees
             wrap(name, self._on_model)
-        for operator in torch_distributed.C10D_OPERATORS:
+        for operator in operators.collectives():
             operators.intercept(operator, functools.partial(self._on_operator, operator))
 
     def leave(self) -> None:
@@ -69,9 +90,35 @@ class Nccl:
             torch_cuda.rename_backend(made, asked)
             self._groups[made.group_name] = _Group(store, takes_cpu="cpu" in backends)
             if device is not None:
+                self._is_bound = True
                 self.mode.on_landing(device.index, "named")
                 self._claim(made, device.index)
         return made, store
+
+    def _on_split(
+        self, original: Any, parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, *_: Any, **__: Any
+    ) -> Any:
+        parent = parent_pg or dist.group.WORLD
+        if not split_ranks or not self._is_bound:
+            return original(parent_pg, split_ranks)  # which refuses
+        members, is_part = dist.get_process_group_ranks(parent), parent is not dist.group.WORLD
+        splits = [[members[rank] for rank in ranks] for ranks in split_ranks]
+        made = [dist.new_group(ranks, timeout, dist.get_backend(parent), None, is_part) for ranks in splits]
+        return next((group for group in made if isinstance(group, dist.ProcessGroup)), None)
+
+    def _on_start_coalescing(self, original: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
+        if group.group_name not in self._groups:
+            return original(group, *args, **kwargs)
+        self._messages.batch = []
+        return None
+
+    def _on_end_coalescing(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        if group.group_name not in self._groups:
+            return original(group, *args, **kwargs)
+        works, self._messages.batch = self._messages.batch or [], None
+        for work in works:
+            work.wait()
+        return torch_cuda.finished_work([])
 
     def _objects_device(self, original: Callable[..., str], group: Any = None) -> str:
         known = self._groups.get(getattr(group or dist.group.WORLD, "group_name", ""))
@@ -110,18 +157,20 @@ class Nccl:
         with torch_cuda.without_modes():
             if "barrier" in operator or group.group_name not in self._groups:
                 return proceed()
-            if not self._admit(group, list(tensors_in(list(arguments.values())))):
+            if not self._admit(group, tensors := list(tensors_in(list(arguments.values())))):
                 return proceed()
-            if operator == "recv_any_source_":
-                raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
-            for tensor in tensors_in([arguments[name] for name in _CONTIGUOUS.get(operator, ())]):
-                if tensor.is_sparse:
-                    raise ValueError("NCCL takes only dense tensors. Turn off sparse gradients, or use gloo.")
-                if not any(tensor.is_contiguous(memory_format=each) for each in _FORMATS):
-                    raise ValueError("Tensors must be contiguous")
+            _refuse_as_nccl_does(operator, arguments, tensors)
             if "tag" in arguments:
                 return self._messages.pass_on(operator, arguments, proceed)
-            return gloo.run(operator, arguments, group, proceed)
+            try:
+                result = gloo.run(operator, arguments, group, proceed)
+            except RuntimeError as error:
+                if operator in torch_distributed.C10D_OPERATORS:
+                    raise
+                raise NeedsRealCuda(f"pretend NCCL cannot do c10d's {operator}") from error
+            if self._messages.batch is not None:
+                self._messages.batch.append(dist.Work.unbox(result[-1] if isinstance(result, tuple) else result))
+            return result
 
     def _admit(self, group: dist.ProcessGroup, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether NCCL would take these, rather than the gloo beside it."""
@@ -147,3 +196,26 @@ class Nccl:
                 f"NCCL error: invalid usage\nDuplicate GPU detected: rank {me} and rank {owner} are both on cuda:{gpu}"
             )
         known.claimed.add(gpu)
+
+
+def _refuse_as_nccl_does(operator: str, arguments: dict[str, Any], tensors: list[torch.Tensor]) -> None:
+    if operator == "recv_any_source_":
+        raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
+    if any(tensor.is_sparse for tensor in tensors):
+        raise ValueError("NCCL takes only dense tensors. Turn off sparse gradients, or use gloo.")
+    first = tensors[0]
+    if (
+        "tag" in arguments
+        and not first.permute(sorted(range(first.dim()), key=first.stride, reverse=True)).is_contiguous()
+    ):
+        raise ValueError("Tensors for P2P must be non-overlapping and dense")
+    for tensor in tensors_in([arguments[name] for name in _CONTIGUOUS.get(operator, ())]):
+        if not any(tensor.is_contiguous(memory_format=each) for each in _FORMATS):
+            raise ValueError("Tensors must be contiguous")
+    if "reduce_op" in arguments:
+        reduction, dtype = torch_distributed.reduction_name(arguments["reduce_op"]), first.dtype
+        if reduction in ("BAND", "BOR", "BXOR"):
+            raise ValueError(f"Cannot use ReduceOp.{reduction} with NCCL")
+        needs_fractions = reduction == "PREMUL_SUM" and not dtype.is_floating_point
+        if dtype in _UNREDUCIBLE or needs_fractions or (reduction, dtype) == ("AVG", torch.bool):
+            raise TypeError(f"NCCL cannot reduce {dtype} with ReduceOp.{reduction}")

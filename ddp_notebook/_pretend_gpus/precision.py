@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ddp_notebook._internals import patching, torch_cuda
 from ddp_notebook._pretend_gpus import batch_norm, operations
@@ -38,7 +39,28 @@ def _on_the_cpu(original: Callable[..., Any], *args: Any) -> Any:
 def _kernel(name: str) -> Callable[..., Any] | None:
     if kernel := batch_norm.KERNELS.get(name):
         return lambda run, func, gpu, args, kwargs: run(func if gpu is None else kernel, gpu, args, kwargs)
-    return None
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        return _with_a_wider_result
+    return _by_any_kernel if name == "scaled_dot_product_attention" else None
+
+
+def _with_a_wider_result(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    if gpu is not None and "out_dtype" in kwargs:
+        dtype = (kwargs := dict(kwargs)).pop("out_dtype")
+        args = operations.with_tensors(args, lambda tensor: tensor.to(dtype))
+    return run(func, gpu, args, kwargs)
+
+
+def _by_any_kernel(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The code may have held attention to kernels that only CUDA has."""
+    backends = torch.backends.cuda
+    if gpu is None or backends.math_sdp_enabled():
+        return run(func, gpu, args, kwargs)
+    is_half = next(operations.tensors_in((args, kwargs))).dtype in _HALVES or _is_autocast_enabled("cpu")
+    if not is_half and not backends.mem_efficient_sdp_enabled():
+        raise RuntimeError("No available kernel: flash and cuDNN attention take only float16 and bfloat16.")
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return run(func, gpu, args, kwargs)
 
 
 def _under_autocast(name: str) -> Callable[..., Any] | None:

@@ -20,9 +20,10 @@ _defaults: dict[int, "PretendStream"] = {}
 class PretendEvent:
     def __init__(self, *args: object, **kwargs: object) -> None:
         self._time: float | None = None
+        self.device: torch.device | None = None
 
     def record(self, stream: object = None) -> None:
-        self._time = time.perf_counter()
+        self._time, self.device = time.perf_counter(), torch.device("cuda", _index(None))
 
     def elapsed_time(self, end_event: "PretendEvent") -> float:
         if self._time is None or end_event._time is None:
@@ -42,10 +43,14 @@ class PretendEvent:
 class PretendStream:
     device_type = 1  # CUDA
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: object) -> None:
         self.device_index = _index(device)
         self.device, self.priority = torch.device("cuda", self.device_index), priority
-        self.stream_id = self.cuda_stream = next(_numbers)
+        self.stream_id = self.cuda_stream = self.native_handle = next(_numbers)
         self._before: list[PretendStream] = []
 
     def __enter__(self) -> "PretendStream":

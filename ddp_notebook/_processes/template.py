@@ -105,12 +105,14 @@ def _preload(names: list[str]) -> None:
 
 def _first_to_start_cuda(names: list[str]) -> str:
     """Found in a fork, since it cannot be taken back. bitsandbytes does so, and peft imports it."""
-    if not names or "torch" not in sys.modules or not sys.modules["torch"].cuda.device_count():
+    if not names or "torch" not in sys.modules:
         return ""
     from ddp_notebook._internals import torch_cuda  # it imports torch
 
     if (pid := os.fork()) == 0:
-        for position, name in enumerate(names):
+        if (child := os.fork()) == 0:  # where NVML fails, as under MIG, even the count starts CUDA
+            os._exit(sys.modules["torch"].cuda.device_count() > 0)
+        for position, name in enumerate(names if os.waitpid(child, 0)[1] else ()):
             with contextlib.suppress(BaseException):
                 importlib.import_module(name)
             if (child := os.fork()) == 0:

@@ -85,7 +85,7 @@ class RankProcess:
         tensors.receive_on(self._gpus.device)
         debugger.install()
         reporting.watch_threads()
-        self._group = group = DefaultGroup(launch.backend, self._gpus.leave_the_choice)
+        self._group = group = DefaultGroup(launch, self._gpus.leave_the_choice)
         if launch.watch and launch.strategy == "ddp":
             _probes.start()
         if launch.measure:

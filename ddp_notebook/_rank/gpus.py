@@ -18,6 +18,7 @@ from ddp_notebook._pretend_gpus.nccl import Nccl
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import LookedForGpus, WantsGpus
 from ddp_notebook._protocol.wire import Launch
+from ddp_notebook._taps.steps import steps
 
 _CPU = torch.device("cpu")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -60,18 +61,25 @@ class Gpus:
 
 class _None(Gpus):
     def __init__(self, launch: Launch) -> None:
+        self._may_pretend = launch.gpus == "on demand" and not launch.is_live  # live ranks hold the user's variables
         self._is_script = launch.settings is None
         self._questions, self._has_looked = demands.Questions(), False
         torch_cuda.hear_questions(self._on_question)
-        self._may_restart = launch.gpus == "on demand" and not launch.is_live  # live ranks hold the user's variables
-        if self._may_restart:
+        for framework in _frameworks.FRAMEWORKS:
+            framework.hear_of_gpu_features(self._on_feature)
+        if self._may_pretend:
             patching.wrap(names.CUDA_START, self._on_start)
 
     def on_failure(self, error: BaseException) -> None:
         if demands.is_for_gpus(error, self._questions):
             outbox.send(LookedForGpus((), is_demand=True))
-            if self._may_restart:
+            if self._may_pretend:
                 _start_again()
+
+    def _on_feature(self, name: str) -> None:
+        if self._may_pretend:
+            _start_again()
+        outbox.unwatched(f'{name} is dropped on the CPU, so it was not tried. Use device="pretend" to try it.')
 
     def _on_start(self, original: Callable[[], None]) -> None:
         """A library may only be probing. If it is not, its error will tell."""
@@ -85,6 +93,11 @@ class _None(Gpus):
         if not self._has_looked and frames.runs_users_code(next(frames.callers())):
             self._has_looked = True
             outbox.send(LookedForGpus(frames.users()))
+            if not self._may_pretend or not outbox.is_open():
+                return
+            if self._is_script and not steps.total:  # a function's objects are on the CPU, where the notebook made them
+                _start_again()
+            outbox.note('The code asked for a GPU and got none, so its GPU branch was not tried. Use device="pretend".')
 
 
 class _Some(Gpus):
@@ -114,7 +127,9 @@ class _Real(_Some):
     def finish(self) -> None:
         """A kernel that failed, or a collective that no peer joins, shows only when the queue is waited for."""
         if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+            used = [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
+            for gpu in used or [torch.cuda.current_device()]:
+                torch.cuda.synchronize(gpu)
 
     def _on_start(self, original: Callable[[], None]) -> None:
         original()

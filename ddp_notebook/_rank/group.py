@@ -14,15 +14,17 @@ import torch.distributed as dist
 
 from ddp_notebook._internals import names, torch_distributed
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.wire import backends
+from ddp_notebook._protocol.wire import Launch, backends
+from ddp_notebook._rank.rendezvous import Rendezvous
 from ddp_notebook._taps import listeners
 
 _HONOURED_ON_GPUS = ("backend", "timeout", "device_id", "pg_options")
 
 
 class DefaultGroup:
-    def __init__(self, backend: str, on_claim: Callable[[], None]) -> None:
-        self._backend, self._on_claim = backend, on_claim
+    def __init__(self, launch: Launch, on_claim: Callable[[], None]) -> None:
+        self._backend, self._on_claim = launch.backend, on_claim
+        self.rendezvous = Rendezvous(launch.environment)
         # Read now: tutorials overwrite these with a fixed port, which another notebook may hold.
         self._address, self._port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -87,12 +89,15 @@ class DefaultGroup:
                     f"init_process_group was given {name}={asked[name]}, but in this trial it is {actual}. "
                     f"Pass the function's own `{name}` argument, or change nprocs."
                 )
+        self.rendezvous.judge(asked, self.store, self.rank)
         self._on_claim()
         on_gpus = self._backend == "nccl"
         if not on_gpus and self._backend not in str(asked.get("backend") or self._backend).lower():
             outbox.note(f"init_process_group asked for {asked['backend']}; this trial uses {self._backend}.")
         names = _HONOURED_ON_GPUS if on_gpus else ("timeout",)
         options = {name: asked[name] for name in names if asked.get(name) is not None}
+        if on_gpus:
+            options.setdefault("backend", None)  # torch then takes NCCL alone
         if self._unclaimed and dist.is_initialized():
             if options and options != self._options:
                 dist.destroy_process_group()

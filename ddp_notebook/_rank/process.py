@@ -32,9 +32,9 @@ def prepare(launch: Launch, scratch: str) -> guard.FileGuard:
     sys.argv = [""]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     multiprocessing.set_start_method(None, force=True)
-    if sys.platform == "linux":
+    if sys.platform == "linux" and launch.settings is not None:  # a script gets Python's own default
         multiprocessing.set_start_method("fork")  # only forked DataLoader workers know a cell's classes
-        _let_the_user_choose_start_method()
+    _let_the_user_choose_start_method()
     interpreter.keep_multiprocessing_files_in(scratch)
     _frameworks.announce_rank()
     rich_live.install()

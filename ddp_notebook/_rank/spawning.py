@@ -77,6 +77,8 @@ class Spawns:
         listeners.wrap("torch.multiprocessing.spawn:start_processes", self._on_spawn)
         listeners.wrap((multiprocessing.process.BaseProcess, "start"), self._on_start)
         self._group.before_init = self._on_init
+        if syntax.starts_processes(script.text):
+            self._group.rendezvous.hear_of_variables()
         if self._group.rank and syntax.starts_processes(script.text):
             order = self._await(f"order {self._jobs}", _SECONDS_HELD_BACK if "RANK" in script.text else math.inf)
             if order not in (None, _RUN_THE_SCRIPT):
@@ -104,6 +106,7 @@ class Spawns:
         return outbox.is_open() and not self._in_part and (self._jobs > 0 or not self._group.was_joined)
 
     def _on_init(self, world_size: int | None) -> None:
+        self._group.rendezvous.is_spawned = self._in_part and syntax.starts_processes(self._script.text)
         if self._started and not self._in_part:
             self._refuse(
                 "The script is itself one of the ranks that it starts, and a trial cannot stand in for those.",

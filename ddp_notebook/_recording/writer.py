@@ -37,6 +37,8 @@ def default_folder() -> Path:
     ending = "" if restarts == "0" else f"-restart-{restarts}"
     if "SLURM_JOB_ID" not in variables:
         return Path(DEFAULT_PARENT, _launch_name() + ending)
+    if requeued := variables.get("SLURM_RESTART_COUNT"):  # such a job keeps its id
+        ending = f"-requeue-{requeued}{ending}"
     step = f"slurm-{variables['SLURM_JOB_ID']}.{variables.get('SLURM_STEP_ID', 0)}{ending}"
     if "TORCHELASTIC_RUN_ID" not in variables:
         return Path(DEFAULT_PARENT, step)

@@ -63,7 +63,7 @@ def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
 
 def _gpus(options: Options, gpus: int, nprocs: int) -> tuple[Gpus, str]:
     if options.device == "pretend":
-        why = "since the code needs CUDA and there is no GPU" if options.is_demanded else "as asked"
+        why = "since the code asks for CUDA and there is no GPU" if options.is_demanded else "as asked"
         return "pretend", f"on {count(nprocs, 'pretend GPU')}, {why}"
     if options.device == "cpu":
         return "none", "on the CPU, as asked"

@@ -149,7 +149,8 @@ def package(folder):
 
 @pytest.mark.usefixtures("package")
 def test_a_command_line_for_torchrun_can_be_pasted(capsys):
-    assert _cli.main(["run", "--standalone", "--nnodes=1", "--nproc-per-node", "3", "-m", "project.train", "-n"]) == 0
+    line = "--standalone --nnodes=1 --node_rank 0 --master_port 29501 --rdzv-backend=c10d --tee 3 --nproc-per-node 3"
+    assert _cli.main(["run", *line.split(), "-m", "project.train", "-n"]) == 0
     assert capsys.readouterr().out.count("0.25 -n") == 3
 
 

@@ -13,7 +13,7 @@ from trials import assert_healthy, only, sources, wait_for
 
 import ddp_notebook as dn
 from ddp_notebook._protocol import codec, events
-from ddp_notebook._recording import tape
+from ddp_notebook._recording import tape, writer
 
 pytestmark = pytest.mark.slow
 
@@ -80,6 +80,13 @@ def test_two_launches_in_one_slurm_step_keep_both_recordings(tmp_path):
             rank.communicate()
     for folder, name in (("slurm-7.0", "first"), ("slurm-7.0-launch-2", "second")):
         assert name in dn.load(tmp_path / "ddp_notebook_records" / folder).ranks[1].log
+
+
+def test_a_requeued_slurm_job_keeps_its_first_recording(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    first = writer.default_folder()
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert (first.name, writer.default_folder().name) == ("slurm-7.0", "slurm-7.0-requeue-1")
 
 
 def test_a_hung_job_is_diagnosed_after_it_was_killed(tmp_path):

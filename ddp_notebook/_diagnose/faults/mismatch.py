@@ -192,8 +192,10 @@ def _fix(found: Parting, disputed: set[str] | None) -> str:
         if found.how == "left":
             return "Give every send a recv with the same tag on its peer, before that peer returns."
         return (
-            "A blocking send or recv returns only when its peer makes the other half. Start one without waiting:\n"
-            "    sending = dist.isend(outgoing, right)\n    dist.recv(incoming, left)\n    sending.wait()"
+            "A blocking send or recv returns only when its peer makes the other half. Under NCCL an isend also holds "
+            "up what follows it. Start both halves together:\n"
+            "    halves = [dist.P2POp(dist.isend, outgoing, right), dist.P2POp(dist.irecv, incoming, left)]\n"
+            "    for work in dist.batch_isend_irecv(halves):\n        work.wait()"
         )
     if sharded := _fix_for_shards(calls, found.how == "left"):
         return sharded

@@ -50,6 +50,11 @@ class LeftBehind(Event, tag="LeftBehind", frozen=True):
     origin: Location
 
 
+def _is_nccls(failure: Failure) -> bool:
+    """Each release words its refusal of two ranks on one GPU anew."""
+    return failure.type.endswith("DistBackendError")
+
+
 class WrongDevice(Collecting[Landed | LeftBehind]):
     role = Role.CAUSE
     hears = (Landed, LeftBehind)
@@ -63,9 +68,14 @@ class WrongDevice(Collecting[Landed | LeftBehind]):
         failures = {
             rank: record.failure
             for rank, record in enumerate(self.history.ranks)
-            if record.failure and re.search(f"{_ON_THE_CPU}|{_MIXED}", record.failure.message)
+            if record.failure
+            and (_is_nccls(record.failure) or re.search(f"{_ON_THE_CPU}|{_MIXED}", record.failure.message))
         }
-        on_cpu = {rank: failure for rank, failure in failures.items() if re.search(r"\bcpu\b|be CUDA", failure.message)}
+        on_cpu = {
+            rank: failure
+            for rank, failure in failures.items()
+            if re.search(r"\bcpu\b|be CUDA", failure.message) and not _is_nccls(failure)
+        }
         if on_cpu:
             inquiry.explained |= set(on_cpu)
             failure = next(iter(on_cpu.values()))
@@ -77,7 +87,8 @@ class WrongDevice(Collecting[Landed | LeftBehind]):
             ranks = sorted(rank for rank, call in calls.items() if call.device == "cpu")
             taker = f"{calls[ranks[0]].operation}, where its peers gave a GPU's"
             return [self._left_on_the_cpu(ranks, taker, self.history.ranks[ranks[0]].at(calls[ranks[0]].site))]
-        strays = self.strays() or {rank: away for rank in failures if (away := self._away_from_home(rank))}
+        mixing = [rank for rank, failure in failures.items() if re.search(_MIXED, failure.message)]
+        strays = self.strays() or {rank: away for rank in mixing if (away := self._away_from_home(rank))}
         if not failures or not strays:
             return []
         inquiry.explained |= set(failures)
