@@ -273,8 +273,9 @@ class Keeper:
 
     def _entry(self, path: str, now: PathState, *, is_in_place: bool = False) -> Earlier:
         if not (layers := self.journal.layers.get(path)):
-            is_known = now.kind == "file" and authorship.is_the_trials(self.journal, path, now)  # by another name
-            self.journal.write(Earlier(path, self.journal.originals.get(now.inode, now) if is_known else now))
+            was = self.journal.originals.get(now.inode, now)  # the trial may have changed it by another name
+            is_known = was.version == now.version or authorship.is_the_trials(self.journal, path, now)
+            self.journal.write(Earlier(path, was if is_known else now))
         elif self._is_anothers(layers[-1], now):
             is_mixed = now.number in self.journal.others["during"]
             if is_in_place and (is_mixed or (layers[-1].kept == "copy" and now.number == layers[-1].was.number)):

@@ -2,9 +2,10 @@
 
 import contextlib
 import filecmp
+import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -89,15 +90,14 @@ def write(folder: Path, settled: Settled) -> bool:
     return True
 
 
-def state(path: str) -> PathState:
+def states(paths: Iterable[str]) -> dict[str, PathState]:
     """Where a link has taken a folder's place, what was in that folder is gone, whatever the link leads to."""
-    now = PathState.of(path)
-    return PathState() if now.kind != "none" and is_behind_a_link(path) else now
+    is_real = functools.cache(is_no_link)
+    return {path: PathState.of(path) if is_real(os.path.dirname(path)) else PathState() for path in paths}
 
 
-def is_behind_a_link(path: str) -> bool:
-    folder = os.path.dirname(path)
-    return os.path.realpath(folder) != folder
+def is_no_link(folder: str) -> bool:
+    return os.path.realpath(folder) == folder
 
 
 def is_as_it_was(folder: Path, entry: Earlier, now: PathState) -> bool:
@@ -120,7 +120,7 @@ def _has_the_kept_content(folder: Path, entry: Earlier, now: PathState, *, if_go
 
 def _settled(folder: Path, record: Journal, last_seen: float, is_late: bool) -> Settled:
     caches = Caches(record.remarks["cache"] or None)
-    every = [PathChange(tuple(layers), state(path)) for path, layers in sorted(record.layers.items())]
+    every = [PathChange(tuple(record.layers[path]), now) for path, now in states(sorted(record.layers)).items()]
     own, shared = _authors(folder, record, every, last_seen)
     every = [change for change in every if not _may_stay(folder, change, caches, own)]
     differing = {

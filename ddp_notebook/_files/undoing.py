@@ -31,6 +31,7 @@ class Undo:
         self._is_resumed = is_resumed
         self._left: set[str] = set()
         self._restored = self._linked & settled.held  # inodes
+        self._made: set[str] = set()  # folders
         self._found: dict[str, PathState] = {}
         self.has_put_back = False
 
@@ -41,7 +42,8 @@ class Undo:
         finals = [(each.path, final) for each in folders if (final := self._unlock(each))]
         unfinished = changes
         while unfinished:
-            self._found = {change.path: settling.state(change.path) for change in (*unfinished, *folders)}
+            self._found = settling.states(change.path for change in (*unfinished, *folders))
+            self._made.clear()
             due = {each.path: entry for each in (*unfinished, *folders) if (entry := self._due(each))}
             databases = {_DATABASE.sub("", path) for path in self._left}  # whose files go back together, or not at all
             self._left.update(path for path in due if _DATABASE.sub("", path) in databases)
@@ -61,7 +63,7 @@ class Undo:
 
     def _unlock(self, change: PathChange) -> PathState | None:
         """Makes a folder writable that the trial has made otherwise. Returns the time and mode that it is to have."""
-        was, after, now = change.layers[0].was, change.after, settling.state(change.path)
+        was, after, now = change.layers[0].was, change.after, settling.states([change.path])[change.path]
         if now.kind == "folder" and now.mode != was.mode and now.mode & stat.S_IRWXU != stat.S_IRWXU:
             with contextlib.suppress(OSError):
                 os.chmod(change.path, now.mode | stat.S_IRWXU)
@@ -157,9 +159,11 @@ class Undo:
         self.has_put_back |= was.kind != "folder" and self._found[path].kind != "folder"
         if was.kind in ("none", "other"):
             return
-        if settling.is_behind_a_link(path):
-            raise NotADirectoryError(path)
-        os.makedirs(path if was.kind == "folder" else os.path.dirname(path), exist_ok=True)
+        if (folder := path if was.kind == "folder" else os.path.dirname(path)) not in self._made:
+            if not settling.is_no_link(folder):
+                raise NotADirectoryError(path)
+            os.makedirs(folder, exist_ok=True)
+            self._made.add(folder)
         if was.kind == "link":
             os.symlink(was.target, path)
         elif was.kind == "file":
@@ -250,10 +254,8 @@ class Undo:
         return store.place(self._store, "after", path)
 
     def _drop_kept(self, entry: Earlier) -> None:
-        for file in (
-            store.kept_file(self._store, entry),
-            store.place(self._store, store.before(entry.layer), entry.path),
-        ):
+        in_store = store.place(self._store, store.before(entry.layer), entry.path)
+        for file in {store.kept_file(self._store, entry), in_store}:
             with contextlib.suppress(OSError):
                 os.unlink(file)
 

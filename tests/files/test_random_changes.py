@@ -23,8 +23,15 @@ SEEDS = range(int(os.environ.get("SEEDS", 8)))
 PLACES = ["a", "b", "c", "d", "d/a", "d/b", "e", "e/a", "d/e", "d/e/a"]
 LIBC = ctypes.CDLL(None)
 COMMANDS = [
-    *("echo $3 > $1", "echo $3 >> $1", "rm -rf $1", "mv $1 $2", "cp -a $1 $2", "sed -i s/./$3/ $1"),
-    *("truncate -s 3 $1", "touch $1", "mkdir -p $1", "ln -sf $3 $1", "tar cf t $1 && tar xf t -C $2", "chmod -R 750 $1"),
+    *("echo $3 > $1", "echo $3 >> $1", "rm -rf $1", "mv $1 $2", "test -d $1 || cp -a $1 $2", "sed -i s/./$3/ $1"),
+    *(
+        "truncate -s 3 $1",
+        "touch $1",
+        "mkdir -p $1",
+        "ln -sf $3 $1",
+        "tar cf t $1 && tar xf t -C $2",
+        "chmod -R 750 $1",
+    ),
 ]
 
 
