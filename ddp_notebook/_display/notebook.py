@@ -77,9 +77,8 @@ def stamp() -> list[Block]:
     if not _is_from_a_page(request()):
         return []
     when = time.strftime("%Y-%m-%d %H:%M:%S %Z")
-    return [
-        Text(f"Output of In[{sources.cell_number()}], {when}. %ddp_last shows the kernel's newest result.", "quiet")
-    ]
+    stale = "It is stale if the cell has run since: %ddp_last shows the kernel's newest result."
+    return [Text(f"This is the output of In[{sources.cell_number()}], from {when}. {stale}", "quiet")]
 
 
 def put(text: str, html: Callable[[], str] | None = None) -> None:

@@ -13,6 +13,7 @@ import traitlets
 from ddp_notebook._code import sources
 from ddp_notebook._display import markup, plain
 from ddp_notebook._display.blocks import Block, Text, Verbatim
+from ddp_notebook._internals.ipykernel_shell import listener_of
 
 _MOST_CELLS = 50
 _MOST_OUTPUTS = 100  # of one cell
@@ -27,7 +28,8 @@ class Executions(anywidget.AnyWidget):
         super().__init__()
         self._shell = shell
         self._follower: str | None = None  # the session of the page that was loaded last
-        self.on_msg(self._greet)
+        self.on_msg(lambda _, session, buffers: self._greet(session))
+        listener_of(shell.kernel).hearers[self.model_id] = self._greet
         shell.events.register("post_run_cell", self._end)
 
     def keep(self, request: Mapping[str, Any], data: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
@@ -68,6 +70,6 @@ class Executions(anywidget.AnyWidget):
         if self._follower not in (None, execution["session"]):
             self.send([execution])
 
-    def _greet(self, widget: object, session: str, buffers: object) -> None:
+    def _greet(self, session: str) -> None:
         self._follower = session
         self.send(list(self.newest))

@@ -15,7 +15,7 @@ from ddp_notebook._display.blocks import Block, Headline
 from ddp_notebook._display.screen import Screen
 from ddp_notebook._display.widget import Widget
 from ddp_notebook._display.wording import clip, printable
-from ddp_notebook._internals.ipykernel_shell import ShellListener
+from ddp_notebook._internals.ipykernel_shell import listener_of
 from ddp_notebook._results.live import Output, PdbAnswer, Request
 from ddp_notebook._results.trial import Trial
 
@@ -54,7 +54,8 @@ class WidgetView:
         self._wishes: collections.deque[object] = collections.deque()
         self._granted: set[str] = set()  # a message that is overheard is also delivered, later
         self._widget.on_msg(lambda _, content, buffers: self._grant(content))
-        self._listener = ShellListener(notebook.kernel(), self._widget.model_id, self._hear)
+        self._listener = listener_of(notebook.kernel())
+        self._listener.hearers[self._widget.model_id] = self._hear
         self._widget.listening = self._listener.works
         self._widget.session = notebook.request().get("header", {}).get("session", "")
         self._widget.show()
@@ -115,7 +116,7 @@ class WidgetView:
 
     def _end(self) -> None:
         self._listener.poll()
-        self._listener.close()
+        del self._listener.hearers[self._widget.model_id]
         if self._was_stopped:  # also when Stop came too late to stop anything
             notebook.note_stop()
         self._widget.running, self._widget.prompt = False, {}

@@ -1,13 +1,14 @@
-"""Hears a widget's messages while a cell is running, when the kernel itself would leave them waiting.
+"""Hears widgets' messages while a cell is running, when the kernel itself would leave them waiting.
 
 It listens in on the kernel's shell stream and hands every message on untouched, so queued cells keep their order.
-A page that is reloaded asks for all widgets' states, and gets its answer from here.
+A page that is reloaded asks for all widgets' states and waits only 4 s, so it gets its answer from here.
 """
 
 import base64
-import collections
 import contextlib
+import functools
 import hmac
+import itertools
 import json
 import threading
 from collections.abc import Callable
@@ -17,16 +18,19 @@ _DELIMITER = b"<IDS|MSG>"
 
 
 class ShellListener:
-    """Calls `heard` with the content of each custom message for one widget, possibly from another thread."""
+    """Made while a cell runs. A message that it overhears is also delivered, later."""
 
-    def __init__(self, kernel: Any, model_id: str, heard: Callable[[Any], None]) -> None:
-        self._kernel, self._model_id, self._heard = kernel, model_id, heard
+    def __init__(self, kernel: Any) -> None:
+        # By widget: each is called with the content of its custom messages, possibly from another thread.
+        self.hearers: dict[str, Callable[[Any], None]] = {}
+        self._kernel, self._is_busy = kernel, True
         self._stream: Any = getattr(kernel, "shell_stream", None)
         self._deliver: Any = getattr(self._stream, "_recv_callback", None)
-        self._askers: collections.deque[tuple[str, dict[str, Any]]] = collections.deque()  # a comm, and its header
         self.works = self._deliver is not None
-        if self._stream and self.works:
+        if self.works:
             self._stream._recv_callback = self._receive
+            kernel.shell.events.register("pre_run_cell", functools.partial(self._note_busy, True))
+            kernel.shell.events.register("post_run_cell", functools.partial(self._note_busy, False))
 
     def poll(self) -> None:
         # ipykernel 7 reads the stream on a thread of its own. ipykernel 6 reads it on the thread that runs
@@ -34,28 +38,25 @@ class ShellListener:
         own_thread = getattr(self._kernel, "shell_channel_thread", None) is not None
         if self.works and not own_thread and threading.current_thread() is threading.main_thread():
             self._stream.flush()
-        while self._askers:
-            self._send_states(*self._askers.popleft())
 
-    def close(self) -> None:
-        if self.works and self._stream._recv_callback == self._receive:
-            self._stream._recv_callback = self._deliver
-        self.works = False
+    def _note_busy(self, is_busy: bool, *event: object) -> None:
+        self._is_busy = is_busy
 
     def _receive(self, frames: list[Any]) -> Any:
-        with contextlib.suppress(ValueError, LookupError, TypeError):  # A malformed message is the kernel's to judge.
-            self._overhear([bytes(frame) for frame in frames])
+        with contextlib.suppress(Exception):  # The kernel must get it, malformed or not, whatever others' widgets do.
+            self._overhear(frames)
         return self._deliver(frames)
 
-    def _overhear(self, frames: list[bytes]) -> None:
-        signature, *signed = frames[frames.index(_DELIMITER) + 1 :][:5]
-        is_wanted = self._model_id.encode() in signed[3] or b"request_states" in signed[3]
-        if is_wanted and hmac.compare_digest(signature, self._kernel.session.sign(signed)):
-            message = json.loads(signed[3])
-            if message["data"]["method"] == "request_states":
-                self._askers.append((message["comm_id"], json.loads(signed[0])))
-            elif message["comm_id"] == self._model_id and message["data"]["method"] == "custom":
-                self._heard(message["data"]["content"])
+    def _overhear(self, frames: list[Any]) -> None:
+        _, signature, *signed = itertools.islice(itertools.dropwhile(_DELIMITER.__ne__, map(bytes, frames)), 6)
+        header = json.loads(signed[0])
+        if header["msg_type"] != "comm_msg" or not hmac.compare_digest(signature, self._kernel.session.sign(signed)):
+            return
+        match json.loads(signed[3]):
+            case {"comm_id": comm, "data": {"method": "request_states"}} if self._is_busy:
+                self._send_states(comm, header)
+            case {"comm_id": comm, "data": {"method": "custom", "content": content}} if comm in self.hearers:
+                self.hearers[comm](content)
 
     def _send_states(self, comm: str, asking: dict[str, Any]) -> None:
         """As version 1 of the widgets' control protocol has it."""
@@ -68,3 +69,6 @@ class ShellListener:
                 buffers.append(base64.b64decode(buffer["data"]))
         content = {"comm_id": comm, "data": {"method": "update_states", "states": states, "buffer_paths": paths}}
         self._kernel.session.send(self._kernel.iopub_socket, "comm_msg", content, parent=asking, buffers=buffers)
+
+
+listener_of = functools.cache(ShellListener)

@@ -99,6 +99,19 @@ def test_a_comparison_in_a_cell_that_was_never_saved_comes_back_and_can_be_stopp
     expect(output.get_by_role("button", name="Stop")).to_have_count(0)
 
 
+def test_a_reload_while_another_cell_keeps_the_kernel_busy_brings_the_newest_result(notebook):
+    notebook.run(LIVE)
+    notebook.command("docmanager:save")
+    notebook.type(LIVE, "%%ddp\n'newer'")
+    notebook.run(LIVE)
+    notebook.type(LIVE + 1, "obeys()")
+    expect(notebook.start(LIVE + 1)).to_contain_text("waiting")
+    notebook.reload()
+    expect(notebook.output(LIVE)).to_contain_text("[ranks 0-1] 'newer'")
+    notebook.command("notebook:interrupt-kernel")
+    notebook.wait_for_kernel()
+
+
 def test_after_a_restart_nothing_reads_as_running_or_as_a_missing_widget(notebook):
     output = notebook.start(TRIAL)
     expect(output.get_by_role("log")).to_contain_text("waiting")
