@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader
@@ -164,7 +164,9 @@ def lightning_trainer(**options):
     return lightning.Trainer(accelerator="cpu", logger=CSVLogger("run"), **quiet | options)
 
 
-@pytest.mark.parametrize("limit", [{"max_epochs": 1}, {"max_steps": 6}, {"max_epochs": 2, "min_epochs": 2}])
+@pytest.mark.parametrize(
+    "limit", [{"max_epochs": 1}, {"max_steps": 6}, {"max_epochs": 2, "min_epochs": 2}, {"max_time": {"seconds": 0.05}}]
+)
 def test_a_fitted_trainer_takes_more_steps_validates_briefly_and_saves_once(limit):
     model, loaders = Lit(), (DataLoader(ROWS, 2), DataLoader(ROWS, 2))
     trainer = lightning_trainer(callbacks=[ModelCheckpoint("run", monitor="loss")], **limit)
@@ -190,6 +192,15 @@ def test_a_trainer_with_nothing_left_to_do_says_why():
     assert finding.severity == "error"
     assert "max_epochs=1" in finding.message
     assert not dn.compare(trainer.fit, (model, DataLoader(ROWS, 8)), device="cpu").ok
+
+
+def test_a_trainer_that_stops_before_its_first_step_does_not_blame_the_data():
+    model, trainer = Lit(), lightning_trainer(max_time={"seconds": 0.05})
+    trainer.fit(model, DataLoader(ROWS, 8))
+    assert "used up its max_time" in only(run(trainer.fit, model, DataLoader(ROWS, 8)), "nothing-ran").message
+    stopping = LambdaCallback(on_fit_start=lambda trainer, _: setattr(trainer, "should_stop", True))
+    trainer = lightning_trainer(max_epochs=1, callbacks=[stopping])
+    assert "should_stop" in only(run(trainer.fit, Lit(), DataLoader(ROWS, 8)), "nothing-ran").fix
 
 
 def test_continuing_a_trainer_costs_no_checkpoint_and_a_first_fit_keeps_its_own():

@@ -40,11 +40,18 @@ def _make_room(trainer: Any, steps: int) -> None:
         if trainer.max_steps != -1:  # Lightning counts the steps of every optimizer
             room = steps * max(len(trainer.optimizers), 1)
             loop.epoch_loop.max_steps = max(trainer.max_steps, trainer.global_step + room)
+        for timer in _timers(trainer):
+            timer.load_state_dict({"time_elapsed": {"train": -timer.time_elapsed()}})  # which it adds to its own count
     if trainer.limit_val_batches:
         is_count = isinstance(trainer.limit_val_batches, int)
         trainer.limit_val_batches = min(trainer.limit_val_batches, BRIEF_BATCHES) if is_count else BRIEF_BATCHES
     # An earlier fit has counted the batches of its loaders, which it would use again.
     names.LIGHTNING_LOADERS.put(loop.epoch_loop.val_loop, None)
+
+
+def _timers(trainer: Any) -> list[Any]:
+    """`max_time` is kept by one of these callbacks."""
+    return [each for each in trainer.callbacks if hasattr(each, "time_remaining") and hasattr(each, "time_elapsed")]
 
 
 def _ending(lightning: Any, budget: Budget) -> Any:
@@ -79,6 +86,10 @@ def _idleness(trainer: Any, budget: Budget) -> tuple[str, str]:
         why = f"It has already reached max_epochs={loop.max_epochs}."
         if loop.epoch_loop.batch_progress.total.ready or not loop.max_epochs:
             return why, f"{way}raise the limit:\n    trainer.fit_loop.max_epochs += 1"
+    if any((left := timer.time_remaining()) is not None and left <= 0 for timer in _timers(trainer)):
+        return "It has already used up its max_time.", f"{way}build a Trainer with a longer one."
+    if trainer.should_stop:
+        return "It was told to stop before its first step.", "See which callback or hook sets trainer.should_stop."
     return (
         "Its loader gave no batch, or no optimizer was stepped for one.",
         "Check that the data is there, and that configure_optimizers returns an optimizer.",
