@@ -1,6 +1,7 @@
 """One transport's findings and tree: survey, graph, blame, advice."""
 
 import dataclasses
+import types
 from typing import Any, NamedTuple
 
 from ddp_notebook._check import advice, tree
@@ -79,10 +80,10 @@ def _strays(graph: Graph, groups: list[list[Culprit]]) -> list[list[Culprit]]:
 
 def _cloudpickle_sends(members: list[Culprit], survey: Survey, transport: type[Transport]) -> bool:
     first = members[0]
-    is_module = first.kind == "unpicklable" and type(first.target.obj) is type(cloud)
+    is_module = first.kind == "unpicklable" and type(first.target.obj) is types.ModuleType
     if transport.sends_code or not (first.kind in causes.BY_NAME or is_module):
         return False
-    return cloud.passes([culprit.source.obj for culprit in members[:_DRAWN_PER_FINDING]], survey)
+    return cloud.Cloudpickle.passes([culprit.source.obj for culprit in members[:_DRAWN_PER_FINDING]], survey)
 
 
 def _status(culprit: Culprit, by_value: bool) -> Status:

@@ -18,6 +18,7 @@ from ddp_notebook import _frameworks
 from ddp_notebook._check.objects import anatomy
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
+from ddp_notebook._internals import multiprocessing_state
 from ddp_notebook._results.report import Report
 
 # The end of a file's path, a function in it, its transport, and the local variable that holds what it sends.
@@ -193,7 +194,7 @@ def _may_be_sent(value: Any) -> bool:
 def _wrapped(obj: Any) -> Iterator[Any]:
     """The contents of what a launcher, or the call itself, put around the user's objects."""
     if anatomy.is_a(obj, multiprocessing.process.BaseProcess):
-        yield from (vars(obj).get(name) for name in ("_args", "_kwargs", "_target"))
+        yield from reversed(multiprocessing_state.passed_to(obj))
     elif type(obj) in (tuple, list) or anatomy.is_a(obj, dict):
         yield from anatomy.columns(obj)[-1]
     elif type(obj) is types.MethodType:

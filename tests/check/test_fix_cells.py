@@ -211,6 +211,57 @@ def test_a_cell_keeps_no_model_alive(kernel):
     assert kernel.value("gone() is None")
 
 
+_RANDOM_OBJECTS = """
+import random
+def culprit(rng):
+    # Each is a culprit, and a function that uses it and gives what it should.
+    weight, table, n = torch.ones(2, requires_grad=True), {"a": 1}, rng.randrange(9)
+    events = queue.Queue()
+    events.put(n)
+    return rng.choice([
+        (threading.RLock(), lambda it: it.acquire()),
+        (lambda: n + SHIFT, lambda it: it() == n + SHIFT),
+        ((k for k in range(n)), lambda it: list(it) == list(range(n))),
+        (table.keys(), lambda it: list(it) == ["a"]),
+        (events, lambda it: it.get_nowait() == n),
+        (weight.view(2, 1), lambda it: it.requires_grad and it.sum() == 2),
+    ])
+
+def nest(rng, value, depth):
+    if not depth:
+        return value, lambda it: it
+    inner, reach = nest(rng, value, depth - 1)
+    outer, step = rng.choice([
+        ([0, inner], lambda it: it[1]),
+        ((inner, "x"), lambda it: it[0]),
+        ({"k": inner}, lambda it: it["k"]),
+        (Box(a=inner, b=inner), lambda it: it.a if it.a is it.b or torch.is_tensor(it.a) else None),
+        (functools.partial(print, inner), lambda it: it.args[0]),
+    ])
+    return outer, lambda it: reach(step(it))
+
+def build(seed):
+    rng, parts, tests = random.Random(seed), [], []
+    for index in range(12):
+        value, works = culprit(rng)
+        part, reach = nest(rng, value, rng.randrange(4))
+        parts.append(part)
+        tests.append(lambda it, index=index, reach=reach, works=works: bool(works(reach(it.parts[index]))))
+    return Box(parts=parts), tests
+
+SHIFT = 1"""
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("seed", "transport"), [(0, "pickle"), (1, "deepcopy"), (2, "pickle"), (3, "deepcopy")])
+def test_random_objects_work_as_before_on_both_sides(kernel, seed, transport):
+    fixing.start(kernel, f"{_RANDOM_OBJECTS}\njob, tests = build({seed})")
+    kernel.run(cell := fixing.cell_for(kernel, transport))
+    send = "copy.deepcopy(job)" if transport == "deepcopy" else "pickle.loads(pickle.dumps(job))"
+    kernel.run(f"import pickle\nSHIFT = 5\narrived = {send}")
+    assert kernel.value("[test(each) for each in (arrived, job) for test in tests]") == [True] * 24, cell
+
+
 class Holder:
     pass
 

@@ -212,11 +212,13 @@ def total():
     with GUARD:
         return EPOCHS + len(TABLE)
 class Job:
+    floor = 0
     def work(self):
-        return pick(total(), 0)
+        return pick(total(), 0) + self.floor + len(self.rows)
+Job.rows = bytearray(1)
 job = Job()""",
-        "job.work() == 105",
-        later="EPOCHS, TABLE, pick = 100, bytearray(5), max",
+        "job.work() == 1106",
+        later="EPOCHS, TABLE, pick, Job.floor = 100, bytearray(5), max, 1000",
     ),
     "a class that was defined again with other code": Example(
         "publish",

@@ -8,6 +8,7 @@ from typing import Any
 from ddp_notebook._check.advice.case import Advice, Case, code, listing, titled
 from ddp_notebook._check.blame import causes
 from ddp_notebook._check.objects import anatomy, definitions
+from ddp_notebook._check.transports import importability
 from ddp_notebook._code import sources
 from ddp_notebook._findings import Location
 
@@ -63,7 +64,7 @@ def _hoist(case: Case, outer: str) -> str:
         return f"Move {name} out of {outer}() to the top level of a module."
     if type(source) is not types.FunctionType:
         return "Apply the decorator to a top-level function, or build this in the rank."
-    captured = {step.attribute: value for step, value in anatomy.attributes(source) if "__closure__" in step.after}
+    captured = anatomy.captured(source)
     if decorated := _decorated(source, captured):
         inner = next(variable for variable, value in captured.items() if callable(value))
         return f"{outer} replaced {decorated} with its inner function. Put @functools.wraps({inner}) above def {name}."
@@ -168,8 +169,7 @@ def _not_importable(case: Case) -> Advice:
     if not file:
         fix = f"Put the code of {module} in a file that can be imported, or build the object in the rank."
         return Advice(f"{why}: it was made in memory.{_in_trials(case)}", fix, places)
-    depth = module.count(".") + os.path.basename(file).startswith("__init__.")
-    folder = os.path.abspath(os.path.join(os.path.dirname(file), *[os.pardir] * depth))
+    folder = importability.folder_of(module, file)
     if os.path.basename(file).partition(".")[0] not in (module.rpartition(".")[2], "__init__"):
         fix = "Import it under its file's name, and build the object from that:"
         lines = f"sys.path.insert(0, {os.path.dirname(file)!r})\nimport {os.path.basename(file).partition('.')[0]}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ddp_notebook._check.mending import module
 from ddp_notebook._check.mending.module import Module
-from ddp_notebook._check.mending.patch import Patch, Workspace
+from ddp_notebook._check.mending.patch import CellPatch, Workspace
 
 _KEY = re.compile(r"""(?<=[\w)\]]\[)(\d+|'[^'\\]*')(?=\])""")
 _FEW = 3  # statements that differ only in their keys, beyond which they become a loop
@@ -25,7 +25,7 @@ class _Block(NamedTuple):
     authors: list[int]
 
 
-def write(patches: Sequence[Patch], shared: Module, workspace: Workspace, *, is_on_path: bool) -> FixCell:
+def write(patches: Sequence[CellPatch], shared: Module, workspace: Workspace, *, is_on_path: bool) -> FixCell:
     imports = {line for patch in patches for line in patch.imports}
     helpers = {name: text for patch in patches for name, text in patch.helpers.items()}
 
@@ -70,10 +70,10 @@ def write(patches: Sequence[Patch], shared: Module, workspace: Workspace, *, is_
     return FixCell("\n".join(line for line, _ in joined).rstrip("\n") + "\n", [authors for _, authors in joined])
 
 
-def _with_publishing(patch: Patch, publish: str, name: str, done: set[str]) -> Patch:
+def _with_publishing(patch: CellPatch, publish: str, name: str, done: set[str]) -> CellPatch:
     lines = [f"{publish}({name}, {key!r}, {value})" for key, value in patch.published.items() if key not in done]
     done.update(patch.published)
-    return Patch(patch.comment or "The same code, under a name that can be imported.", lines + patch.lines)
+    return CellPatch(patch.comment or "The same code, under a name that can be imported.", lines + patch.lines)
 
 
 def _quoted(source: str) -> str:
@@ -83,7 +83,7 @@ def _quoted(source: str) -> str:
     return "(\n" + "".join(f"        {line!r}\n" for line in source.splitlines(keepends=True)) + "    )"
 
 
-def _statements(patches: Sequence[Patch], workspace: Workspace) -> Iterator[_Block]:
+def _statements(patches: Sequence[CellPatch], workspace: Workspace) -> Iterator[_Block]:
     alike: dict[tuple[str, ...], list[int]] = {}
     for number, patch in enumerate(patches):
         if patch.lines:

@@ -3,6 +3,7 @@
 import ast
 import gc
 import keyword
+import textwrap
 import types
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ class Twin(NamedTuple):
 def hoist(draft: PatchDraft, place: GraphNode, *, binds_globals: bool) -> Twin:
     function = place.obj
     node = _plain_def(source.of_function(function).node)
-    bound = {name: value for name, (_, value) in source.captured(function).items()}
+    bound = anatomy.captured(function)
     if "__class__" in bound or any(value is function for value in bound.values()):
         raise Cannot
     bound |= _variables(draft, function, ast.unparse(node)) if binds_globals else {}
@@ -60,9 +61,7 @@ def _defaults(node: ast.FunctionDef, function: types.FunctionType) -> list[str]:
     """`lambda x, layer=layer:` binds a value too. One that has no source is passed by keyword."""
     stored, passed = function.__defaults__ or (), []
     for position, (argument, value) in enumerate(zip(node.args.args[::-1], stored[::-1], strict=False), 1):
-        try:
-            values.expression(value, str)
-        except Cannot:
+        if not values.is_plain(value):
             node.args.defaults[-position] = ast.Constant(None)
             passed.append(argument.arg)
     return passed
@@ -77,17 +76,15 @@ def _variables(draft: PatchDraft, function: types.FunctionType, text: str) -> di
         raise Cannot("It assigns to a global variable.")
     used = {
         name: home[name]
-        for name in source.globals_in(f"def _({', '.join(function.__code__.co_freevars)}):\n" + _indented(text))
+        for name in source.globals_in(
+            f"def _({', '.join(function.__code__.co_freevars)}):\n" + textwrap.indent(text, "    ")
+        )
         if name in home
     }
     is_code = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
     return {
         name: value for name, value in used.items() if not (anatomy.is_a(value, is_code) or moving.is_top_level(value))
     }
-
-
-def _indented(text: str) -> str:
-    return "\n".join(f"    {line}" for line in text.split("\n"))
 
 
 def _refuse_shared(function: types.FunctionType) -> None:

@@ -249,11 +249,13 @@ def publish(module, name, definition):
 
 
 def _receive_globals(definition, values):
-    globals().update(values)
+    for path, value in values.items():
+        owner, _, name = path.rpartition(".")
+        setattr(globals()[owner], name, value) if owner else globals().update({name: value})
 
 
 def _send_globals_along(uses):
-    """Have multiprocessing send each definition from here with the present values of the globals that it uses."""
+    """Have multiprocessing send each definition from here with the present values of its globals and attributes."""
     import functools, pkgutil, types
     from multiprocessing import context, parent_process, reduction
 
@@ -266,8 +268,11 @@ def _send_globals_along(uses):
         is_starting = names and context.get_spawning_popen()
         if not names or (parent_process() and not is_starting):  # a worker's results need none
             return usual(pickler, obj)
-        source = globals().get("_notebook", globals())
-        values = {name: source[name] for name in names if name in source}
+        values = {}
+        for path in names:
+            owner, _, name = path.rpartition(".")
+            source = vars(globals()[owner]) if owner else globals().get("_notebook", globals())
+            values |= {path: source[name]} if name in source else {}
         if not is_starting:  # only a process that is starting can be given multiprocessing's locks and queues
             values = {key: value for key, value in values.items() if "multiprocessing." not in type(value).__module__}
         return pkgutil.resolve_name, (f"{__name__}:{obj.__qualname__}",), values, None, None, _receive_globals

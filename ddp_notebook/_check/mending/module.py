@@ -13,7 +13,7 @@ _ORDER = ("import", "value", "definition", "sent")
 
 @dataclass(frozen=True)
 class ModuleEntry:
-    """What binds one name. A "sent" global, whose name is `text`, travels with each definition that uses it."""
+    """What binds one name. A "sent" global or class attribute, named by `text`, travels with the code that uses it."""
 
     kind: Literal["import", "value", "definition", "sent"]
     text: str

@@ -2,8 +2,8 @@
 
 import __future__
 
+import abc
 import ast
-import contextlib
 import functools
 import re
 import sys
@@ -75,7 +75,10 @@ class Needs:
         elif name in at_once or not is_variable:
             self.names.append(self.module.bind(name, self._value(name, value)))
         if is_variable:
-            self.names.append(self.module.bind(f"send {name}", ModuleEntry("sent", name)))
+            self.send(name)
+
+    def send(self, name: str) -> None:
+        self.names.append(self.module.bind(f"send {name}", ModuleEntry("sent", name)))
 
     def _lambda(self, name: str, function: types.FunctionType) -> str:
         if self.module.moved.get(id(function)) != name:
@@ -163,7 +166,7 @@ def _class(draft: PatchDraft, kind: type) -> str:
     _claim(draft, kind, name)
     methods, needs = source.own_methods(kind), Needs(draft)
     home = methods[0].__globals__ if methods else vars(sys.modules[kind.__module__])
-    scope = {key: value for method in methods for key, (_, value) in source.captured(method).items()}
+    scope = {key: value for method in methods for key, value in anatomy.captured(method).items()}
     later = []
     if isinstance(written.node, ast.ClassDef):
         bases = zip(written.node.bases, kind.__bases__, strict=False) if "__orig_bases__" not in vars(kind) else ()
@@ -175,44 +178,38 @@ def _class(draft: PatchDraft, kind: type) -> str:
             for node in written.node.body:
                 if isinstance(node, source.Function) and source.is_of(node, method):
                     keep_defaults(node, method, needs)
-        later = _set_later(kind, written.node, methods, home, needs)
+        later = _set_later(kind, written.node, methods, needs)
     needs.postpone_annotations(methods)
     text = "\n\n\n".join([written.text, *(["\n".join(later)] if later else [])])
     return draft.module.bind(name, needs.entry(text, scope | {name: kind}, home, _live(draft, kind, name)))
 
 
-def _set_later(kind: type, node: ast.ClassDef, methods: list[Any], home: dict[str, Any], needs: Needs) -> list[str]:
-    """Assignments for what the class has now, and would not get from its source."""
+def _set_later(kind: type, node: ast.ClassDef, methods: list[Any], needs: Needs) -> list[str]:
+    """Assignments for the methods that the class would not get from its source. Its data is sent along with it."""
     typed = {
-        target.id: each.value
+        target.id
         for each in node.body
-        if isinstance(each, (ast.Assign, ast.AnnAssign)) and each.value
+        if isinstance(each, (ast.Assign, ast.AnnAssign))
         for target in (each.targets if isinstance(each, ast.Assign) else [each.target])
         if isinstance(target, ast.Name)
     }
     lines = []
     for name, value in vars(kind).items():
-        if type(value) is types.FunctionType and not name.startswith("__annotate"):
-            if name not in typed and definitions.is_users(value) and is_top_level(value) and value not in methods:
-                if name not in ("__reduce__", "__reduce_ex__"):  # the other side does not send it
-                    needs.names.append(move(needs.draft, value))
-                    lines.append(f"{node.name}.{name} = {needs.names[-1]}")
-            elif name not in typed and value.__code__.co_name == "<lambda>" and not name.startswith("__reduce"):
+        if type(value) is types.FunctionType:
+            if name in typed or name.startswith(("__annotate", "__reduce")):  # the other side does not send it
+                continue
+            if definitions.is_users(value) and is_top_level(value) and value not in methods:
+                needs.names.append(move(needs.draft, value))
+                lines.append(f"{node.name}.{name} = {needs.names[-1]}")
+            elif value.__code__.co_name == "<lambda>":
                 lines.append(f"{node.name}.{name} = {ast.unparse(source.of_function(value).node)}")
-        elif not name.startswith("_") and not (name in typed and _gives(typed[name], value, home)):
-            with contextlib.suppress(Cannot):
-                lines.append(f"{node.name}.{name} = {values.expression(value, needs.use)}")
+        elif name.startswith("_") or anatomy.lookup(type(value), "__get__") or anatomy.is_a(value, type):
+            continue
+        elif (
+            values.is_plain(value) if name in typed else type(kind) in (type, abc.ABCMeta)
+        ):  # a metaclass makes its own
+            needs.send(f"{node.name}.{name}")
     return lines
-
-
-def _gives(node: ast.expr, value: Any, home: dict[str, Any]) -> bool:
-    """False where a literal or a variable is known to give something else by now."""
-    if isinstance(node, ast.Name):
-        return home.get(node.id, home) is value
-    try:
-        return repr(ast.literal_eval(node)) == repr(value)
-    except (ValueError, TypeError):
-        return True
 
 
 def keep_defaults(node: source.Function | ast.Lambda, function: types.FunctionType, needs: Needs) -> None:

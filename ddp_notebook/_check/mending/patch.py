@@ -20,7 +20,7 @@ from ddp_notebook._check.transports.base import Transport
 
 
 @dataclass
-class Patch:
+class CellPatch:
     comment: str = ""
     lines: list[str] = field(default_factory=list)
     imports: set[str] = field(default_factory=set)
@@ -75,7 +75,7 @@ class PatchDraft:
     """A patch that is being written. Its methods give expressions, and note what those need."""
 
     def __init__(self, workspace: Workspace, graph: Graph, shared: Module) -> None:
-        self.workspace, self.graph, self.module, self.patch = workspace, graph, shared, Patch()
+        self.workspace, self.graph, self.module, self.patch = workspace, graph, shared, CellPatch()
 
     def say(self, comment: str, *lines: str) -> None:
         self.patch.comment = self.patch.comment or comment

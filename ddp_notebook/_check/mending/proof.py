@@ -17,7 +17,7 @@ from ddp_notebook._check.child.watch import Watch
 from ddp_notebook._check.mending import remedies
 from ddp_notebook._check.mending.harm import Harm, ObjectSnapshot
 from ddp_notebook._check.mending.module import Module
-from ddp_notebook._check.mending.patch import Patch, PatchDraft, Workspace
+from ddp_notebook._check.mending.patch import CellPatch, PatchDraft, Workspace
 from ddp_notebook._check.survey import Survey, describe
 from ddp_notebook._check.transports.base import Transport
 from ddp_notebook._code import sources
@@ -31,7 +31,7 @@ _ALIVE: list[Any] = []  # until the child exits: freeing what the cell replaced 
 class Problem(NamedTuple):
     kind: str
     path: str
-    patches: list[Patch]
+    patches: list[CellPatch]
     obstacle: str  # why a remedy does not apply
     objects: tuple[int, ...] = ()  # by id, which is the same in each of the check's children
 

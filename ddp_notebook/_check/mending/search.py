@@ -16,7 +16,7 @@ from ddp_notebook._check.child import isolation
 from ddp_notebook._check.mending import cell, module, proof
 from ddp_notebook._check.mending.harm import Harm
 from ddp_notebook._check.mending.module import Module
-from ddp_notebook._check.mending.patch import Patch, Workspace
+from ddp_notebook._check.mending.patch import CellPatch, Workspace
 from ddp_notebook._check.mending.proof import CheckedObject, Problem, ProofResult
 from ddp_notebook._check.transports import importability
 from ddp_notebook._check.transports.base import Transport
@@ -37,7 +37,7 @@ class _Task:
     failure: str = ""
 
     @property
-    def patch(self) -> Patch | None:
+    def patch(self) -> CellPatch | None:
         return self.problem.patches[self.tried] if self.tried < len(self.problem.patches) else None
 
     def covers(self, path: str) -> bool:
@@ -166,7 +166,7 @@ class _Search:
             if later.round > task.round and task.covers(later.problem.path):  # it was seen with that patch in place
                 del self.tasks[key]
 
-    def _result(self, text: str, patches: list[Patch], problems: list[Problem]) -> Mending:
+    def _result(self, text: str, patches: list[CellPatch], problems: list[Problem]) -> Mending:
         reasons = {}
         for problem in problems:
             task = self.tasks.get((problem.kind, problem.path))

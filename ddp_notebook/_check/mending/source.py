@@ -205,12 +205,6 @@ def used_at_once(node: ast.AST) -> Iterator[str]:
             yield from used_at_once(child)
 
 
-def captured(function: types.FunctionType) -> dict[str, tuple[str, Any]]:
-    """By name, the way from the function to each variable that it captures, and the value."""
-    parts = anatomy.attributes(function)
-    return {step.attribute: (step.after, value) for step, value in parts if step.after.startswith(".__closure__")}
-
-
 def behind(wrapper: Any, name: str) -> types.FunctionType | None:
     """The function whose `def name` gave `wrapper`, through any decorators."""
     found = [wrapper]
@@ -219,7 +213,7 @@ def behind(wrapper: Any, name: str) -> types.FunctionType | None:
             is_at_the_top = not each.__code__.co_flags & inspect.CO_NESTED
             if is_at_the_top and each.__code__.co_name == name and each.__globals__.get(name) is wrapper:
                 return each
-            inner = [value for _, value in captured(each).values() if type(value) is types.FunctionType]
+            inner = [value for value in anatomy.captured(each).values() if type(value) is types.FunctionType]
         else:
             inner = []
         wrapped = anatomy.namespace(each).get("__wrapped__")

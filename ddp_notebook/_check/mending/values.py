@@ -21,11 +21,11 @@ _LONGEST, _MOST_ITEMS, _DEEPEST = 1000, 100, 6
 _SHORTEST_SETTING, _SHORTEST_PART = 4, 8  # shorter values of the environment match by chance
 
 
-def is_constant(value: Any) -> bool:
-    """Whether nothing can change it, so that an equal one will do."""
-    if type(value) in (tuple, frozenset):
-        return len(value) <= _MOST_ITEMS and all(map(is_constant, value))
-    return type(value) in anatomy.ATOMS or any(anatomy.is_from(value, "torch", name) for name in ("dtype", "device"))
+def is_plain(value: Any) -> bool:
+    try:
+        return bool(expression(value, str))
+    except Cannot as reason:
+        return bool(str(reason))  # it could be spelled, and must not be
 
 
 def expression(value: Any, use: Callable[[str], str], depth: int = _DEEPEST) -> str:

@@ -15,6 +15,7 @@ ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 CONTAINERS = frozenset({tuple, list, dict, set, frozenset})
 _SEQUENCES = (list, tuple, collections.deque)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()))
+HEAP_TYPE = 1 << 9  # the flag of a class that is not built in
 _NAMED_MEMBERS = ("__self__", "__func__")
 
 # What a step adds to a path's cost. The cheapest path is the one that a user would write.
@@ -181,6 +182,10 @@ def _function_parts(function: types.FunctionType) -> Iterator[Part]:
     for name in ("__defaults__", "__kwdefaults__"):
         if value := getattr(function, name):
             yield attribute(name), value
+
+
+def captured(function: types.FunctionType) -> dict[str, Any]:
+    return {step.attribute: value for step, value in _function_parts(function) if step.after.startswith(".__closure__")}
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -51,10 +51,6 @@ class Cloudpickle(Pickle):
             self.modules[obj.__name__] = None
         return value
 
-    def takes_class(self, kind: type) -> bool:
-        # A class from a cell travels by value, so it is tried once on its own.
-        return kind not in self.table and passes(kind, self.survey)
-
     def leave_process_state(self) -> None:
         self.survey.keep.append(torch_pickling.forget_process_group())
         # With this registry, loading would overwrite the classes that were dumped instead of building new ones.
@@ -68,19 +64,3 @@ class ForTrial(Cloudpickle):
 
     def reduce(self, obj: Any) -> Any:
         return extras.reduce(obj) or super().reduce(obj)
-
-
-class _Quick(Cloudpickle):
-    def takes_class(self, kind: type) -> bool:
-        return Pickle.takes_class(self, kind)
-
-
-def passes(obj: object, within: Survey) -> bool:
-    """Whether cloudpickle can dump `obj`, and a new interpreter has the modules that it names."""
-    survey = Survey(obj, within.watch)
-    within.keep.append(survey)
-    transport = _Quick(survey)
-    transport.loads = False
-    transport.run()
-    faults = [visit.fault for visit in survey.visits.values() if visit.fault]
-    return not survey.overall and all(fault.cause == "not-loaded" for fault in faults)

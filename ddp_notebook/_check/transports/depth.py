@@ -5,12 +5,12 @@ from typing import Any
 
 from ddp_notebook._check.survey import SendFault, Visit, describe, fault_from
 from ddp_notebook._check.transports import chains
-from ddp_notebook._check.transports.reducing import Reducer
+from ddp_notebook._check.transports.reducing import PickleReducer
 
 _BOTTOMLESS = 12_000  # levels; no Python pickles this deep with its default limits
 
 
-def explain(transport: Reducer, root: object, error: BaseException) -> None:
+def explain(transport: PickleReducer, root: object, error: BaseException) -> None:
     """Swap out the objects whose own hooks recurse or, failing that, the deepest chain."""
     chain, found_others = _deepest(transport, root)
     if found_others:
@@ -30,7 +30,7 @@ def explain(transport: Reducer, root: object, error: BaseException) -> None:
     transport.reject(head, SendFault("too-deep", describe(error)))
 
 
-def _deepest(transport: Reducer, root: object) -> tuple[list[Visit], bool]:
+def _deepest(transport: PickleReducer, root: object) -> tuple[list[Visit], bool]:
     remembered: set[int] = set()
     chain: list[Visit] = []
     deepest: list[Visit] = []

@@ -52,6 +52,12 @@ def is_doubtful(module: str, name: str) -> bool:
     return isinstance(file, str) and sources.is_users(file) and _binds(file, name.partition(".")[0]) is None
 
 
+def folder_of(module: str, file: str) -> str:
+    """The entry of sys.path from which `file` is imported as `module`."""
+    depth = module.count(".") + os.path.basename(file).startswith("__init__.")
+    return os.path.abspath(os.path.join(os.path.dirname(file), *[os.pardir] * depth))
+
+
 def inherited_path() -> list[str]:
     """The sys.path of a spawned process."""
     return [str(folder) or multiprocessing_state.first_folder() for folder in sys.path]

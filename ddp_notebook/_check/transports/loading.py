@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ddp_notebook._check.child.watch import Unwind
 from ddp_notebook._check.survey import fault_from
 from ddp_notebook._check.transports import base
-from ddp_notebook._check.transports.reducing import Reducer
+from ddp_notebook._check.transports.reducing import PickleReducer
 from ddp_notebook._internals import multiprocessing_state
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Payload:
         self.memo: Any = None
 
 
-def load(transport: Reducer, payload: Payload) -> bool:
+def load(transport: PickleReducer, payload: Payload) -> bool:
     """True if something failed. It is then swapped out, and what failed after it deserves another run."""
     multiprocessing_state.set_arriving(True)
     transport.leave_process_state()
@@ -97,7 +97,7 @@ class _Tracer(_PythonUnpickler):  # type: ignore[misc]
         code[0]: _traced(code, consumed) for code, consumed in (_CREATING | _FILLING | _FILLING_FROM_MARK).items()
     }
 
-    def __init__(self, transport: Reducer, payload: Payload) -> None:
+    def __init__(self, transport: PickleReducer, payload: Payload) -> None:
         super().__init__(io.BytesIO(payload.file.getvalue()))
         self.watch = transport.watch
         self.first: tuple[type, type] | None = None

@@ -21,7 +21,7 @@ from ddp_notebook._check.child import arrival
 from ddp_notebook._check.objects import anatomy, definitions
 from ddp_notebook._check.survey import SendFault, Visit
 from ddp_notebook._check.transports import base, importability
-from ddp_notebook._check.transports.reducing import Reducer
+from ddp_notebook._check.transports.reducing import PickleReducer
 from ddp_notebook._code import sources
 from ddp_notebook._internals import forking, linux_calls, torch_pickling
 
@@ -30,7 +30,7 @@ _MOST_BYTES = 1 << 27  # of tensors and arrays; beyond that they arrive as zeros
 _INSIDE = "DDP_NOTEBOOK_ARRIVAL"  # a module may run a check as it is imported
 
 
-def ask(transport: Reducer) -> None:
+def ask(transport: PickleReducer) -> None:
     groups = [[visit] for visit in transport.doubtful if not visit.fault]
     by_class: dict[type, list[Visit]] = collections.defaultdict(list)
     for visit in transport.visits.values():
@@ -73,7 +73,7 @@ def _runs_users_code(visit: Visit) -> bool:
 class _Parcel:
     """Some objects, pickled one after another with their real values. What is known not to travel becomes None."""
 
-    def __init__(self, transport: Reducer, visits: list[Visit]) -> None:
+    def __init__(self, transport: PickleReducer, visits: list[Visit]) -> None:
         self.visits, self.count = visits, 0
         self.met: set[int] = set()
         self._transport, self._room, self._file = transport, _MOST_BYTES, io.BytesIO()
@@ -108,7 +108,7 @@ class _Parcel:
         return None
 
 
-def _load_elsewhere(transport: Reducer, parcels: list[_Parcel], script: str | None) -> Iterator[tuple[int, str]]:
+def _load_elsewhere(transport: PickleReducer, parcels: list[_Parcel], script: str | None) -> Iterator[tuple[int, str]]:
     """For each parcel, the position of the first object that failed, and its error."""
     folder = tempfile.mkdtemp()
     request = arrival.Request(

@@ -10,17 +10,34 @@ from typing import Any
 
 from ddp_notebook._check.child.watch import KnownAccident
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._check.survey import SendFault, fault_from
+from ddp_notebook._check.survey import SendFault, Survey, fault_from
 from ddp_notebook._check.transports import base, depth, loading, new_process
-from ddp_notebook._check.transports.reducing import Reducer
+from ddp_notebook._check.transports.reducing import PickleReducer
 
 _LOAD_HOOKS = ("__setstate__", "__reduce__", "__reduce_ex__", "__getattr__", "__new__", "__hash__")
 _HOLDERS = frozenset({tuple, list, dict, set, collections.OrderedDict})  # a module has a dozen empty ones
 
 
-class Pickle(Reducer):
+class Pickle(PickleReducer):
     name = "pickle"
     snippet = "import pickle\n\npickle.loads(pickle.dumps({obj}))"
+
+    def takes_class(self, kind: type) -> bool:
+        if kind in self.table or (visit := self.visit(kind)).fault:
+            return False
+        # A class that travels with its code or its globals is tried once on its own.
+        return visit.reduction is None or (not anatomy.is_a(self.survey.root, type) and self.passes(kind, self.survey))
+
+    @classmethod
+    def passes(cls, obj: object, within: Survey) -> bool:
+        """Whether `obj` can be dumped, and the other side has the modules that it names."""
+        survey = Survey(obj, within.watch)
+        within.keep.append(survey)
+        transport = cls(survey)
+        transport.loads = False
+        transport.run(cls.prepare(obj))
+        faults = [visit.fault for visit in survey.visits.values() if visit.fault]
+        return not survey.overall and all(fault.cause == "not-loaded" for fault in faults)
 
     def send(self, obj: object) -> None:
         while True:

@@ -14,7 +14,6 @@ LARGE = 64
 SIFTED = anatomy.CONTAINERS | {collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter}
 _CHUNKS = (4096, 256, 16)  # a chunk that does not clear is split into chunks of the next size
 _DEEPEST = 16  # levels; what is deeper may be a cycle, or too deep for the transport
-_HEAP_TYPE = 1 << 9
 _HOOKS = frozenset(
     f"__{name}__"
     for name in "reduce reduce_ex getstate setstate getnewargs getnewargs_ex new getattr getattribute deepcopy".split()  # noqa: SIM905
@@ -102,7 +101,7 @@ def _is_record(kind: type) -> bool:
             continue
         if "_field_defaults" in names and tuple in base.__bases__:  # made by namedtuple, as are these two hooks
             names = names - {"__new__", "__getnewargs__"}  # type: ignore[assignment]
-        elif not base.__flags__ & _HEAP_TYPE or ("__slots__" not in names and _adds_native_fields(base)):
+        elif not base.__flags__ & anatomy.HEAP_TYPE or ("__slots__" not in names and _adds_native_fields(base)):
             return False
         if names & _HOOKS or ("__setattr__" in names and anatomy.lookup(kind, "__slots__")):
             return False

@@ -18,7 +18,7 @@ from ddp_notebook._internals import torch_pickling
 _RUNS_PER_CLASS = 3
 
 
-class Reducer(base.Transport):
+class PickleReducer(base.Transport):
     protocol = pickle.DEFAULT_PROTOCOL
     atoms = anatomy.ATOMS | {bytearray}
     pickler: type[pickle.Pickler] = pickle.Pickler
@@ -100,12 +100,6 @@ class Reducer(base.Transport):
                 self._samples[key] = None
         if fault := self._samples[key]:
             visit.fail(fault)
-
-    def takes_class(self, kind: type) -> bool:
-        if kind in self.table:
-            return False
-        visit = self.visit(kind)
-        return visit.fault is None and visit.reduction is None
 
     def visit(self, obj: Any) -> Visit:
         visit = self.visits.get(id(obj))

@@ -13,7 +13,6 @@ from ddp_notebook._check.mending.remedies import data
 from ddp_notebook._check.objects import anatomy, definitions
 
 _BASES = (collections.OrderedDict, dict, list, set)
-_IS_HEAP_TYPE = 1 << 9
 
 
 def _reduce(draft: PatchDraft, place: GraphNode, comment: str, value: str) -> None:
@@ -40,7 +39,7 @@ def exception(draft: PatchDraft, culprit: Culprit) -> None:
 
 def _native_base(kind: type) -> type:
     """The built-in class beneath a class whose instances are no more than their attributes and items."""
-    base = next(each for each in kind.__mro__ if each in _BASES or not each.__flags__ & _IS_HEAP_TYPE)
+    base = next(each for each in kind.__mro__ if each in _BASES or not each.__flags__ & anatomy.HEAP_TYPE)
     if not definitions.is_users(kind) or base not in (object, *_BASES) or not anatomy.lookup(kind, "__dict__"):
         raise Cannot
     if any(vars(each).get("__slots__") for each in kind.__mro__):

@@ -76,7 +76,7 @@ def alias(draft: PatchDraft, culprit: Culprit) -> None:
         raise Cannot
     modules = [definition.__module__]
     if type(definition) is types.FunctionType:
-        inner = (value for _, value in source.captured(definition).values())
+        inner = anatomy.captured(definition).values()
         modules += [each.__module__ for each in inner if type(each) is types.FunctionType]
     for module in (each for each in modules if each not in sources.MAIN_MODULES):
         for name, value in anatomy.namespace(sys.modules.get(module)).items():
@@ -130,8 +130,7 @@ def extend_path(draft: PatchDraft, culprit: Culprit) -> None:
         package = f"{draft.use('sys')}.modules[{module.partition('.')[0]!r}]"
         draft.say("Send the module's code along.", f"{draft.use('cloudpickle')}.register_pickle_by_value({package})")
         return
-    depth = module.count(".") + os.path.basename(file).startswith("__init__.")
-    folder = os.path.abspath(os.path.join(os.path.dirname(file), *[os.pardir] * depth))
+    folder = importability.folder_of(module, file)
     draft.say(
         f"A new process inherits this path, and finds {module} on it.", f"{draft.use('sys')}.path.append({folder!r})"
     )
