@@ -131,14 +131,26 @@ def _settled(folder: Path, record: Journal, last_seen: float, is_late: bool) -> 
     is_listed, doubts = (folder / listings.FILE).exists(), list(record.remarks["unheard"])
     if (unheard := listings.changed_since(folder) if is_listed else []) is None:
         doubts.append(f"this system lets not every writer be heard, and the folder has over {listings.MOST:,} files")
+    undoes = max((began.undoes for began in record.began), key=_EAGERNESS.index, default="never")
+    # Another trial may have removed what this one made, and will put it back.
+    overlaps = undoes == "always" and any(
+        each.parent != folder for each in folder.parent.glob(f"*/{journal.UNFINISHED}")
+    )
+    needed = [
+        each
+        for each in every
+        if each.path in differing
+        or each.layers[-1].kept in ("link", "copy")
+        or (overlaps and each.after.kind == "none")
+    ]
     return Settled(
         journal.VERSION,
-        tuple(each for each in every if each.path in differing or each.layers[-1].kept in ("link", "copy")),
+        tuple(needed),
         own,
         made,
         changed,
         removed,
-        max((began.undoes for began in record.began), key=_EAGERNESS.index, default="never"),
+        undoes,
         is_sure=not is_late,
         held=frozenset(record.others["open"]),
         shared=shared,

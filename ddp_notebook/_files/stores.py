@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._files import journal, settling, store
 from ddp_notebook._files.changes import Files
-from ddp_notebook._files.journal import UNFINISHED
+from ddp_notebook._files.journal import UNFINISHED, PathState
 from ddp_notebook._files.settling import Settled
 from ddp_notebook._files.undoing import Undo
 
@@ -179,7 +179,7 @@ def close(folder: Path, undoes: journal.Undoes) -> StoreReport:
         (folder / UNFINISHED).unlink(missing_ok=True)
         notes = tuple(map(_refusal, settled.refused[:3]))
         report = StoreReport(settled.files(folder), notes, report.connections)
-    if not report.files:
+    if not report.files and not (folder / _WAITING).exists():
         store.remove(folder)
     return report
 
@@ -230,10 +230,11 @@ def _run(folder: Path, settled: Settled, only: Collection[str] | None) -> tuple[
         (folder / _UNDOING).unlink(missing_ok=True)
         if not is_precious:
             (folder / DISPOSABLE).touch()
-        made = (
-            each.path for each in settled.changes if each.layers[0].was.kind == "none" and each.after.kind == "folder"
-        )
-        waiting = [*settled.left, *filter(os.path.isdir, made)]
+        made = (each for each in settled.changes if each.layers[0].was.kind == "none")
+        waiting = [
+            *settled.left,
+            *(each.path for each in made if each.after.kind == "none" or os.path.isdir(each.path)),
+        ]
         (folder / _WAITING).write_text(json.dumps(waiting)) if waiting else (folder / _WAITING).unlink(missing_ok=True)
     return settled, running.has_put_back
 
@@ -241,7 +242,9 @@ def _run(folder: Path, settled: Settled, only: Collection[str] | None) -> tuple[
 def _with_overlapping(folder: Path, settled: Settled) -> Settled:
     """What this undo has put back may be the version of a trial that ended sooner, and could not take it back."""
     paths = {change.path for change in settled.changes}
-    shared = {each.parent: paths.intersection(_waiting(each.parent)) for each in folder.parent.glob(f"*/{_WAITING}")}
+    began = PathState.of(folder / "owner").modified
+    ended_since = (each.parent for each in folder.parent.glob(f"*/{_WAITING}") if PathState.of(each).modified >= began)
+    shared = {other: paths.intersection(_waiting(other)) for other in ended_since}
     has_moved = any(only for other, only in shared.items() if other != folder)
     while has_moved:
         has_moved = False

@@ -115,7 +115,8 @@ class Undo:
 
     def _is_own(self, change: PathChange, entry: Earlier, now: PathState) -> bool:
         if now.kind in ("none", "folder"):
-            return now.kind == "none" or "folder" in (entry.was.kind, change.after.kind)
+            kinds = {entry.was.kind, change.after.kind}
+            return now.kind == "none" or "folder" in kinds or kinds == {"none"}
         if self._is_known(now, entry.was):
             return True
         if now.number in self._linked and now.number in self._settled.held and now.number != entry.was.number:

@@ -8,6 +8,7 @@ import shutil
 import time
 from pathlib import Path
 
+from ddp_notebook._errors import WrongCall
 from ddp_notebook._files import settling, store, stores
 from ddp_notebook._files.journal import UNFINISHED
 
@@ -83,11 +84,11 @@ def tidy(*, has_grown: bool) -> list[str]:
     """Returns a note for each store that was cut off. Sizes are only added up when a store `has_grown`."""
     notes, undone, lasting = [], [], 0
     for kept in every():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError, WrongCall):  # one that cannot be read stays
             if kept.is_cut_off:
                 notes += [] if kept.is_running else _cut_off(kept)
             elif not kept.is_undone:
-                if kept.age > DAYS_KEPT * 86_400:  # as its result has said
+                if kept.age > DAYS_KEPT * 86_400 and not settling.read(kept.folder).undone:  # as its result has said
                     store.remove(kept.folder)
             elif has_grown or kept.age > DAYS_KEPT * 86_400:
                 if (kept.folder / stores.DISPOSABLE).exists() or kept.is_disposable:
@@ -121,8 +122,8 @@ def _cut_off(kept: KeptFiles) -> list[str]:
     (folder / "told").touch()
     return [
         f"An earlier trial in {kept.worked_in} was cut off, and not all of its changes to files have been taken back. "
-        f"Your versions are in {folder / 'before'}, under their own paths. To put them back, run "
-        f"`{restoring(folder)}`. To leave all as it is, run `ddp-notebook files free {folder.name}`."
+        f"Your versions are in {folder / 'before'}, under their own paths, until you free them. To put them back, run "
+        f"`{restoring(folder)}`"
     ]
 
 

@@ -219,6 +219,14 @@ def test_a_line_that_a_job_adds_while_the_trial_has_the_log_open_stays(before, w
     assert "epoch 9" in Path("train.log").read_text()
 
 
+def test_what_one_trial_made_and_another_removed_does_not_come_back(before):
+    first = Guarded(lambda pause: (shell("mkdir checkpoint-2; echo smoke > checkpoint-2/model.pt")(), pause()))
+    second = Guarded(lambda pause: (shell("rm -r checkpoint-2")(), pause()))
+    first.go_on().end()
+    second.go_on().end()
+    assert tree() == before
+
+
 def test_a_lock_that_a_job_holds_still_shuts_the_trial_out():
     def work():
         with open("data.lock", "w") as lock, pytest.raises(BlockingIOError):
