@@ -6,11 +6,10 @@ import linecache
 from collections.abc import Iterable, Iterator, Sequence
 
 _GETTERS = ("get", "pop", "setdefault", "getattr")
-_LOOKS = {"exists", "isfile", "is_file", "isdir", "is_dir", "listdir", "glob"}
 
 
 def in_finally(filename: str, line: int) -> bool:
-    return any(isinstance(node, ast.Try) and _holds(node.finalbody, line) for node in _around(filename, line))
+    return any(isinstance(node, ast.Try) and _holds(node.finalbody, line) for node in around(filename, line))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -18,7 +17,7 @@ def branches(filename: str, line: int) -> tuple[str, ...]:
     """The arms of `if` statements that hold the line, as `file:line:arm`."""
     return tuple(
         f"{filename}:{node.lineno}:{'else' if _holds(node.orelse, line) else 'then'}"
-        for node in _around(filename, line)
+        for node in around(filename, line)
         if isinstance(node, ast.If)
     )
 
@@ -26,7 +25,7 @@ def branches(filename: str, line: int) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=4096)
 def statement(filename: str, line: int) -> str:
     """The statement that holds the line, without its blocks, spelled the same however it is laid out."""
-    holders = [node for node in _around(filename, line) if isinstance(node, ast.stmt)]
+    holders = [node for node in around(filename, line) if isinstance(node, ast.stmt)]
     try:
         return ascii([ast.dump(part) for part in _heads(holders[-1])] if holders else linecache.getline(filename, line))
     except RecursionError:
@@ -35,7 +34,7 @@ def statement(filename: str, line: int) -> str:
 
 def references(filename: str, line: int) -> list[ast.expr]:
     """The names, attributes and items in the statement that holds the line, without its blocks, from left to right."""
-    holders = [node for node in _around(filename, line) if isinstance(node, ast.stmt)]
+    holders = [node for node in around(filename, line) if isinstance(node, ast.stmt)]
     nodes = (node for holder in holders[-1:] for part in _heads(holder) for node in ast.walk(part))
     found: list[ast.expr] = [node for node in nodes if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript))]
     return sorted(found, key=lambda node: (node.lineno, node.col_offset, node.end_col_offset))
@@ -48,17 +47,17 @@ def loop_keys(filename: str, line: int) -> tuple[str, ...]:
     That is `name` in `for name, value in metrics.items()`, and in `for name in names: metrics[name]`. Only what
     flows into the line counts. A loop that calls backward trains, and ranks may rightly take its keys in any order.
     """
-    around = _around(filename, line)
-    loops = [node for node in around if isinstance(node, (ast.For, ast.comprehension))]
+    holders = around(filename, line)
+    loops = [node for node in holders if isinstance(node, (ast.For, ast.comprehension))]
     if not loops:
         return ()
     loop = loops[-1]
-    scope = loop if isinstance(loop, ast.For) else around[-2]
+    scope = loop if isinstance(loop, ast.For) else holders[-2]
     inside = list(ast.walk(scope))
     if any(isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "backward" for node in inside):
         return ()
     if isinstance(loop, ast.For):
-        own = _heads(around[-1])
+        own = _heads(holders[-1])
         assignments = [node for node in inside if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign))]
     else:
         own, assignments = [part for part in _heads(scope) if not isinstance(part, ast.comprehension)], []
@@ -72,35 +71,12 @@ def loop_keys(filename: str, line: int) -> tuple[str, ...]:
     return tuple(key for key in keys if key in _names(_lookups(related)))
 
 
-def rankings(filename: str, line: int) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """The tests around the line that put two variables in order, or ask for the best: their lines, and those names."""
-    for test in (node.test for node in _around(filename, line) if isinstance(node, ast.If)):
-        for node in ast.walk(test):
-            if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Lt, ast.LtE, ast.Gt, ast.GtE)):
-                sides = [node.left, node.comparators[0]]
-                if not any(isinstance(side, ast.Constant) for side in sides):
-                    yield test.lineno, tuple(map(ast.unparse, sides))
-            elif isinstance(node, ast.Name) and node.id == "is_best":
-                yield test.lineno, (node.id,)
-
-
-@functools.lru_cache(maxsize=64)
-def polls_for_files(filename: str) -> bool:
-    """Whether a loop in this file waits for a file to appear, by which ranks can take turns with no collective."""
-    for loop in (node for node in ast.walk(_parse(filename)) if isinstance(node, (ast.While, ast.For))):
-        called = {getattr(inner, "attr", None) or getattr(inner, "id", None) for inner in ast.walk(loop)}
-        tested = {getattr(inner, "attr", None) for inner in ast.walk(getattr(loop, "test", ast.Pass()))}
-        if tested & _LOOKS or (called & {*_LOOKS, "OSError", "FileNotFoundError"} and "sleep" in called):
-            return True
-    return False
-
-
 def is_last(filename: str, line: int) -> bool:
     """Whether the line ends its function or its script, with nothing left out by ending there."""
-    around = _around(filename, line)
-    is_function = bool(around) and isinstance(around[0], (ast.FunctionDef, ast.AsyncFunctionDef))
-    outer: ast.AST = around.pop(0) if is_function else _parse(filename)
-    for node in (node for node in around if isinstance(node, ast.stmt)):
+    holders = around(filename, line)
+    is_function = bool(holders) and isinstance(holders[0], (ast.FunctionDef, ast.AsyncFunctionDef))
+    outer: ast.AST = holders.pop(0) if is_function else parse(filename)
+    for node in (node for node in holders if isinstance(node, ast.stmt)):
         blocks = [getattr(outer, name, []) for name in ("body", "orelse", "finalbody")]
         is_one_armed = isinstance(outer, ast.If) and not outer.orelse and "__name__" not in _names([outer.test])
         if is_one_armed or isinstance(outer, (ast.For, ast.While)) or not any(b and b[-1] is node for b in blocks):
@@ -142,7 +118,7 @@ def _lookups(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 def assignment(filename: str, line: int, attribute: str) -> int | None:
     """The line on which the function that starts at `line` sets `self.attribute`."""
-    for node in _around(filename, line):
+    for node in around(filename, line):
         if isinstance(node, ast.FunctionDef) and line <= node.lineno:
             for inner in ast.walk(node):
                 if isinstance(inner, ast.Attribute) and isinstance(inner.ctx, ast.Store) and inner.attr == attribute:
@@ -154,10 +130,10 @@ def _holds(block: Sequence[ast.stmt], line: int) -> bool:
     return bool(block) and block[0].lineno <= line <= (block[-1].end_lineno or 0)
 
 
-def _around(filename: str, line: int) -> list[ast.AST]:
+def around(filename: str, line: int) -> list[ast.AST]:
     """The statements that hold the line in its own function, outermost first; then a comprehension and its clause."""
     found: list[ast.AST] = []
-    for node in ast.walk(_parse(filename)):
+    for node in ast.walk(parse(filename)):
         if not getattr(node, "lineno", line + 1) <= line <= (getattr(node, "end_lineno", 0) or 0):
             continue
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
@@ -170,7 +146,7 @@ def _around(filename: str, line: int) -> list[ast.AST]:
 
 
 @functools.lru_cache(maxsize=32)
-def _parse(filename: str) -> ast.Module:
+def parse(filename: str) -> ast.Module:
     # A cell's first line may be the magic that ran it.
     lines = ["\n" if text.startswith("%%") else text for text in linecache.getlines(filename)]
     try:

@@ -61,7 +61,8 @@ def excuse_the_outlasted(history: History) -> None:
     failed = {rank: record.failure for rank, record in enumerate(history.ranks) if record.failure}
     if all(failure.disconnected for failure in failed.values()):
         awaited = stall.awaited(history)
-        for rank in (*failed, *(rank for rank, absent in awaited.items() if not ended.isdisjoint(absent))):
+        waiting = (*failed, *(rank for rank, absent in awaited.items() if not ended.isdisjoint(absent)))
+        for rank in (rank for rank in waiting if not history.has_outstayed(rank)):
             history.ranks[rank].has_sufficed, history.ranks[rank].is_outlasted = True, True
             history.ranks[rank].raised.clear()
 

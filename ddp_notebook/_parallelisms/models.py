@@ -11,9 +11,12 @@ from torch.optim import Optimizer
 from ddp_notebook._internals import torch_distributed, torch_tensors
 from ddp_notebook._parallelisms.base import Claims, Model, Parallelism, Share
 from ddp_notebook._protocol import outbox
+from ddp_notebook._stacks import threads
 from ddp_notebook._taps import callers, listeners
+from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.collective import Collective
 from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.dataflow import Flow, dataflow
 from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Listener, Signal, Tap
 from ddp_notebook._taps.run import run
@@ -39,6 +42,8 @@ class Training(Tap):
         self.has_left_one_out = False
         self.partners: set[int] = set()  # with which this rank has exchanged tensors on the way to a loss
         self.own_partners: set[int] = set()  # those for which the code asked, and not a DTensor
+        self._undecided: list[tuple[Flow, set[int]]] = []
+        self._followed_sites: set[int] = set()
         self._records: list[Parallelism] = []
         self._plans: weakref.WeakKeyDictionary[Optimizer, tuple[object, list[Share]]] = weakref.WeakKeyDictionary()
 
@@ -83,10 +88,29 @@ class Training(Tap):
     @collectives.exchanging.hear
     @collectives.redistributing.hear
     def _note_partners(self, collective: Collective) -> None:
-        if forward.is_in_pass and collective.may_feed_the_loss():
-            peers = set(collective.members) - {dist.get_rank()}
+        if not (forward.is_in_pass and collective.may_feed_the_loss()):
+            return
+        site, peers = threads.site(collective.stack), set(collective.members) - {dist.get_rank()}
+        is_own = collective.origin == "user"
+        # A functional collective's output is of another class, and cannot be followed.
+        is_plain = is_own and not collective.is_made_in("functional_collectives")
+        if flow := dataflow.follow(collective, collective.received) if is_plain else None:
+            self._followed_sites.add(site)
+            self._undecided.append((flow, peers))
+        elif site not in self._followed_sites:
             self.partners |= peers
-            self.own_partners |= peers if collective.origin == "user" else set()
+            self.own_partners |= peers if is_own else set()
+
+    @backward.beginning.hear
+    def _take_those_that_fed_the_loss(self, losses: object) -> None:
+        for flow, peers in self._undecided:
+            if flow.has_fed_the_loss or flow.has_left_sight:
+                self.partners |= peers
+                self.own_partners |= peers
+
+    @dataflow.settling.hear
+    def _forget_flows(self) -> None:
+        self._undecided.clear()
 
     @steps.before.hear
     def _before_step(self, optimizer: Optimizer) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from ddp_notebook._probes import backlog
 from ddp_notebook._probes.accesses import Accesses
 from ddp_notebook._probes.augmenting import Augmenting
+from ddp_notebook._probes.checkpoints import BestCheckpoints
 from ddp_notebook._probes.clock import Clock
 from ddp_notebook._probes.copies import Copies
 from ddp_notebook._probes.decisions import Metrics
@@ -44,6 +45,7 @@ PROBES: tuple[type[Listener], ...] = (
     Gathers,
     Accesses,
     Metrics,
+    BestCheckpoints,
 )
 
 

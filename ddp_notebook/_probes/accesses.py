@@ -3,6 +3,8 @@
 import collections
 import os
 import socket
+import stat
+import sys
 import threading
 import time
 from typing import Any, Literal
@@ -10,7 +12,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from ddp_notebook import _remote
-from ddp_notebook._code import frames, syntax
+from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.races import Accessed
 from ddp_notebook._files import guard
 from ddp_notebook._files.caches import Caches
@@ -23,8 +25,8 @@ from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
 
 _MOST = {"read": 512, "old": 128, "write": 512, "lock": 64}  # reports; `old` is for files from before the rank began
-_MOST_FOR_A_FILE = 16
-_CODE = (".py", ".pyc", ".so", ".lock")
+_MOST_FOR_A_FILE, _MOST_SEEN = 16, 8
+_CODE = (".py", ".pyc", ".so")
 
 
 class Accesses(Listener):
@@ -35,6 +37,9 @@ class Accesses(Listener):
         self._since, self._host = time.time() - 1, socket.gethostname()
         self._counts: collections.Counter[object] = collections.Counter()
         self._waited_at = -1  # the collectives so far, when the rank last took a lock or waited in some other way
+        self._own: set[str] = set()  # the files that it has written
+        self._seen: tuple[int, set[str]] = -1, set()  # since that collective, others' new files that it has found
+        self._claims: collections.deque[str] = collections.deque(maxlen=4)  # what it has made, and only one rank could
 
     def rests_on(self) -> list[Listener]:
         return [*super().rests_on(), collectives]
@@ -46,7 +51,7 @@ class Accesses(Listener):
 
     @calls.synchronising.hear
     def _on_wait(self, *arguments: object) -> None:
-        if threading.current_thread() is threading.main_thread() and not _is_routine():
+        if _is_main() and not _is_routine():
             self._waited_at = collectives.entered
 
     @files.locking.hear
@@ -57,45 +62,100 @@ class Accesses(Listener):
 
     @files.opening.hear
     def _on_open(self, path: Any, mode: str | None, flags: int) -> None:
-        if not isinstance(path, (str, bytes, os.PathLike)) or (name := os.fsdecode(path)).endswith(_CODE[:3]):
+        if not isinstance(path, (str, bytes, os.PathLike)) or (name := os.fsdecode(path)).endswith(_CODE):
             return
+        if flags & os.O_CREAT and len(self._own) < _MOST["write"]:
+            self._own.add(os.path.realpath(name))
         if flags & os.O_EXCL:
-            if "lock" in name.lower():
-                self._waited_at = collectives.entered
+            self._on_claim(name)
         elif flags & os.O_TRUNC:
             if not os.path.isdir(name):  # tempfile opens a folder, with an opener that makes a file of its own in it
                 self._report("write", name)
         elif not flags & (os.O_WRONLY | os.O_RDWR) and mode is not None:
             self._report("read", name)
+            self._on_look(True, name)
+
+    @files.claiming.hear
+    def _on_claim(self, path: Any, *_: object) -> None:
+        if isinstance(path, (str, os.PathLike)) and "\0" not in os.fspath(path):
+            self._claims.append(os.path.realpath(path))
+
+    @files.removing.hear
+    def _on_removal(self, path: Any, *_: object) -> None:
+        """What a rank claims and then removes is a lock."""
+        if self._claims and isinstance(path, (str, os.PathLike)) and (real := os.path.realpath(path)) in self._claims:
+            self._claims.remove(real)
+            self._report("lock", real)
+
+    @calls.looked_for.hear
+    def _on_look(self, is_there: bool, path: Any, *_: object) -> None:
+        """Having found a file that a peer has just made, the rank comes after all that the peer did before."""
+        if not is_there or not isinstance(path, (str, os.PathLike)) or not _is_main() or not _is_asked_for():
+            return
+        if self._seen[0] != collectives.entered:
+            self._seen = collectives.entered, set()
+        if (
+            len(self._seen[1]) < _MOST_SEEN
+            and not self._is_old(path := os.path.realpath(path))
+            and path not in self._own
+        ):
+            self._seen[1].update([path] if _is_a_file(path) else [])
+
+    @files.listing.hear
+    def _on_listing(self, folder: Any) -> None:
+        if isinstance(folder, (str, os.PathLike)) and _is_asked_for() and os.path.isdir(folder):
+            for name in os.listdir(folder)[:64]:
+                self._on_look(True, os.path.join(folder, name))
 
     @files.rewriting.hear
     def _on_native_write(self, path: str) -> None:
         self._report("write", path)
 
     def _report(self, how: Literal["read", "write", "lock"], name: str) -> None:
-        if threading.current_thread() is not threading.main_thread() or "\0" in name or name.endswith(_CODE):
+        if not _is_main() or "\0" in name or name.endswith(_CODE):
             return
         sort = "old" if how == "read" and self._is_old(name) else how
         path = os.path.realpath(name)
         if self._counts[sort] >= _MOST[sort] or self._caches.hold(path) or _remote.is_ours(path):
             return
         if how == "write":
+            self._own.add(path)
             files.saving.send()
         places, entered = frames.users_places(frames.current_stack()), collectives.entered
         if not places or self._counts[how, path] >= _MOST_FOR_A_FILE:
             return
-        if how != "lock" and (self._waited_at == entered or any(syntax.polls_for_files(file) for file, *_ in places)):
+        if how != "lock" and self._waited_at == entered:
             return
         self._counts.update([sort, (how, path)])
         after = collectives.entered_by_all, entered
         is_bookkeeping = not entered and not dist.is_initialized() and not frames.runs_users_code(callers.innermost())
-        outbox.send(Accessed(self._host, path, how, after, threads.site_of(places), is_bookkeeping))
+        seen = tuple(sorted(self._seen[1] - {path})) if self._seen[0] == entered else ()
+        site, claims = threads.site_of(places), tuple(self._claims)
+        outbox.send(Accessed(self._host, path, how, after, site, is_bookkeeping, claims, seen))
 
     def _is_old(self, name: str) -> bool:
         try:
             return os.stat(name).st_mtime < self._since
         except OSError:
             return False
+
+
+def _is_main() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _is_a_file(path: str) -> bool:
+    try:
+        return stat.S_ISREG(os.stat(path).st_mode)
+    except OSError:
+        return False
+
+
+def _is_asked_for() -> bool:
+    """By the user's own code, perhaps through the standard library."""
+    modules = ((frame, str(frame.f_globals.get("__name__")).partition(".")[0]) for frame in frames.callers())
+    asker = next((frame for frame, name in modules if name not in sys.stdlib_module_names), None)
+    return asker is not None and frames.runs_users_code(asker)
 
 
 def _is_routine() -> bool:

@@ -1,5 +1,6 @@
-"""Notes which generators a data set draws from for a pass's first batch, in the rank or in each forked worker."""
+"""Notes what a loader draws and shuffles for a pass's first batch, in the rank or in each forked worker."""
 
+import contextlib
 import json
 import mmap
 import pickle
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from ddp_notebook._probes import shards
+from ddp_notebook._taps import shuffles
 from ddp_notebook._taps.batches import Iteration, batches
 from ddp_notebook._taps.listeners import Listener
 
@@ -23,12 +25,19 @@ _SLOT, _MOST_GENERATORS, _LONGEST_NAME = 1024, 8, 60
 class Board:
     """Memory that a rank shares with the workers that it forks."""
 
-    def __init__(self, workers: int) -> None:
-        self._slots = max(workers, 1)
-        self._memory = mmap.mmap(-1, _SLOT * self._slots)
+    def __init__(self, workers: int, *, is_for_shuffles: bool) -> None:
+        self._slots, self.is_for_shuffles = max(workers, 1), is_for_shuffles
+        self._memory = mmap.mmap(-1, _SLOT * self._slots + 1)
+
+    @property
+    def has_shuffled(self) -> bool:
+        return bool(self._memory[-1])
+
+    def note_a_shuffle(self) -> None:
+        self._memory[-1] = 1
 
     def is_blank(self) -> bool:
-        return self._start() < len(self._memory) and not self._memory[self._start()]
+        return self._start() < _SLOT * self._slots and not self._memory[self._start()]
 
     def write(self, draws: Draws) -> None:
         text = json.dumps(draws[:_MOST_GENERATORS]).encode()
@@ -50,6 +59,23 @@ class Augmenting(Listener):
     def __init__(self) -> None:
         self.boards: weakref.WeakKeyDictionary[Iteration, Board] = weakref.WeakKeyDictionary()
         self._before: dict[str, int] = {}
+        self._hearing = contextlib.ExitStack()
+
+    @batches.entering.hear
+    def _on_entering(self) -> None:
+        """Workers that are forked now go on hearing."""
+        if (iteration := batches.current) and (board := self.boards.get(iteration)) and board.is_for_shuffles:
+            # What a data set shuffles inside a sample is no order of the samples.
+            self._hearing = shuffles.hearing(lambda: iteration.was_read or board.note_a_shuffle())
+
+    @batches.leaving.hear
+    def _on_leaving(self) -> None:
+        self._hearing.close()
+
+    @batches.fetched.hear
+    def _on_batch(self, iteration: Iteration, batch: object) -> None:
+        if board := self.boards.get(iteration):
+            board.is_for_shuffles = False
 
     @batches.reading.hear
     def _on_reading(self, iteration: Iteration, dataset: object) -> None:

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._code import frames, syntax
+from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.metrics import Decided, Matter, Padded
 from ddp_notebook._diagnose.faults.mismatch import Steered
-from ddp_notebook._internals import interpreter, torch_distributed
+from ddp_notebook._internals import torch_distributed
 from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._probes import backlog
-from ddp_notebook._probes.accesses import Accesses
 from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._protocol import outbox
@@ -20,7 +19,6 @@ from ddp_notebook._stacks import threads
 from ddp_notebook._taps import callers, calls, listeners
 from ddp_notebook._taps.collective import Collective
 from ddp_notebook._taps.collectives import collectives
-from ddp_notebook._taps.files import files
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.metrics import metrics
 from ddp_notebook._taps.run import run
@@ -41,7 +39,7 @@ class Metrics(Listener):
         self._sums = 0
 
     def rests_on(self) -> list[Listener]:
-        return [*super().rests_on(), self._loaders, listeners.the(Accesses)]
+        return [*super().rests_on(), self._loaders]
 
     @run.cell_began.hear
     def _begin_again(self) -> None:
@@ -94,25 +92,3 @@ class Metrics(Listener):
         is_counted = Reading(matches, lambda: any(map(bool, matches)))
         event = Padded(counted, division.size, (threads.site(exchange.stack), *passing.sites))
         backlog.after([is_counted], self, lambda: outbox.post(event) if is_counted.value else None)
-
-    @files.saving.hear
-    def _on_write(self) -> None:
-        passing = self._loaders.evaluated
-        if not passing or not passing.division or self._reduced == self._loaders.started:
-            return
-        stack = callers.current()
-        if not any(frame.f_code.co_name.startswith(("save", "copy")) for frame in stack):
-            return
-        for frame in filter(frames.runs_users_code, stack):
-            file = frame.f_code.co_filename
-            for line, names in syntax.rankings(file, frame.f_lineno):
-                values = map(interpreter.variables(frame).get, names)
-                is_metric = any("best" in name for name in names) or all(map(_is_measure, values))
-                if is_metric and (number := self._count("checkpoint", "")):
-                    test = threads.site_of(((file, line, frame.f_code.co_name),))
-                    outbox.post(Decided("checkpoint", "", number, None, (test, threads.site(), *passing.sites)))
-                    return
-
-
-def _is_measure(value: object) -> bool:
-    return isinstance(value, float) or (isinstance(value, torch.Tensor) and value.is_floating_point())

@@ -41,7 +41,7 @@ class LoaderPass:
         self.seed = torch.initial_seed() if shards.may_follow_seed(loader) else None
         is_stream = isinstance(loader.dataset, IterableDataset)
         self.workers = loader.num_workers if is_stream else 0
-        self.board = None if is_stream else augmenting.Board(loader.num_workers)
+        self.board = augmenting.Board(loader.num_workers, is_for_shuffles=self.plan.shuffled is None)
         self.division, self.length = shards.division(loader), shards.length(loader)
         self.batch_size = 0
         self.unheard = ""  # an attribute of the data set that has changed since its workers started
@@ -70,7 +70,7 @@ class LoaderPass:
         yield self._epoch(model)
         if self.division and self.length:
             yield Sharded(model, self.sites, self.division, self.length * self.batch_size)
-        if self.board and any(draws := self.board.read()):
+        if any(draws := self.board.read()):
             yield Augmented(model, self.sites, tuple(self.indices[:MAX_DIGESTS]), draws, torch.initial_seed())
 
     def _epoch(self, model: CallId) -> Epoch:
@@ -85,7 +85,7 @@ class LoaderPass:
             tuple(self.indices),
             tuple(digest.value for digest in self.batches),
             tuple(digest.value for digest in self.fed),
-            self.plan.shuffled,
+            self.plan.shuffled or self.board.has_shuffled,
             self.plan.settings,
             self.plan.share,
             tuple(columns),

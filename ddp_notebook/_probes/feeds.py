@@ -21,7 +21,7 @@ from ddp_notebook._probes.layers import Layers
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
-from ddp_notebook._taps import callers, listeners
+from ddp_notebook._taps import listeners
 from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.batches import batches
 from ddp_notebook._taps.collective import Collective
@@ -113,22 +113,20 @@ class Feeds(Listener):
         return shape in self._shapes or not (is_whole or shape in self._weights)
 
     @draws.drawn.hear
-    def _on_draw(self, drawn: torch.Tensor) -> None:
+    def _on_draw(self, drawn: torch.Tensor, distribution: str) -> None:
         if batches.current or threading.current_thread() is not threading.main_thread():
             return
         if torch_distributed.in_backward() or torch_modules.is_transformed() or isinstance(drawn, nn.Parameter):
             return
         if not is_plain(drawn) or drawn.numel() < 2 or drawn.is_complex() or not backlog.may_compute_on(drawn):
             return
-        stack = callers.current()
-        kinds = [type(module).__name__ for module in forward.running[-1:]]
-        names = [frame.f_code.co_name for frame in stack[:3]]
-        if any(word in name.lower() for name in (*kinds, *names) for word in ("drop", "stochastic", "init", "reset")):
+        # Inside a layer, a mask is dropout by another name. One number for each sample may be a diffusion's time.
+        if forward.running and distribution != "normal" and (distribution == "bernoulli" or drawn.dim() > 1):
             return
         # Masks with as many ones are common, so a mask's elements are weighed by their places.
         flat = drawn.detach().reshape(-1)[:4096].float()
         if (total := digests.total(flat.cumsum(0))) is not None:
-            self._draws.append((frames.users_places(stack), tuple(drawn.shape), total))
+            self._draws.append((frames.users_places(frames.current_stack()), tuple(drawn.shape), total))
 
     @collectives.exchanging.hear
     def _on_exchange(self, exchange: Collective) -> None:

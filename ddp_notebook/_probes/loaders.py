@@ -39,7 +39,7 @@ class Loaders(Listener):
         self._has_told_of_an_empty_one = False
         self._made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._passes: weakref.WeakKeyDictionary[Iteration, LoaderPass] = weakref.WeakKeyDictionary()
-        self._first_epochs: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
+        self._counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
         self.started = 0  # passes
         self.evaluated: LoaderPass | None = None  # it has given its last batch, and nothing was trained since it began
         self._open: list[LoaderPass] = []
@@ -94,12 +94,13 @@ class Loaders(Listener):
     @batches.began.hear
     def _begin(self, iteration: Iteration, loader: Any) -> None:
         passing = self._passes[iteration] = LoaderPass(loader, self._made_at)
-        if passing.board:
-            self._boards[iteration] = passing.board
+        self._boards[iteration] = passing.board
         self.started, self.evaluated = self.started + 1, None
         if loader.persistent_workers:
-            first = self._first_epochs.setdefault(loader, epochs := shards.epochs(loader.dataset))
-            passing.unheard = next((name for name, epoch in epochs.items() if first.get(name, epoch) != epoch), "")
+            # What goes up by one with each pass is the data set's epoch.
+            before, now = self._counts.get(loader, {}), shards.counts(loader.dataset)
+            passing.unheard = next((name for name, count in now.items() if before.get(name) == count - 1), "")
+            self._counts[loader] = now
         over = [old for old in self._open if old.site == passing.site and old.trained and old.is_exhausted]
         idle = [old for old in self._open if not old.trained] or self._open
         for old in over or idle[: len(self._open) >= _MAX_OPEN]:

@@ -1,7 +1,6 @@
 """Reads from a DataLoader how it claims to order and divide its data."""
 
 import collections
-import re
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,7 +22,6 @@ from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.dropped import Division
 
 _MOST_PARTS, _LONGEST_LIST, _TELLING = 256, 16, 256
-_SHUFFLING = re.compile(r"shuffle|randperm|permutation")
 _NOT_PARTS = (type, types.ModuleType, types.FunctionType, torch.Tensor)
 
 
@@ -32,7 +30,7 @@ class SamplingPlan:
     """It outlives the loader, so it holds no data set."""
 
     sampler: str
-    shuffled: bool
+    shuffled: bool | None  # None where only running it can tell
     settings: tuple[tuple[str, int], ...]
     share: tuple[int, int] | None  # None unless the loader walks a shard without repeats
     resolve: Callable[[int], int]  # from the sampler's index to one in the whole data set
@@ -59,11 +57,11 @@ def plan(loader: Any) -> SamplingPlan:
         settings = tuple((key, int(getattr(sampler, key))) for key in ("seed", "epoch", "rank", "num_replicas"))
         share = (sampler.num_samples, len(sampler.dataset)) if sampler.num_replicas > 1 else None
         return SamplingPlan(name, sampler.shuffle, settings, share, _as_part(loader.dataset)[1])
-    shuffled = order in (RandomSampler.__iter__, SubsetRandomSampler.__iter__)
+    is_in_order = order is SequentialSampler.__iter__ or type(sampler) in (list, range)
+    shuffled = order in (RandomSampler.__iter__, SubsetRandomSampler.__iter__) or (False if is_in_order else None)
     dataset = loader.dataset
     if isinstance(dataset, IterableDataset):
-        return SamplingPlan(type(dataset).__name__, _shuffles(dataset), (), None, int)
-    shuffled = shuffled or _shuffles_by_hand(sampler)
+        return SamplingPlan(type(dataset).__name__, _has_a_shuffling_stage(dataset) or None, (), None, int)
     if order is SubsetRandomSampler.__iter__ or type(sampler) in (list, range):
         return SamplingPlan(name, shuffled, (), _share(getattr(sampler, "indices", sampler), dataset), int)
     walks_all = order is SequentialSampler.__iter__ or (order is RandomSampler.__iter__ and not sampler.replacement)
@@ -97,13 +95,13 @@ def division(loader: Any) -> Division | None:
     return Division(sampler.rank, sampler.num_replicas, sampler.num_samples, len(sampler.dataset), outer, whole, own)
 
 
-def epochs(dataset: object) -> dict[str, int]:
-    """Plain counts of epochs in a data set that its own code goes by."""
+def counts(dataset: object) -> dict[str, int]:
+    """The whole numbers in a data set that its own code goes by."""
     return {
         f"{path}.{name}": value
         for path, part in parts(dataset, "dataset")
         for name, value in _attributes(part).items()
-        if "epoch" in name and type(value) is int and name in _names_behind(part, "__iter__", "__getitem__")
+        if type(value) is int and name in _names_behind(part, "__iter__", "__getitem__")
     }
 
 
@@ -143,17 +141,13 @@ def _distributed_sampler(loader: Any) -> tuple[Any, str] | None:
     return None
 
 
-def _shuffles(stream: object) -> bool:
+def _has_a_shuffling_stage(stream: object) -> bool:
+    """Libraries' stages shuffle with generators of their own, which nothing hears, and are known by their class."""
     return any(
-        ("shuffl" in type(part).__name__.lower() and _attributes(part).get("_enabled", True)) or _shuffles_by_hand(part)
+        "shuffl" in type(part).__name__.lower() and _attributes(part).get("_enabled", True)
         for _, part in parts(stream, "")
-        if hasattr(type(part), "__iter__")
+        if hasattr(type(part), "__iter__") and not _is_users(type(part).__iter__)  # type: ignore[attr-defined]
     )
-
-
-def _shuffles_by_hand(obj: object) -> bool:
-    is_off = any("shuffl" in name and (value is False or value is None) for name, value in _attributes(obj).items())
-    return not is_off and any(map(_SHUFFLING.search, _names_behind(obj, "__iter__")))
 
 
 def _is_users(function: object) -> bool:

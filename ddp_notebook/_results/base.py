@@ -36,16 +36,24 @@ class Result:
         """True when there is no error and nothing was left undecided."""
         return not any(finding.severity == "error" or finding.kind == "undecided" for finding in self.findings)
 
-    def assert_ok(self, *, warnings: bool = True) -> None:
-        """For a test: raise `AssertionError` with the findings, unless this is `ok` and has no warning.
+    @property
+    def _gaps(self) -> tuple[str, ...]:
+        """What was unwatched, beside what the caller turned off."""
+        return ()
+
+    def assert_ok(self, *, warnings: bool = True, unwatched: bool = True) -> None:
+        """For a test: raise `AssertionError` with the findings, unless this is `ok` and all was well.
 
         Args:
             warnings: Fail on a warning too.
+            unwatched: Fail where the run met something that no probe covered. What you turned off does not count.
         """
         __tracebackhide__ = True  # pytest leaves this frame out
-        if self.ok and not (warnings and any(finding.severity == "warning" for finding in self.findings)):
+        is_warned = warnings and any(finding.severity == "warning" for finding in self.findings)
+        has_gaps = unwatched and bool(self._gaps)
+        if self.ok and not is_warned and not has_gaps:
             return
-        kinds = ", ".join(dict.fromkeys(finding.kind for finding in self.findings))
+        kinds = ", ".join(dict.fromkeys([*(finding.kind for finding in self.findings), *["unwatched"] * has_gaps]))
         try:
             raise AssertionError(f"{kinds}\n\n{self}".lstrip())
         except AssertionError as failure:

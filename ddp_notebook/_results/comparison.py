@@ -63,6 +63,10 @@ class Comparison(Result):
     notes: tuple[str, ...] = ()
     _points: tuple[Point, ...] = ()
 
+    @property
+    def _gaps(self) -> tuple[str, ...]:
+        return self.trials["ddp"]._gaps if "ddp" in self.trials else ()
+
     def undo(self) -> None:
         """Put back the files that the DDP run changed. Those of the other runs were put back before it."""
         undoing.undo_for_the_user(self.trials["ddp"].files if "ddp" in self.trials else Files())

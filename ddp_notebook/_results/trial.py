@@ -136,11 +136,16 @@ class Trial(Result):
     _is_interrupted: bool = field(default=False, compare=False, metadata=_json.UNSAVED)  # or Stop, or pdb's quit
     _prompt: PdbPrompt | None = field(default=None, compare=False, metadata=_json.UNSAVED)  # of a snapshot
     _to_do: tuple[str, ...] = ()  # those of `notes` that ask something of the user
+    _turned_off: tuple[str, ...] = ()  # those of `unwatched` that the caller chose
 
     @property
     def ok(self) -> bool:
         """True when every rank ran to its end and nothing was found wrong."""
         return self.outcome == "finished" and super().ok
+
+    @property
+    def _gaps(self) -> tuple[str, ...]:
+        return tuple(gap for gap in self.unwatched if gap not in self._turned_off)
 
     def undo(self) -> None:
         """Put back the files that the trial changed or removed, and take away those that it made.

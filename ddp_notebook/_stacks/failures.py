@@ -1,7 +1,9 @@
 """Turns an exception in a rank into plain data, and finds the first one under those that cleanup added."""
 
 import itertools
+import os
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -24,7 +26,7 @@ _CLEANUP_FUNCTIONS = ("__exit__", "__aexit__")
 
 
 def describe(error: BaseException) -> Failure:
-    message = _text(error)
+    message = _text(_own_part(error) or error)
     places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in _walk(error)]
     # A DataLoader raises a worker's exception again with the worker's traceback as its text.
     if "Original Traceback" in message:
@@ -43,7 +45,7 @@ def describe(error: BaseException) -> Failure:
 def is_disconnection(error: BaseException | None) -> bool:
     """Whether the error, or one that it was raised from, only says that a peer went away."""
     for link in _chain(error, "__cause__"):
-        if type(link).__name__ in ("DistNetworkError", "DistStoreError"):
+        if type(link).__name__ in ("DistNetworkError", "DistStoreError") or _is_only_a_peers(link):
             return True
         if (
             isinstance(link, RuntimeError)
@@ -52,6 +54,21 @@ def is_disconnection(error: BaseException | None) -> bool:
         ):
             return True
     return False
+
+
+def _own_part(error: BaseException) -> BaseException | None:
+    """A distributed checkpoint raises on every rank, with the exceptions of those that failed."""
+    wrapped = _by_rank(error).get(int(os.environ.get("RANK", 0)))
+    return wrapped[0] if wrapped else None
+
+
+def _is_only_a_peers(error: BaseException) -> bool:
+    return bool(_by_rank(error)) and _own_part(error) is None
+
+
+def _by_rank(error: BaseException) -> dict[int, tuple[BaseException, object]]:
+    kind = getattr(sys.modules.get("torch.distributed.checkpoint.api"), "CheckpointException", ())
+    return error.failures if isinstance(error, kind) else {}  # type: ignore[attr-defined]
 
 
 def is_from_torch_distributed(error: BaseException) -> bool:

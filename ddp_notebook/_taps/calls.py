@@ -50,6 +50,7 @@ scheduled = CallTap("after", "torch.optim.lr_scheduler:LRScheduler.step").signal
 plateau_judging = CallTap("before", "torch.optim.lr_scheduler:ReduceLROnPlateau.step").signal
 loss_scaled = CallTap("after", "torch.amp:GradScaler.scale").signal
 clipped = CallTap("after", names.CLIP_WITH_NORM).signal
+looked_for = CallTap("after", "os.path:exists", "os.path:isfile", "pathlib:Path.exists", "pathlib:Path.is_file").signal
 synchronising = CallTap(
     "before",
     *(f"torch.distributed:Store.{name}" for name in ("get", "wait", "add")),

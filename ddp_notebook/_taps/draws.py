@@ -1,5 +1,6 @@
 """Noise and masks that come from a default generator. Dropout, integers and permutations take other ways."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,17 +15,17 @@ class DrawTap(Tap):
     needs = (names.KEYS_AFTER,)
 
     def __init__(self) -> None:
-        self.drawn: Signal[[torch.Tensor]] = Signal(self)
+        self.drawn: Signal[[torch.Tensor, str]] = Signal(self)  # and its distribution
 
     def install(self) -> None:
-        aten = torch.ops.aten
-        for operator in (aten.normal_.default, aten.uniform_.default, aten.bernoulli_.Tensor):
-            operators.pass_through(operator, self._on_draw)
+        for distribution, overload in (("normal", "default"), ("uniform", "default"), ("bernoulli", "Tensor")):
+            operator = getattr(getattr(torch.ops.aten, f"{distribution}_"), overload)
+            operators.pass_through(operator, functools.partial(self._on_draw, distribution))
 
-    def _on_draw(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _on_draw(self, distribution: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         drawn = proceed(*args, **kwargs)
         if kwargs.get("generator") is None:
-            self.drawn.send(drawn)
+            self.drawn.send(drawn, distribution)
         return drawn
 
 

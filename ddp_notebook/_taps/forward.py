@@ -30,7 +30,7 @@ class ForwardTap(Tap):
         self._main, self._calls_left = threading.main_thread().ident, _MOST_CALLS
         self._began_at: int | None = None
         self._patch: patching.Patch | None = None
-        self._is_compiled = self._is_kept_on = False
+        self.is_compiled = self._is_kept_on = False
         self._may_enter = self.guarded(self._takes_call)
 
     @property
@@ -40,7 +40,7 @@ class ForwardTap(Tap):
 
     @property
     def is_looking(self) -> bool:
-        return self._calls_left > 0 and not self._is_compiled
+        return self._calls_left > 0 and not self.is_compiled
 
     def rests_on(self) -> list[Listener]:
         return [*super().rests_on(), backward]
@@ -88,7 +88,7 @@ class ForwardTap(Tap):
             self._patch = None
 
     def _on_compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._is_compiled = True
+        self.is_compiled = True
         self._allow(0)
         return original(*args, **kwargs)
 

@@ -53,7 +53,8 @@ def begin(title: str, options: Options, *, is_script: bool = False) -> tuple[Sta
     reason = "reaching the nodes" if options.nodes else launch.place_here(options).reason
     blank = Trial(title, options.strategy, reason, "running", (), versions=versions(), seed=seed)
     if options.strategy == "single" or (options.strategy == "ddp" and not options.watch):
-        blank = dataclasses.replace(blank, unwatched=(_UNWATCHED[options.strategy],))
+        chosen = (_UNWATCHED[options.strategy],)
+        blank = dataclasses.replace(blank, unwatched=chosen, _turned_off=chosen)
     return start, blank
 
 

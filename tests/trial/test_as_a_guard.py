@@ -7,7 +7,8 @@ import traceback
 from pathlib import Path
 
 import pytest
-from trials import run
+import torch
+from trials import replica, run
 
 import ddp_notebook
 
@@ -65,3 +66,17 @@ def test_warning_fails_unless_it_is_allowed(folder):
     trial.assert_ok(warnings=False)
     with pytest.raises(AssertionError, match="file-race"):
         trial.assert_ok()
+
+
+def test_what_no_probe_covered_fails_a_guard_unless_it_was_turned_off(tmp_path):
+    def joins():
+        model, optimizer = replica()
+        with model.join():
+            model(torch.randn(8, 4)).sum().backward()
+            optimizer.step()
+
+    for trial in (uncovered := run(joins), ddp_notebook.load(uncovered.save(tmp_path / "trial.json"))):
+        with pytest.raises(AssertionError, match=r"^unwatched"):
+            trial.assert_ok()
+        trial.assert_ok(unwatched=False)
+    run(joins, watch=False).assert_ok()

@@ -4,10 +4,10 @@ import dataclasses
 import re
 
 from ddp_notebook._diagnose.faults import reduction, wording
-from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Role
+from ddp_notebook._diagnose.faults.base import Collecting, Fault, Inquiry, Role
 from ddp_notebook._diagnose.state.history import History, RankHistory
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.events import Called, Destroying, Failure
+from ddp_notebook._protocol.events import Called, Destroying, Failure, Idle
 
 _MAX_FINDINGS = 5
 _MAX_AFTERMATH = 300
@@ -49,6 +49,32 @@ _ADVICE = (
         "Look for a detach, a no_grad or a collective on the way to the loss. The output of dist.all_gather has no "
         "gradient; that of torch.distributed.nn.functional.all_gather has.",
     ),
+    (
+        r"expect_autograd_hooks_",
+        "With static_graph=True, DDP learns the graph from its first backward pass, which must not be under no_sync(). "
+        "Leave static_graph out, or run the first micro-batch outside no_sync().",
+    ),
+    (
+        r"Global rank (\d+) is not part of group",
+        r"src and dst are ranks of the whole job, even with group=, and rank \1 is not in the group. For a rank of the "
+        r"group, pass dist.get_global_rank(group, \1).",
+    ),
+    (
+        r"Group rank (\d+) is not part of group|invalid root rank: (\d+)",
+        "A rank of the whole job was given where one within the group is meant. Pass dist.get_group_rank(group, rank), "
+        "or use src= and dst=, which take ranks of the whole job.",
+    ),
+    (
+        r"invalid tensor size at index|output tensor size must be equal to world_size times",
+        "A gather takes tensors of one size from every rank, and has room for exactly those. Gather the lengths first "
+        "and pad to the longest, or use dist.all_gather_object.",
+    ),
+    (
+        r"Missing key in checkpoint state_dict|Size mismatch between saved",
+        "If the checkpoint is from another number of ranks, it lacks what each rank saved for itself, such as a "
+        "loader's position. Load only the model and the optimizer from it, which are divided anew, or resume on as "
+        "many ranks as saved it. Otherwise the model has changed since.",
+    ),
     (r"^EOFError", "A rank has no terminal to read input from. Pass the answer in as an argument instead."),
     (r"(cannot|Can't) pickle", "Find the part that cannot be pickled with %ddp_check on the object that is sent."),
     (
@@ -73,8 +99,9 @@ _ADVICE = (
 )
 
 
-class Exceptions(Fault):
+class Exceptions(Collecting[Idle]):
     role = Role.CAUSE
+    hears = (Idle,)
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         history, explained, parting = self.history, inquiry.explained, inquiry.parting
@@ -101,6 +128,9 @@ class Exceptions(Fault):
             finding = _finding(failures[ranks[0]], ranks)
             if lack := _for_want_of_gpus(history, failures[ranks[0]]):
                 finding = dataclasses.replace(finding, fix=lack)
+            empty = next((idle for idle in self.heard[ranks[0]] if idle.cause == "loader"), None)
+            if empty and not history.ranks[ranks[0]].steps:
+                finding = _after_an_empty_loader(finding, empty)
             if ranks[0] in hidden:
                 finding = _behind(finding, calls[ranks[0]], history.ranks[ranks[0]])
             findings.append(finding)
@@ -151,6 +181,16 @@ class CleanupErrors(Fault):
             )
             for failure, ranks in list(alike.values())[:_MAX_FINDINGS]
         ]
+
+
+def _after_an_empty_loader(finding: Finding, empty: Idle) -> Finding:
+    frames = empty.frames[::-1]
+    return dataclasses.replace(
+        finding,
+        message=f"{finding.message}\nBefore that, its DataLoader gave no batch{wording.at(frames)}.",
+        fix=f"The rank's share of the data may be smaller than a batch. {empty.fix} {_INSPECT}",
+        locations=(*finding.locations, *frames[:1]),
+    )
 
 
 def _behind(finding: Finding, call: Called | Destroying, record: RankHistory) -> Finding:

@@ -10,6 +10,14 @@ class LostGradient(Suspicion):
     signs = ("ungathered",)
 
     def word(self, event: Suspected, frames: tuple[Location, ...]) -> tuple[Severity, str, str]:
+        if event.others == ("partly",):
+            return (
+                "warning",
+                f"A tensor reaches the loss through {event.names[0]} as well as directly{wording.at(frames)}."
+                f"{wording.quote(frames)}\nThe gathered copy has no gradient, so that part teaches nothing.",
+                "Use torch.distributed.nn.functional.all_gather, which has one. If the gathered copy is meant to be "
+                "a constant it is fine, and gathering tensor.detach() says so.",
+            )
         return (
             "error" if event.others else "warning",
             f"A tensor reaches the loss only through {event.names[0]}{wording.at(frames)}.{wording.quote(frames)}\n"

@@ -21,6 +21,8 @@ class Accessed(Event, tag="Accessed", frozen=True):
     after: tuple[int, int]  # this many collectives of the default group, and of all groups
     site: int
     is_bookkeeping: bool = False  # a library did it before there was a group, as launchers save their settings
+    claims: tuple[str, ...] = ()  # files and folders that it had just made, which are locks if it removes them again
+    seen: tuple[str, ...] = ()  # new files of others' that it had found since the last collective
 
 
 class FileRace(Fault):
@@ -44,7 +46,10 @@ class FileRace(Fault):
         for (_, path, _), by_rank in self._together.items():
             if all(event.how == "write" and event.is_bookkeeping for event in by_rank.values()):
                 continue
-            if len(by_rank) > 1 and path not in self._locks and any(e.how == "write" for e in by_rank.values()):
+            if len({event.seen for event in by_rank.values()}) > 1:  # one waited for a file that the other made
+                continue
+            locks = {path, *set.intersection(*(set(event.claims) for event in by_rank.values()))}
+            if len(by_rank) > 1 and self._locks.isdisjoint(locks) and any(e.how == "write" for e in by_rank.values()):
                 finding = self._finding(path, dict(sorted(by_rank.items())))
                 if finding.severity == "error" or finding.locations[:1] not in found:
                     found[finding.locations[:1]] = finding

@@ -224,6 +224,11 @@ class History:
         if has_failed and not record.failed_as:
             self._failures = record.failed_as = self._failures + 1
 
+    def has_outstayed(self, rank: int) -> bool:
+        """It has taken all of its `steps` inside a Trainer, so whatever it still waits for is none of our doing."""
+        record = self.ranks[rank]
+        return self.asked.steps is not None and record.counted >= self.asked.steps and not record.has_sufficed
+
     def found(self) -> list[Finding]:
         """The findings that ranks made themselves, each once."""
         ranks: dict[Finding, list[int]] = {}

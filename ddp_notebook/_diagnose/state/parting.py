@@ -46,7 +46,7 @@ def _deserted(history: History, waited_at: set[CallId]) -> Parting | None:
     """The first collective that a rank entered and a peer left without."""
     records = history.ranks
     cut_off = {rank for rank, record in enumerate(records) if record.failure and record.failure.disconnected}
-    if not cut_off and not any(record.has_left or record.destroyed for record in records):
+    if not cut_off and not any(record.has_left or record.destroyed or record.has_sufficed for record in records):
         return None
     for call_id, calls in history.ledger.open.items():
         is_felt = call_id in waited_at or any(records[rank].recent[-1] is calls[rank] for rank in cut_off & set(calls))
@@ -57,8 +57,10 @@ def _deserted(history: History, waited_at: set[CallId]) -> Parting | None:
             continue
         absent = history.ledger.absent(call_id)
         left = [rank for rank in absent if records[rank].has_left or records[rank].quit(call_id[0])]
+        if all(map(history.has_outstayed, calls)):
+            left += [rank for rank in absent if records[rank].has_sufficed and not records[rank].is_outlasted]
         if left:
-            return Parting("left", call_id, calls, tuple(left))
+            return Parting("left", call_id, calls, tuple(sorted(set(left))))
     return None
 
 

@@ -1,0 +1,101 @@
+"""Reports a save that depends on a number from one rank's share of a validation."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+
+from ddp_notebook._code import conditions, frames
+from ddp_notebook._diagnose.faults.metrics import Decided
+from ddp_notebook._internals import interpreter, patching
+from ddp_notebook._internals.torch_tensors import is_plain
+from ddp_notebook._probes.accesses import Accesses
+from ddp_notebook._probes.epochs import LoaderPass
+from ddp_notebook._probes.loaders import Loaders
+from ddp_notebook._protocol import outbox
+from ddp_notebook._stacks import threads
+from ddp_notebook._taps import callers, listeners, scalars
+from ddp_notebook._taps.backward import backward
+from ddp_notebook._taps.batches import Iteration, batches
+from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.files import files
+from ddp_notebook._taps.forward import forward
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.run import run
+
+_MOST_PLACES = 32
+
+
+class BestCheckpoints(Listener):
+    """A number is from the validation if it is a total or a mean of those that the code took from its tensors."""
+
+    name = "checkpoint"
+
+    def __init__(self) -> None:
+        self._loaders = listeners.the(Loaders)
+        self._is_reduced = self._has_told = False
+        self._taken: dict[object, tuple[int, float, float]] = {}  # by instruction: how many, their sum and the last
+        self._hearing: patching.Patch | None = None
+
+    def rests_on(self) -> list[Listener]:
+        return [*super().rests_on(), self._loaders, listeners.the(Accesses)]
+
+    @batches.began.hear
+    def _on_pass(self, iteration: Iteration, loader: object) -> None:
+        self._taken, self._is_reduced = {}, False
+        if backward.total and self._hearing is None and not (self._has_told or forward.is_compiled):
+            self._hearing = scalars.hearing(self._on_number)
+
+    @backward.beginning.hear
+    @run.ended.hear
+    def _stop_hearing(self, _: object) -> None:
+        if self._hearing:
+            self._hearing.close()
+            self._hearing = None
+
+    @run.cell_began.hear
+    def _on_cell(self) -> None:
+        self._has_told = False
+
+    @collectives.exchanging.hear
+    def _on_collective(self, collective: Collective) -> None:
+        self._is_reduced |= "barrier" not in collective.primitive
+
+    def _on_number(self, instruction: object, number: float) -> None:
+        if instruction in self._taken or len(self._taken) < _MOST_PLACES:
+            count, total, _ = self._taken.get(instruction, (0, 0.0, 0.0))
+            self._taken[instruction] = count + 1, total + number, number
+
+    @files.saving.hear
+    def _on_save(self) -> None:
+        passing = self._loaders.evaluated
+        if not passing or not passing.division or self._is_reduced or self._has_told:
+            return
+        for frame in filter(frames.runs_users_code, callers.current()):
+            file, variables = frame.f_code.co_filename, interpreter.variables(frame)
+            for line, paths in conditions.deciding(file, frame.f_lineno):
+                values = (conditions.read(path, variables) for path in paths)
+                if any(self._is_a_metric(value, passing) for value in values):
+                    test = threads.site_of(((file, line, frame.f_code.co_name),))
+                    sites = test, threads.site(), *passing.sites
+                    outbox.post(Decided("checkpoint", "", 1, None, sites))
+                    self._has_told = True
+                    return
+
+    def _is_a_metric(self, value: object, passing: LoaderPass) -> bool:
+        if isinstance(value, torch.Tensor):
+            return is_plain(value) and value.numel() == 1 and value.is_floating_point() and not value.requires_grad
+        if isinstance(value, float) and type(value).__module__ == "numpy":
+            return True
+        is_telling = isinstance(value, float) and value not in (0, 1)
+        return is_telling and any(math.isclose(value, each, rel_tol=1e-5) for each in self._results(passing))  # type: ignore[arg-type]
+
+    def _results(self, passing: LoaderPass) -> Iterator[float]:
+        samples, whole = (passing.division.share, passing.division.size) if passing.division else (1, 1)
+        for count, total, last in self._taken.values():
+            weighted = (total - last) * passing.batch_size + last * (samples - passing.batch_size * (count - 1))
+            for above, below in itertools.product((total, weighted), (1, count, samples, whole)):
+                mean = above / max(below, 1)
+                yield from (mean, 100 * mean, 1 - mean, math.sqrt(abs(mean)), math.exp(min(mean, 700)))
