@@ -90,7 +90,7 @@ class Accesses(Listener):
     @calls.looked_for.hear
     def _on_look(self, is_there: bool, path: Any, *_: object) -> None:
         """Having found a file that a peer has just made, the rank comes after all that the peer did before."""
-        if not is_there or not isinstance(path, (str, os.PathLike)) or not _is_main() or not _is_asked_for():
+        if not (is_there and isinstance(path, (str, os.PathLike)) and _is_main() and _is_asked_for()):
             return
         if self._seen[0] != collectives.entered:
             self._seen = collectives.entered, set()
