@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from ddp_notebook._findings import a
 from ddp_notebook._internals import interrupts
 
 with interrupts.held_back():
@@ -80,7 +81,9 @@ def _transports(transport: object) -> list[str]:
 def _earlier(against: object, transports: list[str]) -> Report:
     before = saved.read(Path(against).expanduser()) if isinstance(against, (str, os.PathLike)) else against
     if not isinstance(before, Report):
-        raise WrongCall(f"against holds a {type(before).__name__}. Give a check's report, or the file it was saved to.")
+        raise WrongCall(
+            f"against holds {a(type(before).__name__)}. Give a check's report, or the file it was saved to."
+        )
     checked = [tree.transport for tree in before.trees if tree.nodes]
     if not set(checked) & set(transports):
         raise WrongCall(

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 
 from ddp_notebook import _display
 from ddp_notebook._errors import WrongCall
+from ddp_notebook._findings import a
 from ddp_notebook._reproduce.history import note_failures
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
@@ -43,7 +44,7 @@ def reproduce(
         include: Text files or folders below the working directory to add, such as a configuration.
     """
     if not isinstance(result, (Report, Trial, Comparison)):
-        raise WrongCall(f"Cannot reproduce a {type(result).__name__}. Give the result of check, trial or compare.")
+        raise WrongCall(f"Cannot reproduce {a(type(result).__name__)}. Give the result of check, trial or compare.")
     if result._origin is None or not result._origin.is_from_here:
         raise WrongCall(
             "Cannot reproduce a result that was loaded from a file: it does not hold the code that made it. "

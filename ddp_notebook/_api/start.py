@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ddp_notebook import _display
 from ddp_notebook._api.trial import warm_up
 from ddp_notebook._errors import WrongCall
-from ddp_notebook._findings import count
+from ddp_notebook._findings import a, count
 from ddp_notebook._results.trial import Trial
 from ddp_notebook._trial import Options
 
@@ -113,7 +113,7 @@ def run_cell(
     if not ranks._close.alive:
         raise WrongCall("These ranks have ended. Start new ones, with %ddp_start or ddp_notebook.start().")
     if not isinstance(source, str):
-        raise WrongCall(f'Live ranks run source text, not a {type(source).__name__}. Try ranks.run("train()").')
+        raise WrongCall(f'Live ranks run source text, not {a(type(source).__name__)}. Try ranks.run("train()").')
     if timeout is not None:
         Options(timeout=timeout)
     chosen = _chosen(rank, session.size)

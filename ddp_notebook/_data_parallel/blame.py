@@ -12,7 +12,7 @@ from ddp_notebook._code import frames
 from ddp_notebook._data_parallel import holders, lines
 from ddp_notebook._data_parallel.holders import Reference
 from ddp_notebook._data_parallel.strays import Stray
-from ddp_notebook._findings import Finding, Location
+from ddp_notebook._findings import Finding, Location, a
 from ddp_notebook._internals import torch_cuda
 from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._pretend_gpus import operations
@@ -162,7 +162,7 @@ def _bound(reference: Reference, original: str | None, where: str, used: Locatio
     if original is None:
         return _error(
             "not-replicated",
-            f"{subject} is a {what} that holds a tensor of its own, which stays on {where}.\n"
+            f"{subject} is {a(what)} that holds a tensor of its own, which stays on {where}.\n"
             f"DataParallel copies only parameters, buffers and submodules: {_ERROR}.",
             "Register the tensor as a buffer or the layer as a submodule, and reach it through self.",
             path,
@@ -179,7 +179,7 @@ def _bound(reference: Reference, original: str | None, where: str, used: Locatio
         )
     return _error(
         "bound-to-original",
-        f"{subject} is a {what} tied to the original module, so every replica runs it with the weights on {where}.\n"
+        f"{subject} is {a(what)} tied to the original module, so every replica runs it with the weights on {where}.\n"
         f"Replicas get this attribute as it is, and it still leads to the original's {original}: {_ERROR}.",
         fix,
         path,

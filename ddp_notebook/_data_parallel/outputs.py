@@ -7,7 +7,7 @@ import torch
 
 from ddp_notebook._data_parallel.devices import place
 from ddp_notebook._data_parallel.lines import present, quoted, returned_at
-from ddp_notebook._findings import Finding, Location, Severity
+from ddp_notebook._findings import Finding, Location, Severity, a
 from ddp_notebook._pretend_gpus.data_parallel import ON_THE_CPU
 from ddp_notebook._training import batches
 
@@ -55,7 +55,7 @@ class Outputs:
         if isinstance(first, (str, bytes)):
             garbled = 'turns into text such as "<map object at 0x7f...>"' if isinstance(first, str) else "fails"
             return report(
-                f"is a {kind}, which gather {garbled}.\nIt treats a string as a sequence of outputs.",
+                f"is {a(kind)}, which gather {garbled}.\nIt treats a string as a sequence of outputs.",
                 "Return an index as a tensor, and look the text up outside the model.",
             )
         if isinstance(first, (int, float, complex)):
@@ -67,7 +67,7 @@ class Outputs:
             return self.gather(values)
         except Exception as error:  # gather iterates over the user's object and calls its class
             return report(
-                f"is a {type(first).__module__.partition('.')[0] + '.' if batches.is_array(first) else ''}{kind}, "
+                f"is {a((type(first).__module__.partition('.')[0] + '.') * batches.is_array(first) + kind)}, "
                 f"which gather cannot join: {type(error).__name__}: {error}",
                 "Return tensors, alone or in a tuple, dict or NamedTuple, and build the object outside the model.",
             )
@@ -115,7 +115,7 @@ class Outputs:
         ):
             kind = type(first[0]).__name__
             effect = "garbles" if isinstance(first[0], str) else "cannot join"
-            return report(f"is a {type(first).__name__} of Python {kind} values, which gather {effect}.", _AS_TENSOR)
+            return report(f"is {a(type(first).__name__)} of Python {kind} values, which gather {effect}.", _AS_TENSOR)
         if type(first) is list and self._one_item_for_each_row(values):
             report(
                 "seems to have one item for each row. Gather joins the replicas' lists item by item, which mixes rows.",
@@ -134,7 +134,7 @@ class Outputs:
             return first._make(joined) if hasattr(first, "_fields") else type(first)(iter(joined))
         except Exception as error:  # the class may be the user's
             return report(
-                f"is a {type(first).__name__}, which gather cannot rebuild from its items: {error}",
+                f"is {a(type(first).__name__)}, which gather cannot rebuild from its items: {error}",
                 "Return a plain dict or tuple.",
             )
 

@@ -18,6 +18,7 @@ from ddp_notebook import _frameworks
 from ddp_notebook._check.objects import anatomy
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
+from ddp_notebook._findings import a
 from ddp_notebook._internals import multiprocessing_state
 from ddp_notebook._results.report import Report
 
@@ -68,7 +69,7 @@ def suspects(error: BaseException | None, names: dict[str, Any]) -> list[Suspect
             if listed := list(itertools.islice(found, _MOST_SUSPECTS)):
                 return listed
     raise WrongCall(
-        f"The last error, a {type(error).__name__}, does not show an object being sent. "
+        f"The last error, {a(type(error).__name__)}, does not show an object being sent. "
         "Name the object to check, as in: %ddp_check trainer"
     )
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ddp_notebook._findings import a
 from ddp_notebook._probes import digests
 
 
@@ -69,4 +70,4 @@ def _rows(parts: list[Any], sizes: list[int]) -> Any:
             return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
     elif first is None or (isinstance(first, (str, bool)) and all(part == first for part in parts)):
         return first
-    raise Unjoinable(f"the ranks' batches hold a {type(first).__name__} that cannot be joined row by row")
+    raise Unjoinable(f"the ranks' batches hold {a(type(first).__name__)} that cannot be joined row by row")

@@ -6,6 +6,7 @@ import io
 import sys
 from typing import Any
 
+from ddp_notebook._findings import a
 from ddp_notebook._internals import patching
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.cells import Shown
@@ -63,7 +64,7 @@ def _bundle(obj: Any) -> dict[str, str]:
         if hasattr(type(obj), "_repr_mimebundle_"):
             forms |= _without_metadata(obj._repr_mimebundle_(include=None, exclude=None)) or {}
     except Exception as error:  # the user's methods ran
-        outbox.note(f"A {type(obj).__name__} could not be drawn: {type(error).__name__}: {error}")
+        outbox.note(f"Could not draw {a(type(obj).__name__)}: {type(error).__name__}: {error}")
     return _fit(forms)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ddp_notebook._code import cells, sources
+from ddp_notebook._findings import a
 from ddp_notebook._payload import fingerprints, reuse
 from ddp_notebook._payload.fingerprints import Fingerprint
 from ddp_notebook._protocol import outbox
@@ -86,7 +87,7 @@ class Variables:
         reloading.adopt(old, new)
         is_lost, holders = is_own and had != now, wrappers.holders(old, new, self._all)
         if is_lost or holders:
-            kind = f", a {type(old).__name__}" if type(old).__name__ != type(new).__name__ else ""
+            kind = f", {a(type(old).__name__)}" if type(old).__name__ != type(new).__name__ else ""
             said = f"The notebook's {'changed' if is_update else 'new'} {name} replaced the ranks' own{kind}."
             outbox.post(Note(said + f" The old one is still in: {', '.join(holders)}." * bool(holders)))
 

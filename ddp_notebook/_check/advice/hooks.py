@@ -4,6 +4,7 @@ import types
 
 from ddp_notebook._check.advice.case import IN_THE_RANK, Advice, Case, code, listing, titled
 from ddp_notebook._check.objects import anatomy, definitions
+from ddp_notebook._findings import a
 
 _REDUCE = "a __reduce__ that returns a callable and a tuple of its arguments"
 
@@ -95,7 +96,7 @@ def _load_failure(case: Case) -> Advice:
             return Advice(why, fix, (definitions.locate(hook),))
     why = "It is dumped without error, but cannot be rebuilt from what was saved."
     if where:
-        return Advice(why, f"Tell pickle how to rebuild a {titled(kind)}, with {_REDUCE}.", where)
+        return Advice(why, f"Tell pickle how to rebuild {a(titled(kind))}, with {_REDUCE}.", where)
     return Advice(why, IN_THE_RANK)
 
 

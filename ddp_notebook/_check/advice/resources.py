@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ddp_notebook._check.advice import hooks
 from ddp_notebook._check.advice.case import IN_THE_RANK, Advice, Case, listing, titled
 from ddp_notebook._check.objects import anatomy, definitions
+from ddp_notebook._findings import a
 
 
 class _Nature(NamedTuple):
@@ -142,7 +143,7 @@ def _describe(case: Case, nature: _Nature) -> str:
         return f"{start} {listing(held, 4)}, which cannot leave this process."
     if nature.noun:
         return f"It is {nature.noun}, which exists only in this process."
-    return f"Its inner workings include a {definitions.name_of(type(case.source))} that cannot leave this process."
+    return f"Its inner workings include {a(definitions.name_of(type(case.source)))} that cannot leave this process."
 
 
 def _between(source: Any, case: Case) -> list[Any]:

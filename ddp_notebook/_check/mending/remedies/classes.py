@@ -67,7 +67,7 @@ def plain_state(draft: PatchDraft, culprit: Culprit) -> None:
     place = culprit.source
     kind = type(place.obj)
     base = _native_base(kind)
-    comment = f"A {definitions.name_of(kind)} travels as its attributes, past its own methods."
+    comment = f"Each {definitions.name_of(kind)} travels as its attributes, past its own methods."
     if base is not object:
         items = "list(dict.items(self))" if base is dict else f"list({base.__name__}.__iter__(self))"
         if base is collections.OrderedDict:

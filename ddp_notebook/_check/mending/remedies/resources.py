@@ -15,6 +15,7 @@ from ddp_notebook._check.mending import patch
 from ddp_notebook._check.mending.patch import PatchDraft
 from ddp_notebook._check.mending.remedies import names
 from ddp_notebook._check.objects import anatomy, definitions
+from ddp_notebook._findings import a
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _LOCKS: dict[type, str] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
@@ -54,7 +55,7 @@ def _recipe(draft: PatchDraft, obj: Any) -> tuple[str, str]:
     if anatomy.is_from(obj, "loguru._logger", "Logger"):
         recipe = f"({draft.helper_there('bound_logger')}, (it._options[-1],))"
         return "The other side logs through its own loguru.", recipe
-    comment = f"The other side gets a {definitions.name_of(obj)} of its own."
+    comment = f"The other side gets {a(definitions.name_of(obj))} of its own."
     if known := next((recipe for where, recipe in _RECIPES.items() if _is(obj, *where)), None):
         if anatomy.namespace(obj).get("_initializer"):
             raise Cannot
