@@ -146,6 +146,8 @@ WRITERS = {
     "parquet": by_parquet,
     "a worker": in_a_worker,
     "a spawned process": in_a_spawned_process,
+    "a mapping": lambda path: torch.from_file(path, shared=True, size=4, dtype=torch.uint8).fill_(1),
+    "a command": lambda path: subprocess.run(["truncate", "-s", "1", path], check=True),
     "a rename": by_a_rename,
     "a copy": lambda path: shutil.copy2(sys.executable, path),
 }
@@ -185,6 +187,33 @@ def test_a_downloaded_model_is_left_in_its_cache(monkeypatch, tmp_path_factory):
     trial = run(lambda: (cache / "torch" / "resnet.pt").write_text("weights"), files="undo")
     assert not trial.files
     assert (cache / "torch" / "resnet.pt").exists()
+
+
+def test_ranks_that_share_files_do_not_take_each_other_for_another_job(before):
+    def job(rank):
+        with open("run/log.txt", "a", buffering=1) as log:
+            for step in range(100):
+                log.write("held open\n")
+                torch.save(step, "run/last.pt")
+                Path(f"run/{rank}.tmp").write_text("new")
+                os.replace(f"run/{rank}.tmp", "run/old/first.pt")
+                with open("run/new.log", "a") as other:
+                    other.write("opened for each line\n")
+
+    assert not run(job, files="undo", watch=False).files.left
+    assert contents() == before
+
+
+def test_what_a_hook_has_a_command_do_in_a_check_is_taken_back(before):
+    class Tidy:
+        def __getstate__(self):
+            os.makedirs("spill", exist_ok=True)
+            torch.save(1, "spill/table.pt")
+            subprocess.run(["rm", "-rf", "run"], check=True)
+            return {}
+
+    assert dn.check(Tidy(), transport="deepcopy").ok
+    assert contents() == before
 
 
 def test_compare_starts_every_run_from_the_same_files(before):
