@@ -17,8 +17,8 @@ BY_VARIABLE = {
     **dict.fromkeys(("HF_DATASETS_CACHE", "HF_HUB_CACHE", "HF_MODULES_CACHE", "PIP_CACHE_DIR"), ("",)),
     **dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR"), ("",)),
 }
-# Devices, the shared memory of torch, Python, NCCL and OpenMP, and compiled Python.
-_NOBODYS = re.compile(r"^/(dev(?!/shm/)|proc|sys)/|^/dev/shm/(torch_|sem\.|psm_|nccl-|cuda\.|__KMP_)|/__pycache__/")
+SHARED_MEMORY = re.compile(r"/dev/shm/(torch_|sem\.|psm_|nccl-|cuda\.|__KMP_)[^/]*/?$")  # of torch, Python and OpenMP
+_NOBODYS = re.compile(rf"^/(dev(?!/shm/)|proc|sys)/|^{SHARED_MEMORY.pattern}|/__pycache__/")
 _BY_NAME = re.compile(r"/((site|dist)-packages|torchinductor_[^/]+|\.locks/(models|datasets|spaces)--[^/]+)/")
 _HUB_REPOSITORY = re.compile(r".*/(models|datasets|spaces)--[^/]+/")  # in any folder that is given as `cache_dir`
 _GENERATOR = "torch.distributed.nn.jit.instantiator"

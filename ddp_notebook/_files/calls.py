@@ -8,6 +8,7 @@ import re
 import socket
 import struct
 
+from ddp_notebook._files import caches
 from ddp_notebook._files.keeping import FileOperation
 from ddp_notebook._internals.seccomp import WRITING, HeldCall
 
@@ -21,6 +22,10 @@ def operation(call: HeldCall) -> FileOperation | None:
     """None if it changes no file. Raises an OSError where the call itself is about to fail."""
     arguments, kind = call.arguments, call.kind
     flags, name = arguments.get("flags", 0), call.text("path") or call.text("link")
+    # A DataLoader's workers make several calls for each tensor of a batch.
+    whole = name or _target(f"/proc/{call.thread}/fd/{_signed(arguments.get('folder', 0))}")
+    if "new_path" not in arguments and caches.SHARED_MEMORY.match(whole):
+        return None
     if kind == "open":
         if "how" in arguments:
             flags, _, resolving = struct.unpack("QQQ", call.read("how", 24).ljust(24, b"\0"))

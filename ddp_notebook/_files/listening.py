@@ -18,6 +18,7 @@ from ddp_notebook._files.keeping import FileOperation, GuardPlan, Keeper, StoreC
 from ddp_notebook._internals import seccomp
 
 _SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_FOR_MORE = 0.001  # calls often come in a row, and a close between two is then not woken for
 _STOP = b"stop"
 _Own = Callable[[Path], contextlib.AbstractContextManager[object]]
 # In a process that has joined a listener: whether its system calls are heard, and the plan at that time.
@@ -38,7 +39,7 @@ class CallListener:
         self._lock, self._owned = threading.RLock(), contextlib.ExitStack()
         self._keeper: Keeper | None = None
         self._open: Callable[[], contextlib.AbstractContextManager[object]] | None = None
-        self._is_polling, self._has_unfiltered, self._looked = False, False, 0.0
+        self._has_unfiltered, self._looked = False, 0.0
 
     def join(self) -> bool:
         """False where the system refuses the filter. The child must have only one thread."""
@@ -99,16 +100,17 @@ class CallListener:
         poller, desk = select.poll(), self._desk.fileno()
         poller.register(desk, select.POLLIN)
         listeners: set[int] = set()
+        has_kept = False  # which takes the waiting events too
         try:
             while True:
                 assert self._keeper
-                if self._keeper.authorship.is_watching != self._is_polling:
-                    self._is_polling = not self._is_polling
-                    poller.register(self._inotify, select.POLLIN if self._is_polling else 0)
                 is_due = self._has_unfiltered or self._keeper.journal.writing
-                ready = dict(poller.poll(_SECONDS_BETWEEN_LOOKS * 1000 if is_due else None))
+                seconds = _SECONDS_FOR_MORE if has_kept else _SECONDS_BETWEEN_LOOKS if is_due else None
+                is_polled = self._keeper.authorship.is_watching and not has_kept
+                poller.register(self._inotify, select.POLLIN if is_polled else 0)
+                ready = dict(poller.poll(seconds and seconds * 1000))
                 with self._lock:
-                    has_kept = False  # which takes the events too
+                    has_kept = False
                     for listener in listeners & ready.keys():
                         if not ready[listener] & select.POLLIN:
                             poller.unregister(listener)
@@ -131,7 +133,7 @@ class CallListener:
         finally:
             for listener in listeners:  # from now on a held call fails, and none gets through unheard
                 os.close(listener)
-            self._look(has_events=self._is_polling)
+            self._look(has_events=bool(self._keeper and self._keeper.authorship.is_watching))
 
     def _look(self, *, has_events: bool) -> None:
         keeper, is_time = self._keeper, time.monotonic() > self._looked + _SECONDS_BETWEEN_LOOKS / 2

@@ -3,13 +3,13 @@
 python tests/benchmarks/guarding_files.py [files] [start] [steps]
 """
 
+import multiprocessing
 import os
 import shutil
 import statistics
 import sys
 import tempfile
 import time
-from multiprocessing import Pipe
 from pathlib import Path
 
 from ddp_notebook._files import children, guard, nodes, stores
@@ -22,7 +22,7 @@ MANY = 20_000
 
 def forked(job, listener=None):
     """The seconds that the job took."""
-    ours, theirs = Pipe()
+    ours, theirs = multiprocessing.Pipe()
     if not (pid := forking.fork()):
         if listener:
             listener.leave()
@@ -67,7 +67,7 @@ def files():
         "remove": (True, lambda count: shutil.rmtree("data")),
         "read": (True, lambda count: [Path(f"data/{number}").read_bytes() for number in range(count)]),
     }
-    for count in (200, MANY):
+    for count in (1000, MANY):
         for name, (exist, job) in jobs.items():
             os.makedirs("data", exist_ok=True)
             write_all(count * exist)
@@ -80,12 +80,15 @@ def files():
 
 def start():
     def seconds(run):
-        begun = time.perf_counter()
-        run(lambda: None)
-        return time.perf_counter() - begun
+        """Until the job runs, and from then on."""
+        moment, begun = multiprocessing.RawValue("d"), time.monotonic()
+        run(lambda: setattr(moment, "value", time.monotonic()))
+        return moment.value - begun, time.monotonic() - moment.value
 
-    plain, whole = map(statistics.median, zip(*((seconds(forked), seconds(guarded)) for _ in range(40)), strict=True))
-    print(f"start and end: {whole / plain:.2f}x a bare fork, {(whole - plain) * 1000:+.1f} ms")
+    rounds = [(*seconds(forked), *seconds(guarded)) for _ in range(40)]
+    medians = [statistics.median(column) * 1000 for column in zip(*rounds, strict=True)]
+    for name, plain, whole in zip(("start", "end"), medians[:2], medians[2:], strict=True):
+        print(f"{name}: {whole / plain:.2f}x that of a bare fork, {whole - plain:+.1f} ms")
 
 
 def steps():
@@ -94,7 +97,7 @@ def steps():
     torch.set_num_threads(1)
     model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.ReLU(), torch.nn.Linear(512, 512))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    data = torch.utils.data.TensorDataset(torch.randn(256 * 60, 512))
+    data = torch.utils.data.TensorDataset(torch.randn(256 * 40, 512))
 
     def train(workers):
         for (batch,) in torch.utils.data.DataLoader(data, 256, num_workers=workers):
@@ -103,9 +106,12 @@ def steps():
             optimizer.step()
 
     for workers in (0, 1):
-        pairs = [(guarded(lambda: train(workers))[0], forked(lambda: train(workers))) for _ in range(7)]  # noqa: B023
-        ratio, step = statistics.median(a / b for a, b in pairs), statistics.median(b for _, b in pairs) / 60
-        print(f"a {step * 1000:.1f} ms step that writes nothing, {workers} workers: {ratio:.3f}x")
+        pairs = [(guarded(lambda: train(workers))[0], forked(lambda: train(workers))) for _ in range(15)]  # noqa: B023
+        low, ratio, high = statistics.quantiles(a / b for a, b in pairs)
+        step = statistics.median(b for _, b in pairs) / 40
+        print(
+            f"a {step * 1000:.1f} ms step, {workers} workers: {ratio:.3f}x ({low:.3f} to {high:.3f})"
+        )
 
 
 if __name__ == "__main__":
