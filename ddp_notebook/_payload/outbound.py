@@ -62,17 +62,20 @@ class _MetALauncher(BaseException):
     """The target will be refused for it, whatever else it holds."""
 
 
+GuardHooks = Callable[[], Callable[[], object]]  # it gives what the child calls before any hook
+
+
 @by_value.modules_that_ranks_lack()
 def pack(
     content: object,
     file: BinaryIO,
     left_out: Collection[str],
-    before_hooks: Callable[[], object],
+    guard_hooks: GuardHooks,
     *,
     distributed: bool,
     on_rank: reuse.OnRank | None = None,
 ) -> Packed:
-    """`left_out` are globals that the notebook's functions go without. `before_hooks` runs in a child that packs.
+    """`left_out` are globals that the notebook's functions go without. `guard_hooks` is called if a child must pack.
 
     Raises `forked.Failed`, or the error itself, for what cannot be pickled. With `distributed`, it gets no further than
     the first of `Contents.launchers`.
@@ -83,6 +86,8 @@ def pack(
     with contextlib.suppress(_RunsAHook):
         pickler = new_pickler(may_run_hooks=False)
         return Packed(file, pickler.write(content), _classes(pickler.definitions), tracked=pickler.tracked)
+
+    before_hooks = guard_hooks()
 
     def in_child() -> Contents:
         before_hooks()

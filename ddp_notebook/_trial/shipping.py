@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import BinaryIO
 
 from ddp_notebook import _check, _frameworks
@@ -24,11 +24,11 @@ def packed(
 
 
 def _pack(
-    call: Call, file: BinaryIO, before_hooks: Callable[[], object], distributed: bool, on_rank: reuse.OnRank | None
+    call: Call, file: BinaryIO, guard_hooks: outbound.GuardHooks, distributed: bool, on_rank: reuse.OnRank | None
 ) -> outbound.Packed | list[Finding]:
     def attempt(content: object, left_out: Collection[str] = ()) -> outbound.Packed | Finding | Exception:
         try:
-            packed = outbound.pack(content, file, left_out, before_hooks, distributed=distributed, on_rank=on_rank)
+            packed = outbound.pack(content, file, left_out, guard_hooks, distributed=distributed, on_rank=on_rank)
         except Exception as error:  # the user's reducers ran
             return error.with_traceback(None)
         return _built_here(packed.contents.launchers[0]) if packed.contents.launchers else packed

@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 
 from ddp_notebook._files import children, nodes, stores, upkeep
 from ddp_notebook._files.journal import Undoes
 from ddp_notebook._findings import Finding
+from ddp_notebook._payload.outbound import GuardHooks
 from ddp_notebook._results import files as results
 from ddp_notebook._results.trial import Trial
 from ddp_notebook._trial.options import Options
@@ -76,10 +78,10 @@ class Writes:
 
 
 @contextlib.contextmanager
-def of_pickling_hooks() -> Iterator[Callable[[], object]]:
-    """Yields what starts guarding in the child that packs. A hook may write for the ranks, so it is undone last."""
-    with children.undone() as guard:
-        yield guard.enter
+def of_pickling_hooks() -> Iterator[GuardHooks]:
+    """Guards the children that pack, if there are any. A hook may write for the ranks, so it is undone last."""
+    with contextlib.ExitStack() as exits:
+        yield functools.cache(lambda: exits.enter_context(children.undone()).enter)
 
 
 def _not_undone(message: str) -> Finding:

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ddp_notebook._files import children, guard, nodes, stores
+from ddp_notebook._files import guard, nodes, stores
 from ddp_notebook._files.keeping import GuardPlan
 from ddp_notebook._files.listening import CallListener
 from ddp_notebook._internals import forking, linux_calls
@@ -41,7 +41,7 @@ def forked(job, listener=None):
 def guarded(job):
     """Also the seconds of the undo. It does all that the kernel and a supervisor do for a trial."""
     folder = stores.named(stores.new_name())
-    with children.undone(), stores.outlived(folder):
+    with stores.outlived(folder):
         listener = CallListener(linux_calls.new_inotify())
         listener.follow(GuardPlan(str(folder), "always", str(folder)))
         seconds = forked(job, listener)
@@ -109,9 +109,7 @@ def steps():
         pairs = [(guarded(lambda: train(workers))[0], forked(lambda: train(workers))) for _ in range(15)]  # noqa: B023
         low, ratio, high = statistics.quantiles(a / b for a, b in pairs)
         step = statistics.median(b for _, b in pairs) / 40
-        print(
-            f"a {step * 1000:.1f} ms step, {workers} workers: {ratio:.3f}x ({low:.3f} to {high:.3f})"
-        )
+        print(f"a {step * 1000:.1f} ms step, {workers} workers: {ratio:.3f}x ({low:.3f} to {high:.3f})")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ class Session:
         self._writes = Writes(options, has_trainer=False)
         self._guarding.enter_context(self._writes.guarding())
         with mapped_file.create() as file:
-            nothing = outbound.pack(None, file, (), lambda: None, distributed=True)
+            nothing = outbound.pack(None, file, (), lambda: tuple, distributed=True)
             job = launch.Job(Call(dict), options, nothing, start, self._writes)
             launched = (
                 launch.on_nodes(job, self._exits, lambda: True) if options.nodes else launch.here(job, self._exits)
