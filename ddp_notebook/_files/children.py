@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddp_notebook._files import guard, store, stores
-from ddp_notebook._files.keeping import GuardPlan
 from ddp_notebook._files.listening import CallListener
+from ddp_notebook._files.plan import GuardPlan
 from ddp_notebook._internals import linux_calls
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from ddp_notebook._files import audit, caches, listening, listings
 from ddp_notebook._files.journal import Remark, Undoes
-from ddp_notebook._files.keeping import FileOperation, GuardPlan, Keeper, StoreClosed
+from ddp_notebook._files.keeping import FileOperation, Keeper, StoreClosed
+from ddp_notebook._files.plan import GuardPlan
 from ddp_notebook._internals import patching, seccomp
 from ddp_notebook._internals.lookup import Name
 from ddp_notebook._internals.processes import run_in_spawned

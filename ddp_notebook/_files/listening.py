@@ -14,7 +14,8 @@ from pathlib import Path
 
 from ddp_notebook._files import calls, stores
 from ddp_notebook._files.journal import Remark
-from ddp_notebook._files.keeping import FileOperation, GuardPlan, Keeper, StoreClosed
+from ddp_notebook._files.keeping import FileOperation, Keeper, StoreClosed
+from ddp_notebook._files.plan import GuardPlan
 from ddp_notebook._internals import seccomp
 
 _SECONDS_BETWEEN_LOOKS = 0.25

@@ -24,8 +24,8 @@ from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._files import stores
 from ddp_notebook._files.journal import Undoes
-from ddp_notebook._files.keeping import GuardPlan
 from ddp_notebook._files.listening import CallListener
+from ddp_notebook._files.plan import GuardPlan
 from ddp_notebook._payload import mapped_file
 from ddp_notebook._processes import descendants
 from ddp_notebook._protocol import codec, wire

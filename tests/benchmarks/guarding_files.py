@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 from ddp_notebook._files import guard, nodes, stores
-from ddp_notebook._files.keeping import GuardPlan
 from ddp_notebook._files.listening import CallListener
+from ddp_notebook._files.plan import GuardPlan
 from ddp_notebook._internals import forking, linux_calls
 
 MANY = 20_000

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from ddp_notebook._files import guard, stores
-from ddp_notebook._files.keeping import GuardPlan
 from ddp_notebook._files.listening import CallListener
+from ddp_notebook._files.plan import GuardPlan
 from ddp_notebook._internals import forking, linux_calls, seccomp
 
 needs_the_filter = pytest.mark.skipif(not seccomp.prepare(), reason="needs Linux 5.5")
