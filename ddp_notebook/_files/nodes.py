@@ -16,6 +16,7 @@ from ddp_notebook._files import stores, upkeep
 from ddp_notebook._files.changes import Files
 from ddp_notebook._files.journal import Undoes
 from ddp_notebook._files.stores import StoreReport
+from ddp_notebook._remote.report import RemoteReport
 
 # To close a store and undo as the trial was told to; to undo it for the user; or because another node has.
 Verb = Undoes | Literal["undo", "follow"]
@@ -41,8 +42,8 @@ def ask(nodes: Sequence[StoreNode], verb: Verb, name: str) -> tuple[StoreReport,
     }
     first = min(told.values(), key=lambda files: files.undone, default=Files())
     notes = tuple(f"On {node.prefix}: {note}" for node, report in reports.items() for note in report.notes)
-    connections = tuple(each for report in reports.values() for each in report.connections)
-    together = StoreReport(dataclasses.replace(first, _nodes=tuple(told), **lists), notes, connections)
+    remote = RemoteReport.of_all([report.remote for report in reports.values()])
+    together = StoreReport(dataclasses.replace(first, _nodes=tuple(told), **lists), notes, remote)
     return together, [node for node in nodes if node not in reports]
 
 

@@ -21,6 +21,8 @@ from ddp_notebook._files.changes import Files
 from ddp_notebook._files.journal import UNFINISHED, PathState
 from ddp_notebook._files.settling import Settled
 from ddp_notebook._files.undoing import Undo
+from ddp_notebook._remote import report as remote_writes
+from ddp_notebook._remote.report import RemoteReport
 
 DISPOSABLE = "disposable"  # a file in a store whose `after` the user has meant to lose
 CONNECTIONS = "connections"  # a file with a line for each
@@ -36,7 +38,7 @@ _watchdogs: set[subprocess.Popen[bytes]] = set()
 class StoreReport:
     files: Files = field(default_factory=Files)
     notes: tuple[str, ...] = ()
-    connections: tuple[tuple[str, int, int], ...] = ()  # over TCP: the address, the port, and how often
+    remote: RemoteReport = field(default_factory=RemoteReport)
 
 
 def home() -> Path:
@@ -133,8 +135,8 @@ if hasattr(os, "register_at_fork"):
 def finish(name: str, *, waits: bool = True) -> None:
     """Does what a kernel that has died would have done."""
     with contextlib.suppress(OSError), alone_with(folder := Path(name), waits=waits):
-        settled = settling.settle(folder)
-        if is_due(settled.undoes, settled.files(folder)) or (folder / _UNDOING).exists():
+        remote, settled = remote_writes.settle(folder), settling.settle(folder)
+        if is_due(settled.undoes, settled.files(folder)) or remote.must_undo or (folder / _UNDOING).exists():
             settled = _undo(folder, settled)
             if not settled.left and not settled.doubts:
                 (folder / UNFINISHED).unlink(missing_ok=True)
@@ -171,14 +173,14 @@ def close(folder: Path, undoes: journal.Undoes) -> StoreReport:
     counts: collections.Counter[tuple[str, int]] = collections.Counter()
     with contextlib.suppress(FileNotFoundError, ValueError):
         counts.update(tuple(json.loads(line)) for line in (folder / CONNECTIONS).read_bytes().splitlines())
-    report = StoreReport(connections=tuple((*peer, count) for peer, count in sorted(counts.items())))
+    report = StoreReport(remote=remote_writes.settle(folder, undoes, counts))
     if (folder / "journal").exists():
         settled = settling.settle(folder)
-        if is_due(undoes, settled.files(folder)):
+        if is_due(undoes, settled.files(folder)) or report.remote.must_undo:
             settled = _undo(folder, replace(settled, undoes=undoes))
         (folder / UNFINISHED).unlink(missing_ok=True)
         notes = tuple(map(_refusal, settled.refused[:3]))
-        report = StoreReport(settled.files(folder), notes, report.connections)
+        report = StoreReport(settled.files(folder), notes, report.remote)
     if not report.files and not (folder / _WAITING).exists():
         store.remove(folder)
     return report

@@ -11,6 +11,7 @@ from pathlib import Path
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._files import settling, store, stores
 from ddp_notebook._files.journal import UNFINISHED
+from ddp_notebook._remote import report as remote_writes
 
 DAYS_KEPT = 7
 UNDONE_KEPT = 10  # stores that hold nothing but trials' own versions
@@ -110,7 +111,7 @@ def restoring(folder: Path | str) -> str:
 
 
 def _cut_off(kept: KeptFiles) -> list[str]:
-    folder = kept.folder
+    remote_writes.settle(folder := kept.folder)
     if not (folder / "journal").exists() or not _has_changes(folder):
         if kept.age > _SECONDS_TO_LOCK and not kept.has_originals and not kept.has_dear_versions:
             store.remove(folder)

@@ -85,6 +85,7 @@ class LiveRank(RankProcess):
 
     def _begin(self, command: CellCommand) -> None:
         self._guard.move_to(command.store, command.undoes)
+        process.guard_remote_writes(self._launch, self._guard, self._scratch)
         self._default.offer_again()
         if self._children:
             self._children.forget()

@@ -67,13 +67,18 @@ def loading(launch: Launch, group: DefaultGroup) -> Iterator[None]:
 
 def _protect_the_users_work(launch: Launch, scratch: str) -> guard.FileGuard:
     installed = guard.install(torch_compiler.skip_with_callees, lists=True)
-    store = installed.plan.store
-    trackers = os.path.join(scratch if launch.is_live else store, "remote")
-    undoes: Any = "always" if launch.undoes != "never" and launch.is_quiet else "never"
-    _remote.guard(_remote.RemotePolicy(store, trackers, undoes, launch.is_quiet))
+    guard_remote_writes(launch, installed, scratch)
     if launch.wandb_config:
         wandb_runs.carry_on(json.loads(launch.wandb_config))
     return installed
+
+
+def guard_remote_writes(launch: Launch, files: guard.FileGuard, scratch: str) -> None:
+    """A comparison's last run may keep its files, but it is a rehearsal all the same."""
+    store, undoes = files.plan.store, files.plan.undoes
+    trackers = os.path.join(scratch if launch.is_live else store, "remote")
+    undoes = "always" if undoes != "never" and launch.is_quiet else undoes
+    _remote.guard(_remote.RemotePolicy(store, trackers, undoes, launch.is_quiet))
 
 
 def _let_the_user_choose_start_method() -> None:

@@ -17,6 +17,8 @@ _installed: list[Diversion] = []
 def guard(policy: RemotePolicy) -> None:
     """For this process and every Python that it starts. Live ranks call it again with each new store."""
     if not _installed:
+        for name in () if VARIABLE in os.environ else (*wandb_runs.VARIABLES, *mlflow_runs.VARIABLES):
+            os.environ.pop(name, None)  # they are the caller's. In a rank's child, they lead to the rank's own run.
         _installed.append(Diversion(policy))
         wandb_runs.confine(_installed[0])
         mlflow_runs.confine(_installed[0])

@@ -1,13 +1,12 @@
 """Meets boto3, botocore and aiobotocore in the one method through which every client makes every call."""
 
-import asyncio
 import io
 import shutil
 from collections.abc import AsyncIterator, Callable
 from typing import Any, BinaryIO
 
-from ddp_notebook._internals import patching
-from ddp_notebook._remote import names, s3
+from ddp_notebook._internals import names, patching
+from ddp_notebook._remote import s3
 from ddp_notebook._remote.diversion import Diversion, guarded, only_reads
 
 # They fetch credentials or compute an answer.
@@ -73,7 +72,7 @@ def _answer(
     service, answer = client.meta.service_model, None
     is_write = not only_reads(operation) and not operation.startswith(_HARMLESS)
     if service.service_name == "s3" and diversion.policy.undoes != "never" and operation in s3.OPERATIONS:
-        answer = yield from s3.Buckets(diversion, client, body).answer(operation, parameters)
+        answer = yield from s3.BucketCall(diversion, client, body, operation, parameters).answer()
     elif is_write and diversion.diverts(f"{operation} of AWS {service.service_name}"):
         answer = _blank(service.operation_model(operation).output_shape)
     if answer is None:
@@ -97,7 +96,7 @@ class _AsyncBody:
         self._file, self.close = file, file.close
 
     async def read(self, amt: int | None = None) -> bytes:
-        return await asyncio.to_thread(self._file.read, -1 if amt is None else amt)
+        return self._file.read(-1 if amt is None else amt)
 
     async def iter_chunks(self, chunk_size: int = _CHUNK) -> AsyncIterator[bytes]:
         while chunk := await self.read(chunk_size):

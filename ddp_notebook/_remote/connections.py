@@ -27,7 +27,7 @@ def install(diversion: Diversion) -> None:
         if is_tcp and isinstance(address, tuple) and diversion.policy.undoes != "never":
             with contextlib.suppress(OSError, TypeError, ValueError):  # a wrong address is for `original` to refuse
                 number = str(socket.getaddrinfo(address[0], None, link.family)[0][4][0])
-                is_understood = is_guarded() or _is_in_fsspec()
+                is_understood = is_guarded() or _is_a_read()
                 diversion.journal.add_connect(Connect(number, address[1], names.get(number, ""), is_understood))
         return original(link, address)
 
@@ -36,7 +36,9 @@ def install(diversion: Diversion) -> None:
         patching.wrap((socket.socket, name), connect)
 
 
-def _is_in_fsspec() -> bool:
-    """A file that was opened for reading fetches later, outside any call that we wrap."""
+def _is_a_read() -> bool:
+    """A file that was opened for reading fetches later, and credentials earlier, than any call that we wrap."""
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return threading.current_thread().name == "fsspecIO" or "fsspec.spec" in modules
+    return threading.current_thread().name == "fsspecIO" or not {"fsspec.spec", "botocore.credentials"}.isdisjoint(
+        modules
+    )

@@ -14,6 +14,7 @@ from ddp_notebook._remote.journal import RemoteJournal
 VARIABLE = "DDP_NOTEBOOK_REMOTE"
 FOLDER = "remote"  # in a trial's store
 DAMAGED = "damaged"  # a file there, once something from before the trial has been changed or removed
+WHOLE_RUN = "whole-run"  # a file in our folder, if a run that undoes only on damage has diverted something
 Undoes = Literal["never", "on damage", "always"]
 _READING = {"describe", "download", "get", "has", "head", "is", "list", "lookup", "query", "read", "scan", "search"}
 _is_guarded = contextvars.ContextVar("is_guarded", default=False)
@@ -57,6 +58,8 @@ class Diversion:
         is_diverted = self.is_quiet if is_report else self.is_on
         if is_diverted or self.policy.undoes != "never":
             self.journal.add_write(url, is_diverted)
+        if is_diverted and self.policy.undoes == "on damage":
+            (self.journal.folder / WHOLE_RUN).touch()
         return is_diverted
 
 

@@ -38,7 +38,8 @@ def of(real: Any, diversion: Diversion) -> Any:
     ways = _Ways(real, diversion)
     for name in dir(real):
         method = inspect.getattr_static(real, name)
-        if not inspect.isfunction(method) or name in _ON_THE_STAND_IN or name.startswith("__"):
+        is_a_method = inspect.isfunction(method) or inspect.isfunction(vars(AbstractFileSystem).get(name))
+        if not is_a_method or name in _ON_THE_STAND_IN or name.startswith("__"):
             continue
         if inspect.iscoroutinefunction(method):
             vars(stand_in)[name] = functools.partial(ways.call_async, name)

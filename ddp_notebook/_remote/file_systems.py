@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ddp_notebook._internals import patching
-from ddp_notebook._remote import names
+from ddp_notebook._internals import names, patching
 from ddp_notebook._remote.diversion import Diversion
 
 # These keep their data on this machine, or in another file system, or write through botocore or the Hub's client.

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import inspect
 import io
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -84,6 +85,14 @@ class FileView(AbstractFileSystem):  # type: ignore[misc]
             with self.open(path) as earlier, file.open("wb") as start:
                 shutil.copyfileobj(earlier, start)
         return _CopyFile(file, mode, path, lambda: journal.put(url, file))
+
+    def pipe_file(self, path: str, value: bytes, **kwargs: Any) -> Any:
+        """What is sent goes the real one's own way, which need not be through a file."""
+        return (super() if self._diverts(path) else self._real()).pipe_file(path, value, **kwargs)
+
+    def put_file(self, lpath: str, rpath: str, **kwargs: Any) -> Any:
+        is_diverted = self._diversion.is_on if os.path.isdir(lpath) else self._diverts(rpath)
+        return (super() if is_diverted else self._real()).put_file(lpath, rpath, **kwargs)
 
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         if self.isdir(path1):

@@ -7,8 +7,8 @@ import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
-from ddp_notebook._internals import patching
-from ddp_notebook._remote import hub_repos, names
+from ddp_notebook._internals import names, patching
+from ddp_notebook._remote import hub_repos
 from ddp_notebook._remote.diversion import Diversion
 from ddp_notebook._remote.http import HttpReply, HttpRequest
 from ddp_notebook._remote.hub_repos import UPLOADS, HubRepo
@@ -20,7 +20,7 @@ _API = re.compile(
 )
 _FILE = re.compile(rf"(?:/(?P<kind>dataset|space|kernel)s)?/{_REPO}/(?P<verb>resolve)/(?P<revision>[^/]+)/(?P<path>.+)")
 _LFS = ".git/info/lfs/objects/batch"
-_READS_BY_POST = re.compile(r"/api/validate-yaml|/oauth/.*|/api/buckets/.*/paths-info")
+_READS_BY_POST = re.compile(r"/oauth/.*|/api/buckets/.*/paths-info")
 
 
 def install(diversion: Diversion) -> None:
@@ -70,6 +70,8 @@ class Hub:
             return hub_repos.take_upload(self._diversion.journal, request, path)
         if path.endswith(_LFS):
             return self._offer_uploads(request, endpoint)
+        if path == "/api/validate-yaml":  # it would send the model's card
+            return HttpReply.of({}) if self._diversion.is_on else None
         if path == "/api/repos/create":
             return self._create(request, endpoint)
         match = _FILE.fullmatch(path) if not path.startswith("/api/") else _API.fullmatch(path)

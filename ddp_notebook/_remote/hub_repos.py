@@ -19,7 +19,6 @@ from ddp_notebook._remote.journal import LocalCopy, RemoteJournal
 
 UPLOADS = "/ddp-notebook-uploads/"
 _NEW = "d" * 40  # the commit of a branch that only the trial has
-_LARGEST_INLINE = 2**20  # a commit holds such a file itself; a larger one is streamed before it
 _NEXT_PAGE = re.compile(r'<([^>]+)>; rel="next"')
 
 
@@ -78,8 +77,8 @@ class HubRepo:
         files = json.loads(self._request.body())["files"]
         if not self._diverts([file["path"] for file in files]):
             return None
-        modes = ({"uploadMode": "lfs" if file["size"] > _LARGEST_INLINE else "regular"} | file for file in files)
-        return HttpReply.of({"files": [mode | {"shouldIgnore": False} for mode in modes]})
+        # As large files, they are streamed at once. `datasets` removes its own before the commit.
+        return HttpReply.of({"files": [file | {"uploadMode": "lfs", "shouldIgnore": False} for file in files]})
 
     def _take_commit(self) -> HttpReply | None:
         lines = [json.loads(line) for line in self._request.body().splitlines()]

@@ -28,7 +28,7 @@ class ModelRegistry:
             is_ours = diversion.is_quiet
         else:
             replaces = not method.startswith(_ADDING) and not model.was_made_by_the_trial(asked.get("version"), method)
-            url = f"{model.url}, {method}" if replaces else model.url
+            url = f"{method} of {model.url}" if replaces else model.url
             is_ours = diversion.diverts(url, replaces=replaces, is_report=True)
         if is_ours and hasattr(model, method) and not method.startswith("_"):
             return getattr(model, method)(**asked)
@@ -36,7 +36,7 @@ class ModelRegistry:
             return None
         answer = function(*args, **kwargs)
         if method in ("create_registered_model", "create_model_version", "copy_model_version"):
-            diversion.journal.add_write(f"{model.url}/{getattr(answer, 'version', 'new')}", False)
+            diversion.journal.put(f"made {model.url}/{getattr(answer, 'version', 'new')}")
         return answer
 
 
@@ -48,14 +48,14 @@ class _RegisteredModel:
 
     def was_made_by_the_trial(self, version: object, method: str) -> bool:
         """An alias is taken from the version that had it, so only a new model's are the trial's own."""
-        is_own_version = "alias" not in method and self._journal.was_sent(f"{self.url}/{version}")
-        return is_own_version or self._journal.was_sent(f"{self.url}/new")
+        is_own_version = "alias" not in method and self._journal.knows(f"made {self.url}/{version}")
+        return is_own_version or self._journal.knows(f"made {self.url}/new")
 
     def create_registered_model(self, **asked: Any) -> Any:
         from mlflow.exceptions import MlflowException
         from mlflow.protos.databricks_pb2 import RESOURCE_ALREADY_EXISTS
 
-        if self._journal.get(self.url) or self._really("get_registered_model", self._name):
+        if self._journal.get(self.url) or self._real_model():
             raise MlflowException(f"Registered Model (name={self._name}) already exists.", RESOURCE_ALREADY_EXISTS)
         self._journal.put(self.url, description=asked.get("description"))
         for tag in asked.get("tags") or ():
@@ -109,7 +109,8 @@ class _RegisteredModel:
         return ModelVersion(self._name, str(version), **{"creation_timestamp": 0} | known, tags=tags, aliases=aliases)
 
     def get_latest_versions(self, stages: list[str] | None = None, **_: Any) -> list[Any]:
-        found = {str(each.version): each for each in self._really("get_latest_versions", self._name, stages) or ()}
+        real = self._real_model()
+        found = {str(each.version): each for each in (real and real.latest_versions) or ()}
         found |= {number: self.get_model_version(number) for number in self._journal.under(f"{self.url}/versions/")}
         latest = {each.current_stage.lower(): each for _, each in sorted(found.items(), key=lambda each: int(each[0]))}
         return [each for stage, each in latest.items() if not stages or stage in map(str.lower, stages)]
@@ -171,10 +172,10 @@ class _RegisteredModel:
         self._journal.put(f"{self.url}/versions/{version}", **self._fields(version) | changes)
         return self.get_model_version(version)
 
-    def _really(self, method: str, *args: Any) -> Any:
+    def _real_model(self) -> Any:
         """None where the registry has no such model."""
         from mlflow.exceptions import MlflowException
 
         with contextlib.suppress(MlflowException):
-            return getattr(self._real, method)(*args)
+            return None if self._journal.get(self.url) else self._real.get_registered_model(self._name)
         return None

@@ -12,12 +12,12 @@ from typing import Any
 
 import wrapt
 
-from ddp_notebook._internals import patching
-from ddp_notebook._remote import names
+from ddp_notebook._internals import names, patching
 from ddp_notebook._remote.diversion import Diversion, guarded, only_reads
 from ddp_notebook._remote.http import HttpReply, HttpRequest
 from ddp_notebook._remote.mlflow_registry import ModelRegistry
 
+VARIABLES = ("MLFLOW_RUN_ID",)  # it leads a process to a run that exists
 _OF_A_RUN = re.compile(r"log_(metric|param|batch|inputs|outputs)|(set|delete)_tag|\w+_run(_info)?$|record_")
 _HARMLESS = re.compile(r"(supports|validate|resolve|filter|flush|end_async|shut_down_async|for)_")
 _CREATING = ("create_run", "create_experiment", "create_logged_model")
@@ -26,7 +26,6 @@ _PLACE = "a run in MLflow"
 
 def confine(diversion: Diversion) -> None:
     """This process writes only to runs that the trial made, and those of a quiet one are in a folder of its own."""
-    os.environ.pop("MLFLOW_RUN_ID", None)
     tracking, registry = _Tracking(diversion), ModelRegistry(diversion)
 
     def routing(route: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,7 +58,7 @@ class _Routed(wrapt.ObjectProxy):  # type: ignore[type-arg]
 class _Tracking:
     def __init__(self, diversion: Diversion) -> None:
         self._diversion, self._folder = diversion, Path(diversion.policy.trackers, "mlflow")
-        self._made: set[str] = set()  # on the real store
+        self._sent: set[str] = set()  # what this process has made on the real store
 
     def call(self, real: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         subject = args[0] if args else kwargs.get("run_id") or next(iter(kwargs.values()), None)
@@ -67,17 +66,17 @@ class _Tracking:
             return self._create(real, name, subject, args, kwargs)
         if self._is_ours(subject):
             return getattr(self._store, name)(*args, **kwargs)
-        if name in ("get_experiment_by_name", "search_runs") and self._folder.exists():
+        if name in ("get_experiment_by_name", "search_runs") and (self._folder / "runs").exists():
             return self._look_in_both(real, name, subject, args, kwargs)
-        if only_reads(name) or (isinstance(subject, str) and subject in self._made):
+        if only_reads(name) or self._was_sent(subject):
             return getattr(real, name)(*args, **kwargs)
-        if self._diversion.diverts(_PLACE, is_report=True) or _OF_A_RUN.match(name):
+        if self._diverts(real) or _OF_A_RUN.match(name):
             return subject if name == "start_trace" else _nothing(name)
         return getattr(real, name)(*args, **kwargs)
 
     def artifacts_of(self, original: Callable[..., Any], client: Any, identifier: str, **named: Any) -> Any:
         found = original(client, identifier, **named)
-        if identifier in self._made or self._diversion.is_quiet:
+        if self._was_sent(identifier) or self._diversion.is_quiet:
             return found
         return _Routed(found, _only_reading)
 
@@ -103,7 +102,7 @@ class _Tracking:
         return ours(*args, **kwargs)
 
     def _create(self, real: Any, name: str, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_diverted = self._diversion.diverts(_PLACE, is_report=True)
+        is_diverted = self._diverts(real)
         if is_diverted and name != "create_experiment":
             self._have_experiment(kwargs.get("experiment_id", subject) or "0")
         if is_diverted and name == "create_experiment":  # without the place for artifacts, which may be a bucket
@@ -111,10 +110,10 @@ class _Tracking:
         with self._locked() if is_diverted else contextlib.nullcontext():
             made = getattr(self._store if is_diverted else real, name)(*args, **kwargs)
         identifier = made if isinstance(made, str) else getattr(made, "model_id", None) or made.info.run_id
-        if is_diverted:
-            (self._folder / f"made-{identifier}").touch()
-        else:
-            self._made.add(identifier)
+        if is_diverted or self._diversion.policy.undoes != "never":  # for the trial's other processes
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / f"{'made' if is_diverted else 'sent'}-{identifier}").touch()
+        self._sent |= set() if is_diverted else {identifier}
         return made
 
     def _look_in_both(self, real: Any, name: str, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -129,8 +128,16 @@ class _Tracking:
             found.token = page.token
         return found
 
+    def _diverts(self, real: Any) -> bool:
+        """A store in local files is not remote, so the result need not speak of it."""
+        is_local = hasattr(real, "root_directory") or str(getattr(real, "db_uri", "")).startswith("sqlite")
+        return self._diversion.is_quiet if is_local else self._diversion.diverts(_PLACE, is_report=True)
+
     def _is_ours(self, subject: object) -> bool:
         return isinstance(subject, str) and os.path.exists(self._folder / f"made-{subject}")
+
+    def _was_sent(self, subject: object) -> bool:
+        return isinstance(subject, str) and (subject in self._sent or os.path.exists(self._folder / f"sent-{subject}"))
 
     def _have_experiment(self, identifier: str) -> None:
         """A run that is resumed must be in the active experiment, so the real one's id is kept."""

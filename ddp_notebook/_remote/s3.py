@@ -47,23 +47,23 @@ _FOR_EVERY_CALL = ("Bucket", "ExpectedBucketOwner", "RequestPayer")
 _OURS = "ddp-notebook-"  # begins our upload ids and continuation tokens
 
 
-class Buckets:
-    """Each of its answers is None where the call may go out as it is."""
+class BucketCall:
+    """Its answer is None where the call may go out as it is."""
 
-    def __init__(self, diversion: Diversion, client: Any, body: MakeBody) -> None:
+    def __init__(self, diversion: Diversion, client: Any, body: MakeBody, operation: str, asked: Fields) -> None:
         self._diversion, self._journal, self._client, self._body = diversion, diversion.journal, client, body
-
-    def answer(self, operation: str, asked: Fields) -> Calls:
-        from botocore.validate import validate_parameters
-
-        if self._client.meta.config.parameter_validation:  # botocore turns a CopySource into text before it looks
-            shape = self._client.meta.service_model.operation_model(operation).input_shape
-            validate_parameters(asked | ({"CopySource": "a/b"} if "CopySource" in asked else {}), shape)
         self._operation, self._asked = operation, asked
         self._common = {key: asked[key] for key in _FOR_EVERY_CALL if key in asked}
         self._root = f"s3://{asked.get('Bucket')}/"
-        self._url = self._root + asked.get("Key", "")
-        answer = getattr(self, OPERATIONS[operation])()
+        self._url = f"{self._root}{asked.get('Key', '')}"
+
+    def answer(self) -> Calls:
+        from botocore.validate import validate_parameters
+
+        if self._client.meta.config.parameter_validation:  # botocore turns a CopySource into text before it looks
+            shape = self._client.meta.service_model.operation_model(self._operation).input_shape
+            validate_parameters(self._asked | ({"CopySource": "a/b"} if "CopySource" in self._asked else {}), shape)
+        answer = getattr(self, OPERATIONS[self._operation])()
         return (yield from answer) if isinstance(answer, Generator) else answer
 
     def _put(self) -> Calls:

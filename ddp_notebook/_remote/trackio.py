@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ddp_notebook._internals import patching
-from ddp_notebook._remote import names
+from ddp_notebook._internals import names, patching
 from ddp_notebook._remote.diversion import Diversion, guarded, only_reads
 
 _REMOTE = ("space_id", "server_url", "dataset_id", "bucket_id")

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ddp_notebook._internals import patching
+from ddp_notebook._internals import names, patching
 from ddp_notebook._internals.lookup import Name
-from ddp_notebook._remote import graphql, names
+from ddp_notebook._remote import graphql
 from ddp_notebook._remote.diversion import Diversion, only_reads
 
 # They lead a process to a run that exists: the caller's service, an id to resume, or a sweep.
-_VARIABLES = ("WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_RESUME_FROM", "WANDB_SWEEP_ID")
+VARIABLES = ("WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_RESUME_FROM", "WANDB_SWEEP_ID")
 _MUTATION = re.compile(r"(^|\})\s*mutation\b", re.MULTILINE)
 _stand_ins: list[Any] = []
 
@@ -44,8 +44,6 @@ def stand_in(config: dict[str, Any], run_id: str | None = None, name: str | None
 
 def confine(diversion: Diversion) -> None:
     """Any run that this process starts is a new one, and in a quiet trial reports nothing."""
-    for name in _VARIABLES:
-        os.environ.pop(name, None)
     if diversion.is_quiet:
         os.environ["WANDB_MODE"] = "disabled"
     # The folder that runs are written to may be imported under this name too.
@@ -82,7 +80,7 @@ def _request(diversion: Diversion, original: Callable[..., Any], link: Any, requ
     if kind == "graphql_request":
         is_read = not _MUTATION.search(request.graphql_request.query)
     else:
-        is_read = only_reads(kind) or kind in ("auth_request", "features_request")
+        is_read = only_reads(kind) or kind in ("auth_request", "features_request", "open_telemetry_request")
     if is_read or not diversion.diverts("Weights & Biases", is_report=True):
         return original(link, request, **options)
     response = sys.modules[type(request).__module__].ApiResponse()

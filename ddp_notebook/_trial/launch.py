@@ -58,6 +58,8 @@ def here(job: Job, exits: contextlib.ExitStack) -> Launched:
     # Given only a host name, TCPStore would listen on every interface.
     with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
         port = listener.getsockname()[1]
+        if job.writes.ports is not None:
+            job.writes.ports.append(port)
         links = template.connect(job.packed.file.fileno(), listener.fileno(), min(template.count(), processes))
     shared = dataclasses.replace(
         _launch(job, placed),

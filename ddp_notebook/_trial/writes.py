@@ -1,6 +1,5 @@
 """The kernel's side of guarding files: it owns a trial's store, and at the end keeps or undoes what was written."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,6 +18,8 @@ class Writes:
     def __init__(self, options: Options, *, has_trainer: bool) -> None:
         self.name = stores.new_name()
         self.nodes: list[nodes.StoreNode] = []
+        # Those of the trial's own that may still listen when it has ended. Where they are not known, any may.
+        self.ports: list[int] | None = None if options.nodes or options.is_live else []
         self._is_local = not options.nodes
         self._always = options.files == "undo" or (options.files == "auto" and options.steps is not None)
         self._is_automatic, self._is_compared = options.files == "auto", options.is_compared
@@ -32,12 +33,8 @@ class Writes:
         return "always" if self._always else "on damage" if is_on_damage else "never"
 
     @property
-    def connections(self) -> collections.Counter[tuple[str, int]]:
-        """How often the trial's processes connected to each address and port, by TCP. It is known at the end."""
-        counts: collections.Counter[tuple[str, int]] = collections.Counter()
-        for address, port, count in self._report.connections:
-            counts[address, port] += count
-        return counts
+    def _is_due(self) -> bool:
+        return stores.is_due(self.undoes, self._report.files) or self._report.remote.must_undo
 
     def undo_whatever_was_asked(self) -> None:
         self._always = True
@@ -58,11 +55,12 @@ class Writes:
             prefixes = ", ".join(node.prefix for node in self._silent)
             command = upkeep.restoring(self.name)
             findings.append(_not_undone(f"{prefixes} gave no answer. To be sure of its files, run there: {command}"))
+        remote = self._report.remote.notes(is_undone=self._is_due, own_ports=self.ports)
         return dataclasses.replace(
             trial,
             files=files,
             findings=(*trial.findings, *findings),
-            notes=(*trial.notes, *self._report.notes),
+            notes=(*trial.notes, *self._report.notes, *remote),
             unwatched=(*trial.unwatched, *map(results.in_doubt, files.doubts if self.undoes != "never" else ())),
         )
 
@@ -71,7 +69,7 @@ class Writes:
             self._report = nodes.answer(self.undoes, stores.named(self.name))
             return
         self._report, self._silent = nodes.ask(self.nodes, self.undoes, self.name)
-        if (files := self._report.files) and not files.undone and stores.is_due(self.undoes, files):
+        if (files := self._report.files) and not files.undone and self._is_due:
             followed, silent = nodes.ask(files._nodes, "follow", self.name)
             self._report = dataclasses.replace(self._report, files=followed.files)
             self._silent += silent

@@ -134,12 +134,12 @@ def test_a_signal_of_a_childs_end_fails_no_call():
     assert not guarded(work)
 
 
-def test_connections_over_tcp_are_counted():
+def test_connections_over_tcp_are_noticed():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.socket(type=socket.SOCK_DGRAM) as datagrams:
         address = server.getsockname()
         trial = Guarded(lambda _: [datagrams.connect(address), *(socket.create_connection(address) for _ in "ab")])
         trial.end()
-    assert trial.report.connections == ((*address, 2),)
+    assert [(host.address, host.port) for host in trial.report.remote.hosts] == [address]
 
 
 def test_a_jobs_files_in_a_folder_of_the_trials_making_stay(before):

@@ -21,8 +21,6 @@ def answer(method, path, body):
     path = path.partition("?")[0]
     if path == "/api/whoami-v2":
         return {"name": "us"}
-    if path == "/api/validate-yaml":
-        return {}
     if re.fullmatch(r"/api/models/us/prod(/revision/\w+)?", path):
         return {"id": "us/prod", "sha": COMMIT}
     if path.startswith("/api/models/us/prod/tree/"):
@@ -46,7 +44,7 @@ def hub(tmp_path_factory):
             "HF_HUB_OFFLINE": 0,
         }.items():
             patch.setenv(name, str(value))
-        yield (lambda: [each for each in writes if each != "POST /api/validate-yaml"]), home
+        yield writes, home
 
 
 def test_commits_to_a_model_are_seen_by_every_rank_but_not_by_the_hub_or_the_users_cache(hub, folder):
@@ -74,7 +72,7 @@ def test_commits_to_a_model_are_seen_by_every_rank_but_not_by_the_hub_or_the_use
     assert_healthy(trial := run(job, files="undo"))
     sizes = {"config.json": 2, "more/new.txt": 3, "weights.bin": 5 * 2**19}
     assert values(trial) == [(b"three weeks", sizes, b"new")] * 2
-    assert hub[0]() == []
+    assert hub[0] == []
     assert [path.read_bytes() for path in hub[1].rglob("weights.bin")] == [b"three weeks"]
 
 
@@ -92,5 +90,5 @@ def test_a_model_is_pushed_to_a_new_repository_and_loaded_from_it(hub, folder):
         return torch.equal(model.pooler.dense.weight, loaded.pooler.dense.weight)
 
     assert values(run(job, nprocs=1, files="undo", timeout=200)) == [True]
-    assert hub[0]() == []
+    assert hub[0] == []
     assert not list(hub[1].rglob("*us--new*"))
