@@ -75,7 +75,7 @@ class _Reader(pickle.Pickler):
             return (id(obj), hash(obj.__code__)) if is_a_cells else (obj.__module__, obj.__qualname__)
         if issubclass(kind, type):
             is_a_cells = obj.__module__ in sources.MAIN_MODULES
-            return _settings_of(obj) if is_a_cells and obj is self._root else (obj.__module__, obj.__qualname__)
+            return _settings_of(obj) if is_a_cells and id(obj) == id(self._root) else (obj.__module__, obj.__qualname__)
         if issubclass(kind, types.ModuleType):
             return id(obj)
         if issubclass(kind, torch.Tensor):
