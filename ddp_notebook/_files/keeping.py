@@ -84,9 +84,13 @@ class Keeper:
             return work()
 
     def remark(self, *remarks: Remark) -> None:
-        journal = self.journal
+        def write() -> None:
+            for remark in remarks:
+                if remark.text not in self.journal.remarks[remark.of]:
+                    self.journal.write(remark)
+
         with contextlib.suppress(OSError, StoreClosed):
-            self.held(lambda: [journal.write(each) for each in remarks if each.text not in journal.remarks[each.of]])
+            self.held(write)
 
     def take_over(self, earlier: "Keeper") -> None:
         """Live ranks go on writing to the files that an earlier cell has opened."""
@@ -131,8 +135,8 @@ class Keeper:
         others = self._earlier.others(path, now)
         # An empty file that is not appended to may be a lock, which all must share.
         is_a_log = others and all(each.is_log for each in others)
-        is_a_log = is_a_log and (flags & os.O_APPEND or (now.size and need == "rewrite"))
-        if is_a_log and self.plan.undoes != "never" and self._is_exact and seccomp.can_swap_files():
+        is_no_lock = flags & os.O_APPEND or (now.size and need == "rewrite")
+        if is_a_log and is_no_lock and self.plan.undoes != "never" and self._is_exact and seccomp.can_swap_files():
             return self._earlier.private_file(path, now)
         self._write(need, path, now, others, is_open=is_writable)
         return None

@@ -131,7 +131,7 @@ def _settled(folder: Path, record: Journal, last_seen: float, is_late: bool) -> 
     is_listed, doubts = (folder / listings.FILE).exists(), list(record.remarks["unheard"])
     if (unheard := listings.changed_since(folder) if is_listed else []) is None:
         doubts.append(f"this system lets not every writer be heard, and the folder has over {listings.MOST:,} files")
-    undoes = max((began.undoes for began in record.began), key=_EAGERNESS.index, default="never")
+    undoes = _EAGERNESS[max((_EAGERNESS.index(began.undoes) for began in record.began), default=0)]
     # Another trial may have removed what this one made, and will put it back.
     overlaps = undoes == "always" and any(
         each.parent != folder for each in folder.parent.glob(f"*/{journal.UNFINISHED}")

@@ -27,8 +27,10 @@ def serve(listener: socket.socket, *, is_shared: bool = False) -> object:
     """With `is_shared`, a torchrun in this process takes this server for its own."""
     import torch
 
+    host, port = listener.getsockname()[:2]
     return torch.distributed.TCPStore(
-        *listener.getsockname()[:2],
+        host,
+        port,
         is_master=True,
         wait_for_workers=False,
         multi_tenant=is_shared,
