@@ -8,6 +8,8 @@ from ddp_notebook._internals.lookup import Name
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 _C10D = "torch.distributed.distributed_c10d"
 _FSDP = "torch.distributed.fsdp._fully_shard"
+_FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
+_DEEPSPEED = "deepspeed.runtime.engine:DeepSpeedEngine"
 _LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _DYNAMO = "torch._C._dynamo.eval_frame"
 
@@ -99,6 +101,20 @@ FSDP_GROUPS = _field(f"{_FSDP}._fsdp_state:FSDPState._fsdp_param_groups", "FSDP'
 FSDP_GROUP = _field(f"{_FSDP}._fsdp_state:FSDPState._fsdp_param_group", "FSDP's mesh, where a module has one group")
 FSDP_MODULE_NAME = _field(f"{_FSDP}._fsdp_param_group:FSDPParamGroup._module_fqn", "naming FSDP's modules")
 FSDP_PARAMETER_NAME = _field(f"{_FSDP}._fsdp_param:FSDPParam._param_fqn", "naming FSDP's parameters")
+FROM_LOCAL = Name("torch.distributed.tensor._api:_FromTorchTensor.forward", "seeing inputs taken for replicated")
+
+# FSDP1, scalers and DeepSpeed.
+FSDP1_ROOT_FORWARD = Name(f"{_FSDP1}:_root_pre_forward", "seeing FSDP's forward passes")
+FSDP1_FLAT = _field(f"{_FSDP1}:FullyShardedDataParallel._flat_param", "naming FSDP's parameters")
+FSDP1_FLATTENED = _field("torch.distributed.fsdp._flat_param:FlatParameter._fqns", "naming FSDP's parameters")
+FSDP1_IGNORED = _field(f"{_FSDP1}:FullyShardedDataParallel._ignored_params", "what FSDP ignores")
+FSDP1_REPLICAS = _field(f"{_FSDP1}:FullyShardedDataParallel._inter_node_pg", "hybrid sharding")
+FSDP1_MESH = _field(f"{_FSDP1}:FullyShardedDataParallel._device_mesh", "hybrid sharding")
+SCALE = _field("torch.amp:GradScaler._scale", "comparing scalers", spare=None, optional=True)
+DEEPSPEED_STEP = Name(f"{_DEEPSPEED}._take_model_step", "counting its steps")
+DEEPSPEED_OPTIMIZER = _field(f"{_DEEPSPEED}.basic_optimizer", "counting its steps", spare=None, optional=True)
+DEEPSPEED_REPLICAS = _field(f"{_DEEPSPEED}.seq_data_parallel_group", "knowing its replicas")
+DEEPSPEED_SHARD = _field("torch.nn:Parameter.ds_tensor", "reading ZeRO's shards", spare=None, optional=True)
 
 # Frameworks, and other libraries.
 LIGHTNING_LOG = _lightning("trainer.connectors.logger_connector.result:_ResultCollection.log", "placing metrics")

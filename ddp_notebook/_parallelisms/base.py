@@ -23,11 +23,13 @@ class Model:
     ranks: CallId  # all that train it
     synced: Mapping[str, torch.Tensor] = field(default_factory=dict)  # the parameters that the wrapper made equal
     may_drift: bool = False  # its replicas are not meant to stay equal
+    steps_a_shard: bool = False  # of replicas, which are then gathered, and so agree whatever each rank did
     step: int = 1  # the update of its weights that its gradients are for
     is_fresh: bool = False  # there was a backward pass since the last
     unreduced: Unreduced = ""  # why the latest backward pass left its gradients as they were
     reductions: int = 0
     backward_site: int = 0
+    has_unread_gradients: bool = False  # only the loss of its latest backward pass was told of
 
 
 class Share(NamedTuple):
@@ -35,8 +37,9 @@ class Share(NamedTuple):
 
     model: Model
     among: CallId
-    # A wrapper syncs them; a mesh holds them; they are trained beside a model's own; or by an optimizer of their own.
-    kind: Literal["step", "mesh", "beside", "loose"]
+    # A wrapper syncs them; a mesh holds them; they are trained beside a model's own; the same, but they may be meant to
+    # differ; or nothing says which ranks should agree on them.
+    kind: Literal["step", "mesh", "beside", "loose", "own"]
     parameters: Mapping[str, torch.Tensor]
 
 

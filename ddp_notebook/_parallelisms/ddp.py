@@ -72,8 +72,11 @@ class Ddp(Parallelism):
     def claim(self, claims: Claims) -> None:
         for model in self._by_wrapper.values():
             ignored, own = torch_distributed.ignored_names(model.module), claims.take(model.module.named_parameters())
-            if own := {name: parameter for name, parameter in own.items() if name not in ignored}:
+            apart = {name: own.pop(name) for name in list(own) if name in ignored}  # such as experts
+            if own:
                 claims.shares.append(Share(model, model.key, "step", own))
+            if apart := {name: parameter for name, parameter in apart.items() if torch_tensors.is_plain(parameter)}:
+                claims.shares.append(Share(model, channels.of_this_rank(), "own", apart))
 
     def explain(self, collective: Collective) -> None:
         if torch_distributed.runs_the_engine(collective.caller):

@@ -56,6 +56,8 @@ class DTensors(Parallelism):
                 model, groups = self._by_replicas(own)
                 if plain and training.own_partners.isdisjoint(model.ranks[0].members):
                     groups.setdefault(model.ranks, {}).update(plain)
+                elif plain:
+                    claims.shares.append(Share(model, channels.of_this_rank(), "own", plain))
                 claims.shares += [Share(model, among, "mesh", held) for among, held in groups.items()]
                 claims.models += [] if model in claims.models else [model]
 

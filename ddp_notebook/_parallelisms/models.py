@@ -114,6 +114,8 @@ class Training(Tap):
 
     @steps.before.hear
     def _before_step(self, optimizer: Optimizer) -> None:
+        if steps.is_nested:  # under ZeRO, it steps only this rank's part, and the weights are exchanged after it
+            return
         known, shares = self._plans.get(optimizer) or (None, [])
         if known != self._fingerprint(optimizer):
             trained = (parameter for group in optimizer.param_groups for parameter in group["params"])
@@ -130,13 +132,17 @@ class Training(Tap):
 
     @steps.after.hear
     def _after_step(self, optimizer: Optimizer) -> None:
+        if steps.is_nested:
+            return
         _, shares = self._plans.get(optimizer) or (None, [])
         if torch_distributed.in_backward():
             for share in shares:
                 self.let_drift(share.model, "the optimizer steps inside backward")
             return
         self.stepped.send(optimizer, shares)
-        for model in {share.model: None for share in shares if share.kind != "loose"}:
+        for model in {
+            share.model: None for share in shares if share.kind not in ("loose", "own") or not share.model.synced
+        }:
             if model.is_fresh or not model.synced:
                 self.update(model)
 

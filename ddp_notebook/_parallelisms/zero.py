@@ -2,7 +2,6 @@
 
 from ddp_notebook._frameworks.base import loaded
 from ddp_notebook._parallelisms.base import Claims, Parallelism
-from ddp_notebook._parallelisms.models import training
 
 
 class Zero(Parallelism):
@@ -11,4 +10,4 @@ class Zero(Parallelism):
     def claim(self, claims: Claims) -> None:
         if isinstance(claims.optimizer, loaded(["torch.distributed.optim:ZeroRedundancyOptimizer"])):
             for share in claims.shares:
-                training.let_drift(share.model, "under ZeRO, each rank rightly steps only its own shard")
+                share.model.steps_a_shard = True

@@ -16,14 +16,20 @@ from ddp_notebook._probes.copies import Copies
 from ddp_notebook._probes.decisions import Metrics
 from ddp_notebook._probes.feeds import Feeds
 from ddp_notebook._probes.gathers import Gathers
+from ddp_notebook._probes.inputs import FrozenModules, ReplicatedInputs
 from ddp_notebook._probes.layers import Layers
+from ddp_notebook._probes.leftovers import Leftovers
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._probes.loads import Loads
+from ddp_notebook._probes.optimizers import Optimizers
 from ddp_notebook._probes.orphans import Orphans
 from ddp_notebook._probes.placements import Placements
 from ddp_notebook._probes.progress import CollectiveCalls
 from ddp_notebook._probes.reducer import Reducer
 from ddp_notebook._probes.replicas import Replicas
+from ddp_notebook._probes.scalers import Scalers
+from ddp_notebook._probes.ties import Ties
+from ddp_notebook._probes.unwrapped import UnwrappedWeights
 from ddp_notebook._protocol import outbox
 from ddp_notebook._taps import listeners
 from ddp_notebook._taps.listeners import Listener
@@ -37,7 +43,14 @@ PROBES: tuple[type[Listener], ...] = (
     Augmenting,
     Loaders,
     Clock,
+    UnwrappedWeights,
     Copies,
+    Optimizers,
+    Scalers,
+    Leftovers,
+    Ties,
+    ReplicatedInputs,
+    FrozenModules,
     Placements,
     Feeds,
     Orphans,

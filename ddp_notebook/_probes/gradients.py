@@ -7,6 +7,7 @@ import torch
 from ddp_notebook._diagnose.faults.non_finite import NonFinite
 from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._parallelisms.base import Model
+from ddp_notebook._parallelisms.by_hand import by_hand
 from ddp_notebook._probes import digests
 from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.layers import Layers
@@ -64,6 +65,8 @@ class Gradients:
         ]
         fed = [leaf for leaf in digests.leaves(self._inputs) if isinstance(leaf, torch.Tensor)]
         nans = [tensor.isnan().any() for tensor in fed if is_plain(tensor) and tensor.is_floating_point()]
+        borders = {("output gradient", False)} if by_hand.has_messages else set()
+        borders |= {("input", True)} if any(map(by_hand.was_received, fed)) else set()
         key, step, site = self._model.key, self._model.step, self._model.backward_site
 
         def read() -> NonFinite | None:
@@ -71,6 +74,8 @@ class Gradients:
             names = tuple(dict.fromkeys(name for name, total in totals if not math.isfinite(total)))
             if not names and layer.value is None:
                 return None
-            return NonFinite(key, step, names, site, "input" if any(nans) else "gradient", applied, layer.value)
+            first = layer.value
+            is_received = first is not None and (first.what, first.position == 0) in borders
+            return NonFinite(key, step, names, site, "input" if any(nans) else "gradient", applied, first, is_received)
 
         return Reading((stack for _, stack in stacks), read, after=layer)

@@ -57,7 +57,8 @@ class Loaders(Listener):
     def _on_backward(self, model: Model) -> None:
         self._feeding, self._fetched, self.evaluated = self._current(), [], None
         for passing in self._feeding:
-            passing.model = passing.model or model.data
+            if passing.model is None or len(passing.model[0].members) == 1:  # with no wrapper, it is known only later
+                passing.model = model.data
             passing.trained += 1
             if passing.is_full() and passing.trained >= MAX_DIGESTS:
                 self._close(passing)

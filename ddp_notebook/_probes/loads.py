@@ -1,8 +1,8 @@
-"""Reports a load that matched no key, and tensors that a model uses as `to_empty` left them."""
+"""Reports a load that left a model or an optimizer as it was, and tensors that are used as `to_empty` left them."""
 
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from ddp_notebook._taps import callers, calls, definitions
 from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.steps import steps
 
 _NAMED, _MOST_KEPT = 8, 4096
 # Fresh memory is often zeros, as filled memory is. So its ends get a number that is all but zero.
@@ -49,7 +50,9 @@ class Loads(Listener):
         self._matched: set[int] = set()  # hashes of the keys of state dicts that some module took
         self._emptied: list[_Emptied] = []
         self._called: set[int] = set()
+        self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # since a checkpoint was read
         self._numbers = itertools.count()
+        self._unread: dict[str, tuple[int, list[str], int]] = {}  # by their prefix: a number, the keys, and the site
 
     @forward.entered.hear
     def _on_enter(self, module: nn.Module, inputs: object) -> None:
@@ -85,6 +88,22 @@ class Loads(Listener):
             self._unmatched.append(entry := _Unmatched(next(self._numbers), weakref.ref(module), keys, is_near))
             names, site = tuple(wanted[:_NAMED]), threads.site()
             outbox.post(Suspected("unmatched", entry.number, names, len(wanted), (site,), tuple(given[:_NAMED])))
+
+    @calls.checkpoint_loading.hear
+    def _on_checkpoint(self, planner: object, wanted: Mapping[str, Any], metadata: Any = None, *_: object) -> None:
+        for prefix, is_empty in _optimizer_states(wanted, ""):
+            if earlier := self._unread.pop(prefix, None):
+                outbox.post(Suspected("unread", earlier[0]))
+            if is_empty and (keys := [k for k in getattr(metadata, "state_dict_metadata", ()) if k.startswith(prefix)]):
+                self._unread[prefix] = next(self._numbers), keys, threads.site()
+
+    @steps.before.hear
+    def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._unread and not steps.is_nested and optimizer not in self._stepped:
+            self._stepped.add(optimizer)
+            for number, keys, site in () if vars(optimizer).get("state", True) else self._unread.values():
+                name = type(optimizer).__name__
+                outbox.post(Suspected("unread", number, tuple(keys[:_NAMED]), len(keys), (site,), (name,)))
 
     @calls.emptied.hear
     def _mark(self, _: object, module: nn.Module, device: object, is_recursive: bool = True) -> None:
@@ -125,6 +144,17 @@ class Loads(Listener):
                 outbox.send(Suspected("unfilled", number, names.value[:_NAMED], len(names.value), sites))
 
         backlog.after([names], self, tell)
+
+
+def _optimizer_states(wanted: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, bool]]:
+    """How the keys of each optimizer's state begin in a distributed checkpoint, and whether none is asked for."""
+    if "param_groups" in wanted and isinstance(wanted.get("state"), Mapping):
+        yield f"{prefix}state.", not wanted["state"]
+        return
+    for key, part in wanted.items():
+        parts = dict(enumerate(part)) if isinstance(part, list) else part
+        if isinstance(parts, Mapping):
+            yield from _optimizer_states(parts, f"{prefix}{key}.")
 
 
 def _ends(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,7 @@ from ddp_notebook._taps.run import run
 from ddp_notebook._taps.steps import steps
 
 _NAMED = 8
+_TEACHER_STEPS = 256
 
 
 @dataclass
@@ -28,11 +30,12 @@ class _Suspect:
     """It names its parameters, since torch will not swap one to which there is a weak reference."""
 
     number: int
-    root: "weakref.ref[nn.Module]"
+    root: Callable[[], nn.Module | None]
     before: dict[str, Reading[tuple[int, ...]]]
     sign: Sign
     sites: tuple[int, ...]
     optimizer: str
+    is_a_twin: bool  # it has a trained model's shapes, so it may be a teacher that follows only now and then
 
 
 class Orphans(Listener):
@@ -62,6 +65,9 @@ class Orphans(Listener):
         is_due = step.bit_length() > self._looked_at.bit_length()
         if is_new:
             self._stepped.add(optimizer)
+        for suspect in self._suspects if steps.count <= _TEACHER_STEPS else ():
+            if suspect.is_a_twin and not is_due and not torch_distributed.in_backward():
+                self._review(suspect, set(), is_later=False)
         if not (is_due or (is_new and self._suspects)) or torch_distributed.in_backward():
             return
         stepped = {id(parameter) for each in self._stepped for parameter in _parameters(each)}
@@ -78,6 +84,7 @@ class Orphans(Listener):
         if any(_has_gradient(p) and id(p) not in in_models and p.numel() > 1 for p in own):
             return  # copies, which the code writes back
         is_idle = not any(map(_has_gradient, own)) and not optimizer.state
+        is_outdated = not is_idle and any(p.requires_grad and p.grad is None and id(p) not in in_models for p in own)
         held = stepped if is_idle else owned  # an optimizer may step only now and then
         trained = [_layout(root) for root in roots if any(id(p) in held for p in root.parameters())]
         known = {(id(suspect.root()), name) for suspect in self._suspects for name in suspect.before}
@@ -90,29 +97,33 @@ class Orphans(Listener):
                 if isinstance(parameter, nn.Parameter) and is_plain(torch_sharding.local(parameter))
             }
             is_a_twin = not is_idle and _layout(root) in trained and not any(id(p) in held for p in root.parameters())
-            if (unheld := {n: p for n, p in unheld.items() if (id(root), n) not in known}) and not is_a_twin:
-                sites = (self._made_at.get(optimizer, 0), threads.site())[:: 1 if is_idle else -1]
-                sign: Sign = "idle optimizer" if is_idle else "unheld"
-                before = {name: _digest(parameter) for name, parameter in unheld.items()}
+            if unheld := {n: p for n, p in unheld.items() if (id(root), n) not in known}:
+                was_replaced = is_outdated and not set(map(id, own)).isdisjoint(map(id, root.parameters()))
+                sign: Sign = "idle optimizer" if is_idle else "outdated optimizer" if was_replaced else "unheld"
+                sites = (self._made_at.get(optimizer, 0), threads.site())[:: -1 if sign == "unheld" else 1]
+                before = {name: _digest(parameter, whole=not is_a_twin) for name, parameter in unheld.items()}
                 suspect = _Suspect(
-                    next(self._numbers), weakref.ref(root), before, sign, sites, type(optimizer).__name__
+                    next(self._numbers), weakref.ref(root), before, sign, sites, type(optimizer).__name__, is_a_twin
                 )
                 self._suspects.append(suspect)
-                if is_idle and owned.isdisjoint(map(id, unheld.values())):
+                if sign != "unheld" and owned.isdisjoint(map(id, unheld.values())):
                     _tell(suspect, list(before))
 
     def _review(self, suspect: _Suspect, held: set[int], *, is_later: bool) -> None:
         if (root := suspect.root()) is None:
             return
         living = {name: p for name, p in root.named_parameters(remove_duplicate=False) if id(p) not in held}
-        now = {name: _digest(living[name]) for name in suspect.before if name in living}
-        if is_later or len(now) < len(suspect.before):
-            before = suspect.before
-            backlog.after(
-                [*now.values(), *before.values()],
-                self,
-                lambda: _tell(suspect, [name for name, digest in now.items() if digest.value == before[name].value]),
-            )
+        before = suspect.before
+        now = {name: _digest(living[name], whole=not suspect.is_a_twin) for name in before if name in living}
+
+        def tell() -> None:
+            unchanged = [name for name, digest in now.items() if digest.value == before[name].value]
+            if suspect.is_a_twin and len(unchanged) < len(before):  # it follows, or has an optimizer after all
+                suspect.root, unchanged = lambda: None, []
+            if is_later or len(unchanged) < len(before):
+                _tell(suspect, unchanged)
+
+        backlog.after([*now.values(), *before.values()], self, tell)
 
 
 def _tell(suspect: _Suspect, names: list[str]) -> None:
@@ -129,9 +140,8 @@ def _has_gradient(parameter: torch.Tensor) -> bool:
 
 
 def _layout(root: nn.Module) -> list[tuple[int, ...]]:
-    """A teacher or a target network has that of the model which it follows."""
     return [tuple(parameter.shape) for parameter in root.parameters() if not nn.parameter.is_lazy(parameter)]
 
 
-def _digest(parameter: torch.Tensor) -> Reading[tuple[int, ...]]:
-    return digests.Parameters([parameter]).take(whole=True)
+def _digest(parameter: torch.Tensor, *, whole: bool) -> Reading[tuple[int, ...]]:
+    return digests.Parameters([parameter]).take(whole=whole)

@@ -12,18 +12,15 @@ from ddp_notebook._diagnose.faults.divergence import Tracked, Weights
 from ddp_notebook._diagnose.faults.non_finite import NonFinite
 from ddp_notebook._parallelisms import training
 from ddp_notebook._parallelisms.base import Model, Share, Unreduced
-from ddp_notebook._probes import backlog, digests
+from ddp_notebook._probes import backlog, digests, optimizers
 from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.gradients import Gradients
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
 from ddp_notebook._taps.listeners import Listener
-from ddp_notebook._taps.steps import CLOSE_STEPS, EVERY_STEP_UNTIL
+from ddp_notebook._taps.steps import CLOSE_STEPS, is_reported
 
-_SETTINGS = ("lr", "momentum", "weight_decay", "betas", "eps")
-_MAX_GROUPS = 16
-_STRIDE = 8
 _NOT_TAKEN: Reading[tuple[int, ...]] = Reading((), tuple)
 
 
@@ -98,7 +95,7 @@ class Replica:
         self._has_optimizer = True
         self._local_steps += self._model.is_fresh and self._model.unreduced == "no_sync"
         stream.count += 1
-        model, is_common = self._model, stream.count <= EVERY_STEP_UNTIL or not stream.count % _STRIDE
+        model, is_common = self._model, is_reported(stream.count)
         if model.unreduced:
             stream.unreduced = model.unreduced, model.backward_site
         if not self.gradients.are_known_finite():
@@ -128,10 +125,15 @@ class Replica:
         sample, count, step = untold
         if names := tuple(stream.names[at] for at in sample.non_finite() if at not in stream.broken_at_first.value):
             self._is_broken = True
-            outbox.send(NonFinite(self._model.key, step, names, stream.site, "weights"))
+            outbox.send(self._non_finite(step, names, stream.site))
         elif not self._model.may_drift and len(stream.model[0].members) > 1:
             taken, whole = sample.digests().value, stream.digests.is_small
             outbox.post(Weights(stream.model, stream.key, count, step, "step", taken, whole, stream.site))
+
+    def _non_finite(self, step: int, names: tuple[str, ...], site: int) -> NonFinite:
+        return NonFinite(
+            self._model.key, step, names, site, "unread" if self._model.has_unread_gradients else "weights"
+        )
 
     def _report_the_end(self, stream: WeightStream) -> None:
         taken, step = stream.digests.take(whole=True), self._model.step
@@ -151,7 +153,7 @@ class Replica:
         whole = stream.digests.is_small or (moment == "step" and stream.count.bit_count() == 1)
         sample = stream.digests.sample()
         taken = stream.digests.take(whole=whole, sample=sample) if compares or moment == "forward" else _NOT_TAKEN
-        own, settings = self.gradients.non_finite(applied=True), _settings(optimizer if compares else None)
+        own, settings = self.gradients.non_finite(applied=True), optimizers.settings(optimizer if compares else None)
         broken = stream.digests.non_finite(whole=not own.is_pending and own.value is not None, sample=sample)
         step, site = model.step, threads.site()
         stream.site = site
@@ -174,7 +176,7 @@ class Replica:
             names = tuple(stream.names[at] for at in broken.value if at not in stream.broken_at_first.value)
             if names and not self._is_broken:
                 self._is_broken = True
-                outbox.send(own.value or NonFinite(self._model.key, step, names, site, "weights"))
+                outbox.send(own.value or self._non_finite(step, names, site))
             elif own.value and not model.synced and not self._is_broken:  # it may have reached only other ranks' shards
                 outbox.post(msgspec.structs.replace(own.value, applied=False))
             if compares and not self._is_broken:
@@ -186,19 +188,3 @@ class Replica:
 
 def _is_watched_closely(count: int) -> bool:
     return count <= CLOSE_STEPS or count.bit_count() == 1
-
-
-def _settings(optimizer: torch.optim.Optimizer | None) -> Reading[tuple[tuple[str, str], ...]]:
-    groups = optimizer.param_groups[:_MAX_GROUPS] if optimizer else [{}]
-    now = {name: [_copy(group.get(name)) for group in groups] for name in _SETTINGS if name in groups[0]}
-    tensors = (value for values in now.values() for value in values if isinstance(value, torch.Tensor))
-    return Reading(tensors, lambda: tuple((name, ", ".join(map(_text, values))) for name, values in now.items()))
-
-
-def _copy(value: object) -> object:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
-
-
-def _text(value: object) -> str:
-    value = value.tolist() if isinstance(value, torch.Tensor) else value
-    return f"{value:.12g}" if isinstance(value, float) else str(value)

@@ -44,6 +44,10 @@ loader_built = CallTap(
     "after", "torch.utils.data:DataLoader.__init__", "torch.utils.data:DistributedSampler.__init__"
 ).signal
 state_loaded = CallTap("after", "torch.nn:Module.load_state_dict").signal
+replacing = CallTap("before", "torch.nn:Module.to_empty", "torch.nn:Module.load_state_dict").signal
+checkpoint_loading = CallTap(
+    "before", "torch.distributed.checkpoint.default_planner:DefaultLoadPlanner.set_up_planner"
+).signal
 emptied = CallTap("after", "torch.nn:Module.to_empty").signal
 compiling = CallTap("before", "torch:compile").signal
 scheduled = CallTap("after", "torch.optim.lr_scheduler:LRScheduler.step").signal

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 
 import torch.distributed as dist
 from msgspec.structs import replace
@@ -55,3 +56,8 @@ def of_new_group(name: str, members: list[int]) -> Channel:
 def of_mesh(members: tuple[int, ...]) -> CallId:
     """Stands for whatever these ranks of a mesh should agree on. No group of just them need exist."""
     return Channel("model", runs_of(members), "mesh", _generation), 0
+
+
+def of_this_rank() -> CallId:
+    """For what no other rank need agree on. There may be no process group."""
+    return of_mesh((dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0)),))

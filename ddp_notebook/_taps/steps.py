@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ddp_notebook._code import frames
-from ddp_notebook._internals import torch_compiler
+from ddp_notebook._internals import names, torch_compiler
 from ddp_notebook._protocol import outbox
 from ddp_notebook._taps import listeners
 from ddp_notebook._taps.listeners import Signal, Tap
@@ -19,6 +19,7 @@ from ddp_notebook._taps.run import run
 
 CLOSE_STEPS = 16  # the first, at which probes look closely
 EVERY_STEP_UNTIL = 64  # after which what can wait does
+_STRIDE = 8
 _STEPS_TO_HAND_OVER = 32  # of another optimizer in a row, after which the first is taken to be done
 _STEP_WRAPPER = Optimizer.profile_hook_step(print).__code__
 
@@ -33,11 +34,14 @@ class StepTap(Tap):
         self.before: Signal[[Optimizer]] = Signal(self)  # each optimizer's step
         self.after: Signal[[Optimizer]] = Signal(self)
         self.counted: Signal[[]] = Signal(self)  # a step of the loop, after `after`
+        # Before that, a scaler's step, and whether it was skipped. A fused optimizer keeps that in a tensor.
+        self.scaled: Signal[[object, bool | torch.Tensor]] = Signal(self)
         self.total = 0  # of the loop's steps
         self.calls = 0  # steps of all optimizers, but for those inside another's
         self.has_closure = False  # the step under way computes its own gradients
         self.limit: int | None = None  # the `count` at which the trial is to end
-        self._depth = self._earlier = 0
+        self._depth = self._earlier = self._engines = 0
+        self._scaling: tuple[object, bool] | None = None
         self._first: Callable[[], object] = lambda: None
         self._others: collections.Counter[int] = collections.Counter()
 
@@ -59,30 +63,58 @@ class StepTap(Tap):
         register_optimizer_step_pre_hook(torch_compiler.disable_hook(self._before, lambda: outbox.unwatched(note)))
         register_optimizer_step_post_hook(torch_compiler.disable_hook(self._after, lambda: None))
         listeners.wrap((torch.amp.GradScaler, "step"), self._on_scaled_step)
+        listeners.wrap(names.DEEPSPEED_STEP, self._on_engine_step)
 
     @run.cell_began.hear
     def count_afresh(self) -> None:
         self._earlier, self._first = self.total, lambda: None
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        self._depth = _steps_under_way() if self._depth else 1  # a step that raised leaves it too high
+        self._depth = _steps_under_way() + self._engines if self._depth else 1  # a step that raised leaves it too high
         if not self.is_nested:
             self.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         self.before.send(optimizer)
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
-        self._depth = _steps_under_way() if self._depth != 1 else 1
+        self._depth = _steps_under_way() + self._engines if self._depth != 1 else 1
         is_counted = not self.is_nested and self._count(optimizer)
         self.after.send(optimizer)
+        if self._scaling and not self.is_nested:
+            (scaler, is_skipped), self._scaling = self._scaling, None
+            self.scaled.send(scaler, vars(optimizer).get("found_inf", is_skipped))
         self._depth = max(self._depth - 1, 0)
         if is_counted:
             self.counted.send()
 
     def _on_scaled_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
-        calls = self.calls
-        result = original(scaler, optimizer, *args, **kw)
-        if self.calls == calls and self._count(getattr(optimizer, "optimizer", optimizer)):
-            self.counted.send()
+        if self._engines or not scaler.is_enabled():
+            return original(scaler, optimizer, *args, **kw)
+        calls, self._scaling = self.calls, (scaler, False)
+        try:
+            result = original(scaler, optimizer, *args, **kw)
+        finally:
+            self._scaling = None
+        if self.calls == calls:
+            is_counted = self._count(getattr(optimizer, "optimizer", optimizer))
+            self.scaled.send(scaler, True)
+            if is_counted:
+                self.counted.send()
+        return result
+
+    def _on_engine_step(self, original: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed steps one optimizer once for each group of parameters, or not at all after an overflow."""
+        optimizer = self.guarded(names.DEEPSPEED_OPTIMIZER.of)(engine)
+        if not isinstance(optimizer, Optimizer):
+            return original(engine, *args, **kwargs)
+        self._depth = 0
+        self._before(optimizer, (), {})
+        self._engines += 1
+        try:
+            result = original(engine, *args, **kwargs)
+        finally:
+            self._engines -= 1
+        self._depth, self._scaling = 1, (engine, not engine.was_step_applied())
+        self._after(optimizer)
         return result
 
     def _count(self, optimizer: object) -> bool:
@@ -95,6 +127,11 @@ class StepTap(Tap):
         self._others.clear()
         self.total += 1
         return True
+
+
+def is_reported(count: int) -> bool:
+    """Whether the step with this number is one that every rank reports."""
+    return count <= EVERY_STEP_UNTIL or not count % _STRIDE
 
 
 def _steps_under_way() -> int:

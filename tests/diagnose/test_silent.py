@@ -151,7 +151,7 @@ def a_head_beside_fsdp(faulty):
 
 def a_layer_that_no_optimizer_holds(faulty):
     model = replica(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)))[0]
-    optimizer, teacher = torch.optim.SGD(model.module[1].parameters(), lr=0.1), copy.deepcopy(model.module)
+    optimizer, teacher = torch.optim.SGD(model.module[1].parameters(), lr=0.1), copy.deepcopy(model.module).eval()
     for batch in torch.randn(3, 8, 4):
         step(optimizer, model(batch) - 2 * teacher(batch))
         for parameter in () if faulty else model.module[0].parameters():

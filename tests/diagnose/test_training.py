@@ -187,6 +187,7 @@ def uneven_accumulation(rank):
             with model.no_sync() if remaining else contextlib.nullcontext():
                 model(torch.randn(8, 4)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def averaging_by_hand(rank):
@@ -210,6 +211,7 @@ def an_adversarial_pair(rank):
         critic.module(fake).sum().backward()
         generating.step()
         critic.zero_grad()
+        generator.zero_grad()
 
 
 def a_probe_trained_on_rank_zero(rank):
@@ -340,14 +342,7 @@ def test_each_backward_pass_is_placed_at_its_own_line():
     assert ["mean" in each.location.source for each in reductions] == [False, True, False, True]
 
 
-def zero(rank):
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    model, _ = replica(Branching())
-    steps(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
-
-
-def test_the_probes_stand_down_under_the_older_fsdp():
+def test_the_older_fsdp_is_watched_on_gpus():
     def train(rank):
         from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -357,10 +352,11 @@ def test_the_probes_stand_down_under_the_older_fsdp():
         for batch in torch.randn(3, 8, 4, device="cuda"):
             model(batch).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
 
     trial = run(train, device="pretend")
     assert_healthy(trial)
-    assert any("FSDP1" in note for note in trial.unwatched)
+    assert not any("FSDP" in note for note in trial.unwatched)
 
 
 def joined(rank):
@@ -401,7 +397,7 @@ def test_drift_is_found_under_a_compiled_optimizer(fullgraph):
 
 @pytest.mark.parametrize(
     ("program", "word"),
-    [(zero, "ZeRO"), (joined, "Join"), (python_reducer, "reducer"), (compiled_optimizer, "fullgraph")],
+    [(joined, "Join"), (python_reducer, "reducer"), (compiled_optimizer, "fullgraph")],
 )
 def test_a_probe_that_does_not_apply_stands_down_and_says_so(program, word):
     trial = run(program)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-from trials import assert_healthy, run, values
+from trials import assert_healthy, only, run, values
 
 from ddp_notebook._parallelisms import PARALLELISMS
 
@@ -55,6 +55,7 @@ def by_hand(net):
 
 
 BUILDERS = {"Ddp": ddp, "Zero": zero, "LocalSgd": local_sgd, "DTensors": fsdp2, "Fsdp1": fsdp1, "Unwrapped": by_hand}
+ELSEWHERE = {"DeepSpeed"}  # it has a step of its own, and test_deepspeed.py
 each_way = pytest.mark.parametrize("build", BUILDERS.values(), ids=lambda build: build.__name__)
 
 
@@ -78,7 +79,7 @@ def train(build, fault=""):
 
 
 def test_every_record_has_a_program():
-    assert set(BUILDERS) == {record.__name__ for record in PARALLELISMS}
+    assert {*BUILDERS, *ELSEWHERE} == {record.__name__ for record in PARALLELISMS}
 
 
 @each_way
@@ -91,20 +92,15 @@ def test_watching_changes_nothing_finds_nothing_and_counts_each_step_once(build)
 
 @each_way
 @pytest.mark.parametrize("fault", ["non-finite", "duplicate-data"])
-def test_a_fault_is_found_or_the_result_says_that_it_was_not_looked_for(build, fault):
-    trial = run(train, build, fault)
-    assert [finding.kind for finding in trial.findings] == [fault] or (trial.unwatched and not trial.findings), str(
-        trial
-    )
-    if fault == "non-finite" and trial.findings:
-        assert trial.findings[0].ranks == (1,)
+def test_a_fault_is_found(build, fault):
+    assert only(run(train, build, fault), fault).ranks == ((1,) if fault == "non-finite" else (0, 1))
 
 
 def broken(*args, **kwargs):
     raise LookupError("planted")
 
 
-@pytest.mark.parametrize("record", PARALLELISMS, ids=lambda record: BUILDERS[record.__name__].__name__)
+@pytest.mark.parametrize("record", [each for each in PARALLELISMS if each.__name__ in BUILDERS])
 def test_a_record_that_fails_says_so_and_the_training_goes_on(record):
     def job():
         record.claim = broken

@@ -1,6 +1,7 @@
 """One file for each fault. They are looked for and told in the order of this list, with errors before warnings."""
 
 from ddp_notebook._diagnose.faults.base import Fault
+from ddp_notebook._diagnose.faults.broken_tie import BrokenTie
 from ddp_notebook._diagnose.faults.crossed import CrossedCollectives
 from ddp_notebook._diagnose.faults.data import RepeatedData
 from ddp_notebook._diagnose.faults.deaths import Deaths
@@ -16,15 +17,19 @@ from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
 from ddp_notebook._diagnose.faults.needs_cuda import NeedsRealGpus
 from ddp_notebook._diagnose.faults.non_finite import NonFiniteNumbers
 from ddp_notebook._diagnose.faults.nothing_ran import NothingRan
+from ddp_notebook._diagnose.faults.optimizers import OptimizerDivergence
 from ddp_notebook._diagnose.faults.races import FileRace
 from ddp_notebook._diagnose.faults.randomness import SameRandomness
 from ddp_notebook._diagnose.faults.rank_count import RankCount
 from ddp_notebook._diagnose.faults.reduction import Reduction
 from ddp_notebook._diagnose.faults.reported import FoundByRanks, LostNodes
 from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
+from ddp_notebook._diagnose.faults.stale_gradient import StaleGradient
 from ddp_notebook._diagnose.faults.stale_optimizer import StaleOptimizer
 from ddp_notebook._diagnose.faults.stall import Stall
 from ddp_notebook._diagnose.faults.unloaded import UnloadedState
+from ddp_notebook._diagnose.faults.unreplicated import UnreplicatedInput
+from ddp_notebook._diagnose.faults.unwrapped import UnwrappedDivergence
 from ddp_notebook._diagnose.faults.wrong_device import StrayTensors, WrongDevice
 
 FAULTS: tuple[type[Fault], ...] = (
@@ -49,7 +54,11 @@ FAULTS: tuple[type[Fault], ...] = (
     SeparateCopies,
     FoundByRanks,
     CrossedCollectives,
+    BrokenTie,
+    UnreplicatedInput,
     ReplicaDivergence,
+    UnwrappedDivergence,
+    OptimizerDivergence,
     StaleOptimizer,
     Feeding,
     DroppedData,
@@ -57,6 +66,7 @@ FAULTS: tuple[type[Fault], ...] = (
     UnsyncedMetric,
     SameRandomness,
     CountedPadding,
+    StaleGradient,
     CleanupErrors,
 )
 
@@ -65,6 +75,7 @@ IGNORABLE = (
     *("crossed-collectives", "dropped-data", "duplicate-data", "file-race", "lost-gradient", "non-finite"),
     *("nothing-ran", "replica-divergence", "same-randomness", "separate-copies", "stale-optimizer", "stale-shuffle"),
     *("unloaded-state", "unsynced-metric", "unused-parameter", "wrong-device"),
+    *("broken-tie", "optimizer-divergence", "stale-gradient", "unreplicated-input"),
     *("data-alias", "lost-write", "not-split", "shared-write"),
     *("expected-difference", "explained-difference", "unexplained-difference"),
 )

@@ -79,6 +79,10 @@ class Inquiry:
         has_a_reason = any(finding.severity == "error" or finding.kind == "undecided" for finding in history.found())
         return self.outcome == "finished" and not has_a_reason
 
+    def is_cut_short(self, history: History) -> bool:
+        """Whether the training had more to do, as under `steps`."""
+        return self.outcome != "finished" or bool(history.asked.steps)
+
     def state_of(self, fault: type[F]) -> F:
         return cast(F, self.faults[fault])
 

@@ -10,11 +10,14 @@ from ddp_notebook._diagnose.faults.crossed import CrossedCollectives
 from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
 from ddp_notebook._diagnose.faults.reduction import Reduction
 from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._diagnose.state.matching import Matching
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event, Frequent
 
-_MAX_PENDING = 4096
+BROADCAST = "    for parameter in model.parameters():\n        dist.broadcast(parameter.data, src=0)"
+MAY_MEET = "\nIf they are to meet later, as in local SGD or DiLoCo, run enough steps to see that."
+_Slot = tuple[CallId, str]  # what may be meant has one of its own, so that it hides no error
 
 
 class Tracked(Event, tag="Tracked", frozen=True):
@@ -24,6 +27,11 @@ class Tracked(Event, tag="Tracked", frozen=True):
     stream: str
     names: tuple[str, ...]
     outside: tuple[str, ...] = ()  # those that DDP does not hold
+
+    @property
+    def doubt(self) -> str:
+        """Why they may be meant to differ, if they may."""
+        return kind if (kind := self.stream.partition(" ")[0]) in ("loose", "frozen") else ""
 
 
 class Weights(Frequent, tag="Weights", frozen=True):
@@ -66,11 +74,11 @@ class ReplicaDivergence(Fault):
 
     def __init__(self, history: History) -> None:
         super().__init__(history)
-        self._drifts: dict[CallId, Drift] = {}
+        self._drifts: dict[_Slot, Drift] = {}
         self._tracked: dict[tuple[CallId, str], Tracked] = {}
-        self._pending: dict[tuple[CallId, str, int], dict[int, Weights]] = {}
-        self._resynced: set[CallId] = set()
-        self._told: set[CallId] = set()  # and not seen to agree since
+        self._pending = Matching[Weights]()
+        self._resynced: set[_Slot] = set()
+        self._told: set[_Slot] = set()  # and not seen to agree since
 
     def go_on_from(self, earlier: "ReplicaDivergence", *, was_told: bool) -> None:
         self._tracked, self._pending, self._resynced = earlier._tracked, earlier._pending, earlier._resynced
@@ -82,26 +90,26 @@ class ReplicaDivergence(Fault):
             return
         if self.history.ranks[rank].has_sufficed:
             return
-        key = event.model, event.stream, event.number
-        by_rank = self._pending.setdefault(key, {})
-        by_rank[rank] = event
-        if len(by_rank) == len(event.model[0].members):
-            del self._pending[key]
-            if tracked := self._tracked.get((event.model, event.stream)):
-                self._compare(tracked, by_rank)
-        elif len(self._pending) > _MAX_PENDING:
-            del self._pending[next(iter(self._pending))]
+        by_rank = self._pending.add(event.model, (event.stream, event.number), rank, event)
+        if by_rank and (tracked := self._tracked.get((event.model, event.stream))):
+            self._compare(tracked, by_rank)
+
+    def was_apart_in(self, step: int) -> bool:
+        """Whether the forward pass of this step ran on replicas that differed."""
+        return any(drift.some.step + (drift.some.moment == "step") <= step for drift in self._drifts.values())
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
-        if inquiry.state_of(CrossedCollectives).has_mixed_gradients:
+        # That fault asks this one which came first, so it cannot be among `yields_to`.
+        errors = {each.kind for found in inquiry.found.values() for each in found if each.severity == "error"}
+        if "unreplicated-input" in errors or inquiry.state_of(CrossedCollectives).has_mixed_gradients:
             return []
         alike: dict[object, list[Drift]] = {}  # each shard of a parameter has replicas of its own
-        for model, drift in self._drifts.items():
-            alike.setdefault(drift.tracked.stream if model[0].group == "mesh" else model, []).append(drift)
-        return [_finding(self.history, drifts) for drifts in alike.values()]
+        for (model, sort), drift in self._drifts.items():
+            alike.setdefault(drift.tracked.stream if model[0].group == "mesh" else (model, sort), []).append(drift)
+        return [_finding(self.history, drifts, inquiry.is_cut_short(self.history)) for drifts in alike.values()]
 
     def _compare(self, tracked: Tracked, by_rank: Mapping[int, Weights]) -> None:
-        some, model = next(iter(by_rank.values())), tracked.model
+        some, model = next(iter(by_rank.values())), (tracked.model, tracked.doubt)
         columns = zip(*{weights.digests for weights in by_rank.values()}, strict=False)
         names = tuple(name for name, column in zip(tracked.names, columns, strict=False) if len(set(column)) > 1)
         earlier = self._drifts.get(model)
@@ -126,7 +134,7 @@ class ReplicaDivergence(Fault):
         return sees_as_much and equal.issuperset(drift.names) and not drift.has_different_settings
 
 
-def _finding(history: History, drifts: list[Drift]) -> Finding:
+def _finding(history: History, drifts: list[Drift], is_cut_short: bool) -> Finding:
     drift = min(drifts, key=lambda each: (each.some.step, min(each.weights)))
     odd = _odd_ranks(drift)
     culprit = next((rank for rank in odd if drift.weights[rank].unreduced), odd[0])
@@ -135,9 +143,13 @@ def _finding(history: History, drifts: list[Drift]) -> Finding:
     when = f"after step {weights.step}" if weights.moment == "step" else f"at the start of step {weights.step}"
     who = "between the ranks" if len(odd) == len(drift.weights) else f"on {name_ranks(odd)}"
     verb = "differs" if len(drift.names) == 1 else "differ"
+    # Replicas that part on purpose cannot be told from a fault before they meet again.
+    is_local = all(each.unreduced == "no_sync" for each in drift.weights.values()) and not drift.has_different_settings
+    if may_meet := is_cut_short and is_local:
+        fix += MAY_MEET
     return Finding(
         "replica-divergence",
-        "warning" if drift.tracked.stream.startswith("loose") else "error",
+        "warning" if drift.tracked.doubt or may_meet else "error",
         f"The replicas drifted apart: {wording.listing(drift.names)} {verb} {who} {when}"
         f"{wording.at(record.at(weights.site))}.\n{cause}",
         fix,
@@ -152,6 +164,12 @@ def _odd_ranks(drift: Drift) -> list[int]:
 
 def _cause(drift: Drift, backward: str) -> tuple[str, str]:
     every, is_on_a_mesh = drift.weights.values(), drift.tracked.model[0].group == "mesh"
+    if drift.tracked.doubt == "frozen":
+        return (
+            "This module runs on the way to a replicated model's loss. It is not trained, so nothing makes it equal.",
+            "Build it from one seed on every rank, load one checkpoint into it, or copy it only after the model was "
+            "wrapped. If each rank is meant to have its own, nothing is wrong.",
+        )
     if is_on_a_mesh and set(drift.names) <= set(drift.tracked.outside):
         return (
             "These parameters are trained beside the sharded model, and nothing averages their gradients.",
@@ -161,7 +179,7 @@ def _cause(drift: Drift, backward: str) -> tuple[str, str]:
     if is_on_a_mesh and drift.some.number == -1:
         return (
             f"{wording.sentence(name_ranks(drift.weights))} should hold the same values, and began apart. "
-            "Unlike DDP, fully_shard broadcasts nothing, and tensor parallelism only what its plan names.",
+            "Unlike DDP, FSDP broadcasts nothing by default, and tensor parallelism only what its plan names.",
             "Build the model from one seed on every rank, or load one checkpoint, and give each rank a seed of its own "
             "only after that.",
         )
@@ -172,15 +190,8 @@ def _cause(drift: Drift, backward: str) -> tuple[str, str]:
             "Make them trainable parts of the module before DistributedDataParallel(module), or wrap their module in "
             "a DDP of its own. If each rank is meant to have its own, nothing is wrong.",
         )
-    if drift.has_different_settings:
-        settings = {rank: dict(weights.settings) for rank, weights in drift.weights.items()}
-        names = [n for n in dict(drift.some.settings) if len({own.get(n) for own in settings.values()}) > 1]
-        rows = {rank: tuple(f"{name} = {own.get(name)}" for name in names) for rank, own in settings.items()}
-        return (
-            f"The optimizer's {' and '.join(names) or 'kind'} is not the same on every rank:\n\n{wording.table(rows)}",
-            "Give the optimizer and its scheduler the same numbers on every rank. Reduce a metric before a "
-            "scheduler sees it:\n    dist.all_reduce(loss)\n    scheduler.step(loss / world_size)",
-        )
+    if cause := different_settings({rank: weights.settings for rank, weights in drift.weights.items()}):
+        return cause
     unreduced = {weights.unreduced for weights in every}
     if "no_sync" in unreduced:
         return (
@@ -195,14 +206,12 @@ def _cause(drift: Drift, backward: str) -> tuple[str, str]:
     if drift.is_old:
         return (
             "They came apart in an earlier cell, and nothing has brought them together since.",
-            "Give every rank the same weights, and a new optimizer if it has state:\n"
-            "    for parameter in model.parameters():\n        dist.broadcast(parameter.data, src=0)",
+            f"Give every rank the same weights, and a new optimizer if it has state:\n{BROADCAST}",
         )
     if drift.some.moment == "forward":
         return (
             "The weights were changed outside the optimizer, or a step was taken on some ranks only.",
-            "Load, clamp, reset and step on every rank alike. After a change on one rank, pass it on:\n"
-            "    for parameter in model.parameters():\n        dist.broadcast(parameter.data, src=0)",
+            f"Load, clamp, reset and step on every rank alike. After a change on one rank, pass it on:\n{BROADCAST}",
         )
     if is_on_a_mesh:
         return (
@@ -217,4 +226,18 @@ def _cause(drift: Drift, backward: str) -> tuple[str, str]:
         "were changed outside the optimizer, differently on each rank.",
         "Between backward and step, do the same on every rank: clipping, scaling and noise included. Load an "
         "optimizer's checkpoint on every rank.",
+    )
+
+
+def different_settings(by_rank: Mapping[int, tuple[tuple[str, str], ...]]) -> tuple[str, str] | None:
+    """The cause and its fix, if the ranks' optimizers differ."""
+    if len(set(by_rank.values())) == 1:
+        return None
+    settings = {rank: dict(own) for rank, own in by_rank.items()}
+    names = [name for name in settings[min(settings)] if len({own.get(name) for own in settings.values()}) > 1]
+    rows = {rank: tuple(f"{name} = {own.get(name)}" for name in names) for rank, own in settings.items()}
+    return (
+        f"The optimizer's {' and '.join(names) or 'kind'} is not the same on every rank:\n\n{wording.table(rows)}",
+        "Give the optimizer and its scheduler the same numbers on every rank. Reduce a metric before a "
+        "scheduler sees it:\n    dist.all_reduce(loss)\n    scheduler.step(loss / world_size)",
     )

@@ -51,7 +51,7 @@ class Feeding(Collecting[Fed]):
         groups: dict[CallId, dict[int, list[Fed]]] = {}
         for rank, heard in enumerate(self.heard):
             if heard:
-                groups.setdefault(heard[0].model, {})[rank] = heard
+                groups.setdefault(heard[-1].model, {})[rank] = heard
         return [group for group in groups.values() if len(group) > 1]
 
 

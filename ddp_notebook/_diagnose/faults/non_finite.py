@@ -14,13 +14,23 @@ from ddp_notebook._protocol.events import Event
 
 _ABOUT_NUMBERS = re.compile(r"\bnan\b|\binf\b|finite", re.IGNORECASE)
 _FIXES = {
+    "skipped": "A lower scale cannot mend a loss that is not finite. Look there for a division by zero, an overflow, "
+    "or the log or root of a value that is not positive.",
     "input": "The batch itself holds NaN. Clean or skip such samples in the data set.",
     "gradient": "Look there for a division by zero, as by a count of valid labels, an overflow, or the log or root "
     "of a value that is not positive. torch.autograd.set_detect_anomaly(True) names the operation.",
+    "unread": "To have the rank and the layer named, run the trial again with its seed and --steps {step}.",
     "weights": "Lower the learning rate, or in half precision raise the optimizer's eps.",
 }
-
-
+_SPREAD = "The reduction of the gradients then spread it to the other ranks."
+_THEN = {
+    "input": _SPREAD,
+    "gradient": _SPREAD,
+    "weights": "Its gradients were still finite.",
+    "unread": "It may have come from any rank's gradients, which were not read in that step.",
+    "skipped": "The gradient scaler skipped that step and all after it, so the weights are finite but are not trained.",
+}
+LOSS = "the loss"
 _WHERE = {
     "input": "what was given to {}",
     "output": "the output of {}",
@@ -46,9 +56,11 @@ class NonFinite(Event, tag="NonFinite", frozen=True):
     step: int
     names: tuple[str, ...]
     site: int
-    source: Literal["input", "gradient", "weights"]
+    # The last two: the gradients were not read in this step; and a scaler skipped it, and every step after it.
+    source: Literal["input", "gradient", "weights", "unread", "skipped"]
     applied: bool = True  # False when this rank's weights were not seen to take it in
     layer: Layer | None = None
+    may_be_received: bool = False  # it was there when a pass began, on a rank that gets tensors from another stage
 
 
 class NonFiniteNumbers(Fault):
@@ -73,11 +85,14 @@ class NonFiniteNumbers(Fault):
         origins = _origins([(rank, event) for rank, event in seen if event.step == step])
         first = next(iter(origins.values()))
         stacks = [history.ranks[rank].at(event.site) for rank, event in origins.items()]
-        what, then, fix = wording.listing(first.names), "Its gradients were still finite.", _FIXES[first.source]
-        if first.source != "weights":
-            what, then = f"the gradient of {what}", "The reduction of the gradients then spread it to the other ranks."
+        what, then, fix = wording.listing(first.names), _THEN[first.source], _FIXES[first.source].format(step=step)
+        if first.source in ("input", "gradient"):
+            what = what if first.names == (LOSS,) else f"the gradient of {what}"
+        elif first.source == "skipped":
+            what = LOSS
         if layer := first.layer:
-            then = f"It reached {what}. {then}" if first.names else "It then spread to the weights."
+            if first.source != "skipped":
+                then = f"It reached {what}. {then}" if first.names else "It then spread to the weights."
             what, stacks = _WHERE[layer.what].format(layer.name), [layer.frames, *stacks]
         elif first.source == "gradient" and step > 1:
             fix += f" To have the layer named, run the trial again with its seed and --steps {step}."
@@ -95,6 +110,7 @@ class NonFiniteNumbers(Fault):
 
 
 def _origins(seen: list[tuple[int, NonFinite]]) -> dict[int, NonFinite]:
-    origins = {rank: event for rank, event in seen if event.source != "weights"} or dict(seen)
+    origins = {rank: event for rank, event in seen if event.source not in ("weights", "unread")} or dict(seen)
+    origins = {rank: event for rank, event in origins.items() if not event.may_be_received} or origins
     coupled = {rank: event.layer.position for rank, event in origins.items() if event.layer and event.layer.is_coupled}
     return {rank: origins[rank] for rank, at in coupled.items() if at == min(coupled.values())} or origins

@@ -8,7 +8,17 @@ from ddp_notebook._diagnose.state.history import MAX_KEPT, History
 from ddp_notebook._findings import Finding, Location
 from ddp_notebook._protocol.events import Event
 
-Sign = Literal["idle optimizer", "unheld", "unmatched", "unfilled", "ungathered"]
+Sign = Literal[
+    "idle optimizer",
+    "outdated optimizer",
+    "unheld",
+    "uncleared",
+    "unmatched",
+    "unfilled",
+    "unread",
+    "untied",
+    "ungathered",
+]
 
 
 class Suspected(Event, tag="Suspected", frozen=True):

@@ -1,4 +1,4 @@
-"""`unloaded-state`: a load that matched nothing, and memory from `to_empty` that was never filled."""
+"""`unloaded-state`: a load that left a model or an optimizer as it was, and memory that nothing filled."""
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.suspicions import Suspected, Suspicion
@@ -7,7 +7,7 @@ from ddp_notebook._findings import Location, Severity
 
 class UnloadedState(Suspicion):
     kind = "unloaded-state"
-    signs = ("unmatched", "unfilled")
+    signs = ("unmatched", "unfilled", "unread")
 
     def holds(self, event: Suspected, ranks: list[int]) -> bool:
         """Ranks that load an empty dict may be about to get rank 0's state."""
@@ -21,6 +21,16 @@ class UnloadedState(Suspicion):
                 f"Nothing filled {event.listing} after to_empty{where}\nThe model ran on whatever that memory held.",
                 "Initialise or load every parameter and buffer after to_empty. A state dict lacks the buffers that "
                 "were registered with persistent=False, so compute those again, and tie shared weights again.",
+            )
+        if event.sign == "unread":
+            return (
+                "error",
+                f"The optimizer's state is in the checkpoint, and was not loaded{where}\nA distributed checkpoint "
+                f"fills only the keys that it is given, and a new optimizer has none, so {event.others[0]} started "
+                f"afresh without {event.listing}.",
+                "Save and load it through torch.distributed.checkpoint.state_dict, which makes the keys:\n"
+                '    dcp.load(state := {"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=path)\n'
+                '    set_optimizer_state_dict(model, optimizer, state["optimizer"])',
             )
         given = f"keys such as {', '.join(event.others[:3])}" if event.others else "no keys"
         return (

@@ -1,0 +1,124 @@
+"""Reports what ranks must have alike in their first passes: replicated inputs, and frozen modules."""
+
+import collections
+import functools
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ddp_notebook._diagnose.faults.divergence import Tracked, Weights
+from ddp_notebook._diagnose.faults.unreplicated import TakenForReplica
+from ddp_notebook._internals import torch_sharding
+from ddp_notebook._internals.torch_tensors import is_plain
+from ddp_notebook._parallelisms import training
+from ddp_notebook._parallelisms.by_hand import by_hand
+from ddp_notebook._probes import backlog, digests
+from ddp_notebook._probes.backlog import Reading
+from ddp_notebook._protocol import outbox
+from ddp_notebook._protocol.channels import CallId
+from ddp_notebook._stacks import threads
+from ddp_notebook._taps import callers, channels, definitions
+from ddp_notebook._taps.backward import backward
+from ddp_notebook._taps.forward import forward
+from ddp_notebook._taps.layouts import layouts
+from ddp_notebook._taps.listeners import Listener
+from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
+
+_MOST_INPUTS, _VALUES = 16, 61  # in a step; a prime, so that a stride seldom falls on one column
+
+
+class ReplicatedInputs(Listener):
+    name = "unreplicated-input"
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[tuple[CallId, int]] = collections.Counter()
+
+    @layouts.claimed.hear
+    def _on_claim(self, tensor: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> None:
+        ranks = torch_sharding.replicas(mesh, placements)
+        if len(ranks) < 2 or isinstance(tensor, nn.Parameter) or tensor.is_complex() or tensor.is_meta:
+            return
+        among = channels.of_mesh(ranks)
+        count = self._counts[among, steps.total] = self._counts[among, steps.total] + 1
+        if count > _MOST_INPUTS or not backlog.may_compute_on(tensor):
+            return
+        root, layer = forward.running[0], forward.running[-1]
+        path = definitions.bare(next((path for path, module in root.named_modules() if module is layer), ""))
+        name = f"Layer {path} ({type(layer).__name__})" if path else type(layer).__name__
+        stack, flat = callers.current(), tensor.detach().reshape(-1)
+        is_by_a_plan = any("/tensor/parallel/" in frame.f_code.co_filename for frame in stack[:8])
+        values = flat[:: len(flat) // _VALUES | 1].float().nan_to_num(0, 0, 0)
+        number, site = steps.total * _MOST_INPUTS + count, threads.site(stack)
+        event = functools.partial(TakenForReplica, among, number, name, steps.total + 1, site, is_by_a_plan)
+        backlog.after([taken := Reading([values], values.tolist)], self, lambda: outbox.post(event(tuple(taken.value))))
+
+
+class FrozenModules(Listener):
+    """One that runs on the way to the loss of a replicated model, in both of its first passes, is a replica too."""
+
+    name = "frozen-module"
+
+    def __init__(self) -> None:
+        self._ran: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # in this pass, and where
+        self._earlier: weakref.WeakKeyDictionary[nn.Module, Reading[tuple[int, ...]]] = weakref.WeakKeyDictionary()
+
+    def rests_on(self) -> list[Listener]:
+        return [*super().rests_on(), training, by_hand]
+
+    @run.cell_began.hear
+    def _begin_again(self) -> None:
+        self._earlier.clear()
+        self.wake()
+
+    @forward.entered.hear
+    def _on_enter(self, module: nn.Module, inputs: object) -> None:
+        if len(forward.running) == 1 and type(module).__hash__ is object.__hash__:
+            self._ran.setdefault(module, threads.site())
+
+    @steps.after.hear
+    def _on_step(self, optimizer: object) -> None:
+        self._ran.clear()
+
+    @backward.beginning.hear
+    def _on_backward(self, losses: Sequence[object]) -> None:
+        among = next((model.data for model in training.models() if len(model.data[0].members) > 1), None)
+        trained = {id(node.variable) for node in backward.leaves()} if self._ran else set()
+        for module, site in self._ran.items():
+            if all(id(p) not in trained and is_plain(p) for p in module.parameters()) and not _is_wrapped(module):
+                self._look(module, site, among)
+        self._ran.clear()
+        if backward.count >= 2:
+            self._earlier.clear()
+            self.rest(run.cell_began)
+
+    def _look(self, module: nn.Module, site: int, among: CallId | None) -> None:
+        """Buffers count only where they stay as they are, unlike a queue or running statistics."""
+        held = dict(module.named_parameters()) or dict(module.named_buffers())
+        held = {name: t for name, t in held.items() if is_plain(t) and t.is_floating_point() and not t.is_meta}
+        if not held or not backlog.may_compute_on(next(iter(held.values()))):
+            return
+        earlier, now = self._earlier.get(module), digests.Parameters(list(held.values())).take(whole=False)
+        self._earlier[module] = now
+        if earlier is None or among is None or not (training.partners | by_hand.linked).isdisjoint(among[0].members):
+            return
+        known, are_buffers = definitions.names_in_scope(), not any(isinstance(t, nn.Parameter) for t in held.values())
+        names = tuple(known.get(id(tensor), f"{type(module).__name__}.{name}") for name, tensor in held.items())
+        stream = f"frozen {zlib.crc32(ascii((names, [t.shape for t in held.values()])).encode())} {backward.total}"
+        step = steps.total + 1
+
+        def tell() -> None:
+            if not are_buffers or now.value == earlier.value:
+                outbox.post(Tracked(among, stream, names))
+                outbox.post(Weights(among, stream, 1, step, "forward", now.value, whole=False, site=site))
+
+        backlog.after([now, earlier], self, tell)
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    """A wrapper's frozen parameters may be shards."""
+    return any(type(part).__module__.startswith(("torch.distributed", "deepspeed")) for part in module.modules())
