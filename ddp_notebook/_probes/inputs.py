@@ -86,7 +86,7 @@ class FrozenModules(Listener):
 
     @backward.beginning.hear
     def _on_backward(self, losses: Sequence[object]) -> None:
-        among = next((model.data for model in training.models() if len(model.data[0].members) > 1), None)
+        among = next((m.data for m in training.models() if len(m.data[0].members) > 1 and not m.may_drift), None)
         trained = {id(node.variable) for node in backward.leaves()} if self._ran else set()
         for module, site in self._ran.items():
             if all(id(p) not in trained and is_plain(p) for p in module.parameters()) and not _is_wrapped(module):

@@ -33,6 +33,7 @@ def fit(make_loader, rank, epochs=2, pick=lambda batch, rank: batch, each_epoch=
         for batch in loader:
             model(pick(batch, rank)).mean().backward()
             optimizer.step()
+            optimizer.zero_grad()
             for batch in held_out:
                 model.module(batch)
 

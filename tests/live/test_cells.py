@@ -67,6 +67,7 @@ def test_a_cell_that_repeats_its_epochs_is_not_held_against_the_one_before(cell)
             for batch in torch.utils.data.DataLoader(data, 8, sampler=sampler):
                 model(batch).mean().backward()
                 optimizer.step()
+                optimizer.zero_grad()
     """
     for _ in range(3):
         assert_healthy(cell(loop.format("sampler.set_epoch(epoch)")))

@@ -43,6 +43,7 @@ def with_a_slow_peer(rank):
         time.sleep(0.2 * (rank == 0))
         model(torch.randn(4, 2)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 class Logs(lightning.LightningModule):
     def __init__(self):

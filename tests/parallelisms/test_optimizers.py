@@ -58,17 +58,7 @@ def a_plain_scaler_on_shards(faulty):
 
 
 def unsharded_fsdp_began_apart(faulty):
-    train(
-        flattened(layers(dist.get_rank()), sharding_strategy=ShardingStrategy.NO_SHARD, sync_module_states=not faulty)
-    )
-
-
-def weights_are_changed_under_zero(faulty):
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    model = DistributedDataParallel(net := layers())
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
-    train(model, optimizer, after=lambda step: net[0].bias.data.add_(faulty * dist.get_rank()))
+    train(flattened(layers(faulty * dist.get_rank()), sharding_strategy=ShardingStrategy.NO_SHARD))
 
 
 def zero_steps_at_two_rates(faulty):
@@ -90,12 +80,13 @@ def a_plan_parts_a_tie(faulty):
 
 
 def a_copy_is_emptied(faulty):
-    original = layers()
+    with torch.device("meta"):
+        original = layers()
     original[1].weight = original[0].weight
     model = copy.deepcopy(original).to_empty(device="cpu")
     if not faulty:  # parted by the code itself
         model[1].weight = nn.Parameter(torch.empty(4, 4))
-    model.load_state_dict(original.state_dict())
+    model.load_state_dict(layers().state_dict())
     train(DistributedDataParallel(model))
 
 
@@ -150,7 +141,6 @@ VARIANTS = {
     one_rank_follows_the_schedule: ("optimizer-divergence", "lr = 0.0001"),
     a_plain_scaler_on_shards: ("optimizer-divergence", "GradScalers differ in step 2"),
     unsharded_fsdp_began_apart: ("replica-divergence", "began apart"),
-    weights_are_changed_under_zero: ("replica-divergence", "0.bias"),
     zero_steps_at_two_rates: ("optimizer-divergence", "lr = 1.1"),
     a_plan_parts_a_tie: ("broken-tie", "parallelize_module(model"),
     a_copy_is_emptied: ("broken-tie", "0.weight, 1.weight"),

@@ -64,6 +64,7 @@ def test_a_finding_that_follows_from_the_callers_seed_says_so():
         for batch in DataLoader(rows, 4, shuffle=True):
             model(batch).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
 
     torch.manual_seed(11)
     assert "seeded with 11" in only(run(job, seed=None), "duplicate-data").message

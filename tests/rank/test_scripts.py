@@ -22,6 +22,7 @@ def work(rank, size, results=None):
     for _ in range(3):
         model(torch.randn(8, 4)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
     if rank == 1 and "crash" in sys.argv:
         raise KeyError("a planted fault")
     if rank == 1 and "hang" in sys.argv:
@@ -107,6 +108,7 @@ def train(model):
     for _ in range(int(sys.argv[2])):
         model(torch.ones(4)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 if __name__ == "__main__":
     child = mp.get_context(sys.argv[1]).Process(target=train, args=(torch.nn.Linear(4, 1).share_memory(),))

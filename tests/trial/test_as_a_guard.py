@@ -28,6 +28,7 @@ def train(spoiled=False):
         assert model.training
         model(torch.randn(4, 2)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def test_healthy(capfd):

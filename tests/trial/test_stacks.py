@@ -17,6 +17,7 @@ def uneven(rank):
     for _ in range(5 + rank):
         model(torch.randn(8, 4)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def reduces_alone(rank):

@@ -68,6 +68,7 @@ def accumulating():
         model(torch.randn(8, 4)).mean().backward()
         if batch % 3 == 0:
             optimizer.step()
+            optimizer.zero_grad()
             print("after a step")
 
 
@@ -305,14 +306,14 @@ def test_one_rank_is_no_separate_copy():
     assert_healthy(run(alone, nprocs=1))
 
 
-def test_training_outside_ddp_says_that_it_was_not_watched():
+def test_weights_that_are_averaged_by_hand_are_said_to_be_unwatched():
     def by_hand():
         model = nn.Linear(4, 2)
         step(model, torch.optim.SGD(model.parameters(), lr=0.1))
         dist.all_reduce(model.weight.data)
 
     trial = run(by_hand)
-    assert "not watched" in trial.unwatched[0]
+    assert "bring their weights together" in trial.unwatched[0]
     assert "nothing found wrong" not in str(trial).splitlines()[0]
     assert run(train).unwatched == ()
 
