@@ -57,7 +57,9 @@ class Survey:
         self.entries: list[tuple[PathStep, Any]] | None = None  # what is sent, where that is not the root itself
         self.shortcuts: list[tuple[PathStep, Any]] = []  # other ways to name things from the root
         self.overall: list[SendFault] = []  # faults of the whole, or of the process
-        self.excesses: list[tuple[SendFault, int, dict[int, int]]] = []  # with the room there is, and each use by id
+        self.exceeded_limits: list[
+            tuple[SendFault, int, dict[int, int]]
+        ] = []  # with the room there is, and each use by id
         self.notes: list[str] = []
         self.keep: list[Any] = []  # copies, whose __del__ must never run
 

@@ -43,9 +43,9 @@ def undecided(obj: object, name: str, transport: type[Transport], reason: str) -
 
 def _judge(survey: Survey, name: str, transport: type[Transport]) -> TransportResult:
     graph = Graph(survey, name)
-    groups = [*grouping.group(culprits.culprits(graph)), *grouping.excesses(graph)]
+    groups = [*grouping.group(culprits.culprits(graph)), *grouping.exceeded_limits(graph)]
     groups += [_of_the_whole(graph, fault) for fault in dict.fromkeys(survey.overall)]
-    groups += _strays(graph, groups)
+    groups += _without_a_path(graph, groups)
     groups.sort(key=lambda members: members[0].kind in causes.WARNINGS)
     if len(groups) > _MOST_FINDINGS:
         survey.note(f"{len(groups) - _MOST_FINDINGS:,} more things to change under {transport.name} are not listed.")
@@ -68,7 +68,7 @@ def _of_the_whole(graph: Graph, fault: SendFault) -> list[Culprit]:
     return [Culprit(graph.root, graph.root, fault, causes.kind_of(graph.root.obj, fault))]
 
 
-def _strays(graph: Graph, groups: list[list[Culprit]]) -> list[list[Culprit]]:
+def _without_a_path(graph: Graph, groups: list[list[Culprit]]) -> list[list[Culprit]]:
     """A fault that no path leads to must still not pass as fine."""
     if any(members[0].kind not in causes.WARNINGS for members in groups):
         return []

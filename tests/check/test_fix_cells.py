@@ -147,6 +147,14 @@ def test_a_secret_reaches_the_other_process_and_no_file(kernel, folder, name):
 
 
 @pytest.mark.kernel
+def test_a_default_that_is_part_of_a_setting_is_not_written(kernel):
+    kernel.run("import os; os.environ['LOGIN'] = 'bob:correct horse'")
+    fixing.start(kernel, "WORDS = os.environ['LOGIN'][4:]\ndef job(words=WORDS):\n    return words")
+    assert fixing.cell_for(kernel, "spawn") == ""
+    assert "environment variable LOGIN" in kernel.value("report._mender.latest.left[0][1]")
+
+
+@pytest.mark.kernel
 def test_a_class_with_a_secret_in_its_source_is_not_written(kernel):
     fixing.start(kernel, "class Job:\n    def work(self):\n        return dict(password='Tr0ub4dor3')\njob = Job()")
     assert fixing.cell_for(kernel, "spawn") == ""

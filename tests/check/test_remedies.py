@@ -77,7 +77,7 @@ job.db.execute("create table t(n)")""",
         "weak_reference", "pickle", "job = Box(part={1})\njob.ref = weakref.ref(job.part)", "job.ref() is job.part"
     ),
     "a library's object with a lock inside": Example(
-        "inner_workings", "pickle", "import logging\njob = Box(handler=logging.Handler(7))", "job.handler.level == 7"
+        "library_internals", "pickle", "import logging\njob = Box(handler=logging.Handler(7))", "job.handler.level == 7"
     ),
     "a shared value with another holder": Example(
         "spawn_context",
@@ -101,6 +101,9 @@ job.db.execute("create table t(n)")""",
         "SCALE = 1\njob = Box(rows=(SCALE * n for n in range(3)))",
         "list(job.rows) == [5, 10]",
         later="SCALE = 5; next(job.rows)",
+    ),
+    "a zip of generators": Example(
+        "finite_iterator", "pickle", "job = Box(rows=zip((n for n in [1]), 'a'))", "list(job.rows) == [(1, 'a')]"
     ),
     "a dtype": Example("yaml_name", "yaml", "job = {'d': torch.half}", "'float16' in job", "job['d'] is torch.half"),
     "TorchScript": Example(

@@ -18,15 +18,15 @@ from ddp_notebook._check.objects.definitions import is_users_object
 from ddp_notebook._check.survey import SendFault
 from ddp_notebook._internals import torch_pickling
 
-_PASSAGES = (tuple, list, dict, set, frozenset, collections.deque, types.MethodType, types.BuiltinMethodType)
-_WORK = (
+_PLAIN_HOLDERS = (tuple, list, dict, set, frozenset, collections.deque, types.MethodType, types.BuiltinMethodType)
+_TRAINING = (
     ("torch.nn", "Module"),
     ("torch.optim", "Optimizer"),
     ("torch.utils.data", "Dataset"),
     ("torch.utils.data", "DataLoader"),
 )
 _KEEP_THEIR_KIND = frozenset({"held-lock", "started-threads", "shared-handle", "bad-descriptor", "refused-global"})
-_INNER_WORKINGS = (_KEEP_THEIR_KIND | causes.BY_NAME | {"unpicklable", "load-failure"}) - {
+_LIBRARY_INTERNALS = (_KEEP_THEIR_KIND | causes.BY_NAME | {"unpicklable", "load-failure"}) - {
     "refused-global",
     "not-importable",
 }
@@ -51,7 +51,7 @@ def culprits(graph: Graph) -> list[Culprit]:
     sites = [entry for place in faulty for entry in _sites(place) if not _is_proxy_of_known(entry[0].target.obj, graph)]
     if not sites:
         return []
-    holders = holders_of_work(graph)
+    holders = holders_of_training(graph)
     chains = [list(_library_owners(site, edge, holders)) for site, edge in sites]
     leaves: dict[GraphNode, set[GraphNode]] = collections.defaultdict(set)
     for (site, _), chain in zip(sites, chains, strict=True):
@@ -60,7 +60,7 @@ def culprits(graph: Graph) -> list[Culprit]:
     compiled = {place.anchor for place in graph.order if anatomy.is_from(place.obj, "torch.jit", "ScriptModule")}
     distinct: dict[tuple[GraphNode, GraphNode, str], Culprit] = {}
     for (site, _), chain in zip(sites, chains, strict=True):
-        above = [owner for owner, step in chain if _is_sealed(owner, step, site, len(leaves[owner]))]
+        above = [owner for owner, step in chain if _is_replaced_whole(owner, step, site, len(leaves[owner]))]
         if compiled:  # a module by its class, and yet all of it is the compiler's
             above += [place for place in site.target.lineage() if place in compiled]
         if above and above[-1] is not site.target:
@@ -112,22 +112,22 @@ def _edge_to(place: GraphNode) -> Edge | None:
 def _library_owners(site: Culprit, edge: Edge | None, holders: set[GraphNode]) -> Iterator[Edge]:
     """The objects above a fault whose library put it there, from the nearest up."""
     if (
-        site.kind not in _INNER_WORKINGS
+        site.kind not in _LIBRARY_INTERNALS
         or torch_pickling.is_tensor(site.target.obj)
         or is_users_object(site.source.obj)
     ):
         return
     while edge:
         owner, step = edge
-        if not _is_passage(owner.obj):
+        if not _is_plain_holder(owner.obj):
             if not _made_by_library(owner, step, holders):
                 return
             yield edge
         edge = _edge_to(owner)
 
 
-def _is_passage(obj: object) -> bool:
-    return anatomy.is_a(obj, _PASSAGES) and definitions.is_standard(type(obj))
+def _is_plain_holder(obj: object) -> bool:
+    return anatomy.is_a(obj, _PLAIN_HOLDERS) and definitions.is_standard(type(obj))
 
 
 def _maker(kind: type, name: str) -> type | None:
@@ -156,7 +156,7 @@ def _made_by_library(owner: GraphNode, step: PathStep, holders: set[GraphNode]) 
     return not (owner in holders or definitions.takes_argument(kind, name))
 
 
-def _is_sealed(owner: GraphNode, step: PathStep, site: Culprit, leaves: int) -> bool:
+def _is_replaced_whole(owner: GraphNode, step: PathStep, site: Culprit, leaves: int) -> bool:
     """Whether a user would replace the owner as a whole, and not reach into it."""
     if owner.visit.fault or leaves > 1 or definitions.is_definition(owner.obj):
         return True
@@ -167,14 +167,16 @@ def _is_sealed(owner: GraphNode, step: PathStep, site: Culprit, leaves: int) -> 
     return step.attribute.startswith("_") and not detachable
 
 
-def holders_of_work(graph: Graph) -> set[GraphNode]:
+def holders_of_training(graph: Graph) -> set[GraphNode]:
     """The places that are, or contain, the user's training: nobody would drop those."""
     holders: set[GraphNode] = set()
     verdicts: dict[type, bool] = {}
     for place in reversed(graph.order):
         kind = type(place.obj)
         if kind not in verdicts:
-            verdicts[kind] = bool(_frameworks.of_trainer(kind)) or any(anatomy.is_from(place.obj, *w) for w in _WORK)
+            verdicts[kind] = bool(_frameworks.of_trainer(kind)) or any(
+                anatomy.is_from(place.obj, *w) for w in _TRAINING
+            )
         if verdicts[kind] or place in holders:
             holders.add(place)
             holders.update([place.parent] if place.parent else [])

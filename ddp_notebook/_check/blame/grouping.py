@@ -129,9 +129,9 @@ def _aliases(target: GraphNode) -> Iterator[str]:
             yield step.apply(parent.path)
 
 
-def excesses(graph: Graph) -> Iterator[list[Culprit]]:
+def exceeded_limits(graph: Graph) -> Iterator[list[Culprit]]:
     """For a limit that only the sum exceeds: the largest collections, until the rest would fit."""
-    for fault, room, uses in graph.survey.excesses:
+    for fault, room, uses in graph.survey.exceeded_limits:
         totals: collections.Counter[GraphNode] = collections.Counter()
         for place in reversed(graph.order):
             totals[place] += uses.get(id(place.obj), 0)

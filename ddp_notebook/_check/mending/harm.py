@@ -20,6 +20,7 @@ from ddp_notebook._internals import multiprocessing_state, torch_pickling
 
 _NAMES = ("__module__", "__qualname__", "_is_fork_ctx")  # by which a definition is sent; whether a lock may be
 _METHODS = (types.FunctionType, types.WrapperDescriptorType, types.MethodDescriptorType)
+_UNUSED_BY_PROGRAMS = {"__del__", "__setstate__", "__length_hint__"}
 _DEEPEST = 8
 _ABSENT = object()
 
@@ -188,7 +189,7 @@ def _wraps(new: Any, old: Any) -> bool:
     if not any(value is old for _, value in anatomy.attributes(new)):
         return False
     methods = {name for base in type(old).__mro__ for name, value in vars(base).items() if type(value) in _METHODS}
-    return all(hasattr(type(new) if name.startswith("__") else new, name) for name in methods - {"__del__"})
+    return all(hasattr(type(new) if name.startswith("__") else new, name) for name in methods - _UNUSED_BY_PROGRAMS)
 
 
 def _behaviour(obj: Any, depth: int = _DEEPEST) -> object:

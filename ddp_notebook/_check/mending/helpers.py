@@ -251,7 +251,10 @@ def publish(module, name, definition):
 def _receive_globals(definition, values):
     for path, value in values.items():
         owner, _, name = path.rpartition(".")
-        setattr(globals()[owner], name, value) if owner else globals().update({name: value})
+        if owner:
+            setattr(globals()[owner], name, value)
+        else:
+            globals()[name] = value
 
 
 def _send_globals_along(uses):

@@ -73,7 +73,7 @@ def attempt(
     _ALIVE.append(survey)
     transport(survey).run(kernel_state)
     graph = Graph(survey, as_operand(name))
-    found = [*culprits.culprits(graph), *(each for group in grouping.excesses(graph) for each in group)]
+    found = [*culprits.culprits(graph), *(each for group in grouping.exceeded_limits(graph) for each in group)]
     found = [each for each in found if _stands_in_the_way(each.kind)]
     problems: dict[object, Problem] = {}
     for culprit in found[:_MOST_CULPRITS]:

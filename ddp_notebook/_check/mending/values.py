@@ -24,8 +24,8 @@ _SHORTEST_SETTING, _SHORTEST_PART = 4, 8  # shorter values of the environment ma
 def is_plain(value: Any) -> bool:
     try:
         return bool(expression(value, str))
-    except Cannot as reason:
-        return bool(str(reason))  # it could be spelled, and must not be
+    except Cannot:
+        return False
 
 
 def expression(value: Any, use: Callable[[str], str], depth: int = _DEEPEST) -> str:
@@ -40,11 +40,12 @@ def expression(value: Any, use: Callable[[str], str], depth: int = _DEEPEST) -> 
 
 def _spell(value: Any, use: Callable[[str], str], inner: Callable[[Any], str]) -> str:
     kind = type(value)
-    if kind in (str, bytes) and (lookup := _from_environment(value, use)):
+    is_number = kind is int and value.bit_length() < _LONGEST
+    if (kind in (str, bytes) or is_number) and (lookup := _from_environment(value, use)):
         return lookup
     if kind is float and not math.isfinite(value):
         return f'float("{value}")'
-    if (kind in anatomy.ATOMS and (kind is not int or value.bit_length() < _LONGEST)) or kind is range:
+    if (kind in anatomy.ATOMS and kind is not int) or is_number or kind is range:
         return repr(value)
     if kind is dict:
         return "{" + ", ".join(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
@@ -70,15 +71,20 @@ def _spell(value: Any, use: Callable[[str], str], inner: Callable[[Any], str]) -
     raise Cannot
 
 
-def _from_environment(value: str | bytes, use: Callable[[str], str]) -> str:
+def _from_environment(value: str | bytes | int, use: Callable[[str], str]) -> str:
     """What came from the environment is read from it again, and never written out."""
-    for name, setting in (os.environ if isinstance(value, str) else os.environb).items():
-        if setting == value and len(setting) >= _SHORTEST_SETTING:
-            return f"{use('os')}.environ{'b' * isinstance(value, bytes)}[{name!r}]"
-    text = os.fsdecode(value)
-    for name, part in os.environ.items():
-        if len(part) >= _SHORTEST_PART and part in text and not os.path.exists(part):
-            raise Cannot(f"It holds the value of the environment variable {name}, which must not go into a file.")
+    text = str(value) if isinstance(value, int) else os.fsdecode(value)
+    if len(text) >= _SHORTEST_SETTING and (name := next((k for k, v in os.environ.items() if v == text), "")):
+        lookup = f"{use('os')}.environ[{name!r}]"
+        return {int: f"int({lookup})", bytes: f"{lookup}.encode()"}.get(type(value), lookup)
+    for name, setting in os.environ.items():
+        shorter, longer = sorted((setting, text), key=len)
+        if (
+            len(shorter) >= _SHORTEST_PART
+            and shorter in longer
+            and not any(map(os.path.exists, setting.split(os.pathsep)))
+        ):
+            raise Cannot(f"It holds text from the environment variable {name}, which must not go into a file.")
     return ""
 
 

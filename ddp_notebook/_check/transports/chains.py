@@ -28,7 +28,7 @@ def head(chain: list[Visit]) -> int:
     return next(position for position, visit in enumerate(chain) if _shape(visit.obj) in links)
 
 
-def web(chain: list[Visit]) -> list[Any]:
+def _reachable_links(chain: list[Visit]) -> list[Any]:
     """The links that can be reached from the head. Any other way into them is just as deep."""
     links, start = _links(chain), head(chain)
     seen = {id(visit.obj) for visit in chain[:start]}
@@ -47,6 +47,6 @@ def web(chain: list[Visit]) -> list[Any]:
 
 def cut(chain: list[Visit], visits: dict[int, Visit]) -> None:
     """Swap out every link but the head, with nothing beneath it."""
-    for obj in web(chain):
+    for obj in _reachable_links(chain):
         visit = visits.setdefault(id(obj), Visit(obj))
         visit.swapped, visit.parts = True, ()

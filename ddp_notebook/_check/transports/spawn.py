@@ -199,11 +199,11 @@ class Spawn(Pickle):
                     f"{len(unshared):,} storages need a descriptor each, and the limit of {limit:,} leaves {room:,}"
                 )
                 fault = SendFault("descriptor-limit", "OSError: [Errno 24] Too many open files", detail=detail)
-                self.survey.excesses.append((fault, room, {id(visit.obj): 1 for _, visit in unshared}))
+                self.survey.exceeded_limits.append((fault, room, {id(visit.obj): 1 for _, visit in unshared}))
         if os.path.isdir(_SHARED_MEMORY):
             sizes = {id(visit.obj): -(-storage.nbytes() // _PAGE) * _PAGE for storage, visit in unshared}
             free = shutil.disk_usage(_SHARED_MEMORY).free
             if (needed := sum(sizes.values())) > free:
                 detail = f"its tensors need {needed / 2**20:,.1f} MiB of /dev/shm, and {free / 2**20:,.1f} MiB is free"
                 fault = SendFault("shared-memory-limit", "No space left on device, or a bus error", detail=detail)
-                self.survey.excesses.append((fault, free, sizes))
+                self.survey.exceeded_limits.append((fault, free, sizes))

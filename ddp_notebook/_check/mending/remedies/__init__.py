@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 
 from ddp_notebook._check.blame.culprits import Culprit
 from ddp_notebook._check.mending.patch import PatchDraft
-from ddp_notebook._check.mending.remedies import classes, data, leaving, names, resources
+from ddp_notebook._check.mending.remedies import classes, data, last_resort, names, resources
 
 Remedy = Callable[[PatchDraft, Culprit], None]
 
 _BY_NAME = (names.alias, names.unpatch, classes.generic, names.replace, names.publish, names.unbind)
 _BROKEN_CLASS = (classes.exception, classes.hashed_early, classes.plain_state)
 _RESOURCE = (resources.make_again, resources.weak_reference, resources.spawn_context)
-_LAST_RESORT = (leaving.share, leaving.leave_behind)
+_LAST_RESORT = (last_resort.share, last_resort.leave_behind)
 
 BY_KIND: dict[str, Sequence[Remedy]] = {
     "local-definition": _BY_NAME,
@@ -31,7 +31,7 @@ BY_KIND: dict[str, Sequence[Remedy]] = {
         data.script_module,
         classes.injected,
         classes.submodule,
-        resources.inner_workings,
+        resources.library_internals,
         *_BROKEN_CLASS,
         *_LAST_RESORT,
     ),

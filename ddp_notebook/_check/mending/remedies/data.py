@@ -103,7 +103,11 @@ def clone(draft: PatchDraft, culprit: Culprit) -> None:
 
 
 def share_by_name(draft: PatchDraft, culprit: Culprit) -> None:
-    if any(sum(uses.values()) > _MOST_MAPS for fault, _, uses in draft.graph.survey.excesses if fault is culprit.fault):
+    if any(
+        sum(uses.values()) > _MOST_MAPS
+        for fault, _, uses in draft.graph.survey.exceeded_limits
+        if fault is culprit.fault
+    ):
         raise Cannot("That is too many tensors to share in any way. Put them into a few large ones.")
     comment = "Share tensors by file name. That takes no descriptors, and keeps each until it has arrived."
     draft.say(comment, f'{draft.use("torch.multiprocessing")}.set_sharing_strategy("file_system")')

@@ -113,7 +113,7 @@ def weak_reference(draft: PatchDraft, culprit: Culprit) -> None:
         draft.send_as(place, "What it refers to stays here, so the copy's reference is dead.", dead)
 
 
-def inner_workings(draft: PatchDraft, culprit: Culprit) -> None:
+def library_internals(draft: PatchDraft, culprit: Culprit) -> None:
     """A library's object can go if all that stops it are locks, weak references and small functions."""
     if not culprit.is_handle:
         raise Cannot

@@ -17,7 +17,7 @@ def _require_resource(draft: PatchDraft, place: GraphNode) -> None:
     is_data = anatomy.is_from(obj, "torch", "Tensor") or anatomy.is_a(obj, (*anatomy.CONTAINERS, types.MethodType))
     if place.parent is None or is_data or definitions.is_definition(obj) or definitions.is_users(type(obj)):
         raise Cannot
-    if place in culprits.holders_of_work(draft.graph):
+    if place in culprits.holders_of_training(draft.graph):
         raise Cannot
 
 
