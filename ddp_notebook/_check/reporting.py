@@ -57,7 +57,7 @@ def _run(
 def _join(verdicts: list[verdict.TransportResult]) -> tuple[tuple[Finding, ...], tuple[Tree, ...]]:
     """One thing to change is one finding, however many transports meet it, and by whichever path."""
     joined: list[Finding] = []
-    known: dict[tuple[str, str, str | int], int] = {}
+    known: dict[tuple[str, str, object], int] = {}
     numberings = []
     for each in verdicts:
         numbers = []

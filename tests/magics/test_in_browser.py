@@ -108,6 +108,12 @@ def test_a_wide_tree_and_the_transports_table_open_legibly(notebook, width):
     table = output.locator(".dn-stacks")
     assert table.evaluate("table => table.scrollWidth <= table.clientWidth")
     assert table.locator("td").first.bounding_box()["height"] < 100
+
+    output.get_by_role("searchbox").fill("model.layers.3")
+    output.get_by_role("searchbox").press("Enter")
+    expect(output.locator(".dn-path")).to_have_text("job.encoder_of_the_source_text.layers[3]")
+    box = node(output, "job.encoder_of_the_source_text.layers[3]").bounding_box()
+    assert canvas["x"] <= box["x"] < box["x"] + box["width"] <= canvas["x"] + canvas["width"]
     own.close()
 
 

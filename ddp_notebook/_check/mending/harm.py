@@ -151,7 +151,7 @@ def _items(obj: Any) -> list[Any]:
 
 def _attributes(obj: Any) -> dict[Any, Any]:
     """With its class, and without what only decides how it is sent."""
-    skipped = (*_NAMES, *definitions.HOOKS, "__slotnames__") if anatomy.is_a(obj, type) else _NAMES
+    skipped = [*_NAMES, *definitions.HOOKS, "__slotnames__"] if anatomy.is_a(obj, type) else [*_NAMES]
     if type(obj) is types.FunctionType and not definitions.is_users(obj):
         skipped += obj.__code__.co_names
     return {step: value for step, value in anatomy.attributes(obj) if step.attribute not in skipped} | {None: type(obj)}

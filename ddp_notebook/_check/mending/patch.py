@@ -51,7 +51,8 @@ class Workspace:
 
     def helper(self, name: str) -> tuple[str, dict[str, str]]:
         """What a helper is called, and by name its source and that of the helpers that it calls."""
-        source, needed = helpers.SOURCES[name], {}
+        source = helpers.SOURCES[name]
+        needed: dict[str, str] = {}
         # That of an earlier fix cell may be defined again.
         taken = {key for key, value in self.names.items() if key.startswith(name) and not _is_helper(value, source)}
         chosen = module.free(name, taken)
@@ -59,9 +60,8 @@ class Workspace:
             if other != name and re.search(rf"\b{other}\(", source):
                 called, sources = self.helper(other)
                 source, needed = re.sub(rf"\b{other}\(", f"{called}(", source), needed | sources
-        return chosen, needed | {
-            chosen: re.sub(rf"\b{name}\(|\b{name}(?=:)", lambda m: m[0].replace(name, chosen), source)
-        }
+        renamed = re.sub(rf"\b{name}(?=[(:])", chosen, source)
+        return chosen, needed | {chosen: renamed}
 
     def variable(self, wish: str) -> str:
         return module.free(wish, {*self.names, *vars(builtins)})
