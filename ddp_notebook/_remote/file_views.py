@@ -88,11 +88,12 @@ class FileView(AbstractFileSystem):  # type: ignore[misc]
 
     def pipe_file(self, path: str, value: bytes, **kwargs: Any) -> Any:
         """What is sent goes the real one's own way, which need not be through a file."""
-        return (super() if self._diverts(path) else self._real()).pipe_file(path, value, **kwargs)
+        write = super().pipe_file if self._diverts(path) else self._real().pipe_file
+        return write(path, value, **kwargs)
 
     def put_file(self, lpath: str, rpath: str, **kwargs: Any) -> Any:
         is_diverted = self._diversion.is_on if os.path.isdir(lpath) else self._diverts(rpath)
-        return (super() if is_diverted else self._real()).put_file(lpath, rpath, **kwargs)
+        return (super().put_file if is_diverted else self._real().put_file)(lpath, rpath, **kwargs)
 
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         if self.isdir(path1):

@@ -101,7 +101,8 @@ def _unguarded(
 ) -> tuple[tuple[UnguardedHost, ...], tuple[str, ...]]:
     import psutil
 
-    native, names, found = collections.Counter[tuple[str, int]](), {}, {}
+    native, names = collections.Counter[tuple[str, int]](), dict[str, str]()
+    found: dict[tuple[str, int], bool] = {}  # whether only native code connected
     for (address, port), count in connections.items():
         native[_plain(address), port] += count
     for connect, count in journal.connects().items():

@@ -101,7 +101,8 @@ def test_nodes_listen_only_towards_each_other_though_the_first_knows_its_name_as
         (tmp_path / name).write_text(f"127.0.0.1 localhost\n{address} gpu1\n")
         # `ip netns exec` gives the command mounts of its own.
         prefixes.append(f"ip netns exec {name} sh -c 'mount --bind {tmp_path / name} /etc/hosts && exec \"$0\"'")
-    trial = run(listening_addresses, nprocs=1, nodes=prefixes, master_addr="gpu1", timeout=200)
+    trial = run(listening_addresses, nprocs=1, nodes=prefixes, master_addr="gpu1", timeout=200, files="undo")
+    assert not [note for note in trial.notes if "connected" in note]
     assert values(trial) == [{address} for address in ADDRESSES]
 
 
