@@ -184,7 +184,9 @@ END_COALESCING = Name("torch.distributed:ProcessGroup._end_coalescing", PRETENDI
 DEEPSPEED_FUSED_ADAM = Name("deepspeed.ops.op_builder.fused_adam:FusedAdamBuilder.load", PRETENDING, optional=True)
 DEEPSPEED_CPU_ADAM = Name("deepspeed.ops.op_builder.cpu_adam:CPUAdamBuilder.load", PRETENDING, optional=True)
 VARLEN_ATTENTION = Name("torch.nn.attention.varlen:varlen_attn", PRETENDING, optional=True)
-TORCHTITAN_GRAPHS = Name("torchtitan.distributed.cuda_graph:cuda_graphs_supported", PRETENDING, optional=True)
+FLEX_ATTENTION = Name("torch.nn.attention.flex_attention:flex_attention", PRETENDING)
+TORCHTITAN_CAPTURE = Name("torchtitan.distributed.cudagraph:wrap_with_cuda_graph", PRETENDING, optional=True)  # 0.3
+TORCHTITAN_MAY_CAPTURE = Name("torchtitan.distributed.cuda_graph:cuda_graphs_supported", PRETENDING, optional=True)
 TRANSFORMERS_ATTENTION = Name(
     "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation", PRETENDING, optional=True
 )

@@ -1,8 +1,6 @@
 """The usual fused kernels of DeepSpeed, apex, flash-attn and torch itself, in plain torch."""
 
-import functools
 import importlib.machinery
-import itertools
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
@@ -13,7 +11,8 @@ from torch import Tensor, nn
 
 from ddp_notebook._code import frames
 from ddp_notebook._internals import names, patching
-from ddp_notebook._pretend_gpus.gaps import NeedsRealCuda
+from ddp_notebook._internals.lookup import Name
+from ddp_notebook._pretend_gpus import attention
 from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._pretend_gpus.stand_ins import nothing, wrap
 
@@ -22,9 +21,12 @@ def install(mode: Pretence) -> None:
     def note(what: str) -> None:
         mode.note(f"Plain torch stood in for {what}, for want of a real GPU.")
 
-    def load(kernels: object, original: object, *args: object, **kwargs: object) -> object:
-        note("DeepSpeed's compiled Adam")
-        return kernels
+    def stand_in(name: Name, what: str, plain: Callable[..., object]) -> None:
+        def call(original: object, *args: object, **kwargs: object) -> object:
+            note(what)
+            return plain(*args, **kwargs)
+
+        wrap(name, call)
 
     def choose_attention(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         asked = args[0] if args else kwargs.pop("attn_implementation")
@@ -32,26 +34,24 @@ def install(mode: Pretence) -> None:
             note(asked)
         return original(model, "sdpa" if "flash" in str(asked) else asked, *args[1:], **kwargs)
 
-    def attend_raggedly(original: object, *args: Any, scale: float | None = None, **options: Any) -> Tensor:
-        note("varlen_attn's kernel")
-        same = {name: options[name] for name in options.keys() - {"enable_gqa", "num_splits"}}
-        return _ragged_attention(*args, softmax_scale=scale, **same)
-
-    def refuse_graphs(original: object) -> bool:
-        note("torchtitan's CUDA graphs")
-        return False
-
     def fill(module: ModuleType) -> None:
         if contents := _MODULES[module.__name__]:
             note(module.__name__)
         vars(module).update(contents)
 
-    wrap(names.DEEPSPEED_FUSED_ADAM, functools.partial(load, SimpleNamespace(multi_tensor_adam=_adam_for_lists)))
-    offloaded = SimpleNamespace(create_adam=_create_offloaded, destroy_adam=nothing, adam_update=_offloaded_adam)
-    wrap(names.DEEPSPEED_CPU_ADAM, functools.partial(load, offloaded))
+    adam = SimpleNamespace(
+        multi_tensor_adam=_adam_for_lists,
+        create_adam=_create_offloaded,
+        destroy_adam=nothing,
+        adam_update=_offloaded_adam,
+    )
+    for builder in (names.DEEPSPEED_FUSED_ADAM, names.DEEPSPEED_CPU_ADAM):
+        stand_in(builder, "DeepSpeed's compiled Adam", lambda *_, **__: adam)
+    stand_in(names.VARLEN_ATTENTION, "varlen_attn's kernel", attention.varlen)
+    stand_in(names.FLEX_ATTENTION, "FlexAttention's kernel", attention.flex)
+    stand_in(names.TORCHTITAN_MAY_CAPTURE, "torchtitan's CUDA graphs", lambda: False)
+    stand_in(names.TORCHTITAN_CAPTURE, "torchtitan's CUDA graphs", lambda function: function)
     wrap(names.TRANSFORMERS_ATTENTION, choose_attention)
-    wrap(names.VARLEN_ATTENTION, attend_raggedly)
-    wrap(names.TORCHTITAN_GRAPHS, refuse_graphs)
     sys.meta_path.append(_WhereNotInstalled())
     for name in _MODULES:
         patching.when_imported(name, fill)
@@ -141,62 +141,13 @@ def _norm(kind: Any) -> type:
     return type(f"Fused{kind.__name__}", (kind,), {"__init__": initialise, "__module__": "apex.normalization"})
 
 
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    deterministic: bool = False,
-    **options: Any,
-) -> Tensor:
-    """Each has the shape (batch, positions, heads, features). The last query lines up with the last key."""
-    if unknown := [name for name, value in options.items() if isinstance(value, Tensor) or value]:
-        raise NeedsRealCuda(f"flash-attn's {unknown[0]} has no stand-in")
-    if not q.is_cuda or q.element_size() != 2:
-        raise RuntimeError("FlashAttention takes only fp16 and bf16 tensors on a GPU")
-    queries, keys = q.size(1), k.size(1)
-    left, right = (max(queries, keys) if size < 0 else size for size in window_size)
-    allowed = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries + right * (not causal))
-    heads = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    return (
-        nn.functional.scaled_dot_product_attention(
-            *heads,
-            allowed.triu(keys - queries - left),
-            dropout_p,
-            scale=softmax_scale,
-            enable_gqa=True,  # type: ignore[call-arg,arg-type]
-        )
-        .transpose(1, 2)
-        .contiguous()
-    )
-
-
-def _ragged_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    spans = zip(itertools.pairwise(cu_seqlens_q.tolist()), itertools.pairwise(cu_seqlens_k.tolist()), strict=True)
-    parts = (_attention(q[None, a:b], k[None, c:d], v[None, c:d], *args, **kwargs) for (a, b), (c, d) in spans if b > a)
-    return torch.cat([part[0] for part in parts])
-
-
 _IMPORTING = ("importlib._bootstrap", "_frozen_importlib", "importlib.util", "wrapt")
 _DECOUPLED: dict[int, bool] = {}  # by offloaded optimizer, whether it is AdamW
 _FLASH: dict[str, Callable[..., Tensor]] = {
-    "flash_attn_func": _attention,
-    "flash_attn_varlen_func": _ragged_attention,
-    "flash_attn_qkvpacked_func": lambda qkv, *args, **kwargs: _attention(*qkv.unbind(2), *args, **kwargs),
-    "flash_attn_kvpacked_func": lambda q, kv, *args, **kwargs: _attention(q, *kv.unbind(2), *args, **kwargs),
+    "flash_attn_func": attention.flash,
+    "flash_attn_varlen_func": attention.flash_ragged,
+    "flash_attn_qkvpacked_func": lambda qkv, *args, **kwargs: attention.flash(*qkv.unbind(2), *args, **kwargs),
+    "flash_attn_kvpacked_func": lambda q, kv, *args, **kwargs: attention.flash(q, *kv.unbind(2), *args, **kwargs),
 }
 _NORMS = {f"{mixed}Fused{kind.__name__}": _norm(kind) for mixed in ("", "Mixed") for kind in (nn.LayerNorm, nn.RMSNorm)}
 _MODULES: dict[str, dict[str, Any]] = {

@@ -182,3 +182,23 @@ def test_fused_kernels_have_plain_equals_and_a_note_says_so():
 
     assert_healthy(trial := run(train, device="pretend", nprocs=1))
     assert any("stood in for flash_attn" in note for note in trial.notes)
+
+
+def test_flex_attention_gives_what_torchs_own_gives_and_trains():
+    from torch.nn.attention import flex_attention as flex
+
+    q, k, documents = torch.randn(2, 4, 6, 8), torch.randn(2, 2, 6, 8), torch.tensor([0, 0, 0, 1, 1, 1])
+
+    def attend(q, k, documents):
+        def mask(b, h, i, j):
+            return (documents[i] == documents[j]) & (i > j)
+
+        blocks = flex.create_block_mask(mask, None, None, 6, 6, q.device)
+        return flex.flex_attention(q, k, k, lambda score, b, h, i, j: score + h * (i - j), blocks, enable_gqa=True)
+
+    def train():
+        (output := attend(mine := q.cuda().requires_grad_(), k.cuda(), documents.cuda())).sum().backward()
+        return output.detach(), bool(mine.grad.isfinite().all())
+
+    [(output, is_finite)] = values(run(train, device="pretend", nprocs=1))
+    torch.testing.assert_close((output, is_finite), (attend(q, k, documents), True))
