@@ -55,7 +55,7 @@ def _is_for_gpus(error: BaseException, questions: Questions) -> bool:
     frame, line = stack[-1]
     if gaps.is_in_torchs_cuda(error, frame) or any(_works_only_on_gpus(frame) for frame, _ in stack[-3:]):
         return True
-    if questions.led_to(frame, line):
+    if questions.led_to(frame, line) or gaps.is_from_cuda_software(error):
         return True
     return not gaps.is_raised_by_python(error) and any(_raises(sample, error) for sample in _SAMPLES)
 

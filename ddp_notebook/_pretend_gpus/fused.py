@@ -52,9 +52,27 @@ def install(mode: Pretence) -> None:
     stand_in(names.TORCHTITAN_MAY_CAPTURE, "torchtitan's CUDA graphs", lambda: False)
     stand_in(names.TORCHTITAN_CAPTURE, "torchtitan's CUDA graphs", lambda function: function)
     wrap(names.TRANSFORMERS_ATTENTION, choose_attention)
+    wrap("transformers.utils.import_utils:is_triton_available", lambda *_, **__: False)  # so that plain torch is taken
     sys.meta_path.append(_WhereNotInstalled())
     for name in _MODULES:
         patching.when_imported(name, fill)
+
+
+def hear_of_uses(on_use: Callable[[], None]) -> None:
+    """On the CPU, these would fail or do something else than they will on GPUs."""
+
+    def start_deepspeed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        on_use()
+        return original(*args, **kwargs)
+
+    def choose_attention(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        if "flash" in str(args[0] if args else kwargs.get("attn_implementation")):
+            on_use()
+        return original(model, *args, **kwargs)
+
+    wrap(names.TRANSFORMERS_ATTENTION, choose_attention)
+    for name in ("initialize", "init_distributed"):
+        wrap(f"deepspeed:{name}", start_deepspeed)
 
 
 class _WhereNotInstalled:

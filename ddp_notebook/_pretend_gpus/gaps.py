@@ -23,7 +23,7 @@ from ddp_notebook._pretend_gpus import marks, operations
 _CUDA_SOFTWARE = (
     *("triton", "pynvml", "cuda", "cupy", "pycuda", "numba.cuda", "nvidia", "transformer_engine", "kernels"),
     *("flash_attn", "flash_attn_interface", "xformers", "apex", "bitsandbytes", "liger_kernel", "vllm"),
-    *("deepspeed.ops.op_builder", "torch.utils.cpp_extension", "torch._inductor"),
+    *("deepspeed.ops.op_builder", "torch.utils.cpp_extension"),
 )
 _CUDA_FILES = ("nvidia-smi", "nvcc", "libcuda", "libnv", "libnccl", "libcublas")
 _TORCHS_CUDA = ("torch.cuda", "torch.accelerator", "torch.backends.cuda", "torch.backends.cudnn")
@@ -59,16 +59,22 @@ def is_in_torchs_cuda(error: BaseException, frame: FrameType) -> bool:
     return is_a_dummy or (is_in(module_of(frame), _TORCHS_CUDA) and not isinstance(error, (TypeError, ValueError)))
 
 
+def is_from_cuda_software(error: BaseException) -> bool:
+    modules = [module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    missing = error.name if isinstance(error, ImportError) else None
+    return any(is_in(module, _CUDA_SOFTWARE) for module in (*modules, missing))
+
+
 def _is_a_gap(error: BaseException) -> bool:
     stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, (NeedsRealCuda, lookup.MissingName)):
         return True
     if not stack:
         return False
-    if any(is_in(module_of(frame), _CUDA_SOFTWARE) for frame in stack) or is_in_torchs_cuda(error, stack[-1]):
+    if is_from_cuda_software(error) or is_in_torchs_cuda(error, stack[-1]):
         return True
     if isinstance(error, ImportError):
-        return is_in(error.name, _CUDA_SOFTWARE) or _is_native_name(error.name, getattr(error, "name_from", None))
+        return _is_native_name(error.name, getattr(error, "name_from", None))
     if isinstance(error, AttributeError):
         owner = error.obj.__name__ if isinstance(error.obj, ModuleType) else type(error.obj).__module__
         return is_in(owner, _CUDA_SOFTWARE) or _is_native_name(owner, error.name)

@@ -12,7 +12,7 @@ from ddp_notebook import _frameworks, _pretend_gpus
 from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.needs_cuda import NeedsCuda
 from ddp_notebook._internals import lookup, names, patching, torch_cuda
-from ddp_notebook._pretend_gpus import demands, gaps
+from ddp_notebook._pretend_gpus import demands, fused, gaps
 from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._pretend_gpus.nccl import Nccl
 from ddp_notebook._protocol import outbox
@@ -69,6 +69,7 @@ class _None(Gpus):
             framework.hear_of_gpu_features(self._on_feature)
         if self._may_pretend:
             patching.wrap(names.CUDA_START, self._on_start)
+            fused.hear_of_uses(_start_again)
 
     def on_failure(self, error: BaseException) -> None:
         if demands.is_for_gpus(error, self._questions):

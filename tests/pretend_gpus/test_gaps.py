@@ -130,6 +130,7 @@ DEMANDS = {
     "a move to an ordinal": lambda rank: torch.ones(1).to(rank),
     "a share of the GPUs": lambda rank: rank % torch.cuda.device_count(),
     "an old constructor": lambda rank: torch.cuda.FloatTensor(1),
+    "a package for GPUs": lambda rank: __import__("apex.optimizers"),
     "a choice of GPU": lambda rank: torch.cuda.set_device(rank),
     "a layer for GPUs": lambda rank: nn.parallel.DistributedDataParallel(
         nn.SyncBatchNorm(1).to("cuda" if torch.cuda.is_available() else "cpu")
