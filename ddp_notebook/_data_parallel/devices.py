@@ -41,5 +41,8 @@ def shown_only_to_data_parallel(count: int, is_inside: Callable[[], bool]) -> It
         may_wrap = any(frames.runs_users_code(each) and _WRAPPERS & set(each.f_code.co_names) for each in callers)
         return count if is_inside() or (may_wrap and frames.runs_users_code(callers[0])) else 0
 
-    with patching.replace_in((torch.cuda, torch.accelerator), is_available=lambda: visible() > 0, device_count=visible):
+    with contextlib.ExitStack() as patches:
+        for module in (torch.cuda, torch.accelerator):
+            patches.enter_context(patching.wrap((module, "is_available"), lambda _: visible() > 0, below=True))
+            patches.enter_context(patching.wrap((module, "device_count"), lambda _: visible(), below=True))
         yield

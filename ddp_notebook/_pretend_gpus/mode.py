@@ -32,7 +32,7 @@ class Pretence(TorchFunctionMode):
         numbers that the CPU would."""
         self.devices, self.note, self.is_strict = devices, note, is_strict
         self.variants: list[Variant] = []
-        self.on_landing: Callable[[int, How], object] = lambda gpu, how: None
+        self.on_arrival: Callable[[int, How], object] = lambda gpu, how: None
         self.on_left_behind: Callable[[frames.Place], object] = lambda origin: None  # before an error for a CPU tensor
         self._in_backward: OnGpu | None = None
         self._handlers: dict[object, Handler] = {}
@@ -179,7 +179,7 @@ class Pretence(TorchFunctionMode):
                 result = result.clone() if not result.requires_grad else result  # it may share an array's memory
             marks.pass_on(result, OnGpu(gpu))
             if given is not None and result.numel():
-                self.on_landing(gpu, "default" if device.index is None else "named")
+                self.on_arrival(gpu, "default" if device.index is None else "named")
         return result
 
     def _move(
@@ -198,7 +198,7 @@ class Pretence(TorchFunctionMode):
         else:
             marks.pass_on(moved, OnGpu(gpu))
             if moves and moved.numel():
-                self.on_landing(gpu, "default" if device.index is None else "named")
+                self.on_arrival(gpu, "default" if device.index is None else "named")
         return moved
 
     def _cuda(

@@ -91,7 +91,7 @@ class Nccl:
             self._groups[made.group_name] = _Group(store, takes_cpu="cpu" in backends)
             if device is not None:
                 self._is_bound = True
-                self.mode.on_landing(device.index, "named")
+                self.mode.on_arrival(device.index, "named")
                 self._claim(made, device.index)
         return made, store
 
@@ -128,7 +128,7 @@ class Nccl:
         options = kwargs.get("opts", args[0] if args else None)
         if isinstance(options, dist.BarrierOptions):
             if options.device_ids and group.group_name in self._groups:
-                self.mode.on_landing(self.mode.devices.require(options.device_ids[0]), "named")
+                self.mode.on_arrival(self.mode.devices.require(options.device_ids[0]), "named")
                 self._claim(group, options.device_ids[0])
             options.device, options.device_ids = CPU, []
         return original(group, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""What torch's operations do with devices: which they accept together, and where their results land."""
+"""What torch's operations do with devices: which they accept together, and where their results lie."""
 
 import re
 from collections.abc import Callable, Iterator

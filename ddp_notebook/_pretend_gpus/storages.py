@@ -24,10 +24,10 @@ def install(mode: Pretence) -> None:
         if not saved_on.startswith("cuda"):
             return None
         gpu = devices.place_of(torch.device(saved_on)) or 0
-        mode.on_landing(gpu, "loaded")
-        return land(storage, gpu)
+        mode.on_arrival(gpu, "loaded")
+        return put(storage, gpu)
 
-    def land(storage: Any, gpu: int) -> Any:
+    def put(storage: Any, gpu: int) -> Any:
         with torch_cuda.without_modes():
             moved = move(storage, devices.real, False) if devices.are_real else storage
         marks.put(moved, marks.OnGpu(gpu))
@@ -36,8 +36,8 @@ def install(mode: Pretence) -> None:
     def to(original: Callable[..., Any], storage: Any, device: Any, non_blocking: bool = False) -> Any:
         if (gpu := devices.place_of(named(device))) is None:
             return original(storage, device, non_blocking)
-        mode.on_landing(gpu, "named")
-        return land(storage if devices.are_real else storage.clone(), gpu)
+        mode.on_arrival(gpu, "named")
+        return put(storage if devices.are_real else storage.clone(), gpu)
 
     def from_memory(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         marks.pass_on(tensor := original(*args, **kwargs), marks.OnCpu(mode.origin()))

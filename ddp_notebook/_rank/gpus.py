@@ -182,6 +182,14 @@ class _Rehearsed(_Pretend):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         self.device = _CPU
+        if launch.gpus == "on demand" and launch.settings is None:  # a script takes its GPU branch, as in other trials
+            for name in ("is_available", "device_count"):
+                patching.wrap((torch.cuda, name), self._on_question)
+
+    def _on_question(self, original: Callable[[], object]) -> object:
+        if outbox.is_open() and not steps.total and frames.runs_users_code(next(frames.callers())):
+            _start_again()
+        return original()
 
     def _pretend(self, count: int) -> Pretence:
         return _pretend_gpus.install(max(count, _MOST_GPUS), self.real, outbox.note, is_strict=False)

@@ -31,7 +31,7 @@ class DeviceTap(Tap):
 
     def install(self) -> None:
         if pretence := _pretend_gpus.current:
-            pretence.on_landing, pretence.on_left_behind = self._on_arrival, self.left_behind.send
+            pretence.on_arrival, pretence.on_left_behind = self._on_arrival, self.left_behind.send
         elif torch.cuda.device_count() > 1:
             torch_cuda.hear_of_loads(lambda gpu: self._on_arrival(gpu, "loaded"))
             self._mode = _Arrivals(self._on_arrival)

@@ -4,6 +4,7 @@ import logging
 
 import torch
 from dp_models import Case, Model, has, masked
+from gpus import no_gpu
 from torch import nn
 
 from ddp_notebook import _data_parallel
@@ -143,6 +144,12 @@ def test_a_script_for_gpus_runs_its_own_data_parallel_on_pretend_ones(run):
         return str(output.device)
 
     assert run(train, strategy="ddp", device="pretend").value == "cuda:0"
+
+
+@no_gpu
+def test_a_script_that_asks_is_rehearsed_on_the_pretend_gpus_of_its_other_trials(run, folder):
+    (folder / "asks.py").write_text("import torch\nprint(torch.cuda.device_count())")
+    assert [run("asks.py", device=device).logs[0] for device in ("auto", "cpu")] == ["2\n", "0\n"]
 
 
 def test_first_replica_keeps_its_batch_norm_statistics(run):
