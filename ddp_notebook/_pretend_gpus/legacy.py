@@ -21,13 +21,15 @@ def install(mode: Pretence) -> None:
         return tensor
 
     class TensorType(type):
-        dtype: torch.dtype
         is_cuda: bool
         original: Any
 
         def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> Any:
             made = mark(cls.original(*args, **kwargs), args) if mode.is_believed else cls.original(*args, **kwargs)
             return made.cuda(device) if cls.is_cuda else made
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(cls.original, name)
 
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, torch.Tensor) and value.type() == f"{cls.__module__}.{cls.__name__}"
@@ -47,9 +49,8 @@ def install(mode: Pretence) -> None:
 
     for name in (f"{kind}Tensor" for kind in LEGACY_TYPES):
         original = getattr(torch, name)
-        facts = {"original": original, "dtype": original.dtype, "layout": original.layout, "is_sparse": False}
         for module in (torch, torch.cuda):
-            own = {"__module__": module.__name__, "is_cuda": module is torch.cuda}
-            patching.replace((module, name), TensorType(name, (), facts | own))
+            facts = {"__module__": module.__name__, "is_cuda": module is torch.cuda, "original": original}
+            patching.replace((module, name), TensorType(name, (), facts))
     patching.replace((torch.Tensor, "__init__"), initialise)
     wrap((torch, "set_default_tensor_type"), set_default)

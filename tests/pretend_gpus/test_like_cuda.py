@@ -67,6 +67,7 @@ CUDA = {
     "old constructors": """
         assert torch.cuda.FloatTensor([1]).is_cuda and isinstance(ones(1), torch.cuda.FloatTensor)
         assert isinstance(torch.ones(1), torch.FloatTensor) and not isinstance(ones(1), torch.FloatTensor)
+        assert torch.cuda.HalfTensor.dtype == torch.half
         assert ones(2)[torch.LongTensor([1])].type(torch.LongTensor).is_cpu""",
     "an old constructor's tensor": ("ones(2) * torch.FloatTensor([1, 2])", "RuntimeError"),
     "the oldest constructor's tensor": ("ones(2) * torch.Tensor([1, 2])", "RuntimeError"),
