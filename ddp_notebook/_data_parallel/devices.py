@@ -20,10 +20,10 @@ def place(tensor: torch.Tensor) -> Place:
     return index if (index := tensor.get_device()) >= 0 else None
 
 
-def apply(parallel: Any, replicas: Sequence[Callable[..., Any]], inputs: Any, kwargs: Any) -> list[Any]:
+def apply(parallel: Any, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
     """A rehearsal runs one replica after another, so that every run finds the same."""
     if not _pretend_gpus.current:
-        return _parallel_apply(parallel, replicas, inputs, kwargs)  # type: ignore[arg-type]
+        return _parallel_apply(parallel, replicas, inputs, kwargs)
     outputs = []
     for gpu, replica, args, named in zip(parallel.device_ids, replicas, inputs, kwargs, strict=False):
         with torch.cuda.device(gpu):

@@ -96,10 +96,10 @@ def leave(mode: object) -> None:
     """Takes a mode off this thread's stack, wherever in it the mode is."""
     entered = names.MODE_STACK.value()
     for each in reversed(entered):
-        torch.overrides.TorchFunctionMode.__exit__(each, None, None, None)  # type: ignore[no-untyped-call]
+        torch.overrides.TorchFunctionMode.__exit__(each, None, None, None)
     for each in entered:
         if each is not mode:
-            torch.overrides.TorchFunctionMode.__enter__(each)  # type: ignore[no-untyped-call]
+            torch.overrides.TorchFunctionMode.__enter__(each)
 
 
 def takes_the_default_device(function: object) -> bool:

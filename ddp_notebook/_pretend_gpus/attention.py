@@ -30,18 +30,12 @@ def flash(
     queries, keys = q.size(1), k.size(1)
     left, right = (max(queries, keys) if size < 0 else size for size in window_size)
     allowed = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries + right * (not causal))
-    heads = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    return (
-        nn.functional.scaled_dot_product_attention(
-            *heads,
-            allowed.triu(keys - queries - left),
-            dropout_p,
-            scale=softmax_scale,
-            enable_gqa=True,  # type: ignore[call-arg,arg-type]
-        )
-        .transpose(1, 2)
-        .contiguous()
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    allowed = allowed.triu(keys - queries - left)
+    mixed = nn.functional.scaled_dot_product_attention(
+        q, k, v, allowed, dropout_p, scale=softmax_scale, enable_gqa=True
     )
+    return mixed.transpose(1, 2).contiguous()
 
 
 def flash_ragged(

@@ -29,7 +29,8 @@ _factors: list[Any] = []  # of the PREMUL_SUM under way, which its operator is n
 def hear_of_factors() -> None:
     def reduce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = [getattr(value, "reduceOp", value) for value in (*args, *kwargs.values())]
-        _factors[:] = [op.__getstate__()[1] for op in given if type(op) is dist.ReduceOp and op == op.PREMUL_SUM]
+        reductions: list[Any] = [value for value in given if type(value) is dist.ReduceOp]
+        _factors[:] = [each.__getstate__()[1] for each in reductions if each == dist.ReduceOp.PREMUL_SUM]
         try:
             return original(*args, **kwargs)
         finally:
