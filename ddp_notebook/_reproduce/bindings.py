@@ -1,6 +1,7 @@
 """Reads from Python's syntax tree which names each literal is bound to, however its statement is laid out."""
 
 import ast
+import functools
 import io
 import itertools
 import re
@@ -17,6 +18,7 @@ _MOST_ERRORS = 8
 _STRING = re.compile(r"""#.*|(\"{3}|'{3}|["'])((?s:\\.|.)*?)\1""")
 _TAKES_A_NAME = re.compile(r"(?i)get|set|env|put|pop|header|define|option|config|param")
 _LOGS_IN = re.compile(r"(?i)(?:auth|authenticate|log_?in|sign_?in|cred(?:ential)?s?)$")
+_HOLDS_ITS_ARGUMENT = re.compile(r"str|bytes|list|tuple|(?:frozen)?set|dict|Secret\w*|Field|Option|b64decode")
 _VALUES = ("default", "default_factory", "const", "fallback", "value")  # they stand for what their holder names
 _NAMES = ("name", "key", "dest", "envvar")
 
@@ -51,9 +53,14 @@ class Code:
 
     def written(self, literal: Literal) -> list[str]:
         """What stands between the quotes of each of its parts."""
-        return [
-            match[2] for match in _STRING.finditer(ast.get_source_segment(self.text, literal.node) or "") if match[2]
-        ]
+        node = literal.node
+        *first, last = self._lines[node.lineno - 1 : node.end_lineno]
+        source = b"".join([*first, last[: node.end_col_offset]])[node.col_offset :].decode()
+        return [match[2] for match in _STRING.finditer(source) if match[2]]
+
+    @functools.cached_property
+    def _lines(self) -> list[bytes]:
+        return self.text.encode().splitlines(keepends=True)
 
     def changed(self, change: Callable[[str], str]) -> str:
         """With only its strings, comments and long numbers changed, so that it stays the same program."""
@@ -110,6 +117,7 @@ class _BindingsReader:
     def __init__(self, code: Code) -> None:
         self._code = code
         self._returned: Labels = ()
+        self._class: Labels = ()  # whose body this is
 
     def visit(self, node: ast.AST | None, labels: Labels) -> None:
         if node is None:
@@ -148,9 +156,10 @@ class _BindingsReader:
                 self._rest(node, *node.defaults, *node.kw_defaults)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 self._code.flows += [(f"{node.name}#{n}", Label(name)) for n, name in enumerate(_parameters(node))]
-                outer, self._returned = self._returned, (Label(node.name),)
+                outer, is_class = (self._returned, self._class), isinstance(node, ast.ClassDef)
+                self._returned, self._class = (Label(node.name),), (Label(node.name, is_outer=True),) * is_class
                 self._rest(node)
-                self._returned = outer
+                self._returned, self._class = outer
             case _:
                 self._rest(node)
 
@@ -204,7 +213,7 @@ class _BindingsReader:
                 from_the_end = len(names) - len(values) + index
                 self._bind([names[min(index if index < star else max(star, from_the_end), len(names) - 1)]], item)
             return
-        self.visit(value, tuple(label for target in targets for label in _names(target)))
+        self.visit(value, (*(label for target in targets for label in _names(target)), *self._class))
         for target in targets:
             self.visit(target, ())
 
@@ -217,12 +226,17 @@ class _BindingsReader:
             self.visit(node.func, ())
         held = _names(receiver) if callee in ("append", "add", "extend", "insert", "update") else ()
         setting = (Label(callee, is_sure=len(node.args) == 1),) if re.match(r"set|with", callee) else ()
-        is_plain = callee in ("str", "bytes", "list", "tuple", "set", "frozenset", "dict") or "Secret" in callee
+        if callee == "zip" and len(node.args) == 2:
+            for key, value in zip(*(getattr(part, "elts", ()) for part in node.args), strict=False):
+                self.visit(value, (Label(_text(key) or ""),))
+        is_plain = _HOLDS_ITS_ARGUMENT.fullmatch(callee)
         self._items(node.args, (*(labels if is_plain else _unsure(labels)), *held, *setting), callee)
         given = tuple(Label(text) for part in node.args[:2] if (text := _text(part)) and not _is_number(part))
         keywords = [each.arg for each in node.keywords]
         self._code.words.update(filter(None, keywords))
         holders = (*labels, *held) if callee in ("dict", "update") else ()
+        if _LOGS_IN.search(callee):
+            keywords = [f"access_{name}" if name in ("key", "token") else name for name in keywords]
         self._entries(keywords, [each.value for each in node.keywords], holders, (*labels, *given))
 
     def _items(self, items: Sequence[ast.expr], labels: Labels, callee: str) -> None:
@@ -240,8 +254,10 @@ class _BindingsReader:
                 own += (Label(before, before[0] == "-" or is_pair or bool(_TAKES_A_NAME.search(callee))),)
             if callee:
                 own += (Label(f"{callee}#{index}"),)
-            if index >= 2 and re.search(r"(?i)connect|client|ftp", callee):  # a host, a user and a password
+            if index >= 2 and re.search(r"(?i)connect|client|ftp|redis", callee):  # a host, a user and a password
                 own += (Label("password", is_sure=False),)
+            if isinstance(item, ast.Tuple) and len(item.elts) == 2 and _text(item.elts[1]):  # in a list of pairs
+                self.visit(item.elts[1], (Label(_text(item.elts[0]) or ""),))
             self.visit(item, own)
             before = text if re.fullmatch(r"[\w.-]+", text) else ""
 
@@ -298,7 +314,7 @@ def _parts(node: ast.expr) -> list[ast.expr]:
 def _text(node: ast.expr) -> str | None:
     """Of a string, however it is put together, or of a whole number."""
     if _is_number(node):
-        return ast.unparse(node)
+        return str(ast.literal_eval(node))
     values = [part.value if isinstance(part, ast.Constant) else None for part in _parts(node)]
     texts = [value.decode("latin-1") if isinstance(value, bytes) else value for value in values]
     if not any(isinstance(text, str) for text in texts):

@@ -100,7 +100,7 @@ def is_words(value: str) -> bool:
     if (
         (len(pieces) < 2 and not (value.isalpha() and value != value.lower()))
         or re.fullmatch(r"[\da-fA-F-]+", value)
-        or not re.fullmatch(r"[\w./@:-]+", value)
+        or not re.fullmatch(r"(?a)[\w./@:-]+", value)
     ):
         return False
     runs = _RUN.findall(value)
@@ -144,7 +144,7 @@ def _is_a_name(value: str, words: str) -> bool:
 
 def is_path(value: str) -> bool:
     if top := re.match(r"(?:~|\.\.?|/[\w.-]+)(?:/|$)", value):
-        return os.path.isdir(os.path.expanduser(top[0])) or is_words(value)
+        return os.path.isdir(os.path.expanduser(top[0])) or (top[0][-1] == "/" and is_words(value))
     return bool(_FILE.fullmatch(value))
 
 

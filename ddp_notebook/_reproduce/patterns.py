@@ -1,6 +1,7 @@
 """Finds secrets in plain text, such as a string, a comment or a log: by their form, their place or the words before."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -86,9 +87,10 @@ def _in_line(line: str) -> Iterator[Secret]:
     words = [word.strip(",;.:()*") for word in re.split(r"""[\s="'`]+|:\s""", line)]
     for index, word in enumerate(words):  # `the password for staging is ...`
         if labels.looks_like_a_password(word):
-            names = words[max(index - _LOOKED_BACK - 1, 0) : index]
-            for name in (name for name in names if name.isidentifier() and labels.is_secret(name, word, is_sure=False)):
-                if labels.names_a_secret(name) or len(word) >= 12:
+            before = [each for each in words[max(index - _LOOKED_BACK - 1, 0) : index] if each.isidentifier()]
+            before = ["password" if each.lower() == "login" else each for each in before]
+            for name in (*before, *map("_".join, itertools.pairwise(before))):
+                if labels.is_secret(name, word, is_sure=False) and (labels.names_a_secret(name) or len(word) >= 12):
                     yield Secret(value_of(name), word)
     for match in _ALONE.finditer(line):
         if not any(map(labels.is_public, re.findall(r"\w+", line[: match.start()])[-_LOOKED_BACK:])):

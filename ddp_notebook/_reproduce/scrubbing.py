@@ -65,14 +65,17 @@ class Scrubber:
         return self._placeholder(value)
 
     def scrub(self, text: str) -> str:
+        is_cut = "..." in text or "…" in text
         present = [
             spelling
-            for spelling, secret in sorted(self._spellings.items(), key=lambda entry: -len(entry[0]))
-            if (spelling[:_FRAGMENT] in text or spelling[-_FRAGMENT:] in text) and not self._is_public(secret)
+            for spelling, secret in self._spellings.items()
+            if (spelling in text or (is_cut and (spelling[:_FRAGMENT] in text or spelling[-_FRAGMENT:] in text)))
+            and not self._is_public(secret)
         ]
+        present.sort(key=len, reverse=True)
         if present:
             text = re.sub(
-                "|".join([_PLACEHOLDER.pattern, *(f"({self._pattern(spelling)})" for spelling in present)]),
+                "|".join([_PLACEHOLDER.pattern, *(f"({self._pattern(spelling, is_cut)})" for spelling in present)]),
                 lambda m: self._placeholder(self._spellings[present[m.lastindex - 1]]) if m.lastindex else m[0],
                 text,
             )
@@ -166,7 +169,7 @@ class Scrubber:
                     if labels.is_secret(name, part, is_sure=is_sure and len(parts) == 1):
                         self._add(Secret(patterns.value_of(name), part))
 
-    def _pattern(self, spelling: str) -> str:
+    def _pattern(self, spelling: str, is_cut: bool) -> str:
         """Also where a display cut it short. A word that the code needs as a name goes only where it is a value."""
         whole, leads = re.escape(spelling), self._leads[self._spellings[spelling]]
         behind = "".join(rf"|(?<={re.escape(lead)}){whole}" for lead in leads if lead)
@@ -177,7 +180,7 @@ class Scrubber:
         lengths = range(min(len(spelling) - 1, 200), _FRAGMENT - 1, -1)
         starts = "|".join(re.escape(spelling[:length]) for length in lengths)
         ends = "|".join(re.escape(spelling[-length:]) for length in lengths)
-        return rf"{whole}|(?:{starts})(?=\.\.\.|…)|(?:(?<=\.\.\.)|(?<=…))(?:{ends})" if lengths else whole
+        return rf"{whole}|(?:{starts})(?=\.\.\.|…)|(?:(?<=\.\.\.)|(?<=…))(?:{ends})" if lengths and is_cut else whole
 
 
 def redacted_lines(code: Iterable[str], prose: Iterable[str]) -> list[str]:

@@ -50,6 +50,9 @@ BINDINGS = [
     "class Args:\n    host: str\n    NAME: str\nArgs(|'db', |VALUE|)",
     "mine = VALUE\nconnect(|NAME=mine|)",
     "for NAME in [|VALUE|]: pass",
+    "settings = dict([|('host', 'db'), |('TEXT', |VALUE)|])",
+    "settings = dict(zip(|['user', 'TEXT'], |['bob', |VALUE]|))",
+    "class Args(BaseModel):\n    NAME: str = Field(|VALUE|)",
     "client.set_NAME(|VALUE|)",
 ]
 NAMES = ["password", "db_password", "dbPassword", "API_KEY", "API_KEYS", "client_secret", "HF_TOKEN", "smtp_pass"]
