@@ -3,7 +3,7 @@
 import importlib.machinery
 import sys
 from collections.abc import Callable, Sequence
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,19 +34,22 @@ def install(mode: Pretence) -> None:
             note(asked)
         return original(model, "sdpa" if "flash" in str(asked) else asked, *args[1:], **kwargs)
 
+    def build(original: Callable[..., object], builder: Any, *args: object, **kwargs: object) -> object:
+        if builder.name not in ("fused_adam", "cpu_adam"):
+            return original(builder, *args, **kwargs)
+        note("DeepSpeed's compiled Adam")
+        kernels = ModuleType(type(builder).__module__)  # so that one which is missing counts as our limit
+        vars(kernels).update(multi_tensor_adam=_adam_for_lists, adam_update=_offloaded_adam)
+        vars(kernels).update(create_adam=_create_offloaded, destroy_adam=nothing)
+        vars(kernels).update(adam_copy_supported=bool, adam_grad_scale_supported=bool)
+        return kernels
+
     def fill(module: ModuleType) -> None:
         if contents := _MODULES[module.__name__]:
             note(module.__name__)
         vars(module).update(contents)
 
-    adam = SimpleNamespace(
-        multi_tensor_adam=_adam_for_lists,
-        create_adam=_create_offloaded,
-        destroy_adam=nothing,
-        adam_update=_offloaded_adam,
-    )
-    for builder in (names.DEEPSPEED_FUSED_ADAM, names.DEEPSPEED_CPU_ADAM):
-        stand_in(builder, "DeepSpeed's compiled Adam", lambda *_, **__: adam)
+    wrap(names.DEEPSPEED_BUILD, build)
     stand_in(names.VARLEN_ATTENTION, "varlen_attn's kernel", attention.varlen)
     stand_in(names.FLEX_ATTENTION, "FlexAttention's kernel", attention.flex)
     stand_in(names.TORCHTITAN_MAY_CAPTURE, "torchtitan's CUDA graphs", lambda: False)
