@@ -29,7 +29,7 @@ _NOT_MEASURED = "The numbers were not compared, since the run that measured them
 def compare(call: Call, runs: Runs, say: Callable[[str], None], ignore: Collection[str]) -> Comparison:
     is_module = isinstance(call.target, torch.nn.Module)
     with _folders() as new_folder:
-        trials, parities = _of_a_module(call, runs, new_folder) if is_module else _of_a_loop(runs, new_folder)
+        trials, parities = (_of_a_module if is_module else _of_a_loop)(call, runs, new_folder)
     outcomes = {strategy: verdicts.of_trial(strategy, trials, is_module) for strategy in verdicts.WHERE}
     spawn, parity = None, parities.get("ddp", Parity())
     if all(trial.outcome != "stopped" for trial in trials.values()):
@@ -63,16 +63,22 @@ def compare_resumed(call: Call, runs: Runs, break_at: int, steps: int | None, ig
     return dataclasses.replace(result, findings=tuple(each for each in result.findings if each.kind not in ignore))
 
 
-def _of_a_loop(runs: Runs, new_folder: Callable[[], str]) -> tuple[dict[str, Trial], dict[str, Parity]]:
-    trials = {}
-    for strategy in ("single", "dp"):
-        trials[strategy] = runs.plain(strategy)
-        if trials[strategy].outcome == "stopped":
-            return trials, {}
+def _of_a_loop(call: Call, runs: Runs, new_folder: Callable[[], str]) -> tuple[dict[str, Trial], dict[str, Parity]]:
+    trials = {"single": runs.plain("single")}
+    if trials["single"].outcome == "stopped":
+        return trials, {}
     loop = MeasuredLoop(runs, new_folder)
+    if (ranks := loop.run.trial).outcome == "stopped":
+        return trials | {"ddp": ranks}, {}
+    if isinstance(call.target, Script) and any(rank.collectives for rank in ranks.ranks):
+        trials["dp"] = Trial(call.title, "dp", "no rank was started", "finished", (), notes=(verdicts.FOR_DDP,))
+    else:
+        trials["dp"] = runs.plain("dp")
+    if trials["dp"].outcome == "stopped":
+        return trials, {}
     parity, trials["ddp"] = loop.parity(), loop.run.as_written(runs)
     is_spoiled = trials["ddp"].outcome == "finished" and loop.run.trial.outcome != "finished"
-    return trials, {"ddp": Parity(notes=(_NOT_MEASURED,)) if is_spoiled else parity}
+    return trials, {"ddp": verdicts.not_compared(_NOT_MEASURED) if is_spoiled else parity}
 
 
 def _of_a_module(call: Call, runs: Runs, new_folder: Callable[[], str]) -> tuple[dict[str, Trial], dict[str, Parity]]:

@@ -9,6 +9,7 @@ from ddp_notebook._compare.divergence import Divergence
 from ddp_notebook._findings import Finding
 
 _MOST_NAMED = 6
+_APART = 0.2  # no rounding makes a number fit both 1 and 1/2 this well
 WHAT = {
     "loss": "loss differs",
     "gradient": "gradients differ",
@@ -59,7 +60,8 @@ def of(found: Divergence, *, has_more_rows: bool) -> Cause:
         return _of_rates(found, has_more_rows)
     if found.quantity == "weights":
         return _of_weights(found)
-    return of_layers(found) or _of_clipping(found) or _of_a_factor(found) or _of_counts(found) or unknown(found)
+    ways = (of_layers, _of_clipping, _of_a_factor, _of_counts, _of_a_summed_term)
+    return next(filter(None, (way(found) for way in ways)), unknown(found))
 
 
 def finding(found: Divergence, cause: Cause, opening: str = "", *, without: Sequence[str] = ()) -> Finding:
@@ -147,7 +149,8 @@ def _of_clipping(found: Divergence) -> Cause | None:
         "clipping before the reduction",
         f"Each rank clipped its own gradients before the reduction: their norms were {min(norms):.4g} to "
         f"{max(norms):.4g}.",
-        "Clip once, after the gradients are averaged and just before the step.",
+        "Clip once, after the gradients are averaged and just before the step. Under FSDP1, where a rank has only a "
+        "shard of them, call model.clip_grad_norm_(limit).",
     )
 
 
@@ -157,7 +160,7 @@ def _of_a_factor(found: Divergence) -> Cause | None:
         return None
     if found.distances and whole.clipping and (clipping := found.other[0].clipping):
         factor = clipping[0] / whole.clipping[0] if divergence.gap(clipping[0], whole.clipping[0]) > 1e-2 else factor
-    within = 10 * divergence.tolerance(whole)
+    within = min(10 * divergence.tolerance(whole), _APART)
     is_divided, is_multiplied = divergence.gap(factor, 1 / ranks) < within, divergence.gap(factor, ranks) < within
     size = f"1/{ranks}" if is_divided else str(ranks) if is_multiplied else f"{factor:.3g}"
     said = f"The ranks' gradients are those of one process times a constant factor, {size}."
@@ -194,6 +197,16 @@ def _of_a_factor(found: Divergence) -> Cause | None:
 def _is_a_plain_sum(found: Divergence) -> bool:
     losses = [each for step in (*found.one, *found.other) for each in step.losses]
     return {each.reduction for each in losses} <= {"sum", ""} and len({round(each.scale, 9) for each in losses}) == 1
+
+
+def _of_a_summed_term(found: Divergence) -> Cause | None:
+    """A term that adds up the ranks' items beside one that does not, such as a penalty on the weights."""
+    terms = [step.losses[0].sums if step.losses else () for step in (*found.one, *found.other)]
+    for (scale, items), *parts in zip(*terms, strict=False):
+        is_unscaled = all(divergence.gap(scale, own) < 1e-6 for own, _ in parts)
+        if is_unscaled and items and items == sum(count for _, count in parts):
+            return _after("One of the loss's terms is summed over the rows.", EXPECTED["a summed loss"])
+    return None
 
 
 def _of_counts(found: Divergence) -> Cause | None:

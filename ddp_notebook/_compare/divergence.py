@@ -50,7 +50,7 @@ def walk(pairs: Iterable[tuple[Ranks, Ranks]], *, needs_equal_inputs: bool) -> W
     for one, other in pairs:
         if not done.divergence:
             one = (_named_alike(one[0], other[0]), *one[1:])
-            if needs_equal_inputs and (stop := _unmatched(one, other)):
+            if needs_equal_inputs and (stop := _unmatched(one, other, is_first=not done.steps)):
                 done.stop = stop
                 break
             found = judge.divergence(one, other)
@@ -158,11 +158,13 @@ def _named_alike(step: MeasuredStep, other: MeasuredStep) -> MeasuredStep:
     return dataclasses.replace(step, **renamed)
 
 
-def _unmatched(one: Ranks, other: Ranks) -> str:
+def _unmatched(one: Ranks, other: Ranks, *, is_first: bool) -> str:
     whole = one[0]
+    if whole.number != other[0].number:
+        return "a scaler skipped other steps in one process than on the ranks"
     if whole.weights.keys() != other[0].weights.keys():
         return "one process trains other parameters than the ranks do"
-    if whole.number == 1 and max(distances(whole.start, other[0].start).values(), default=0) > 1e-5:
+    if whole.start and is_first and max(distances(whole.start, other[0].start).values(), default=0) > 1e-5:
         return "one process starts from other weights than the ranks do"
     if whole.is_collated_anew and whole.rows in (sum(step.rows for step in other), other[0].rows):
         return ""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ddp_notebook._compare import causes, divergence
 from ddp_notebook._compare.divergence import Walk
 from ddp_notebook._compare.runs import MeasuredRun, Runs
-from ddp_notebook._compare.verdicts import Parity
+from ddp_notebook._compare.verdicts import Parity, not_compared
 from ddp_notebook._protocol.measures import Measure, Role
 from ddp_notebook._results.comparison import Difference
 
@@ -22,8 +22,10 @@ class MeasuredLoop:
         if trial.outcome != "finished" or not trial.steps or any(f.kind == "separate-copies" for f in trial.findings):
             return Parity()
         walked, has_more_rows = self._walk()
+        if not walked.steps:
+            return not_compared(_not_compared(walked))
         notes = [_not_compared(walked)] * bool(walked.stop)
-        if walked.steps and "dropout" in self.run.switched_off:
+        if "dropout" in self.run.switched_off:
             notes.append("Dropout was switched off in the runs whose numbers were compared.")
         parity = Parity(walked.steps, notes=tuple(notes), points=tuple(walked.points))
         if not (found := walked.divergence or walked.hidden):
@@ -36,8 +38,8 @@ class MeasuredLoop:
         findings, reason = [causes.finding(found, cause, without=self._also_off)], cause.name
         if cause.name == "BatchNorm" and not self._also_off:  # it must hide no other cause
             rest = MeasuredLoop(self._runs, self._new_folder, "BatchNorm").parity()
-            findings += rest.findings
-            reason += f" and {rest.reason}" * bool(rest.findings)
+            findings += rest.findings if rest.steps else ()
+            reason += f" and {rest.reason}" * bool(rest.steps and rest.findings)
         first, told = Difference(found.step, found.quantity), f"apart from step {found.step}"
         return dataclasses.replace(parity, first=first, findings=tuple(findings), reason=reason, gradients=told)
 
@@ -61,7 +63,7 @@ class MeasuredLoop:
         pairs = zip(one.steps(), self.run.steps(), strict=False)
         walked = divergence.walk(pairs, needs_equal_inputs=True)
         failure = next((f.message.partition("\n")[0] for f in trial.findings if f.severity == "error"), trial.outcome)
-        if not walked.stop and walked.steps < self.run.trial.steps:
+        if not walked.stop and walked.steps < taken:
             ending = (
                 "one process took fewer steps"
                 if trial.ok

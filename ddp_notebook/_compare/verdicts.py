@@ -12,6 +12,7 @@ from ddp_notebook._results.trial import Trial
 
 WHERE = {"single": "on one device", "dp": "under DP", "ddp": "under DDP"}
 _EVERYWHERE = WHERE | {"spawn": "under spawn", "unbroken": "in the unbroken run", "resumed": "after resuming"}
+FOR_DDP = "A script that uses ranks is not tried under DataParallel."
 _FROM_MAIN = ("cell-definition", "main-guard")
 
 
@@ -37,12 +38,21 @@ class Parity:
     def added_to(self, outcome: Outcome) -> Outcome:
         row = dataclasses.replace(outcome.row, loss=self.loss)
         if not self.steps:
-            return Outcome(row, outcome.findings)
+            if not self.findings or row.verdict != "passed":
+                return Outcome(row, outcome.findings)
+            row = dataclasses.replace(row, verdict="undecided", reason=self.reason)
+            return Outcome(row, (*outcome.findings, *self.findings))
         if self.findings and row.verdict == "passed":
             verdict = _judged(row.name, self.findings).row.verdict
             reason = "; ".join(filter(None, (row.reason, self.reason)))
             row = dataclasses.replace(row, verdict="differs" if verdict == "passed" else verdict, reason=reason)
         return Outcome(dataclasses.replace(row, gradients=self.gradients), (*outcome.findings, *self.findings))
+
+
+def not_compared(why: str) -> Parity:
+    """For a run that trained, and of which no step could be held against one process."""
+    fix = "This says nothing against your code. The ranks were still watched for faults of their own."
+    return Parity(findings=(Finding("undecided", "warning", why, fix),), reason="not compared", notes=(why,))
 
 
 def of_trial(strategy: str, trials: Mapping[str, Trial], is_module: bool) -> Outcome:
@@ -105,6 +115,8 @@ def _does_not_apply(trial: Trial, trials: Mapping[str, Trial], is_module: bool) 
     uses_ranks = ddp is not None and any(rank.collectives for rank in ddp.ranks)
     if trial.strategy == "dp" and _data_parallel.UNUSED in trial.notes:
         return "it does not use nn.DataParallel"
+    if FOR_DDP in trial.notes:
+        return "it is written for DDP"
     if is_module or ddp is None:
         return ""
     if trial is ddp:

@@ -50,7 +50,7 @@ class Budget(Protocol):
 class Decisions(NamedTuple):
     """Hears of the metrics that a framework goes by."""
 
-    logged: Callable[[str], object]
+    logged: Callable[[str, bool], object]  # and whether it is to be reduced over the ranks
     steered: Callable[[str], object]  # a callback sets this flag, by which the Trainer stops, saves, evaluates or logs
     decided: Callable[[Literal["checkpoint", "schedule", "stop"], str, Any, str], object]  # a name, its value, advice
 

@@ -116,6 +116,10 @@ DEEPSPEED_OPTIMIZER = _field(f"{_DEEPSPEED}.basic_optimizer", "counting its step
 DEEPSPEED_REPLICAS = _field(f"{_DEEPSPEED}.seq_data_parallel_group", "knowing its replicas")
 DEEPSPEED_SHARD = _field("torch.nn:Parameter.ds_tensor", "reading ZeRO's shards", spare=None, optional=True)
 
+# Comparing under FSDP1. Only some parameters have these.
+FSDP1_IS_FLATTENED = _field("torch.nn:Parameter._fsdp_flattened", "joining shards", spare=False, optional=True)
+FSDP1_UNPADDED = _field("torch.nn:Parameter._unpadded_unsharded_size", "joining shards", spare=None, optional=True)
+
 # Frameworks, and other libraries.
 LIGHTNING_LOG = _lightning("trainer.connectors.logger_connector.result:_ResultCollection.log", "placing metrics")
 LIGHTNING_SAVE_BEST = _lightning("callbacks.model_checkpoint:ModelCheckpoint._save_monitor_checkpoint", "metrics")

@@ -1,5 +1,6 @@
 """Reads modules and autograd's nodes without running the user's code."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -55,6 +56,12 @@ def reduction_of(node: Any) -> tuple[Literal["sum", "mean"], float] | None:
         count = _saved(node, "total_weight")
         return "mean", float(_saved(node, "self_sym_numel") or 0 if count is None else count)
     return ("sum", 0.0) if code == _SUM or name.startswith("SumB") else None
+
+
+def summed_by(node: Any) -> int:
+    """How many items a node that sums has added up, or 0."""
+    sizes, summed = _saved(node, "self_sym_sizes"), _saved(node, "self")
+    return math.prod(sizes) if sizes is not None else summed.numel() if isinstance(summed, torch.Tensor) else 0
 
 
 def constant_of(node: Any) -> float:

@@ -2,6 +2,7 @@
 
 from ddp_notebook._frameworks import FRAMEWORKS
 from ddp_notebook._measuring.log import StepLog
+from ddp_notebook._measuring.noise import NoiseTape
 from ddp_notebook._measuring.steps import CollectiveMeasurer, StepMeasurer
 from ddp_notebook._measuring.switching_off import LayerSwitch
 from ddp_notebook._measuring.tapes import Playing, Recording
@@ -26,3 +27,5 @@ def install(measure: Measure) -> None:
         if measure.switches_off:
             LayerSwitch(log).start()
         (Recording if measure.role == "ranks" else Playing)(log).start()
+        if measure.role != "in turn":
+            NoiseTape(log).start()

@@ -29,7 +29,7 @@ def join(loader: Any, parts: Sequence[Kept]) -> tuple[object, bool]:
         return distinct[0].batch, False
     try:
         return _rows(
-            [part.batch for part in distinct], [len(part.indices) or _length(part.batch) for part in distinct]
+            [part.batch for part in distinct], [len(part.indices) or rows_of(part.batch) for part in distinct]
         ), False
     except Unjoinable:
         if not all(part.indices for part in distinct):
@@ -45,7 +45,7 @@ def _collate(loader: Any, indices: list[Any]) -> object:
     return loader.collate_fn(several(indices) if several else [loader.dataset[index] for index in indices])
 
 
-def _length(batch: object) -> int:
+def rows_of(batch: object) -> int:
     return next((len(leaf) for leaf in digests.leaves(batch) if getattr(leaf, "ndim", 0)), 0)  # type: ignore[arg-type]
 
 

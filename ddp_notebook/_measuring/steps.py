@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ddp_notebook import _pretend_gpus
 from ddp_notebook._code import frames
 from ddp_notebook._internals import torch_cuda, torch_distributed, torch_modules, torch_sharding
 from ddp_notebook._internals.torch_tensors import is_plain
@@ -14,7 +15,7 @@ from ddp_notebook._measuring import losses
 from ddp_notebook._measuring.log import Measurer, StepLog
 from ddp_notebook._measuring.weights import Trained, share_start
 from ddp_notebook._probes import digests
-from ddp_notebook._protocol.measures import MOST_STEPS, Sums
+from ddp_notebook._protocol.measures import MOST_STEPS, MeasuredStep, Sums
 from ddp_notebook._taps import calls
 from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.collective import Collective
@@ -89,6 +90,12 @@ class StepMeasurer(Measurer):
         ]
         step.frames = step.frames or frames.users()[::-1]
 
+    @steps.counted.hear
+    def _drop_a_skipped_step(self) -> None:
+        """After a step that was taken, there is nothing left to drop."""
+        self._outputs.clear()
+        self._log.step = MeasuredStep()
+
     @calls.scheduled.hear
     def _on_schedule(self, *_: object) -> None:
         self._schedulings += 1
@@ -131,7 +138,8 @@ class StepMeasurer(Measurer):
         if steps.has_closure:
             step.gradients = trained.gradients(optimizer)
         step.weights, step.buffers = trained.weights(optimizer), trained.buffers()
-        step.is_on_a_gpu = torch.cuda.is_initialized()
+        pretence = _pretend_gpus.current
+        step.is_on_a_gpu = torch.cuda.is_initialized() and (pretence is None or pretence.devices.are_real)
         step.number = steps.count
         paths = {key: path for each in self._trained.values() for key, path in each.layers.items()}
         for key, kind, sums in self._outputs:

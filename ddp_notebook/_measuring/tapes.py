@@ -6,7 +6,7 @@ import io
 import pickle
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_notebook._code import frames
+from ddp_notebook._internals import patching
 from ddp_notebook._measuring import joining
 from ddp_notebook._measuring.joining import Kept
 from ddp_notebook._measuring.log import Measurer, StepLog
@@ -104,9 +105,15 @@ class Recording(_Loaders):
             self._log.cut("at most 1 GiB of each rank's batches is kept")
 
 
+def _mesh_of_one(original: Callable[..., Any], device_type: str, mesh_shape: tuple[int, ...], **options: Any) -> Any:
+    """A mesh for hybrid sharding names sizes that one process does not have."""
+    return original(device_type, (1,) * len(mesh_shape), **options)
+
+
 class Playing(_Loaders):
     def install(self) -> None:
         batches.stand_in(self._iterate, self._length)
+        patching.wrap("torch.distributed.device_mesh:init_device_mesh", _mesh_of_one)
 
     def _length(self, loader: Any) -> int | None:
         length: int | None = next(self._measure.read(self._key(loader), role="ranks"), None)

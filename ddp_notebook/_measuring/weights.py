@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ddp_notebook._internals import torch_cuda, torch_modules, torch_sharding
+from ddp_notebook._measuring import flattened
 from ddp_notebook._measuring.folding import fold
 from ddp_notebook._measuring.log import StepLog
 from ddp_notebook._taps import definitions
@@ -29,6 +30,7 @@ class Trained:
         counts = collections.Counter(prefixes)
         prefixes = [f"{prefix[:-1]} {n}." if counts[prefix] > 1 else prefix for n, prefix in enumerate(prefixes, 1)]
         self._roots = [(prefix, weakref.ref(root)) for prefix, root in zip(prefixes, roots, strict=True)]
+        self._flattened = {key: each for root in roots for key, each in flattened.shards(root).items()}
         self._names, self.layers = dict[int, str](), dict[int, str]()
         for prefix, root in zip(prefixes, roots, strict=True):
             self._names |= {id(p): prefix + definitions.bare(name) for name, p in root.named_parameters()}
@@ -38,10 +40,10 @@ class Trained:
         return len(_parameters(optimizer)) == len(self._places)
 
     def gradients(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        return self._fold((name, parameter.grad) for name, parameter in self._named(optimizer))
+        return self._fold((name, self._joined(each, each.grad)) for name, each in self._named(optimizer))
 
     def weights(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        return self._fold(self._named(optimizer))
+        return self._fold((name, self._joined(each, each)) for name, each in self._named(optimizer))
 
     def buffers(self) -> dict[str, Any]:
         return self._fold(
@@ -56,6 +58,12 @@ class Trained:
     def _named(self, optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:
         trained = [(place, p) for place, p in enumerate(_parameters(optimizer)) if p.requires_grad]
         return [(self._names.get(id(parameter), f"parameter {place}"), parameter) for place, parameter in trained]
+
+    def _joined(self, parameter: torch.Tensor, part: torch.Tensor | None) -> torch.Tensor | None:
+        if (shard := self._flattened.get(id(parameter))) is None:
+            return part
+        self._log.remark("disturbed", "gathering the shards")
+        return shard.whole(part)
 
     def _fold(self, tensors: Iterable[tuple[str, torch.Tensor | None]]) -> dict[str, Any]:
         folded = {}

@@ -8,7 +8,7 @@ import torch
 
 from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.metrics import Decided, Matter, Padded
-from ddp_notebook._diagnose.faults.mismatch import Steered
+from ddp_notebook._diagnose.faults.mismatch import Steered, SyncedLog
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._probes import backlog
@@ -46,9 +46,11 @@ class Metrics(Listener):
         self._counts.clear()
 
     @metrics.logged.hear
-    def _on_log(self, name: str) -> None:
+    def _on_log(self, name: str, is_synced: bool) -> None:
         if name not in self._logged_at and len(self._logged_at) < _MOST_NAMES:
             self._logged_at[name] = threads.site()
+            if is_synced:
+                outbox.post(SyncedLog(name, self._logged_at[name]))
 
     @metrics.decided.hear
     def _on_decision(self, matter: Matter, name: str, value: Any, advice: str) -> None:

@@ -113,7 +113,9 @@ class Feeds(Listener):
         return shape in self._shapes or not (is_whole or shape in self._weights)
 
     @draws.drawn.hear
-    def _on_draw(self, drawn: torch.Tensor, distribution: str) -> None:
+    def _on_draw(self, drawn: torch.Tensor, distribution: str, is_default: bool) -> None:
+        if not is_default or distribution not in ("normal", "uniform", "bernoulli"):
+            return
         if batches.current or threading.current_thread() is not threading.main_thread():
             return
         if torch_distributed.in_backward() or torch_modules.is_transformed() or isinstance(drawn, nn.Parameter):

@@ -47,6 +47,7 @@ class Loss(NamedTuple):
     reduction: Literal["", "sum", "mean"] = ""
     scale: float = 1.0  # by which the code multiplied it after that
     items: float = 0.0  # that a mean was taken over, where its graph says
+    sums: tuple[tuple[float, int], ...] = ()  # where it adds up terms: for each that is a sum, its scale and its items
 
 
 @dataclass

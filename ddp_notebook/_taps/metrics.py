@@ -11,7 +11,7 @@ class MetricTap(Tap):
     name = "metric"
 
     def __init__(self) -> None:
-        self.logged: Signal[[str]] = Signal(self)
+        self.logged: Signal[[str, bool]] = Signal(self)
         self.steered: Signal[[str]] = Signal(self)
         self.decided: Signal[[Literal["checkpoint", "schedule", "stop"], str, Any, str]] = Signal(self)
 

@@ -1,6 +1,9 @@
 """Whole loops on several ranks, held against one process."""
 
+from pathlib import Path
+
 import language_models
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,10 +109,82 @@ def test_a_healthy_loop_agrees(fault, device):
     assert ("on pretend GPUs" in str(comparison).splitlines()[0]) == (device == "pretend")
 
 
-def test_a_loop_that_draws_its_targets_claims_nothing():
-    comparison = compare(loop, ("draws",), ignore="same-randomness")
-    assert (comparison.steps, comparison.findings, first(comparison)) == (0, (), None)
-    assert "draws random numbers" in comparison.notes[0]
+def diffuses(factor=1.0, draw=torch.randn_like):
+    torch.manual_seed(0)
+    data, model = torch.randn(32, 4), DistributedDataParallel(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.manual_seed(1 + dist.get_rank())
+    for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
+        noise, times = draw(batch), torch.randint(1, 10, (len(batch), 1))
+        optimizer.zero_grad()
+        loss = (model(batch + noise * times / 10) - noise).square().mean()
+        (loss * (factor if dist.get_world_size() > 1 else 1)).backward()
+        optimizer.step()
+
+
+def test_noise_and_times_for_each_sample_are_joined_as_data():
+    healthy = compare(diffuses)
+    assert (healthy.steps, healthy.findings) == (4, ()), str(healthy)
+    assert first(compare(diffuses, (0.5,))) == ("loss", 1)
+
+
+def test_a_loop_that_cannot_be_compared_is_undecided():
+    comparison = compare(diffuses, (1.0, lambda batch: torch.tensor(numpy.random.randn(*batch.shape)).float()))
+    assert (comparison.steps, comparison.ok, first(comparison)) == (0, False, None)
+    assert [finding.kind for finding in comparison.findings] == ["undecided"]
+    assert "undecided under DDP" in comparison.summary
+
+
+def sums(setting):
+    torch.manual_seed(0)
+    data, model = torch.randn(32, 4), DistributedDataParallel(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    scaler = torch.amp.GradScaler("cpu", enabled=setting == "scaler")
+    for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", enabled=setting == "autocast"):
+            loss = nn.functional.mse_loss(model(batch), batch, reduction="sum")
+        if setting == "penalty":
+            loss = loss + 3 * model.module.weight.square().sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@pytest.mark.parametrize("setting", ["autocast", "scaler", "penalty"])
+def test_a_summed_loss_is_named_whatever_is_beside_it(setting):
+    (finding,) = compare(sums, (setting,)).findings
+    assert "a sum is taken for a mean" in finding.message
+
+
+def shards(way, is_faulty):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    torch.manual_seed(0)
+    data, net = torch.randn(32, 4), nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2))
+    if way == "hybrid":
+        model = fully_shard(net, mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("copies", "shards")))
+    else:
+        model = FullyShardedDataParallel(net, device_id=torch.device("cpu"), use_orig_params=way == "fsdp1 originals")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
+        optimizer.zero_grad()
+        (model(batch).square().mean() / (dist.get_world_size() if is_faulty else 1)).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("way", ["fsdp1", "fsdp1 originals", "hybrid"])
+def test_older_and_hybrid_sharding_are_really_compared(way):
+    healthy = compare(shards, (way, False))
+    assert (healthy.steps, healthy.findings) == (4, ()), str(healthy)
+    assert first(compare(shards, (way, True))) == ("loss", 1)
+
+
+def test_a_script_that_uses_ranks_is_not_tried_under_data_parallel():
+    Path("train.py").write_text("import torch.distributed as dist\ndist.init_process_group('gloo')\ndist.barrier()\n")
+    comparison = compare("train.py")
+    assert (comparison.rows[1].verdict, comparison.trials["dp"].ranks) == ("skipped", ())
 
 
 def test_the_files_are_those_of_a_run_with_dropout():

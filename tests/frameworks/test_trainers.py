@@ -94,6 +94,24 @@ def test_lightning_metrics_logged_in_a_different_order_are_crossed():
     assert "'count'" in only(trial, "crossed-collectives").message
 
 
+@pytest.mark.parametrize("steps", [None, 2])
+def test_a_synced_log_on_one_rank_is_a_hang_also_in_a_smoke_test(steps, folder):
+    class LogsAlone(Mean):
+        def validation_step(self, batch, index):
+            pass
+
+        def on_validation_epoch_end(self):
+            if self.trainer.is_global_zero:
+                self.log("spread", 1.0, sync_dist=True)
+
+    def job():
+        trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=1, num_sanity_val_steps=0, **QUIET)
+        trainer.fit(LogsAlone(), numbers(), numbers())
+
+    finding = only(run(job, steps=steps), "collective-mismatch")
+    assert (finding.ranks, finding.locations[0].source) == ((0,), 'self.log("spread", 1.0, sync_dist=True)')
+
+
 def fit(model, loader, backward):
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     for batch in loader:

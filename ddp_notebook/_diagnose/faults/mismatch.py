@@ -10,7 +10,7 @@ from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._diagnose.state.parting import Parting
 from ddp_notebook._findings import Finding, Location, name_ranks, spans
 from ddp_notebook._protocol.channels import CallId, Channel
-from ddp_notebook._protocol.events import Called, Frequent
+from ddp_notebook._protocol.events import Called, Event, Frequent
 from ddp_notebook._protocol.terms import Terms
 
 _OPTIONS = {"root", "reduction"}  # the terms that the description of the tensors does not show
@@ -36,9 +36,16 @@ class Steered(Frequent, tag="Steered", frozen=True):
     step: int
 
 
+class SyncedLog(Event, tag="SyncedLog", frozen=True):
+    """The code has asked its framework, for the first time, to reduce this metric over the ranks."""
+
+    name: str
+    site: int
+
+
 class CollectiveMismatch(Fault):
     role = Role.LAST_RESORT
-    hears = (Steered,)
+    hears = (Steered, SyncedLog)
     replays = {
         "collective-mismatch": Replay(r"Timeout \(|closed by peer|reset by peer|EnforceNotMet", shows_its_line=True)
     }
@@ -46,13 +53,34 @@ class CollectiveMismatch(Fault):
     def __init__(self, history: History) -> None:
         super().__init__(history)
         self._steered: dict[str, dict[int, Steered]] = {}  # each rank's last, for each flag
+        self._synced: dict[str, dict[int, int]] = {}  # each rank's site, for each metric
 
-    def hear(self, rank: int, event: Steered) -> None:
-        if not self.history.is_frozen:
+    def hear(self, rank: int, event: Steered | SyncedLog) -> None:
+        if isinstance(event, SyncedLog):
+            self._synced.setdefault(event.name, {})[rank] = event.site
+        elif not self.history.is_frozen:
             self._steered.setdefault(event.flag, {})[rank] = event
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
-        return [self._with_its_callback(_explain(self.history, inquiry.parting))] if inquiry.parting else []
+        if (found := inquiry.parting) is None:
+            return []
+        finding = _explain(self.history, found)
+        return [self._with_its_log(finding, found) or self._with_its_callback(finding)]
+
+    def _with_its_log(self, finding: Finding, found: Parting) -> Finding | None:
+        for name, sites in self._synced.items():
+            is_its = any(call.subject == name for rank, call in found.calls.items() if rank in sites)
+            if is_its and len(sites) < len(self.history.ranks):
+                frames = self.history.ranks[min(sites)].at(sites[min(sites)])
+                return replace(
+                    finding,
+                    message=f"{finding.message}\n{name!r} is logged with sync_dist on {name_ranks(sites)} alone"
+                    f"{wording.at(frames)}.{wording.quote(frames)}",
+                    fix="Log it on every rank, or pass rank_zero_only=True in place of sync_dist=True.",
+                    ranks=tuple(sorted(sites)),
+                    locations=(*frames[:1], *finding.locations),
+                )
+        return None
 
     def _with_its_callback(self, finding: Finding) -> Finding:
         records = self.history.ranks

@@ -11,7 +11,7 @@ _ADVICE = "Pass sync_dist=True where it is given to self.log, or log a metric of
 
 def install(decisions: Decisions) -> None:
     def log(original: Callable[..., Any], results: Any, fx: str, name: str, *args: Any, **kwargs: Any) -> Any:
-        decisions.logged(name)
+        decisions.logged(name, bool(kwargs.get("sync_dist")) and not kwargs.get("rank_zero_only"))
         return original(results, fx, name, *args, **kwargs)
 
     def save(original: Callable[..., Any], callback: Any, trainer: Any, monitor_candidates: Any) -> Any:
