@@ -109,13 +109,14 @@ def test_a_healthy_loop_agrees(fault, device):
     assert ("on pretend GPUs" in str(comparison).splitlines()[0]) == (device == "pretend")
 
 
-def diffuses(factor=1.0, draw=torch.randn_like):
+def diffuses(factor=1.0, by_numpy=False):
     torch.manual_seed(0)
     data, model = torch.randn(32, 4), DistributedDataParallel(nn.Linear(4, 4))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     torch.manual_seed(1 + dist.get_rank())
     for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
-        noise, times = draw(batch), torch.randint(1, 10, (len(batch), 1))
+        noise = torch.tensor(numpy.random.randn(*batch.shape)).float() if by_numpy else torch.randn_like(batch)
+        times = torch.randint(1, 10, (len(batch), 1))
         optimizer.zero_grad()
         loss = (model(batch + noise * times / 10) - noise).square().mean()
         (loss * (factor if dist.get_world_size() > 1 else 1)).backward()
@@ -129,7 +130,7 @@ def test_noise_and_times_for_each_sample_are_joined_as_data():
 
 
 def test_a_loop_that_cannot_be_compared_is_undecided():
-    comparison = compare(diffuses, (1.0, lambda batch: torch.tensor(numpy.random.randn(*batch.shape)).float()))
+    comparison = compare(diffuses, (1.0, True))
     assert (comparison.steps, comparison.ok, first(comparison)) == (0, False, None)
     assert [finding.kind for finding in comparison.findings] == ["undecided"]
     assert "undecided under DDP" in comparison.summary

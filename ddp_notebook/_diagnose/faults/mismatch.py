@@ -69,7 +69,7 @@ class CollectiveMismatch(Fault):
 
     def _with_its_log(self, finding: Finding, found: Parting) -> Finding | None:
         for name, sites in self._synced.items():
-            is_its = any(call.subject == name for rank, call in found.calls.items() if rank in sites)
+            is_its = any(call.library for rank, call in found.calls.items() if rank in sites)
             if is_its and len(sites) < len(self.history.ranks):
                 frames = self.history.ranks[min(sites)].at(sites[min(sites)])
                 return replace(
