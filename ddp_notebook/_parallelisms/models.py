@@ -94,7 +94,7 @@ class Training(Tap):
         is_own = collective.origin == "user"
         # A functional collective's output is of another class, and cannot be followed.
         is_plain = is_own and not collective.is_made_in("functional_collectives")
-        if flow := dataflow.follow(collective, collective.received) if is_plain else None:
+        if flow := dataflow.follow(collective.stack, collective.received) if is_plain else None:
             self._followed_sites.add(site)
             self._undecided.append((flow, peers))
         elif site not in self._followed_sites:
@@ -140,9 +140,8 @@ class Training(Tap):
                 self.let_drift(share.model, "the optimizer steps inside backward")
             return
         self.stepped.send(optimizer, shares)
-        for model in {
-            share.model: None for share in shares if share.kind not in ("loose", "own") or not share.model.synced
-        }:
+        held = (share for share in shares if share.kind not in ("loose", "own") or not share.model.synced)
+        for model in dict.fromkeys(share.model for share in held):
             if model.is_fresh or not model.synced:
                 self.update(model)
 

@@ -6,6 +6,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ddp_notebook._diagnose.faults.separate_copies import Alone
+from ddp_notebook._diagnose.faults.unwrapped import UNKNOWN
 from ddp_notebook._internals import torch_tensors
 from ddp_notebook._parallelisms import training
 from ddp_notebook._parallelisms.base import Model, Share
@@ -82,10 +83,7 @@ class Copies(Listener):
         if not collectives.has_exchanged or not (self._is_wrapped or self._is_understood or self._may_share):
             outbox.post(Alone(site, hash(self._start.value) if self._start.value else None, collectives.has_exchanged))
         if collectives.has_exchanged and not (self._is_wrapped or self._is_understood):
-            outbox.unwatched(
-                "No wrapper holds the trained parameters, and their gradients were not seen to be averaged, so it is "
-                "not known which ranks should agree on them."
-            )
+            outbox.unwatched(UNKNOWN)
 
 
 def _say_if_changed(earlier: tuple[int, ...], now: tuple[int, ...]) -> None:

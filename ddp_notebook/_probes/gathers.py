@@ -48,11 +48,13 @@ class Gathers(Listener):
         if exchange.primitive not in _WITHOUT_GRADIENT or not nodes or exchange.has_a_gradient_of_its_own:
             return
         parts, own = exchange.received, None
-        if (whole := dataflow.follow(exchange, parts)) is None:
+        if (whole := dataflow.follow(exchange.stack, parts)) is None:
             return
         if exchange.primitive == "all_gather" and torch.is_grad_enabled():
             is_a_list = len(parts) == len(exchange.members)
-            own = dataflow.follow(exchange, parts[exchange.members.index(dist.get_rank())]) if is_a_list else whole
+            own = (
+                dataflow.follow(exchange.stack, parts[exchange.members.index(dist.get_rank())]) if is_a_list else whole
+            )
         gather = _Gather(exchange.name, threads.site(exchange.stack), torch.is_grad_enabled(), whole, own)
         for node, number in itertools.islice(_with_originals(nodes), _MOST_COPIES):
             _watch(node, number, gather)

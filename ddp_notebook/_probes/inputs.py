@@ -23,6 +23,7 @@ from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
 from ddp_notebook._taps import callers, channels, definitions
 from ddp_notebook._taps.backward import backward
+from ddp_notebook._taps.dataflow import Flow, dataflow
 from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.layouts import layouts
 from ddp_notebook._taps.listeners import Listener
@@ -59,16 +60,17 @@ class ReplicatedInputs(Listener):
 
 
 class FrozenModules(Listener):
-    """One that runs on the way to the loss of a replicated model, in both of its first passes, is a replica too."""
+    """One whose output feeds the loss of a replicated model is a replica too."""
 
     name = "frozen-module"
 
     def __init__(self) -> None:
         self._ran: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # in this pass, and where
+        self._flows: weakref.WeakKeyDictionary[nn.Module, list[Flow | None]] = weakref.WeakKeyDictionary()
         self._earlier: weakref.WeakKeyDictionary[nn.Module, Reading[tuple[int, ...]]] = weakref.WeakKeyDictionary()
 
     def rests_on(self) -> list[Listener]:
-        return [*super().rests_on(), training, by_hand]
+        return [*super().rests_on(), training, by_hand, dataflow]
 
     @run.cell_began.hear
     def _begin_again(self) -> None:
@@ -77,21 +79,27 @@ class FrozenModules(Listener):
 
     @forward.entered.hear
     def _on_enter(self, module: nn.Module, inputs: object) -> None:
-        if len(forward.running) == 1 and type(module).__hash__ is object.__hash__:
+        if len(forward.running) == 1 and _is_hashable(module):
             self._ran.setdefault(module, threads.site())
+
+    @forward.left.hear
+    def _on_leave(self, module: nn.Module, output: object) -> None:
+        if len(forward.running) == 1 and _is_hashable(module) and module in self._earlier and _data_ranks():
+            self._flows.setdefault(module, []).append(dataflow.follow(callers.current(), output))
 
     @steps.after.hear
     def _on_step(self, optimizer: object) -> None:
         self._ran.clear()
+        self._flows.clear()
 
     @backward.beginning.hear
     def _on_backward(self, losses: Sequence[object]) -> None:
-        among = next((m.data for m in training.models() if len(m.data[0].members) > 1 and not m.may_drift), None)
         trained = {id(node.variable) for node in backward.leaves()} if self._ran else set()
         for module, site in self._ran.items():
             if all(id(p) not in trained and is_plain(p) for p in module.parameters()) and not _is_wrapped(module):
-                self._look(module, site, among)
+                self._look(module, site, _data_ranks())
         self._ran.clear()
+        self._flows.clear()
         if backward.count >= 2:
             self._earlier.clear()
             self.rest(run.cell_began)
@@ -106,6 +114,9 @@ class FrozenModules(Listener):
         self._earlier[module] = now
         if earlier is None or among is None or not (training.partners | by_hand.linked).isdisjoint(among[0].members):
             return
+        flows = self._flows.get(module, ())  # None where the output could not be followed
+        if not any(flow is None or flow.has_fed_the_loss or flow.has_left_sight for flow in flows):
+            return
         known, are_buffers = definitions.names_in_scope(), not any(isinstance(t, nn.Parameter) for t in held.values())
         names = tuple(known.get(id(tensor), f"{type(module).__name__}.{name}") for name, tensor in held.items())
         stream = f"frozen {zlib.crc32(ascii((names, [t.shape for t in held.values()])).encode())} {backward.total}"
@@ -119,6 +130,15 @@ class FrozenModules(Listener):
         backlog.after([now, earlier], self, tell)
 
 
+def _data_ranks() -> CallId | None:
+    models = (model for model in training.models() if not model.may_drift)
+    return next((model.data for model in models if len(model.data[0].members) > 1), None)
+
+
 def _is_wrapped(module: nn.Module) -> bool:
     """A wrapper's frozen parameters may be shards."""
     return any(type(part).__module__.startswith(("torch.distributed", "deepspeed")) for part in module.modules())
+
+
+def _is_hashable(module: nn.Module) -> bool:
+    return type(module).__hash__ is object.__hash__

@@ -1,8 +1,9 @@
-"""Follows, in the first passes, what comes out of a collective, to see whether it reaches a loss."""
+"""Follows, in the first passes, what comes out of a collective or a module, to see whether it reaches a loss."""
 
 import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from ddp_notebook._internals import names, torch_cuda, torch_distributed, torch_
 from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._pretend_gpus.operations import tensors_in
 from ddp_notebook._taps.backward import backward
-from ddp_notebook._taps.collective import Collective
 from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Signal, Tap
 from ddp_notebook._taps.run import run
@@ -42,11 +42,11 @@ class DataflowTap(Tap):
         self._flows: list[Flow] = []
         self._mode: _Following | None = None
 
-    def follow(self, collective: Collective, tensors: object) -> Flow | None:
+    def follow(self, stack: Sequence[FrameType], tensors: object) -> Flow | None:
         """None where it cannot be done."""
         if not (self.is_up and backward.count < _PASSES and forward.is_in_pass and forward.is_looking):
             return None
-        if len(self._flows) >= _MOST_FLOWS or torch_distributed.in_backward() or _has_other_modes(collective):
+        if len(self._flows) >= _MOST_FLOWS or torch_distributed.in_backward() or _has_other_modes(stack):
             return None
         if self._mode is None:
             self._mode = _Following(self.guarded(self._on_operation))
@@ -106,9 +106,9 @@ def _storages(values: object) -> Iterator[torch.UntypedStorage]:
         yield from (tensor.untyped_storage() for tensor in tensors_in(values) if is_plain(tensor))
 
 
-def _has_other_modes(collective: Collective) -> bool:
+def _has_other_modes(stack: Sequence[FrameType]) -> bool:
     """When one of the user's is left, it would take ours off the stack in its place."""
-    handlers = (frame.f_code for frame in collective.stack if frame.f_code.co_name == "__torch_function__")
+    handlers = (frame.f_code for frame in stack if frame.f_code.co_name == "__torch_function__")
     is_inside = any(not frames.is_plumbing(code.co_filename) for code in handlers)
     return is_inside or any(not type(mode).__module__.startswith("ddp_notebook.") for mode in names.MODE_STACK.value())
 

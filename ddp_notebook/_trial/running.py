@@ -82,8 +82,8 @@ class Running:
     def result(
         self, outcome: Outcome, lost: list[Finding], call: Call | None, classes: Sequence[Classes], note: str
     ) -> Trial:
+        findings = [*self.loop.diagnosis.findings(outcome, lost)]  # first, since it may add to what is unwatched
         history, trial = self.loop.history, self.snapshot(outcome)
-        findings = [*self.loop.diagnosis.findings(outcome, lost)]
         unloaded = [entry.failure for record in history.ranks for entry in record.raised if entry.phase == "load"]
         if unloaded and call and (causes := shipping.explain(call, unloaded[0].missing_module)):
             findings = causes + [finding for finding in findings if finding.kind != "exception"]

@@ -119,6 +119,16 @@ def a_twin_that_follows_or_was_forgotten(faulty):
     train(lambda batch: model(batch) - 2 * twin(batch), optimizer, 6, follow)
 
 
+def a_frozen_layer_makes_the_targets_or_a_metric(faulty):
+    (model, optimizer), frozen = replica(), nn.Linear(4, 1).requires_grad_(False)
+
+    def forward(batch):
+        output, scores = model(batch), frozen(batch)
+        return output - scores if faulty else output
+
+    train(forward, optimizer)
+
+
 def a_new_head(faulty):
     optimizer = torch.optim.SGD((net := layers(dist.get_rank())).parameters(), lr=0.1)
     net[1] = nn.Linear(4, 2)
@@ -147,6 +157,7 @@ VARIANTS = {
     dropout_before_a_parallel_layer: ("unreplicated-input", "Layer 1 (Linear)"),
     the_model_clears_only_its_own: ("stale-gradient", "gradients of weight are"),
     a_twin_that_follows_or_was_forgotten: ("stale-optimizer", "No optimizer holds"),
+    a_frozen_layer_makes_the_targets_or_a_metric: ("replica-divergence", "frozen.weight"),
     a_new_head: ("stale-optimizer", "before a layer was replaced"),
     resumed_from_a_distributed_checkpoint: ("unloaded-state", "run.optimizer.state.0"),
 }
@@ -160,6 +171,15 @@ def test_the_fault_is_found_and_its_twin_is_wholly_watched(program, tmp_path, mo
     assert words in finding.message + finding.fix
     assert_healthy(twin := run(program, False))
     assert twin.unwatched == ()
+
+
+def test_outputs_that_are_gathered_before_the_step_do_not_pass_for_gradients():
+    def job():
+        optimizer = torch.optim.SGD((model := layers()).parameters(), lr=0.1)
+        optimizer.register_step_pre_hook(lambda *_: dist.all_gather_into_tensor(torch.empty(16, 4), torch.randn(8, 4)))
+        train(model, optimizer)
+
+    assert "not known which ranks" in run(job).unwatched[0]
 
 
 def scaled(rank, nan_from=None, scale=1.0, count=3, fused=False):

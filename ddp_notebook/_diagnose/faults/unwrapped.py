@@ -20,6 +20,10 @@ from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._protocol.channels import Runs, ranks_in
 from ddp_notebook._protocol.events import Event, Frequent
 
+UNKNOWN = (
+    "No wrapper holds the trained parameters, and their gradients were not seen to be averaged, so it is not known "
+    "which ranks should agree on them."
+)
 Ranks = frozenset[int]
 # From the strongest: what shows that ranks hold replicas of a parameter.
 Evidence = Literal["gradient", "tie", "layer", "mesh", "broadcast", "equal gradient", "module"]
@@ -78,7 +82,7 @@ class _Reports:
             del self.steps[next(number for number in self.steps if number > MAX_KEPT and number.bit_count() > 1)]
 
 
-class _Copy(NamedTuple):
+class _OnRank(NamedTuple):
     """One rank's parameter."""
 
     reports: _Reports
@@ -97,7 +101,7 @@ class _Copy(NamedTuple):
         return bool(linked) and not ranks.isdisjoint(ranks_in(linked))
 
 
-Copies = Mapping[int, _Copy]  # by rank
+Copies = Mapping[int, _OnRank]  # by rank
 
 
 class _Drift(NamedTuple):
@@ -136,6 +140,8 @@ class UnwrappedDivergence(Fault):
             else:
                 has_steady = True
         if not drifts:
+            if not has_steady and inquiry.outcome != "running" and any(map(_may_be_replicas, table)):
+                self.history.notes[UNKNOWN] = self.history.unwatched[UNKNOWN] = None
             return []
         is_cut_short = inquiry.is_cut_short(self.history)
         errors = [drift for drift in drifts if _is_an_error(drift, is_cut_short, has_steady)]
@@ -143,14 +149,18 @@ class UnwrappedDivergence(Fault):
 
     def _table(self) -> list[Copies]:
         """What several ranks hold under one name, or as ends of one tie. A name that comes again is another model's."""
-        table: dict[Hashable, dict[int, _Copy]] = {}
+        table: dict[Hashable, dict[int, _OnRank]] = {}
         for (rank, _), reports in sorted(self._reports.items(), key=lambda pair: pair[0]):
             for at, each in enumerate(reports.held.parameters):
                 keys = ((each.tie or each.name, each.shape, reports.held.is_small, turn) for turn in itertools.count())
-                table.setdefault(next(key for key in keys if rank not in table.get(key, ())), {})[rank] = _Copy(
+                table.setdefault(next(key for key in keys if rank not in table.get(key, ())), {})[rank] = _OnRank(
                     reports, at
                 )
         return [copies for copies in table.values() if len(copies) > 1]
+
+
+def _may_be_replicas(copies: Copies) -> bool:
+    return not any(copy.is_linked_to(frozenset(copies)) for copy in copies.values()) and bool(_parting(copies))
 
 
 def _replicas(table: list[Copies]) -> Iterator[tuple[Copies, Evidence]]:
@@ -212,19 +222,19 @@ def _indirect_evidence(
             yield ranks, "mesh"
 
 
-def _layer(copy: _Copy) -> Hashable:
+def _layer(copy: _OnRank) -> Hashable:
     return _model(copy), copy.parameter.name.rpartition(".")[0]
 
 
-def _model(copy: _Copy) -> Hashable:
+def _model(copy: _OnRank) -> Hashable:
     return id(copy.reports), copy.parameter.root
 
 
-def _reader(number: int, column: str) -> Callable[[_Copy], Hashable]:
+def _reader(number: int, column: str) -> Callable[[_OnRank], Hashable]:
     return lambda copy: copy.read(number, column)
 
 
-def _sides(copies: Copies, value_of: Callable[[_Copy], Hashable]) -> list[Ranks]:
+def _sides(copies: Copies, value_of: Callable[[_OnRank], Hashable]) -> list[Ranks]:
     """The sets of several ranks that share a value other than 0."""
     sides = wording.sides({rank: value_of(copy) for rank, copy in copies.items()})
     return [frozenset(ranks) for value, ranks in sides.items() if value and len(ranks) > 1]
