@@ -140,8 +140,7 @@ class Training(Tap):
                 self.let_drift(share.model, "the optimizer steps inside backward")
             return
         self.stepped.send(optimizer, shares)
-        held = (share for share in shares if share.kind not in ("loose", "own") or not share.model.synced)
-        for model in dict.fromkeys(share.model for share in held):
+        for model in {share.model: None for share in shares if share.kind != "loose"}:
             if model.is_fresh or not model.synced:
                 self.update(model)
 
