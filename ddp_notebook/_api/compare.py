@@ -67,7 +67,7 @@ def compare(
     if seed is None:
         options = dataclasses.replace(options, seed=starts.choose(is_script=bool(origin.script), entropy=_ENTROPY))
     with _display.series(call.title) as series:
-        runs = _Runs(target, (tuple(args), call.kwargs), options, origin, series)
+        runs = _ShownRuns(target, (tuple(args), call.kwargs), options, origin, series)
         if resume_at is None:
             comparison = _compare.compare(call, runs, series.say, options.ignore)
         else:
@@ -76,7 +76,7 @@ def compare(
 
 
 @dataclass
-class _Runs:
+class _ShownRuns:
     target: Target
     batch: "Batch"  # its arguments
     options: Options

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ddp_notebook._diagnose import tensors
 from ddp_notebook._diagnose.faults import FAULTS, stall
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay
+from ddp_notebook._diagnose.state.desync import find_desync
 from ddp_notebook._diagnose.state.history import Asked, History
-from ddp_notebook._diagnose.state.parting import parting
 from ddp_notebook._findings import Finding
 from ddp_notebook._protocol.events import Event
 from ddp_notebook._results.trial import Outcome
@@ -36,7 +36,7 @@ class Diagnosis:
 
     def findings(self, outcome: Outcome, lost: Sequence[Finding] = ()) -> tuple[Finding, ...]:
         """Root cause first. A fault's consequences, such as the mismatch that follows a crash, are not repeated."""
-        parted = parting(self.history, final=outcome != "running")
+        parted = find_desync(self.history, final=outcome != "running")
         explained = parted.involved if parted and parted.is_certain else frozenset()
         inquiry = Inquiry(self._faults, outcome, parted, lost, explained)
         for kind, fault in self._faults.items():
@@ -53,9 +53,9 @@ def replay_of(kind: str) -> Replay:
     return next((fault.replays[kind] for fault in FAULTS if kind in fault.replays), Replay())
 
 
-def excuse_the_outlasted(history: History) -> None:
+def excuse_waits_on_the_limit(history: History) -> None:
     """A rank that needs a peer which was ended after its `steps` has had its last step too, and is at no fault."""
-    ended = {rank for rank, record in enumerate(history.ranks) if record.has_sufficed}
+    ended = {rank for rank, record in enumerate(history.ranks) if record.has_reached_limit}
     if not ended or history.ledger.clash or any(record.has_died for record in history.ranks):
         return
     failed = {rank: record.failure for rank, record in enumerate(history.ranks) if record.failure}
@@ -63,10 +63,10 @@ def excuse_the_outlasted(history: History) -> None:
         awaited = stall.awaited(history)
         waiting = (*failed, *(rank for rank, absent in awaited.items() if not ended.isdisjoint(absent)))
         for rank in (rank for rank in waiting if not history.has_outstayed(rank)):
-            history.ranks[rank].has_sufficed, history.ranks[rank].is_outlasted = True, True
+            history.ranks[rank].has_reached_limit, history.ranks[rank].waits_on_the_limit = True, True
             history.ranks[rank].raised.clear()
 
 
 def is_deadlocked(history: History) -> bool:
     """Whether it is proven that the trial cannot end well."""
-    return parting(history, final=False) is not None
+    return find_desync(history, final=False) is not None

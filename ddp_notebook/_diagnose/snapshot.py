@@ -1,8 +1,8 @@
 """Turns what the ranks have said into the `Rank`s of a result."""
 
 from ddp_notebook._diagnose.faults import stall, wording
+from ddp_notebook._diagnose.state.desync import find_desync
 from ddp_notebook._diagnose.state.history import History, RankHistory
-from ddp_notebook._diagnose.state.parting import parting
 from ddp_notebook._findings import name_ranks
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._results.trial import Collective, Rank, RankState, Stack
@@ -12,7 +12,7 @@ _BEATS_TO_SHOW_A_WAIT = 2
 
 def ranks(history: History, *, final: bool) -> list[Rank]:
     """Without what only the caller knows: node, seconds, log and value."""
-    found = parting(history, final=final)
+    found = find_desync(history, final=final)
     parted = {(call.channel, call.number) for call in found.calls.values()} if found else set()
     awaited = stall.awaited(history, _BEATS_TO_SHOW_A_WAIT)
     activities = {id(absent): _waiting_for(history, absent) for absent in {id(a): a for a in awaited.values()}.values()}
@@ -98,7 +98,7 @@ def _state(record: RankHistory, is_waiting: bool) -> RankState:
         return "failed"
     if record.has_died:
         return "killed"
-    if record.is_outlasted:
+    if record.waits_on_the_limit:
         return "finished"
     if record.interrupted:
         return "stopped"

@@ -18,7 +18,7 @@ _ALIKE = 0.25  # of a step: ranks whose work differs by less are not worth a rem
 
 
 @dataclass(frozen=True)
-class _Pace:
+class _StepRate:
     rank: Rank
     parts: tuple[float, ...]  # the median of each part, which a slow first step does not sway
 
@@ -29,7 +29,7 @@ class _Pace:
 
 def section(trial: Trial) -> Section | None:
     paces = [
-        _Pace(rank, tuple(median(part) for part in zip(*map(_parts, rank.steps), strict=True)))
+        _StepRate(rank, tuple(median(part) for part in zip(*map(_parts, rank.steps), strict=True)))
         for rank in trial.ranks
         if rank.steps
     ]
@@ -54,11 +54,11 @@ def _time(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if 0.001 <= seconds < 0.9995 else f"{seconds:.3g} s" if seconds > 0.5 else "<1 ms"
 
 
-def _split(pace: _Pace) -> str:
+def _split(pace: _StepRate) -> str:
     return " · ".join(f"{name} {_time(part)}" for name, part in zip(_FILLS, pace.parts, strict=True))
 
 
-def _straggler(trial: Trial, paces: list[_Pace]) -> str:
+def _straggler(trial: Trial, paces: list[_StepRate]) -> str:
     slowest, *others = paces
     if not others or len(slowest.rank.steps) < 5:
         return ""
@@ -71,7 +71,7 @@ def _straggler(trial: Trial, paces: list[_Pace]) -> str:
     return f"{who} is the straggler: it works {_time(lag)} a step longer than the rest, mostly {cause}."
 
 
-def _plot(trial: Trial, paces: list[_Pace]) -> str:
+def _plot(trial: Trial, paces: list[_StepRate]) -> str:
     runs = [_condense(pace.rank.steps) for pace in paces]
     longest = max(sum(pace.parts) for pace in paces) or 1.0
     ceiling = min(2 * longest, max(sum(column) for run in runs for column in run)) or 1.0

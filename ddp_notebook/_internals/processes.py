@@ -50,10 +50,10 @@ def reducers() -> dict[type, Any]:
 def run_in_spawned(module: str, call: Callable[[], str]) -> None:
     """Each process that is spawned from now on first evaluates what `call` gives, among the module's names."""
     prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {module: _Call(module, call())}
+    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {module: _CallOnLoading(module, call())}
 
 
-class _Call(NamedTuple):
+class _CallOnLoading(NamedTuple):
     module: str
     call: str
 

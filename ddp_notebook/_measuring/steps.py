@@ -18,7 +18,7 @@ from ddp_notebook._probes import digests
 from ddp_notebook._protocol.measures import MOST_STEPS, MeasuredStep, Sums
 from ddp_notebook._taps import calls
 from ddp_notebook._taps.backward import backward
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.steps import steps
@@ -29,7 +29,7 @@ _Pending = tuple[torch.Tensor, torch.Tensor, int]
 
 class CollectiveMeasurer(Measurer):
     @collectives.exchanging.hear
-    def _on_collective(self, collective: Collective) -> None:
+    def _on_collective(self, collective: CollectiveCall) -> None:
         if self._log.is_in_pass and any(tensor.requires_grad for tensor in collective.given):
             self._log.step.collectives.add(collective.primitive)
 

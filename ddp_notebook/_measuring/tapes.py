@@ -25,7 +25,7 @@ from ddp_notebook._taps.batches import Iteration, batches
 _MOST_BYTES = 1 << 30  # for each rank
 
 
-class _Loaders(Measurer):
+class _DatasetNamer(Measurer):
     """Names each data set by the line at which it is first met, as every run does alike."""
 
     def __init__(self, log: StepLog) -> None:
@@ -58,7 +58,7 @@ class _Loaders(Measurer):
 
 
 @dataclass
-class _Tape:
+class _BatchTape:
     name: str
     indices: collections.deque[Any] = field(default_factory=collections.deque)
 
@@ -70,17 +70,17 @@ class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-class Recording(_Loaders):
+class Recording(_DatasetNamer):
     def __init__(self, log: StepLog) -> None:
         super().__init__(log)
-        self._tapes: weakref.WeakKeyDictionary[Iteration, _Tape] = weakref.WeakKeyDictionary()
+        self._tapes: weakref.WeakKeyDictionary[Iteration, _BatchTape] = weakref.WeakKeyDictionary()
         self._bytes = 0
 
     @batches.began.hear
     def _begin(self, iteration: Iteration, loader: Any) -> None:
         if not torch.is_grad_enabled():
             return
-        tape, length = _Tape(self._next_pass(loader)), None
+        tape, length = _BatchTape(self._next_pass(loader)), None
         with contextlib.suppress(TypeError, NotImplementedError):
             length = None if isinstance(loader.dataset, IterableDataset) else len(loader)
         self._log.write(self._key(loader), pickle.dumps(length))
@@ -110,7 +110,7 @@ def _mesh_of_one(original: Callable[..., Any], device_type: str, mesh_shape: tup
     return original(device_type, (1,) * len(mesh_shape), **options)
 
 
-class Playing(_Loaders):
+class Playing(_DatasetNamer):
     def install(self) -> None:
         batches.stand_in(self._iterate, self._length)
         patching.wrap("torch.distributed.device_mesh:init_device_mesh", _mesh_of_one)

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from ddp_notebook._protocol.channels import CallId
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.listeners import Listener
 
 Unreduced = Literal["", "no_sync", "bypassed"]
@@ -66,5 +66,5 @@ class Parallelism(Listener):
     def claim(self, claims: Claims) -> None:
         """Takes the parameters that it holds, and says which ranks must agree on each."""
 
-    def explain(self, collective: Collective) -> None:
+    def explain(self, collective: CollectiveCall) -> None:
         """Fills in why it makes this collective, if it does. It is asked even once it has stood down."""

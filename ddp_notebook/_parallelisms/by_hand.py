@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ddp_notebook._internals import torch_distributed, torch_tensors
 from ddp_notebook._taps.backward import backward
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Listener, Signal, Tap
@@ -81,7 +81,7 @@ class ByHand(Tap):
         self._has_gradients &= steps.is_nested
 
     @collectives.exchanging.hear
-    def _on_exchange(self, exchange: Collective) -> None:
+    def _on_exchange(self, exchange: CollectiveCall) -> None:
         given, members, is_early = exchange.given, tuple(sorted(exchange.members)), steps.count < CLOSE_STEPS
         size = sum(tensor.numel() for tensor in given)
         self.has_sent_a_vector |= size > 1
@@ -104,7 +104,7 @@ class ByHand(Tap):
                     spans.add(_Span(*_bytes_of(tensor), members))
 
 
-def _is_part_of_a_pass(exchange: Collective) -> bool:
+def _is_part_of_a_pass(exchange: CollectiveCall) -> bool:
     if torch_distributed.in_backward() or exchange.is_made_in("batchnorm.py"):
         return False
     return bool(forward.running) or (forward.is_in_pass and exchange.has_a_gradient_of_its_own)

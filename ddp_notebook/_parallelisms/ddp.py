@@ -19,7 +19,7 @@ from ddp_notebook._parallelisms.models import training
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Origin
 from ddp_notebook._taps import channels, listeners
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Signal
 from ddp_notebook._taps.run import run
@@ -78,7 +78,7 @@ class Ddp(Parallelism):
             if apart := {name: parameter for name, parameter in apart.items() if torch_tensors.is_plain(parameter)}:
                 claims.shares.append(Share(model, channels.of_this_rank(), "own", apart))
 
-    def explain(self, collective: Collective) -> None:
+    def explain(self, collective: CollectiveCall) -> None:
         if torch_distributed.runs_the_engine(collective.caller):
             collective.origin = "gradients"
             if collective.operator == "allreduce_" and len(collective.arguments["tensors"]) == 1:
@@ -89,7 +89,7 @@ class Ddp(Parallelism):
             purposes = (_PURPOSES.get(name) for file, name in files if file.endswith("parallel/distributed.py"))
             collective.origin = next(filter(None, purposes), "user")
 
-    def _on_bucket(self, collective: Collective) -> None:
+    def _on_bucket(self, collective: CollectiveCall) -> None:
         if self.is_up and (model := self.latest()):
             collective.subject = f"DDP model {model.key[1]}" if len(self._by_wrapper) > 1 else ""
             if model.is_read_by_bucket:

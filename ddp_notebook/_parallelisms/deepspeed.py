@@ -16,7 +16,7 @@ from ddp_notebook._parallelisms.models import training
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._taps import channels, listeners
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.run import run
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -52,7 +52,7 @@ class DeepSpeed(ReadThroughGraphs):
                 claims.shares += [Share(model, model.key, "step", model.synced)] if model.synced else []
                 claims.shares += [Share(model, among, "mesh", held) for among, held in model.others.items()]
 
-    def explain(self, collective: Collective) -> None:
+    def explain(self, collective: CollectiveCall) -> None:
         """What its experts, pipelines and sequence layers exchange feeds the loss, as the user's own collectives do."""
         if self._is_in_use:
             modules = (str(frame.f_globals.get("__name__")).split(".") for frame in collective.library_frames)

@@ -14,7 +14,7 @@ from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Origin
 from ddp_notebook._taps import channels, definitions
 from ddp_notebook._taps.backward import backward
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.run import run
 
 
@@ -61,7 +61,7 @@ class DTensors(Parallelism):
                 claims.shares += [Share(model, among, "mesh", held) for among, held in groups.items()]
                 claims.models += [] if model in claims.models else [model]
 
-    def explain(self, collective: Collective) -> None:
+    def explain(self, collective: CollectiveCall) -> None:
         if self._doing:
             (collective.origin, collective.subject), collective.is_routine = self._doing, True
         elif collective.is_made_in("/distributed/tensor/"):

@@ -12,7 +12,7 @@ from ddp_notebook._parallelisms.base import Claims, Model, Share
 from ddp_notebook._parallelisms.graphs import ReadThroughGraphs
 from ddp_notebook._parallelisms.models import training
 from ddp_notebook._taps import callers, channels, definitions, listeners
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.run import run
 
 _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
@@ -52,7 +52,7 @@ class Fsdp1(ReadThroughGraphs):
                 held[path if name in held else name] = parameter
         claims.shares += [Share(model, channels.of_mesh(ranks), "mesh", held) for ranks, held in by_replicas.items()]
 
-    def explain(self, collective: Collective) -> None:
+    def explain(self, collective: CollectiveCall) -> None:
         files = (frame.f_code.co_filename for frame in collective.library_frames)
         is_its = any("/distributed/fsdp/" in file and "_fully_shard" not in file for file in files)
         collective.is_internal |= is_its and not callers.gathers_state(collective.library_frames)

@@ -14,7 +14,7 @@ from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
 from ddp_notebook._taps import callers, listeners
 from ddp_notebook._taps.backward import backward
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.dataflow import Flow, dataflow
 from ddp_notebook._taps.forward import forward
@@ -79,7 +79,7 @@ class Training(Tap):
         outbox.unwatched(f"The replica-divergence probe stood down: {why}.")
 
     @collectives.explaining.hear
-    def _explain(self, collective: Collective) -> None:
+    def _explain(self, collective: CollectiveCall) -> None:
         for record in self._records:
             record.explain(collective)
             if collective.origin != "user":
@@ -87,7 +87,7 @@ class Training(Tap):
 
     @collectives.exchanging.hear
     @collectives.redistributing.hear
-    def _note_partners(self, collective: Collective) -> None:
+    def _note_partners(self, collective: CollectiveCall) -> None:
         if not (forward.is_in_pass and collective.may_feed_the_loss()):
             return
         site, peers = threads.site(collective.stack), set(collective.members) - {dist.get_rank()}

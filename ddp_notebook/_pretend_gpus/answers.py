@@ -126,7 +126,7 @@ def install(mode: Pretence) -> None:
                 "CUDAGraph",
                 "graph",
             ),
-            _Graph,
+            _CudaGraph,
         ),
         graph_pool_handle=lambda: (0, 1),
         make_graphed_callables=lambda callables, *_, **__: callables,
@@ -149,6 +149,6 @@ class _Zeros(dict[str, int]):
         return 0
 
 
-class _Graph:
+class _CudaGraph:
     def __new__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise NeedsRealCuda("a CUDA graph can only be captured on a real GPU")

@@ -68,7 +68,7 @@ class DefaultGenerator:
 defaults: collections.defaultdict[int, DefaultGenerator] = collections.defaultdict(DefaultGenerator)
 
 
-class _OnGpu(_Generator):
+class _GpuGenerator(_Generator):
     device: Any = None
 
     def __reduce__(self) -> Any:
@@ -76,8 +76,8 @@ class _OnGpu(_Generator):
 
 
 def _generator(device: Any = "cpu") -> torch.Generator:
-    generator = _OnGpu() if named(device).type == "cuda" else _Generator(device)
-    if isinstance(generator, _OnGpu):
+    generator = _GpuGenerator() if named(device).type == "cuda" else _Generator(device)
+    if isinstance(generator, _GpuGenerator):
         generator.device = named(device)
     return generator
 
@@ -120,7 +120,7 @@ def install(mode: Pretence) -> None:
 
     def drawing(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
         if (generator := kwargs.get("generator")) is not None:
-            if gpu is not None and mode.is_strict and not isinstance(generator, _OnGpu):
+            if gpu is not None and mode.is_strict and not isinstance(generator, _GpuGenerator):
                 raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
         elif gpu or (gpu == 0 and mode.is_strict):
             return defaults[gpu].draw(lambda: run(func, gpu, args, kwargs))

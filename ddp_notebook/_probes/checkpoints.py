@@ -18,7 +18,7 @@ from ddp_notebook._stacks import threads
 from ddp_notebook._taps import callers, listeners, scalars
 from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.batches import Iteration, batches
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.files import files
 from ddp_notebook._taps.forward import forward
@@ -60,7 +60,7 @@ class BestCheckpoints(Listener):
         self._has_told = False
 
     @collectives.exchanging.hear
-    def _on_collective(self, collective: Collective) -> None:
+    def _on_collective(self, collective: CollectiveCall) -> None:
         self._is_reduced |= "barrier" not in collective.primitive
 
     def _on_number(self, instruction: object, number: float) -> None:

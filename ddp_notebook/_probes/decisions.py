@@ -17,7 +17,7 @@ from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
 from ddp_notebook._taps import callers, calls, listeners
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.metrics import metrics
@@ -76,7 +76,7 @@ class Metrics(Listener):
         self._on_decision("schedule", "", value, "")
 
     @collectives.exchanging.hear
-    def _on_exchange(self, exchange: Collective) -> None:
+    def _on_exchange(self, exchange: CollectiveCall) -> None:
         if "barrier" in exchange.primitive:
             return
         if self._reduced != self._loaders.started:

@@ -24,7 +24,7 @@ from ddp_notebook._stacks import threads
 from ddp_notebook._taps import listeners
 from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.batches import batches
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.draws import draws
 from ddp_notebook._taps.forward import forward
@@ -131,6 +131,6 @@ class Feeds(Listener):
             self._draws.append((frames.users_places(frames.current_stack()), tuple(drawn.shape), total))
 
     @collectives.exchanging.hear
-    def _on_exchange(self, exchange: Collective) -> None:
+    def _on_exchange(self, exchange: CollectiveCall) -> None:
         if exchange.primitive in ("broadcast", "scatter") and (self._number or self._draws):
             self._is_shared |= any(tensor.numel() > 1 for tensor in exchange.given)

@@ -13,7 +13,7 @@ from ddp_notebook._diagnose.faults.suspicions import Suspected
 from ddp_notebook._internals import torch_compiler
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.dataflow import Flow, dataflow
 from ddp_notebook._taps.listeners import Listener
@@ -43,7 +43,7 @@ class Gathers(Listener):
         self._numbers = itertools.count()
 
     @collectives.exchanging.hear
-    def _on_exchange(self, exchange: Collective) -> None:
+    def _on_exchange(self, exchange: CollectiveCall) -> None:
         nodes = [(tensor.grad_fn, tensor.output_nr) for tensor in exchange.given if tensor.grad_fn is not None]
         if exchange.primitive not in _WITHOUT_GRADIENT or not nodes or exchange.has_a_gradient_of_its_own:
             return

@@ -29,7 +29,7 @@ _NONE: Reading[Layer | None] = Reading((), lambda: None)
 
 
 @dataclass
-class _Mark:
+class _LayerSum:
     what: Literal["input", "output", "loss", "input gradient", "output gradient"]
     module: "weakref.ref[nn.Module] | None"
     root: "weakref.ref[nn.Module] | None"
@@ -42,8 +42,8 @@ class Layers(Listener):
     name = "layer"
 
     def __init__(self) -> None:
-        self._marks: list[_Mark] = []  # of the latest pass, forward and backward
-        self._earlier: list[list[_Mark]] = []  # since the last step
+        self._marks: list[_LayerSum] = []  # of the latest pass, forward and backward
+        self._earlier: list[list[_LayerSum]] = []  # since the last step
         self._random: list[torch.Tensor] | None = None
         self._take_gradient = self.guarded(self._observe_gradient)
 
@@ -83,12 +83,12 @@ class Layers(Listener):
         if not self._marks:
             return _NONE
         passes, partners = [self._marks, *reversed(self._earlier)], bool(training.partners)
-        names = _Names(passes) if not self._marks[0].total.is_cpu else None  # the modules may be gone by then
+        names = _LayerNames(passes) if not self._marks[0].total.is_cpu else None  # the modules may be gone by then
 
         def read() -> Layer | None:
             for marks in passes:
                 if (position := _first([float(mark.total) for mark in marks], marks)) is not None:
-                    return _describe(marks, position, names or _Names([marks]), partners)
+                    return _describe(marks, position, names or _LayerNames([marks]), partners)
             return None
 
         return Reading((mark.total for mark in self._marks[:1]), read)
@@ -102,13 +102,13 @@ class Layers(Listener):
         if self._random is not None and not all(map(torch.equal, self._random, _random_state())):
             self._random = None
         owners = [weakref.ref(module), weakref.ref(forward.running[0])] if module is not None else [None, None]
-        mark = _Mark(what, owners[0], owners[1], frames.users_places(frames.current_stack()), total)
+        mark = _LayerSum(what, owners[0], owners[1], frames.users_places(frames.current_stack()), total)
         mark.is_determined = self._random is not None
         self._marks.append(mark)
         if module is not None and tensor.grad_fn is not None:
             self._follow(tensor, mark)
 
-    def _follow(self, tensor: torch.Tensor, mark: _Mark) -> None:
+    def _follow(self, tensor: torch.Tensor, mark: _LayerSum) -> None:
         """A gradient is put down to the innermost layer that took the tensor, or else to the one that gave it."""
         node: Any = tensor.grad_fn
         known, number, marks = node.metadata.setdefault(self.name, {}), tensor.output_nr, self._marks
@@ -121,12 +121,12 @@ class Layers(Listener):
         if mark.what == "input" or number not in known:
             known[number] = mark
 
-    def _observe_gradient(self, marks: list[_Mark], of: _Mark, gradient: torch.Tensor | None) -> None:
+    def _observe_gradient(self, marks: list[_LayerSum], of: _LayerSum, gradient: torch.Tensor | None) -> None:
         if gradient is None or torch_modules.is_transformed() or len(marks) >= _MOST_MARKS:
             return
         if (total := digests.total(gradient)) is not None:
             what: Any = f"{of.what} gradient"
-            marks.append(_Mark(what, of.module, of.root, of.places, total))
+            marks.append(_LayerSum(what, of.module, of.root, of.places, total))
 
 
 def _is_float(leaf: object) -> bool:
@@ -139,7 +139,7 @@ def _random_state() -> list[torch.Tensor]:
     return [generator.get_state() for generator in (torch.default_generator, *gpus)]
 
 
-def _first(totals: Sequence[float], marks: Sequence[_Mark]) -> int | None:
+def _first(totals: Sequence[float], marks: Sequence[_LayerSum]) -> int | None:
     """Masks rightly hold minus infinity, and a NaN that reaches neither the loss nor a gradient does no harm."""
     bad = [position for position, total in enumerate(totals) if not math.isfinite(total)]
     if all(marks[position].what in ("input", "output") for position in bad):
@@ -150,10 +150,10 @@ def _first(totals: Sequence[float], marks: Sequence[_Mark]) -> int | None:
     return position
 
 
-class _Names:
+class _LayerNames:
     """By the id of a mark's reference: its module's path and class, and the lines of a `forward` of the user's."""
 
-    def __init__(self, passes: Sequence[Sequence[_Mark]]) -> None:
+    def __init__(self, passes: Sequence[Sequence[_LayerSum]]) -> None:
         roots = {id(mark.root): mark.root() for marks in passes for mark in marks if mark.root}
         paths = {id(m): path for root in roots.values() if root is not None for path, m in root.named_modules()}
         living = {id(mark.module): mark.module() for marks in passes for mark in marks if mark.module}
@@ -164,7 +164,7 @@ class _Names:
         }
 
 
-def _describe(marks: Sequence[_Mark], position: int, names: _Names, is_coupled: bool) -> Layer:
+def _describe(marks: Sequence[_LayerSum], position: int, names: _LayerNames, is_coupled: bool) -> Layer:
     mark = marks[position]
     path, kind = names.known.get(id(mark.module), ("", nn.Module))
     before = marks[position - 1].places[:1] if position and "gradient" not in mark.what else ()

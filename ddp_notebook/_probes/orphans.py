@@ -26,7 +26,7 @@ _TEACHER_STEPS = 256
 
 
 @dataclass
-class _Suspect:
+class _Orphan:
     """It names its parameters, since torch will not swap one to which there is a weak reference."""
 
     number: int
@@ -45,7 +45,7 @@ class Orphans(Listener):
         self._looked_at = 0
         self._made_at: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._suspects: list[_Suspect] = []
+        self._suspects: list[_Orphan] = []
         self._numbers = itertools.count()
         self._first_step, self._is_in_a_new_cell = 0, False
 
@@ -102,14 +102,14 @@ class Orphans(Listener):
                 sign: Sign = "idle optimizer" if is_idle else "outdated optimizer" if was_replaced else "unheld"
                 sites = (self._made_at.get(optimizer, 0), threads.site())[:: -1 if sign == "unheld" else 1]
                 before = {name: _digest(parameter, whole=not is_a_twin) for name, parameter in unheld.items()}
-                suspect = _Suspect(
+                suspect = _Orphan(
                     next(self._numbers), weakref.ref(root), before, sign, sites, type(optimizer).__name__, is_a_twin
                 )
                 self._suspects.append(suspect)
                 if sign != "unheld" and owned.isdisjoint(map(id, unheld.values())):
                     _tell(suspect, list(before))
 
-    def _review(self, suspect: _Suspect, held: set[int], *, is_later: bool) -> None:
+    def _review(self, suspect: _Orphan, held: set[int], *, is_later: bool) -> None:
         if (root := suspect.root()) is None:
             return
         living = {name: p for name, p in root.named_parameters(remove_duplicate=False) if id(p) not in held}
@@ -126,7 +126,7 @@ class Orphans(Listener):
         backlog.after([*now.values(), *before.values()], self, tell)
 
 
-def _tell(suspect: _Suspect, names: list[str]) -> None:
+def _tell(suspect: _Orphan, names: list[str]) -> None:
     shown = tuple(map(definitions.bare, names[:_NAMED]))
     outbox.post(Suspected(suspect.sign, suspect.number, shown, len(names), suspect.sites, (suspect.optimizer,)))
 

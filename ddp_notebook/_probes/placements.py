@@ -3,7 +3,7 @@
 import os
 
 from ddp_notebook._code import frames, sources
-from ddp_notebook._diagnose.faults.wrong_device import How, Landed, LeftBehind
+from ddp_notebook._diagnose.faults.wrong_device import How, LeftBehind, PutOnGpu
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
 from ddp_notebook._taps.devices import devices
@@ -16,7 +16,7 @@ class Placements(Listener):
     @devices.first_used.hear
     def _on_first_use(self, gpu: int, name: str, how: How) -> None:
         identity = f"{os.environ.get('GROUP_RANK', 0)}/{name}"
-        outbox.send(Landed(gpu, identity, how, str(gpu) == os.environ.get("LOCAL_RANK"), threads.site()))
+        outbox.send(PutOnGpu(gpu, identity, how, str(gpu) == os.environ.get("LOCAL_RANK"), threads.site()))
 
     @devices.left_behind.hear
     def _on_left_behind(self, origin: frames.Place) -> None:

@@ -15,7 +15,7 @@ from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._stacks import threads
 from ddp_notebook._taps import definitions, listeners, signatures
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
@@ -63,7 +63,7 @@ class Reducer(Listener):
                 self._settle(share.model)
 
     @collectives.exchanging.hear
-    def _on_collective(self, collective: Collective) -> None:
+    def _on_collective(self, collective: CollectiveCall) -> None:
         if not torch_distributed.in_backward():
             self._settle_all()
 

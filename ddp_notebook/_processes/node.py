@@ -42,7 +42,7 @@ def software() -> tuple[str, ...]:
     return tuple(versions)
 
 
-class _Node:
+class _Relay:
     def __init__(self) -> None:
         self._out = os.dup(1)
         os.dup2(2, 1)  # whatever else prints must not get between our frames
@@ -205,4 +205,4 @@ def work(path: str) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _Node().serve()
+    _Relay().serve()

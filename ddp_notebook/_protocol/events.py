@@ -134,7 +134,7 @@ class Counted(Frequent, tag="Counted", frozen=True):
     steps: int
 
 
-class Sufficed(Event, tag="Sufficed", frozen=True):
+class ReachedLimit(Event, tag="Sufficed", frozen=True):
     """The rank has taken the steps that it was asked to. What it does from here on is our doing, and no evidence."""
 
 

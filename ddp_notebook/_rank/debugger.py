@@ -32,7 +32,7 @@ def begin_again() -> None:
         answers.get()
 
 
-class _Console(io.StringIO):
+class _PdbConsole(io.StringIO):
     """Collects what pdb prints, and sends it when pdb asks for a line."""
 
     def take(self) -> str:
@@ -51,7 +51,7 @@ class _Console(io.StringIO):
 
 class _Debugger(pdb.Pdb):
     def __init__(self) -> None:
-        self._console = _Console()
+        self._console = _PdbConsole()
         super().__init__(stdin=self._console, stdout=self._console, nosigint=True, skip=["ddp_notebook.*"])
 
     def canonic(self, filename: str) -> str:

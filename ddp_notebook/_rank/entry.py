@@ -24,7 +24,7 @@ from ddp_notebook._probes import children, pulse
 from ddp_notebook._probes.profiling import Profiler
 from ddp_notebook._probes.progress import StepCount
 from ddp_notebook._protocol import codec, outbox, wire
-from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, Returned, Started, Sufficed
+from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, ReachedLimit, Returned, Started
 from ddp_notebook._rank import debugger, gpus, process, running, spawning, values
 from ddp_notebook._rank.group import DefaultGroup
 from ddp_notebook._rank.step_limit import StepLimit
@@ -138,7 +138,7 @@ class RankProcess:
 
     def _before_ending(self) -> None:
         self._finish_watching(failed=False)
-        outbox.send(Sufficed())
+        outbox.send(ReachedLimit())
         self._must_end_by = time.monotonic() + _SECONDS_TO_UNWIND
 
     def _end_in_place(self, why: str = "The code went on after its last step") -> NoReturn:
@@ -242,7 +242,7 @@ class RankProcess:
                     self._end_in_place()
                 elif self._children and self._children.are_spent:
                     self._children.report(steps.count)
-                    outbox.send(Sufficed())
+                    outbox.send(ReachedLimit())
                     self._end_in_place("A process that the code started has taken the last step")
                 else:
                     self._pulse.beat()

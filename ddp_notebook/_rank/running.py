@@ -30,7 +30,14 @@ def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.d
         args, kwargs = fill_in(parameters_of(target), args, kwargs, {name: _variable(name) for name in FILLED_IN})
     if launch.strategy != "ddp":
         value = strategies.run_one_process(
-            target, args, kwargs, counter, strategy=launch.strategy, replicas=launch.nprocs, device=device, host=_Host()
+            target,
+            args,
+            kwargs,
+            counter,
+            strategy=launch.strategy,
+            replicas=launch.nprocs,
+            device=device,
+            host=_OutboxHost(),
         )
     else:
         value = strategies.run_ddp(target, args, kwargs, counter, device=device)
@@ -51,7 +58,7 @@ def adapt(shipped: tuple[object, ...], launch: Launch, device: torch.device) -> 
         framework.adapt([found for found in shipped if isinstance(found, own)], place)
 
 
-class _Host:
+class _OutboxHost:
     def found(self, finding: Finding) -> None:
         outbox.send(Found(finding))
 

@@ -41,7 +41,7 @@ _OWN_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK")
 _SECONDS_HELD_BACK = 10.0  # in a script that also knows torchrun's variables, and so may not be about to spawn
 
 
-class _Job(NamedTuple):
+class _SpawnedJob(NamedTuple):
     parts: list[bytes]
     is_forked: bool
     environment: dict[str, str]
@@ -153,7 +153,7 @@ class Spawns:
         packed = [self._pack(part, is_forked) for part in parts[is_forked:]]
         environment = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
         key, states = bytes(multiprocessing.current_process().authkey), seeds.capture()
-        job = _Job([b""] * is_forked + packed, is_forked, environment, os.getcwd(), sys.path, key, states)
+        job = _SpawnedJob([b""] * is_forked + packed, is_forked, environment, os.getcwd(), sys.path, key, states)
         with (file := Path(self._scratch, f"job-{self._jobs}")).open("xb") as new:  # no probe takes that for a race
             pickle.dump(job, new)
         self._group.store.set(f"order {self._jobs}", str(file))
@@ -185,13 +185,13 @@ class Spawns:
 
     def _serve(self) -> None:
         while (order := self._await(f"order {self._jobs}")) not in (None, _END, _RUN_THE_SCRIPT):
-            job: _Job = pickle.loads(Path(str(order)).read_bytes())
+            job: _SpawnedJob = pickle.loads(Path(str(order)).read_bytes())
             os.environ.update(job.environment)
             os.chdir(job.folder)
             multiprocessing.current_process().authkey = job.key
             self._take_part(job, None)
 
-    def _take_part(self, job: _Job, own: Part | None) -> None:
+    def _take_part(self, job: _SpawnedJob, own: Part | None) -> None:
         number, self._jobs, self._in_part = self._jobs, self._jobs + 1, True
         parent = sys.modules["__main__"]
         os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # the script's own rendezvous, as for RPC, has no agent
@@ -226,7 +226,7 @@ class Spawns:
             self._script(*self._argv, name="__mp_main__")
         self._is_importing = False
 
-    def _seed(self, job: _Job, number: int) -> None:
+    def _seed(self, job: _SpawnedJob, number: int) -> None:
         """A spawned process has the seeds that importing the script sets, and none from under its main guard."""
         start, states = self._launch.start, job.states
         if not job.is_forked and self._group.size > 1:

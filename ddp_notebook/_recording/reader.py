@@ -33,7 +33,7 @@ _LONGEST_LINE = 2**26
 def read(folder: Path) -> Trial:
     folder = _newest_job(folder)
     first = _header(min(folder.glob(tape.HEADERS), key=lambda file: (len(file.name), file.name)))
-    files = [tape.Files(folder, rank) for rank in range(first.world_size)]
+    files = [tape.RankFiles(folder, rank) for rank in range(first.world_size)]
     headers = {own.rank: _header(own.header) for own in files if own.header.exists()}
     diagnosis = _diagnose.Diagnosis(first.world_size)
     history = diagnosis.history
@@ -99,7 +99,7 @@ def _header(file: Path) -> tape.Header:
 class _Record:
     """One rank's files of events, and the signs that one of them lacks its end."""
 
-    def __init__(self, files: tape.Files, version: int) -> None:
+    def __init__(self, files: tape.RankFiles, version: int) -> None:
         self._from_line = codec.from_line if version > earlier_versions.LAST else earlier_versions.from_line
         self._files, self._parts = files, (files.events, *files.segments())
         self._broken: list[Path] = []  # they end in the middle of a line
@@ -146,7 +146,7 @@ class _Record:
         return event
 
 
-def _settle(history: History, recorded: list[tape.Files]) -> Outcome:
+def _settle(history: History, recorded: list[tape.RankFiles]) -> Outcome:
     """Works out how each rank ended, since one that was killed could not say."""
     silent, crashes_at_exit, ended_from_outside = [], {}, False
     for files in recorded:
@@ -206,7 +206,7 @@ def _with_sources(thread: Thread, history: History, rank: int) -> Thread:
     return Thread(thread.name, frames, users)
 
 
-def _log(files: tape.Files) -> dict[str, Any]:
+def _log(files: tape.RankFiles) -> dict[str, Any]:
     if not files.log.exists():
         return {}
     with files.log.open("rb") as file:

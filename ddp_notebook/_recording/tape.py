@@ -28,7 +28,7 @@ class Header:
     versions: Mapping[str, str]
 
 
-class Files:
+class RankFiles:
     def __init__(self, folder: Path, rank: int) -> None:
         self.rank, self._folder = rank, folder
         self.header, self.events, self.log, self.stack = (
@@ -45,7 +45,7 @@ class Files:
 class Tape:
     """Nothing is buffered, so that a kill loses nothing."""
 
-    def __init__(self, files: Files, header: Header) -> None:
+    def __init__(self, files: RankFiles, header: Header) -> None:
         earlier = (files.events, files.log, files.stack, *files.segments())
         taken = [path for path in (files.header, *earlier) if path.exists() and path.stat().st_size]
         if taken and not (taken[0] == files.header and f'"{FORMAT}"'.encode() in files.header.read_bytes()):

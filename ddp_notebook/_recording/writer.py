@@ -65,13 +65,13 @@ def _claim(folder: Path) -> bool:
         draft.rename(folder)
     except OSError:
         shutil.rmtree(draft)
-    return (folder / mark).exists() and not tape.Files(folder, int(os.environ["RANK"])).header.exists()
+    return (folder / mark).exists() and not tape.RankFiles(folder, int(os.environ["RANK"])).header.exists()
 
 
 def record(script: Script, argv: Sequence[str], folder: Path) -> None:
     rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
     size = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
-    files = tape.Files(folder.resolve(), rank)
+    files = tape.RankFiles(folder.resolve(), rank)
     header = tape.Header(
         tape.FORMAT,
         tape.VERSION,

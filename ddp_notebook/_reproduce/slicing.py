@@ -64,11 +64,11 @@ def is_ours(value: object) -> bool:
 
 def depends_on(code: str, history: Sequence[Statement], namespace: Mapping[str, Any]) -> Slice:
     """The part of `history` that `code` needs, if it runs after all of it."""
-    flow = _Flow(history, namespace)
+    flow = _DataDependence(history, namespace)
     return flow.needed_by(Statement(0, code, ast.Pass()))
 
 
-class _Flow:
+class _DataDependence:
     def __init__(self, history: Sequence[Statement], namespace: Mapping[str, Any]) -> None:
         self._history, self._namespace = history, namespace
         self._current: dict[str, list[_Value]] = {}

@@ -153,12 +153,12 @@ import tempfile
 
 def torchrun(ranks, script, **variables):
     \"""This is `torchrun --nproc-per-node`. The ranks meet through files, so no port is open to the network.\"""
-    with tempfile.TemporaryDirectory() as meeting:
+    with tempfile.TemporaryDirectory() as rendezvous:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        variables |= {{"INIT_METHOD": f"file://{{meeting}}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}}
+        variables |= {{"INIT_METHOD": f"file://{{rendezvous}}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}}
         variables |= {{"GLOO_SOCKET_IFNAME": loopback, "PYTHON_COLORS": "0"{cpu_only}}}
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={{ranks}}"]
-        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={{meeting}}/agent", "--rdzv-conf=store_type=file"]
+        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={{rendezvous}}/agent", "--rdzv-conf=store_type=file"]
         command += ["--local-addr=127.0.0.1", "--monitor-interval=1", script]
         job = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     log = job.stdout.decode(errors="replace")

@@ -14,7 +14,7 @@ from ddp_notebook._taps import callers, signatures
 
 
 @dataclass
-class Collective:
+class CollectiveCall:
     """It holds frames and tensors, so it must not be kept."""
 
     operator: str

@@ -19,7 +19,7 @@ from ddp_notebook._protocol.terms import Terms
 from ddp_notebook._stacks import failures, threads
 from ddp_notebook._taps import callers, channels, listeners, routes, signatures
 from ddp_notebook._taps.backward import backward
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.listeners import Listener, Signal, Tap
 from ddp_notebook._taps.run import run
 from ddp_notebook._taps.steps import steps
@@ -34,9 +34,9 @@ class CollectiveTap(Tap):
     needs = (names.NEW_GROUP, names.KEYS_AFTER, names.GRAPH_TASK_ID)
 
     def __init__(self) -> None:
-        self.explaining: Signal[[Collective]] = Signal(self)  # whoever makes the call fills in its origin
-        self.exchanging: Signal[[Collective]] = Signal(self)  # the code itself has one with peers
-        self.redistributing: Signal[[Collective]] = Signal(self)  # a DTensor has
+        self.explaining: Signal[[CollectiveCall]] = Signal(self)  # whoever makes the call fills in its origin
+        self.exchanging: Signal[[CollectiveCall]] = Signal(self)  # the code itself has one with peers
+        self.redistributing: Signal[[CollectiveCall]] = Signal(self)  # a DTensor has
         self.entering: Signal[[Called | Destroying]] = Signal(self)
         self.gate: Callable[[Called], None] | None = None  # it raises for a call that must not reach the backend
         self.entered = self.entered_by_all = 0  # collectives so far, and those of the default group
@@ -94,7 +94,7 @@ class CollectiveTap(Tap):
         if (found := self._channel(operator, group, arguments, ignores_tags=route.device == "cuda")) is None:
             return None
         channel, members = found
-        collective = Collective(operator, arguments, members, callers.innermost())
+        collective = CollectiveCall(operator, arguments, members, callers.innermost())
         self.explaining.send(collective)
         details = {"site": callers.backward_site()} if collective.is_routine else self._read_the_stack(collective)
         self.entered += 1
@@ -121,7 +121,7 @@ class CollectiveTap(Tap):
             outbox.post(Awaited(call_id))
         return call
 
-    def _read_the_stack(self, collective: Collective) -> dict[str, Any]:
+    def _read_the_stack(self, collective: CollectiveCall) -> dict[str, Any]:
         stack = collective.stack
         if collective.is_made_in("algorithms/join.py"):
             collective.origin = "join"

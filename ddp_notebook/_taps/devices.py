@@ -63,8 +63,8 @@ class DeviceTap(Tap):
 
 
 class _Arrivals(TorchFunctionMode):
-    def __init__(self, on_landing: Callable[[int, How], None]) -> None:
-        self._on_landing = on_landing
+    def __init__(self, on_placement: Callable[[int, How], None]) -> None:
+        self._on_placement = on_placement
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -75,7 +75,7 @@ class _Arrivals(TorchFunctionMode):
                 return result
             named = device if device is not None else args[1] if args[1:] else None
             is_bare = named is None or (isinstance(named, (str, torch.device)) and torch.device(named).index is None)
-            self._on_landing(result.device.index, "default" if is_bare else "named")
+            self._on_placement(result.device.index, "default" if is_bare else "named")
         return result
 
 

@@ -79,7 +79,7 @@ def on_nodes(job: Job, exits: contextlib.ExitStack, goes_on: Callable[[], bool])
     """Returns no findings if `goes_on` said to stop."""
     options, target, started = job.options, job.call.target, []
     for index, prefix in enumerate(options.nodes or ()):
-        started.append(nodes.Node(index, prefix, options.python))
+        started.append(nodes.RemoteNode(index, prefix, options.python))
         exits.callback(started[-1].close)
     address = options.master_addr or "127.0.0.1"
     problems = nodes.greet(started, address, goes_on)

@@ -83,22 +83,22 @@ class Loop:
                 return "stopped"
             if self.history.wanted or self.history.wants_gpus:
                 return "failed"
-            _diagnose.excuse_the_outlasted(self.history)
+            _diagnose.excuse_waits_on_the_limit(self.history)
             if any(record.debugging for record in records):
                 self._serve_prompt()
                 self._in_debugger += time.monotonic() - before
             elif self._has_failed():
                 self._pump_until(lambda: not self._running(), _FOR_PEERS)
-                _diagnose.excuse_the_outlasted(self.history)
+                _diagnose.excuse_waits_on_the_limit(self.history)
                 if self._has_failed() and not any(record.debugging for record in records):
                     return "failed"
             elif _diagnose.is_deadlocked(self.history):
                 self._pump_until(self._has_every_side, _FOR_PEERS)
                 return "deadlocked"
-            elif self._running() and all(records[rank].is_outlasted for rank in self._running()):
+            elif self._running() and all(records[rank].waits_on_the_limit for rank in self._running()):
                 break
             elif timeout is not None and self._seconds_running() > timeout:
-                return "finished" if all(records[rank].has_sufficed for rank in self._running()) else "timed-out"
+                return "finished" if all(records[rank].has_reached_limit for rank in self._running()) else "timed-out"
         if any(record.interrupted for record in records):
             return "stopped"
         return "failed" if self._has_failed() or _diagnose.is_deadlocked(self.history) else "finished"

@@ -26,7 +26,7 @@ _NO_PACKAGE = "no Python here can import ddp_notebook"
 _HAS_PACKAGE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('ddp_notebook'))"
 
 
-class Node:
+class RemoteNode:
     def __init__(self, index: int, prefix: str, python: str | None) -> None:
         self.name = f"node {index} ({prefix})"
         self.link: Link | None = None
@@ -96,7 +96,7 @@ class Node:
             self.problem = _finding(f"{self.name} cannot be reached.{_quoted(said)}", fix)
 
 
-def greet(nodes: Sequence[Node], master_addr: str, goes_on: Callable[[], bool]) -> list[Finding]:
+def greet(nodes: Sequence[RemoteNode], master_addr: str, goes_on: Callable[[], bool]) -> list[Finding]:
     """Waits for every node to say what it has, for as long as `goes_on`. Returns what stands in the way."""
     deadline = time.monotonic() + _SECONDS_TO_ANSWER
     while (awaited := [each for each in nodes if not each.hello and not each.problem]) and goes_on():

@@ -135,7 +135,9 @@ def test_under_torchrun_the_rank_that_died_is_told_from_those_that_torchrun_ende
 
 def write_job(folder, size, steps=3):
     tapes = [
-        tape.Tape(tape.Files(folder, rank), tape.Header(tape.FORMAT, tape.VERSION, rank, size, "host", "train.py", {}))
+        tape.Tape(
+            tape.RankFiles(folder, rank), tape.Header(tape.FORMAT, tape.VERSION, rank, size, "host", "train.py", {})
+        )
         for rank in range(size)
     ]
     for rank, event in job(size, odd=1, steps=steps):
@@ -151,7 +153,7 @@ def test_a_long_recording_stays_small_and_still_shows_its_end(tmp_path, monkeypa
 
 def test_a_line_cut_short_by_a_kill_is_ignored_and_a_missing_rank_is_said(tmp_path):
     write_job(tmp_path, 3)
-    with tape.Files(tmp_path, 0).segment(0).open("ab") as file:
+    with tape.RankFiles(tmp_path, 0).segment(0).open("ab") as file:
         file.write(codec.to_line(events.Beat(1))[:9])
     for file in tmp_path.glob("rank-2.*"):
         file.unlink()
@@ -162,7 +164,7 @@ def test_a_folder_that_cannot_be_read_says_why(tmp_path):
     with pytest.raises(ValueError, match="holds no recording"):
         dn.load(tmp_path)
     write_job(tmp_path, 2)
-    files = tape.Files(tmp_path, 0)
+    files = tape.RankFiles(tmp_path, 0)
     files.events.write_text("garbage\n")
     with pytest.raises(ValueError, match="damaged at line 1"):
         dn.load(tmp_path)

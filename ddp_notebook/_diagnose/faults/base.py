@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar, cast
 
+from ddp_notebook._diagnose.state.desync import Desync
 from ddp_notebook._diagnose.state.history import MAX_KEPT, History
-from ddp_notebook._diagnose.state.parting import Parting
 from ddp_notebook._findings import Finding
 from ddp_notebook._protocol.events import Event
 from ddp_notebook._results.trial import Outcome
@@ -70,7 +70,7 @@ class Inquiry:
 
     faults: Mapping[type[Fault], Fault]
     outcome: Outcome
-    parting: Parting | None
+    desync: Desync | None
     lost: Sequence[Finding]  # machines that vanished, of which the ranks' events can only show the effects
     explained: frozenset[int]  # the ranks whose failure follows from a fault that is reported otherwise
     found: dict[type[Fault], list[Finding]] = field(default_factory=dict)

@@ -88,7 +88,7 @@ class ReplicaDivergence(Fault):
         if isinstance(event, Tracked):
             self._tracked[event.model, event.stream] = event
             return
-        if self.history.ranks[rank].has_sufficed:
+        if self.history.ranks[rank].has_reached_limit:
             return
         by_rank = self._pending.add(event.model, (event.stream, event.number), rank, event)
         if by_rank and (tracked := self._tracked.get((event.model, event.stream))):

@@ -104,7 +104,7 @@ class Exceptions(Collecting[Idle]):
     hears = (Idle,)
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
-        history, explained, parting = self.history, inquiry.explained, inquiry.parting
+        history, explained, desync = self.history, inquiry.explained, inquiry.desync
         has_cause = bool(inquiry.endings)  # for the errors of DDP's reducer
         failures = {
             rank: record.failure
@@ -115,9 +115,9 @@ class Exceptions(Collecting[Idle]):
             and not (has_cause and reduction.is_reducers_error(record.failure))
         }
         calls: dict[int, Called | Destroying] = {}
-        if parting:
-            quits = {rank: each for rank in parting.left if (each := history.ranks[rank].quit(parting.call_id[0]))}
-            calls = {**parting.calls, **quits}
+        if desync:
+            quits = {rank: each for rank in desync.left if (each := history.ranks[rank].quit(desync.call_id[0]))}
+            calls = {**desync.calls, **quits}
         hidden = {rank: call.handling for rank, call in calls.items() if call.handling and rank not in failures}
         alike: dict[tuple[object, ...], list[int]] = {}
         failures |= hidden

@@ -6,8 +6,8 @@ from dataclasses import replace
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
 from ddp_notebook._diagnose.state import ledger, waiting
+from ddp_notebook._diagnose.state.desync import Desync
 from ddp_notebook._diagnose.state.history import History
-from ddp_notebook._diagnose.state.parting import Parting
 from ddp_notebook._findings import Finding, Location, name_ranks, spans
 from ddp_notebook._protocol.channels import CallId, Channel
 from ddp_notebook._protocol.events import Called, Event, Frequent
@@ -62,12 +62,12 @@ class CollectiveMismatch(Fault):
             self._steered.setdefault(event.flag, {})[rank] = event
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
-        if (found := inquiry.parting) is None:
+        if (found := inquiry.desync) is None:
             return []
         finding = _explain(self.history, found)
         return [self._with_its_log(finding, found) or self._with_its_callback(finding)]
 
-    def _with_its_log(self, finding: Finding, found: Parting) -> Finding | None:
+    def _with_its_log(self, finding: Finding, found: Desync) -> Finding | None:
         for name, sites in self._synced.items():
             is_its = any(call.library for rank, call in found.calls.items() if rank in sites)
             if is_its and len(sites) < len(self.history.ranks):
@@ -102,7 +102,7 @@ class CollectiveMismatch(Fault):
         return finding
 
 
-def _explain(history: History, found: Parting) -> Finding:
+def _explain(history: History, found: Desync) -> Finding:
     disputed = _disputed_terms(found)
     rows = {rank: _row(history, rank, found, disputed) for rank in found.calls}
     if found.how == "left":
@@ -132,20 +132,20 @@ def _explain(history: History, found: Parting) -> Finding:
     )
 
 
-def _odd_ranks(found: Parting, views: Mapping[int, tuple[object, ...]]) -> list[int]:
+def _odd_ranks(found: Desync, views: Mapping[int, tuple[object, ...]]) -> list[int]:
     if found.how == "clash" and (pair := ledger.miscounted(found.calls)):
         return sorted(set(pair))
     return wording.odd_ranks(views)
 
 
-def _view(call: Called, found: Parting) -> tuple[object, ...]:
+def _view(call: Called, found: Desync) -> tuple[object, ...]:
     if found.how == "ring":
         return call.primitive, call.channel if call.channel.kind != "pair" else None
     module = call.subject if call.origin in ledger.BY_FSDP else ""
     return ledger.terms(call), call.shape if len(call.shape) > 1 else (), module
 
 
-def _headline(found: Parting, odd: list[int]) -> str:
+def _headline(found: Desync, odd: list[int]) -> str:
     others = sorted(set(found.calls) - set(odd))
     if found.how == "ring":
         if others:
@@ -166,7 +166,7 @@ def _position(call_id: CallId) -> str:
     return f"collective {number} of the {'default group' if name == 'default' else f'group of {name}'}"
 
 
-def _disputed_terms(found: Parting) -> set[str] | None:
+def _disputed_terms(found: Desync) -> set[str] | None:
     """None unless the ranks made one kind of collective, and so can only differ in these fields of its terms."""
     if found.how != "clash" or len({ledger.terms(call)[0] for call in found.calls.values()}) > 1:
         return None
@@ -174,7 +174,7 @@ def _disputed_terms(found: Parting) -> set[str] | None:
     return {name for name in Terms.__struct_fields__ if len({getattr(terms, name) for terms in every}) > 1}
 
 
-def _row(history: History, rank: int, found: Parting, disputed: set[str] | None) -> tuple[str, ...]:
+def _row(history: History, rank: int, found: Desync, disputed: set[str] | None) -> tuple[str, ...]:
     call = found.calls[rank]
     details = [call.operation, call.tensors]
     if call.channel.kind == "pair":
@@ -196,7 +196,7 @@ def _is_implied(channel: Channel) -> bool:
     return channel.kind == "any" or (channel.kind == "group" and channel.group is None)
 
 
-def _last_agreed(history: History, found: Parting) -> str:
+def _last_agreed(history: History, found: Desync) -> str:
     """The branch that parted the ranks lies after this line."""
     rank, call = min(found.calls.items())
     before = waiting.call_at(history, rank, (call.channel, call.number - 1))
@@ -205,13 +205,13 @@ def _last_agreed(history: History, found: Parting) -> str:
     return f"\n\nThey were last together in {before.operation}{wording.at(history.ranks[rank].at(before.site))}."
 
 
-def _frames(history: History, rank: int, found: Parting) -> tuple[Location, ...]:
+def _frames(history: History, rank: int, found: Desync) -> tuple[Location, ...]:
     record = history.ranks[rank]
     call = found.calls.get(rank) or (record.recent[-1] if record.recent else None)
     return record.at(call.site) if call else ()
 
 
-def _fix(found: Parting, disputed: set[str] | None) -> str:
+def _fix(found: Desync, disputed: set[str] | None) -> str:
     calls = list(found.calls.values())
     primitives, origins = {call.primitive for call in calls}, {call.origin for call in calls}
     if "new_group" in primitives:

@@ -50,7 +50,7 @@ class ModelMismatch(Fault):
             slots = {rank: event.slots for rank, event in by_rank.items()}
             if len(set(slots.values())) == 1:
                 continue
-            if inquiry.parting or history.failed_in_setup():
+            if inquiry.desync or history.failed_in_setup():
                 inquiry.explained = frozenset(range(len(history.ranks)))
             odd = wording.odd_ranks(slots)
             stacks = [history.ranks[rank].at(by_rank[rank].site) for rank in odd]

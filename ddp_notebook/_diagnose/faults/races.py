@@ -36,7 +36,7 @@ class FileRace(Fault):
     def hear(self, rank: int, event: Accessed) -> None:
         if event.how == "lock":
             self._locks.add(event.path)
-        elif not self.history.ranks[rank].has_sufficed:
+        elif not self.history.ranks[rank].has_reached_limit:
             by_rank = self._together.setdefault((event.host, event.path, event.after), {})
             if rank not in by_rank or (event.how, by_rank[rank].how) == ("write", "read"):
                 by_rank[rank] = event

@@ -59,7 +59,7 @@ class Reduction(Fault):
     def hear(self, rank: int, event: Unused | ReadyTwice) -> None:
         if isinstance(event, ReadyTwice):
             self._twice[rank] = event
-        elif not (self.history.is_frozen or self.history.ranks[rank].has_sufficed):
+        elif not (self.history.is_frozen or self.history.ranks[rank].has_reached_limit):
             self._unused[rank][event.model] = event
 
     def find(self, inquiry: Inquiry) -> list[Finding]:

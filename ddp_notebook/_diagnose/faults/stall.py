@@ -55,7 +55,7 @@ def _is_held(record: RankHistory, beats: int) -> bool:
 
 def _find(history: History, outcome: Outcome) -> list[Finding]:
     running = [rank for rank, record in enumerate(history.ranks) if record.interrupted or record.exited is None]
-    running = [rank for rank in running if not history.ranks[rank].has_sufficed]
+    running = [rank for rank in running if not history.ranks[rank].has_reached_limit]
     waits = awaited(history)
     waiters = set(waits) or {rank for rank in running if _looks_blocked(history.ranks[rank])}
     needed = {rank for ranks in {id(each): each for each in waits.values()}.values() for rank in ranks}

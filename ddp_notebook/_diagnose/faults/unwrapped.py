@@ -82,7 +82,7 @@ class _Reports:
             del self.steps[next(number for number in self.steps if number > MAX_KEPT and number.bit_count() > 1)]
 
 
-class _OnRank(NamedTuple):
+class _RankEvidence(NamedTuple):
     """One rank's parameter."""
 
     reports: _Reports
@@ -101,10 +101,10 @@ class _OnRank(NamedTuple):
         return bool(linked) and not ranks.isdisjoint(ranks_in(linked))
 
 
-Copies = Mapping[int, _OnRank]  # by rank
+Copies = Mapping[int, _RankEvidence]  # by rank
 
 
-class _Drift(NamedTuple):
+class _UnwrappedDrift(NamedTuple):
     number: int
     column: str  # "before" or "after"
     evidence: Evidence
@@ -136,7 +136,7 @@ class UnwrappedDivergence(Fault):
         drifts, has_steady = [], False
         for copies, evidence in _replicas(table):
             if moment := _parting(copies):
-                drifts.append(_Drift(*moment, evidence, copies))
+                drifts.append(_UnwrappedDrift(*moment, evidence, copies))
             else:
                 has_steady = True
         if not drifts:
@@ -149,11 +149,11 @@ class UnwrappedDivergence(Fault):
 
     def _table(self) -> list[Copies]:
         """What several ranks hold under one name, or as ends of one tie. A name that comes again is another model's."""
-        table: dict[Hashable, dict[int, _OnRank]] = {}
+        table: dict[Hashable, dict[int, _RankEvidence]] = {}
         for (rank, _), reports in sorted(self._reports.items(), key=lambda pair: pair[0]):
             for at, each in enumerate(reports.held.parameters):
                 keys = ((each.tie or each.name, each.shape, reports.held.is_small, turn) for turn in itertools.count())
-                table.setdefault(next(key for key in keys if rank not in table.get(key, ())), {})[rank] = _OnRank(
+                table.setdefault(next(key for key in keys if rank not in table.get(key, ())), {})[rank] = _RankEvidence(
                     reports, at
                 )
         return [copies for copies in table.values() if len(copies) > 1]
@@ -222,19 +222,19 @@ def _indirect_evidence(
             yield ranks, "mesh"
 
 
-def _layer(copy: _OnRank) -> Hashable:
+def _layer(copy: _RankEvidence) -> Hashable:
     return _model(copy), copy.parameter.name.rpartition(".")[0]
 
 
-def _model(copy: _OnRank) -> Hashable:
+def _model(copy: _RankEvidence) -> Hashable:
     return id(copy.reports), copy.parameter.root
 
 
-def _reader(number: int, column: str) -> Callable[[_OnRank], Hashable]:
+def _reader(number: int, column: str) -> Callable[[_RankEvidence], Hashable]:
     return lambda copy: copy.read(number, column)
 
 
-def _sides(copies: Copies, value_of: Callable[[_OnRank], Hashable]) -> list[Ranks]:
+def _sides(copies: Copies, value_of: Callable[[_RankEvidence], Hashable]) -> list[Ranks]:
     """The sets of several ranks that share a value other than 0."""
     sides = wording.sides({rank: value_of(copy) for rank, copy in copies.items()})
     return [frozenset(ranks) for value, ranks in sides.items() if value and len(ranks) > 1]
@@ -270,7 +270,7 @@ def _sees_as_much(copies: Copies, first: tuple[int, str], now: tuple[int, str]) 
     return next(iter(copies.values())).reports.held.is_small or is_whole(*now) or not is_whole(*first)
 
 
-def _is_unreduced(drift: _Drift) -> bool:
+def _is_unreduced(drift: _UnwrappedDrift) -> bool:
     steps = [copy.reports.steps[drift.number] for copy in drift.copies.values()]
     is_local = drift.evidence in ("mesh", "broadcast", "module", "layer", "tie") or not any(
         s.is_averaged for s in steps
@@ -278,17 +278,17 @@ def _is_unreduced(drift: _Drift) -> bool:
     return drift.column == "after" and is_local and not _had_equal_gradients(drift) and not _was_reduced(drift)
 
 
-def _had_equal_gradients(drift: _Drift) -> bool:
+def _had_equal_gradients(drift: _UnwrappedDrift) -> bool:
     size = len(drift.copies)
     sides = (_sides(drift.copies, _reader(drift.number, column)) for column in ("gradients", "own"))
     return any(len(ranks) == size for each in sides for ranks in each)
 
 
-def _was_reduced(drift: _Drift) -> bool:
+def _was_reduced(drift: _UnwrappedDrift) -> bool:
     return all(copy.read(drift.number, "reduced") for copy in drift.copies.values())
 
 
-def _is_an_error(drift: _Drift, is_cut_short: bool, has_steady: bool) -> bool:
+def _is_an_error(drift: _UnwrappedDrift, is_cut_short: bool, has_steady: bool) -> bool:
     """Replicas that part on purpose cannot be told from a fault before they meet again."""
     if drift.evidence in ("module", "equal gradient") or (drift.evidence == "broadcast" and has_steady):
         return False
@@ -307,7 +307,7 @@ _WHY: dict[Evidence, str] = {
 }
 
 
-def _finding(history: History, drifts: list[_Drift], *, is_error: bool, is_cut_short: bool) -> Finding:
+def _finding(history: History, drifts: list[_UnwrappedDrift], *, is_error: bool, is_cut_short: bool) -> Finding:
     drift = min(drifts, key=lambda each: (each.number, each.column == "after"))
     alike = [each for each in drifts if each[:2] == drift[:2]]
     names = list(dict.fromkeys(copy.parameter.name for each in alike for copy in each.copies.values()))
@@ -334,7 +334,7 @@ def _finding(history: History, drifts: list[_Drift], *, is_error: bool, is_cut_s
     )
 
 
-def _cause(drift: _Drift, steps: Mapping[int, OwnStep]) -> tuple[str, str]:
+def _cause(drift: _UnwrappedDrift, steps: Mapping[int, OwnStep]) -> tuple[str, str]:
     if drift[:2] == (1, "before"):
         return "It began apart, and with no wrapper nothing makes it equal.", f"Before the first step:\n{BROADCAST}"
     if drift.column == "before":

@@ -34,7 +34,7 @@ _WHY: dict[How, tuple[str, str]] = {
 }
 
 
-class Landed(Event, tag="Landed", frozen=True):
+class PutOnGpu(Event, tag="Landed", frozen=True):
     """The first tensor that a rank put on a GPU in this way."""
 
     gpu: int  # as the rank numbers it
@@ -55,14 +55,14 @@ def _is_nccls(failure: Failure) -> bool:
     return failure.type.endswith("DistBackendError")
 
 
-class WrongDevice(Collecting[Landed | LeftBehind]):
+class WrongDevice(Collecting[PutOnGpu | LeftBehind]):
     role = Role.CAUSE
-    hears = (Landed, LeftBehind)
+    hears = (PutOnGpu, LeftBehind)
     replays = {"wrong-device": Replay(f"{_ON_THE_CPU}|{_MIXED}")}
 
     def go_on_from(self, earlier: "WrongDevice", *, was_told: bool) -> None:
         if not earlier.strays():
-            self.heard = [[event for event in heard if isinstance(event, Landed)] for heard in earlier.heard]
+            self.heard = [[event for event in heard if isinstance(event, PutOnGpu)] for heard in earlier.heard]
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         failures = {
@@ -82,7 +82,7 @@ class WrongDevice(Collecting[Landed | LeftBehind]):
             ranks = [other for other, each in on_cpu.items() if each.frames == failure.frames]
             taker = _NCCL if re.search(_ON_THE_CPU, failure.message) else "an operation on a GPU"
             return [self._left_on_the_cpu(ranks, taker, failure.frames[::-1], failure.traceback)]
-        calls = inquiry.parting.calls if inquiry.parting and inquiry.parting.is_certain else {}
+        calls = inquiry.desync.calls if inquiry.desync and inquiry.desync.is_certain else {}
         if {"cpu", "cuda"} <= {call.device for call in calls.values()}:
             ranks = sorted(rank for rank, call in calls.items() if call.device == "cpu")
             taker = f"{calls[ranks[0]].operation}, where its peers gave a GPU's"
@@ -94,11 +94,11 @@ class WrongDevice(Collecting[Landed | LeftBehind]):
         inquiry.explained |= set(failures)
         return [self.about(strays, "error", next(failures[rank] for rank in (*strays, *failures) if rank in failures))]
 
-    def strays(self) -> dict[int, Landed]:
-        """By rank, its first landing on a GPU that a peer has the better claim to."""
-        landings = [self._landings(rank) for rank in range(len(self.heard))]
+    def strays(self) -> dict[int, PutOnGpu]:
+        """By rank, its first placement on a GPU that a peer has the better claim to."""
+        placements = [self._placements(rank) for rank in range(len(self.heard))]
         claims: dict[str, list[tuple[bool, bool, int]]] = {}
-        for rank, own in enumerate(landings):
+        for rank, own in enumerate(placements):
             has_others = len({each.identity for each in own}) > 1
             for each in own:
                 claims.setdefault(each.identity, []).append((not each.is_local_ranks, has_others, rank))
@@ -106,13 +106,13 @@ class WrongDevice(Collecting[Landed | LeftBehind]):
         owners = {gpu: best[2] for gpu, users in claims.items() if not all((best := min(users))[:2])}
         firsts = (
             (rank, next((each for each in own if owners.get(each.identity, rank) != rank), None))
-            for rank, own in enumerate(landings)
+            for rank, own in enumerate(placements)
         )
         return {rank: first for rank, first in firsts if first}
 
-    def about(self, strays: dict[int, Landed], severity: Severity, failure: Failure | None = None) -> Finding:
+    def about(self, strays: dict[int, PutOnGpu], severity: Severity, failure: Failure | None = None) -> Finding:
         rank, first = next(iter(strays.items()))
-        ranks = [other for other, landed in strays.items() if landed.how == first.how]
+        ranks = [other for other, placed in strays.items() if placed.how == first.how]
         frames, (why, fix) = self.history.ranks[rank].at(first.site), _WHY[first.how]
         verb = ("loads", "load") if first.how == "loaded" else ("puts", "put")
         message = (
@@ -133,12 +133,12 @@ class WrongDevice(Collecting[Landed | LeftBehind]):
             traceback=failure.traceback if failure else "",
         )
 
-    def _landings(self, rank: int) -> list[Landed]:
-        return [event for event in self.heard[rank] if isinstance(event, Landed)]
+    def _placements(self, rank: int) -> list[PutOnGpu]:
+        return [event for event in self.heard[rank] if isinstance(event, PutOnGpu)]
 
-    def _away_from_home(self, rank: int) -> Landed | None:
+    def _away_from_home(self, rank: int) -> PutOnGpu | None:
         """For when the GPU's own rank never got as far as using it."""
-        return next((landed for landed in self._landings(rank) if not landed.is_local_ranks), None)
+        return next((placed for placed in self._placements(rank) if not placed.is_local_ranks), None)
 
     def _left_on_the_cpu(
         self, ranks: list[int], taker: str, frames: tuple[Location, ...], traceback: str = ""
@@ -165,5 +165,5 @@ class StrayTensors(Fault):
     yields_to = (WrongDevice,)
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
-        landings = inquiry.state_of(WrongDevice)
-        return [landings.about(strays, "warning")] if (strays := landings.strays()) else []
+        placements = inquiry.state_of(WrongDevice)
+        return [placements.about(strays, "warning")] if (strays := placements.strays()) else []

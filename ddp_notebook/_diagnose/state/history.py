@@ -60,8 +60,8 @@ class RankHistory:
     timings: Timings = field(default_factory=Timings)
     pace: Pace = field(default_factory=Pace)
     counted: int = 0
-    has_sufficed: bool = False  # it was ended after its `steps`, or needed a rank that was
-    is_outlasted: bool = False  # the latter
+    has_reached_limit: bool = False  # it was ended after its `steps`, or needed a rank that was
+    waits_on_the_limit: bool = False  # the latter
     gave_up: collections.deque[CallId] = field(default_factory=lambda: collections.deque(maxlen=MAX_KEPT))
     is_silent: bool = False  # it did not answer when it was asked for its stacks
     is_cut_short: bool = False  # its recording lacks its end
@@ -79,13 +79,13 @@ class RankHistory:
     @property
     def has_left(self) -> bool:
         """It ended well by itself, and will join no more collectives."""
-        is_unproven = self.interrupted or self.has_sufficed or self.is_cut_short
+        is_unproven = self.interrupted or self.has_reached_limit or self.is_cut_short
         return self.exited is not None and self.exited.code == 0 and not is_unproven
 
     @property
     def has_died(self) -> bool:
         """It ended badly with no exception to show, and not because it was told to."""
-        is_ours = self.interrupted or self.has_sufficed
+        is_ours = self.interrupted or self.has_reached_limit
         return self.exited is not None and self.exited.code != 0 and not is_ours and self.failure is None
 
     def quit(self, channel: Channel) -> events.Destroying | None:
@@ -123,7 +123,7 @@ class History:
         self.is_frozen = True
         self.is_stopped_in_pdb |= any(record.debugging for record in self.ranks)
         for record in self.ranks:
-            record.interrupted |= record.exited is None and record.failure is None and not record.has_sufficed
+            record.interrupted |= record.exited is None and record.failure is None and not record.has_reached_limit
 
     def add(self, rank: int, event: events.Event) -> tuple[events.Event, ...]:
         """Returns the events that follow from it."""
@@ -131,7 +131,7 @@ class History:
         match event:
             case events.Called() | events.Beat() | events.Stacks() | events.Destroying() if self.is_frozen:
                 pass
-            case events.Called() | events.Raised() | events.Destroying() if record.has_sufficed:
+            case events.Called() | events.Raised() | events.Destroying() if record.has_reached_limit:
                 pass
             case events.Called():
                 record.calls, record.steady_beats = record.calls + 1, 0
@@ -153,7 +153,7 @@ class History:
                 record.has_moved_on |= event.site != record.beat.site
                 if event.batches != record.beat.batches:
                     record.pace.mark()
-                record.beat = msgspec.structs.replace(event, blocked=None) if record.has_sufficed else event
+                record.beat = msgspec.structs.replace(event, blocked=None) if record.has_reached_limit else event
             case events.Site():
                 record.sites[event.id] = event.frames
             case events.Stacks(of_workers=True):
@@ -203,8 +203,8 @@ class History:
                 record.found.append(event.finding)
             case events.Profiled():
                 record.profile = event
-            case events.Sufficed():
-                record.has_sufficed = True
+            case events.ReachedLimit():
+                record.has_reached_limit = True
             case events.Destroying():
                 record.destroyed.append(event)
             case events.GaveUp():
@@ -227,7 +227,7 @@ class History:
     def has_outstayed(self, rank: int) -> bool:
         """It has taken all of its `steps` inside a Trainer, so whatever it still waits for is none of our doing."""
         record = self.ranks[rank]
-        return self.asked.steps is not None and record.counted >= self.asked.steps and not record.has_sufficed
+        return self.asked.steps is not None and record.counted >= self.asked.steps and not record.has_reached_limit
 
     def found(self) -> list[Finding]:
         """The findings that ranks made themselves, each once."""

@@ -4,21 +4,17 @@ import functools
 import itertools
 from typing import Any
 
-import wrapt
-
 from ddp_notebook._frameworks.base import BRIEF_BATCHES, Budget
+from ddp_notebook._internals import patching
 
 
 def install(budget: Budget, *, is_quiet: bool) -> None:
     """With `is_quiet`, nothing is pushed to the Hub, where no undo would reach it."""
-    wrapt.register_post_import_hook(functools.partial(_install, budget, is_quiet), "transformers.trainer")
+    patching.when_imported("transformers.trainer", functools.partial(_install, budget, is_quiet))
 
 
 def _install(budget: Budget, is_quiet: bool, module: Any) -> None:
-    original = module.Trainer.train
-
-    @functools.wraps(original)
-    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if is_quiet:
             trainer.args.push_to_hub = False
         with budget.training(trainer, functools.partial(_idleness, trainer)):
@@ -32,9 +28,9 @@ def _install(budget: Budget, is_quiet: bool, module: Any) -> None:
                 trainer.remove_callback(ending)
                 del trainer.get_eval_dataloader
 
-    module.Trainer.train = train
-    if is_quiet:
-        module.Trainer.init_hf_repo = module.Trainer.push_to_hub = lambda *args, **kwargs: None
+    patching.wrap((module.Trainer, "train"), train)
+    for method in ("init_hf_repo", "push_to_hub") if is_quiet else ():
+        patching.replace((module.Trainer, method), lambda *args, **kwargs: None)
 
 
 def _ending(module: Any, budget: Budget) -> Any:

@@ -11,7 +11,7 @@ from ddp_notebook._protocol.events import RETURN, Called
 
 
 @dataclass(frozen=True)
-class Parting:
+class Desync:
     how: Literal["clash", "left", "ring"]
     call_id: CallId
     calls: Mapping[int, Called]
@@ -27,26 +27,26 @@ class Parting:
         return self.how == "clash"
 
 
-def parting(history: History, *, final: bool) -> Parting | None:
+def find_desync(history: History, *, final: bool) -> Desync | None:
     """Where the ranks went separate ways, if that is proven. With `final`, no more will be heard from them."""
     book = history.ledger
     if book.clash:
-        return Parting("clash", book.clash, book.open[book.clash])
+        return Desync("clash", book.clash, book.open[book.clash])
     stuck = waiting.stuck(history, trust_threads=not final)
     if deserted := _deserted(history, set(stuck.values())):
         return deserted
     calls = {rank: call for rank, call_id in stuck.items() if (call := waiting.call_at(history, rank, call_id))}
     if returned := tuple(rank for rank, call in calls.items() if call.primitive == RETURN):
         waiters = {rank: call for rank, call in calls.items() if rank not in returned}
-        return Parting("left", stuck[min(waiters)], waiters, returned) if waiters else None
-    return Parting("ring", stuck[min(calls)], calls) if calls else None
+        return Desync("left", stuck[min(waiters)], waiters, returned) if waiters else None
+    return Desync("ring", stuck[min(calls)], calls) if calls else None
 
 
-def _deserted(history: History, waited_at: set[CallId]) -> Parting | None:
+def _deserted(history: History, waited_at: set[CallId]) -> Desync | None:
     """The first collective that a rank entered and a peer left without."""
     records = history.ranks
     cut_off = {rank for rank, record in enumerate(records) if record.failure and record.failure.disconnected}
-    if not cut_off and not any(record.has_left or record.destroyed or record.has_sufficed for record in records):
+    if not cut_off and not any(record.has_left or record.destroyed or record.has_reached_limit for record in records):
         return None
     for call_id, calls in history.ledger.open.items():
         is_felt = call_id in waited_at or any(records[rank].recent[-1] is calls[rank] for rank in cut_off & set(calls))
@@ -58,9 +58,11 @@ def _deserted(history: History, waited_at: set[CallId]) -> Parting | None:
         absent = history.ledger.absent(call_id)
         left = [rank for rank in absent if records[rank].has_left or records[rank].quit(call_id[0])]
         if all(map(history.has_outstayed, calls)):
-            left += [rank for rank in absent if records[rank].has_sufficed and not records[rank].is_outlasted]
+            left += [
+                rank for rank in absent if records[rank].has_reached_limit and not records[rank].waits_on_the_limit
+            ]
         if left:
-            return Parting("left", call_id, calls, tuple(sorted(set(left))))
+            return Desync("left", call_id, calls, tuple(sorted(set(left))))
     return None
 
 
