@@ -14,6 +14,7 @@ from ddp_notebook._pretend_gpus.stand_ins import wrap
 
 _is_autocast_enabled = torch.is_autocast_enabled
 _HALVES = (torch.float16, torch.bfloat16)
+_CONVOLUTIONS = frozenset(f"conv{kind}{size}d" for kind in ("", "_transpose") for size in (1, 2, 3))
 
 
 def install(mode: Pretence) -> None:
@@ -64,6 +65,8 @@ def _by_any_kernel(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict
 
 
 def _under_autocast(name: str) -> Callable[..., Any] | None:
+    if name in _CONVOLUTIONS:
+        return _summed_in_float32
     if name == "binary_cross_entropy":
         return _unsafe_to_autocast
     return _in_float32 if name in operations.AUTOCAST_TO_FLOAT32 else None
@@ -74,6 +77,17 @@ def _in_float32(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[st
     if gpu is not None and _is_autocast_enabled("cpu") and kwargs.get("dtype") is None and kwargs.get("out") is None:
         args, kwargs = operations.with_tensors((args, kwargs), lambda t: t.float() if t.dtype in _HALVES else t)
     return run(func, gpu, args, kwargs)
+
+
+def _summed_in_float32(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    """As cuDNN does. Most CPUs have only a naive convolution for halves, which takes minutes for a ResNet's step."""
+    dtypes = {tensor.dtype for tensor in operations.tensors_in((args, kwargs))}
+    if _is_autocast_enabled("cpu") and dtypes <= {torch.float32, *_HALVES}:
+        dtypes = {torch.get_autocast_dtype("cpu")}
+    if gpu is None or len(dtypes) > 1 or (dtype := dtypes.pop()) not in _HALVES:
+        return run(func, gpu, args, kwargs)
+    with torch.autocast("cpu", torch.bfloat16, enabled=False):
+        return run(func, gpu, *operations.with_tensors((args, kwargs), lambda t: t.to(dtype).float())).to(dtype)
 
 
 def _unsafe_to_autocast(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict[str, Any]) -> Any:

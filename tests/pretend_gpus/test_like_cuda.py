@@ -72,6 +72,13 @@ CUDA = {
     "an old constructor's tensor": ("ones(2) * torch.FloatTensor([1, 2])", "RuntimeError"),
     "the oldest constructor's tensor": ("ones(2) * torch.Tensor([1, 2])", "RuntimeError"),
     "a generator of the cpu": ("torch.rand(2, device='cuda', generator=torch.Generator())", "RuntimeError"),
+    "a convolution under autocast": """
+        with torch.autocast("cuda"):
+            output = (layer := nn.Conv2d(1, 1, 2).cuda())(ones(1, 1, 2, 2))
+            assert output.dtype == (ones(2, 2) @ ones(2, 2)).dtype == torch.half and output.is_cuda
+        output.sum().backward()
+        assert layer.weight.grad.dtype == torch.float""",
+    "a convolution of two types": ("nn.Conv2d(1, 1, 2).cuda()(ones(1, 1, 2, 2).half())", "RuntimeError"),
     "a wider product": "assert torch.mm(*[ones(16, 16).half()] * 2, out_dtype=torch.float).dtype == torch.float",
 }
 NCCL = {
