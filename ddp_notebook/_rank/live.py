@@ -17,7 +17,7 @@ from ddp_notebook._payload.code import import_submodules
 from ddp_notebook._protocol import outbox, wire
 from ddp_notebook._protocol.cells import CellCommand, CellDone, Stale
 from ddp_notebook._protocol.events import Note, Returned, Started
-from ddp_notebook._rank import debugger, process, reloading, running, showing, values, wrappers
+from ddp_notebook._rank import debugger, process, running, showing, values, wrappers
 from ddp_notebook._rank.entry import Pipes, RankProcess
 from ddp_notebook._rank.gate import Gate
 from ddp_notebook._rank.variables import Variables
@@ -73,6 +73,7 @@ class LiveRank(RankProcess):
     def _run_cell(self, command: CellCommand) -> None:
         self._begin(command)
         self._phase = "load"
+        self._variables.reload(command.edited)
         self._receive(command)
         import_submodules(command.submodules)
         self._phase = "run"
@@ -93,14 +94,14 @@ class LiveRank(RankProcess):
         outbox.post(Started(str(self._gpus.device)))
 
     def _receive(self, command: CellCommand) -> None:
-        for name, text in command.edited.items():
-            reloading.reload(name, text)
         try:
-            with self._variables.receiving(command) as arrived:
-                if not command.payload:
-                    return
-                with open(Path(self._scratch, command.payload), "rb") as file:
-                    unpacked = outbound.unpack(file.fileno())
+            if not command.payload:
+                return
+            with (
+                open(Path(self._scratch, command.payload), "rb") as file,
+                self._variables.receiving(command) as arrived,
+            ):
+                unpacked = outbound.unpack(file.fileno())
                 arrived.update(unpacked.content.target.variables)
             reuse.received.add(command.first_token, unpacked.tracked)
             self._classes += unpacked.classes

@@ -3,7 +3,7 @@
 import builtins
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -38,6 +38,11 @@ class Variables:
         for name in assigned:
             self._as_received.pop(name, None)
         return tuple(self._ids), assigned
+
+    def reload(self, modules: Mapping[str, str]) -> None:
+        for name, text in modules.items():
+            reloading.reload(name, text)
+            self._ids = self._identities()  # a name that has passed to a reloaded class was not assigned by the cell
 
     @contextlib.contextmanager
     def receiving(self, command: CellCommand) -> Iterator[dict[str, Any]]:

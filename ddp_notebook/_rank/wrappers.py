@@ -128,5 +128,6 @@ def _kind(part: Any) -> str:
 def _refuse(*_: object, **__: object) -> NoReturn:
     raise RuntimeError(
         "This DistributedDataParallel was made before the ranks got a new process group. Wrap its module again, on "
-        "every rank, as in: model = torch.nn.parallel.DistributedDataParallel(model.module)"
+        "every rank, as in: model = torch.nn.parallel.DistributedDataParallel(model.module)\n"
+        "If you have put a new wrapper around this one, the module is model.module.module."
     )
