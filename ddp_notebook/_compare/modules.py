@@ -41,7 +41,7 @@ class MeasuredModule:
         if strategy == "single" or not (one and other and self.run(strategy).trial.ok):
             return Parity(notes=("The numbers were not compared, since a run failed.",), loss=loss)
         if not (found := divergence.in_one_step(one, other)):
-            return Parity(1, loss=loss)
+            return dataclasses.replace(_of_statistics(one, other), loss=loss)
         told = f"{len(found.distances)} of {len(one[0].gradients)} differ"
         parity = Parity(1, Difference(1, found.quantity), (_UNDECIDED,), _NO_CAUSE, told, loss=loss)
         single = self._again("single")
@@ -95,6 +95,16 @@ class MeasuredModule:
                 return found, causes.EXPECTED["uneven shards"]
         found = dataclasses.replace(found, other=shares)
         return found, causes.of_layers(found) or causes.unknown(found)
+
+
+def _of_statistics(one: Ranks, other: Ranks) -> Parity:
+    """The mean of a normalised output has no gradient, so only its buffers show that BatchNorm saw one share."""
+    apart = divergence.distances(one[0].buffers, other[0].buffers, floor=1e-3)
+    within = divergence.tolerance(one[0])
+    if not (norms := {name: gap for name, gap in apart.items() if gap > within and name.endswith("running_mean")}):
+        return Parity(1)
+    finding = _finding(Divergence("weights", one, other, norms), causes.EXPECTED["BatchNorm"], [])
+    return Parity(1, Difference(1, "weights"), (dataclasses.replace(finding, paths=()),), "expected from BatchNorm")
 
 
 def _first_step(run: MeasuredRun) -> Ranks:

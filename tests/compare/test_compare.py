@@ -208,3 +208,9 @@ def test_trainers_fit_passes_everywhere():
 def test_one_process_is_refused():
     with pytest.raises(ValueError, match="2 or more"):
         ddp_notebook.compare(for_dp, nprocs=1)
+
+
+def test_batch_norm_as_the_last_layer_is_not_passed_as_the_same():
+    comparison = ddp_notebook.compare(nn.BatchNorm1d(4), (torch.randn(8, 4),), device="cpu")
+    assert {finding.kind for finding in comparison.findings} == {"expected-difference"}
+    assert comparison.first_difference.quantity == "weights"
