@@ -27,7 +27,7 @@ class ShellListener:
         self._stream: Any = getattr(kernel, "shell_stream", None)
         self._deliver: Any = getattr(self._stream, "_recv_callback", None)
         self.works = self._deliver is not None
-        if self.works:
+        if self.works and self._stream is not None:
             self._stream._recv_callback = self._receive
             kernel.shell.events.register("pre_run_cell", functools.partial(self._note_busy, True))
             kernel.shell.events.register("post_run_cell", functools.partial(self._note_busy, False))

@@ -71,7 +71,7 @@ class DeepSpeed(ReadThroughGraphs):
         for name, parameter in engine.module.named_parameters():
             self.names[id(parameter)] = name
             among, tensor = _held(engine, parameter, key)
-            if parameter.requires_grad and torch_tensors.is_plain(tensor):
+            if parameter.requires_grad and tensor is not None and torch_tensors.is_plain(tensor):
                 by_ranks.setdefault(among, {})[name] = tensor
         optimizer = id(names.DEEPSPEED_OPTIMIZER.of(engine))
         model = EngineModel(key, key, key, by_ranks.pop(key, {}), optimizer=optimizer, others=by_ranks)

@@ -94,12 +94,9 @@ class Accesses(Listener):
             return
         if self._seen[0] != collectives.entered:
             self._seen = collectives.entered, set()
-        if (
-            len(self._seen[1]) < _MOST_SEEN
-            and not self._is_old(path := os.path.realpath(path))
-            and path not in self._own
-        ):
-            self._seen[1].update([path] if _is_a_file(path) else [])
+        real: str = os.path.realpath(path)
+        if len(self._seen[1]) < _MOST_SEEN and real not in self._own and not self._is_old(real) and _is_a_file(real):
+            self._seen[1].add(real)
 
     @files.listing.hear
     def _on_listing(self, folder: Any) -> None:

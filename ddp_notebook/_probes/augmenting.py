@@ -66,7 +66,7 @@ class Augmenting(Listener):
         """Workers that are forked now go on hearing."""
         if (iteration := batches.current) and (board := self.boards.get(iteration)) and board.is_for_shuffles:
             # What a data set shuffles inside a sample is no order of the samples.
-            self._hearing = shuffles.hearing(lambda: iteration.was_read or board.note_a_shuffle())
+            self._hearing = shuffles.hearing(lambda: None if iteration.was_read else board.note_a_shuffle())
 
     @batches.leaving.hear
     def _on_leaving(self) -> None:

@@ -49,8 +49,11 @@ class BestCheckpoints(Listener):
             self._hearing = scalars.hearing(self._on_number)
 
     @backward.beginning.hear
+    def _on_backward(self, losses: object) -> None:
+        self._stop_hearing(False)
+
     @run.ended.hear
-    def _stop_hearing(self, _: object) -> None:
+    def _stop_hearing(self, failed: bool) -> None:
         if self._hearing:
             self._hearing.close()
             self._hearing = None

@@ -146,7 +146,7 @@ class Loads(Listener):
         backlog.after([names], self, tell)
 
 
-def _optimizer_states(wanted: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, bool]]:
+def _optimizer_states(wanted: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, bool]]:
     """How the keys of each optimizer's state begin in a distributed checkpoint, and whether none is asked for."""
     if "param_groups" in wanted and isinstance(wanted.get("state"), Mapping):
         yield f"{prefix}state.", not wanted["state"]

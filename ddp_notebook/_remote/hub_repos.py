@@ -131,7 +131,8 @@ class HubRepo:
 
     def _entries(self) -> dict[str, dict[str, Any]]:
         """Every file and folder, by its path."""
-        files, page = {}, "" if self._commit == _NEW else f"{self._api}/tree/{self._branch}?recursive=true"
+        files: dict[str, dict[str, Any]] = {}
+        page = "" if self._commit == _NEW else f"{self._api}/tree/{self._branch}?recursive=true"
         while page and (reply := self._request.fetch("GET", page)).status == 200:
             files |= {each["path"]: each for each in json.load(reply.content) if each["type"] == "file"}
             page = "".join(_NEXT_PAGE.findall(reply.headers.get("link", "")))

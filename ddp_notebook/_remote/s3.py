@@ -174,7 +174,7 @@ class BucketCall:
         most = asked.get("MaxKeys", 1000)
         found = yield from self._entries(prefix, asked.get("Delimiter", ""), after, most + 1)
         page = found[:most]
-        answer = {key: asked[key] for key in ("Prefix", "Delimiter") if key in asked}
+        answer: Fields = {key: asked[key] for key in ("Prefix", "Delimiter") if key in asked}
         answer |= {
             "Name": asked["Bucket"],
             "MaxKeys": most,
@@ -189,7 +189,7 @@ class BucketCall:
 
     def _entries(self, prefix: str, delimiter: str, after: str, count: int) -> Calls:
         """The first objects and common prefixes beyond `after`."""
-        ours, found = self._journal.under(self._root + prefix), {}
+        ours, found = self._journal.under(self._root + prefix), dict[str, Any]()
         asked = self._common | {"Prefix": prefix} | ({"Delimiter": delimiter} if delimiter else {})
         going_on: Fields = {"StartAfter": after} if after else {}
         with contextlib.suppress(self._client.exceptions.NoSuchBucket):

@@ -68,7 +68,7 @@ def _is_only_a_peers(error: BaseException) -> bool:
 
 def _by_rank(error: BaseException) -> dict[int, tuple[BaseException, object]]:
     kind = getattr(sys.modules.get("torch.distributed.checkpoint.api"), "CheckpointException", ())
-    return error.failures if isinstance(error, kind) else {}  # type: ignore[attr-defined]
+    return error.failures if isinstance(error, kind) else {}
 
 
 def is_from_torch_distributed(error: BaseException) -> bool:

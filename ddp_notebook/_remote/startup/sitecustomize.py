@@ -4,6 +4,7 @@ Any Python may run it, also an old one, or one of another environment.
 """
 
 import contextlib
+import importlib.machinery
 import importlib.util
 import os
 import sys
@@ -21,7 +22,7 @@ except ImportError:
 class _GuardOnFirstClient:
     """Importing the package takes ten times as long as starting Python, so it waits until it is needed."""
 
-    def find_spec(self, name: str, *_: object) -> object:
+    def find_spec(self, name: str, *_: object) -> "importlib.machinery.ModuleSpec | None":
         if name not in _CLIENTS or self not in sys.meta_path:
             return None
         sys.meta_path.remove(self)
@@ -30,6 +31,6 @@ class _GuardOnFirstClient:
         return importlib.util.find_spec(name)  # again, now through the hooks that the guards have added
 
 
-sys.meta_path.insert(0, _GuardOnFirstClient())  # type: ignore[arg-type]
+sys.meta_path.insert(0, _GuardOnFirstClient())
 if _CLIENTS & sys.modules.keys():
     sys.meta_path[0].find_spec(min(_CLIENTS & sys.modules.keys()), None)

@@ -11,7 +11,7 @@ from ddp_notebook._reproduce.assertions.common import Check, before, is_same_on_
 
 
 def replica_divergence(kind: str = "replica-divergence") -> Check:
-    sums = []
+    sums: list[list[float]] = []
     frozen: dict[Any, list[float]] = {}
 
     def note(module: Any, _: Any) -> None:
