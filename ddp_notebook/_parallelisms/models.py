@@ -53,6 +53,11 @@ class Training(Tap):
     def install(self) -> None:
         self._records = [listeners.the(kind) for kind in self.kinds]
 
+    @property
+    def knows_every_wrapper(self) -> bool:
+        """Otherwise what looks like a bare model may be held by the wrapper whose record stood down."""
+        return all(record.is_up for record in self._records)
+
     def models(self) -> list[Model]:
         return [model for record in self._records if record.is_up for model in record.models()]
 

@@ -80,7 +80,9 @@ class Copies(Listener):
         site, self._site = self._site, None
         if site is None or failed or self._unwrapped.has_mixed:
             return
-        if not collectives.has_exchanged or not (self._is_wrapped or self._is_understood or self._may_share):
+        is_all_seen = training.knows_every_wrapper and not collectives.has_met_an_unknown
+        shares = self._is_wrapped or self._is_understood or self._may_share
+        if not collectives.has_exchanged or (is_all_seen and not shares):
             outbox.post(Alone(site, hash(self._start.value) if self._start.value else None, collectives.has_exchanged))
         if collectives.has_exchanged and not (self._is_wrapped or self._is_understood):
             outbox.unwatched(UNKNOWN)

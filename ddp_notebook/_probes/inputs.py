@@ -106,7 +106,8 @@ class FrozenModules(Listener):
 
     def _look(self, module: nn.Module, site: int, among: CallId | None) -> None:
         """Buffers count only where they stay as they are, unlike a queue or running statistics."""
-        held: dict[str, torch.Tensor] = dict([*module.named_parameters()] or [*module.named_buffers()])
+        held: dict[str, torch.Tensor] = dict(module.named_parameters())
+        held = held or dict(module.named_buffers())
         held = {name: t for name, t in held.items() if is_plain(t) and t.is_floating_point() and not t.is_meta}
         if not held or not backlog.may_compute_on(next(iter(held.values()))):
             return

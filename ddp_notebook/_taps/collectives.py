@@ -41,6 +41,7 @@ class CollectiveTap(Tap):
         self.gate: Callable[[Called], None] | None = None  # it raises for a call that must not reach the backend
         self.entered = self.entered_by_all = 0  # collectives so far, and those of the default group
         self.has_exchanged = False  # a tensor with a peer
+        self.has_met_an_unknown = False  # operator, which may have carried anything
         self._order = threading.RLock()
         self._tags: collections.Counter[Channel] = collections.Counter()
         self._handled: tuple[int, Failure] | None = None
@@ -80,7 +81,7 @@ class CollectiveTap(Tap):
             return proceed()
 
     def _on_unknown_operator(self, operator: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
-        self.has_exchanged = True
+        self.has_exchanged = self.has_met_an_unknown = True
         self.entered += 1
         outbox.unwatched(f"ddp_notebook does not know the collective c10d::{operator}, so its calls were not compared.")
         return proceed()
