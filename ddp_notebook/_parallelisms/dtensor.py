@@ -1,6 +1,7 @@
 """Models that FSDP2 or tensor parallelism has spread over a mesh."""
 
 import functools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ class DTensors(Parallelism):
     def __init__(self) -> None:
         self._model: Model | None = None
         self._doing: tuple[Origin, str] | None = None  # what FSDP is about, and for which module
+        self._reducing = 0  # a checksum of the names of the parameters that got a gradient
         self._observe_root, self._observe_gradients = self.guarded(self._run_root), self.guarded(self._tell_gradients)
         self._is_root, self._name_of = self.guarded(torch_sharding.is_root), self.guarded(torch_sharding.group_name)
 
@@ -64,6 +66,7 @@ class DTensors(Parallelism):
     def explain(self, collective: CollectiveCall) -> None:
         if self._doing:
             (collective.origin, collective.subject), collective.is_routine = self._doing, True
+            collective.parameters = self._reducing if collective.origin == "sharded gradients" else 0
         elif collective.is_made_in("/distributed/tensor/"):
             collective.origin = "tensor"
         elif not self.is_up and collective.is_made_in("_fully_shard"):
@@ -124,9 +127,11 @@ class DTensors(Parallelism):
         return original(parameters, gradients, *args, **kw)
 
     def _tell_gradients(self, parameters: Any, gradients: Any) -> None:
+        paths = [str(names.FSDP_PARAMETER_NAME.of(parameter)) for parameter in parameters]
+        self._reducing = zlib.crc32(" ".join(paths).encode())
         if model := self._model:
-            for parameter, gradient in zip(parameters, gradients, strict=False):
-                training.gradient.send(model, str(names.FSDP_PARAMETER_NAME.of(parameter)), gradient)
+            for path, gradient in zip(paths, gradients, strict=False):
+                training.gradient.send(model, path, gradient)
 
 
 def _these(ranks: Sequence[int]) -> CallId:

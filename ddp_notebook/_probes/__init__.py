@@ -21,12 +21,14 @@ from ddp_notebook._probes.layers import Layers
 from ddp_notebook._probes.leftovers import Leftovers
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._probes.loads import Loads
+from ddp_notebook._probes.misuses import Misuses
 from ddp_notebook._probes.optimizers import Optimizers
 from ddp_notebook._probes.orphans import Orphans
 from ddp_notebook._probes.placements import Placements
 from ddp_notebook._probes.progress import CollectiveCalls
 from ddp_notebook._probes.reducer import Reducer
 from ddp_notebook._probes.replicas import Replicas
+from ddp_notebook._probes.saves import Saves
 from ddp_notebook._probes.scalers import Scalers
 from ddp_notebook._probes.ties import Ties
 from ddp_notebook._probes.unwrapped import UnwrappedWeights
@@ -55,7 +57,9 @@ PROBES: tuple[type[Listener], ...] = (
     Feeds,
     Orphans,
     Loads,
+    Saves,
     Gathers,
+    Misuses,
     Accesses,
     Metrics,
     BestCheckpoints,

@@ -11,6 +11,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     root: int | None = None
     reduction: str = ""  # as in SUM
     members: tuple[int, ...] = ()  # of a group that is being made
+    parameters: int = 0  # a checksum of the names of those whose gradients FSDP packs into it
 
     @property
     def text(self) -> str:

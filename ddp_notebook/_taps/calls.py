@@ -48,6 +48,9 @@ replacing = CallTap("before", "torch.nn:Module.to_empty", "torch.nn:Module.load_
 checkpoint_loading = CallTap(
     "before", "torch.distributed.checkpoint.default_planner:DefaultLoadPlanner.set_up_planner"
 ).signal
+checkpoint_saving = CallTap(
+    "after", "torch.distributed.checkpoint.default_planner:DefaultSavePlanner.set_up_planner"
+).signal
 emptied = CallTap("after", "torch.nn:Module.to_empty").signal
 compiling = CallTap("before", "torch:compile").signal
 scheduled = CallTap("after", "torch.optim.lr_scheduler:LRScheduler.step").signal

@@ -23,6 +23,7 @@ class CollectiveCall:
     caller: FrameType  # the innermost frame that is not ours
     origin: Origin = "user"
     subject: str = ""
+    parameters: int = 0  # as in `Terms`
     is_routine: bool = False  # a wrapper makes it in every step, so who called needs no reading
     is_internal: bool = False  # a wrapper makes it, and its origin does not say so
     _stack: list[FrameType] | None = None

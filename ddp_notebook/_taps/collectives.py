@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
 import torch.distributed as dist
 
 from ddp_notebook._internals import names, operators, torch_cuda, torch_distributed
@@ -97,11 +98,15 @@ class CollectiveTap(Tap):
         channel, members = found
         collective = CollectiveCall(operator, arguments, members, callers.innermost())
         self.explaining.send(collective)
+        details: dict[str, Any]
         details = {"site": callers.backward_site()} if collective.is_routine else self._read_the_stack(collective)
         self.entered += 1
         self.entered_by_all += channel.group is None and channel.kind == "group"
         self.has_exchanged |= "barrier" not in operator and len(members) > 1
         call_id = channels.next_call_id(channel)
+        details |= signatures.signature(operator, arguments, tensors, members, by_nccl=route.device == "cuda")
+        if collective.parameters:
+            details["terms"] = msgspec.structs.replace(details["terms"], parameters=collective.parameters)
         call = Called(
             channel,
             call_id[1],
@@ -114,7 +119,6 @@ class CollectiveTap(Tap):
             device=route.device,
             is_queued=route.is_queued,
             **details,
-            **signatures.signature(operator, arguments, tensors, members, by_nccl=route.device == "cuda"),
         )
         self.entering.send(call)
         waits.entered(call_id, collective.caller, holds_the_gpu=route.holds_the_gpu)

@@ -35,6 +35,7 @@ class WaitTap(Tap):
         self._callers: set[int] = set()
         self._latest: dict[int, CallId] = {}  # by thread, until the Work that it made is returned
         self._works: weakref.WeakKeyDictionary[object, CallId] = weakref.WeakKeyDictionary()
+        self._unheeded: weakref.ref[object] | None = None  # the latest Work, until any is waited for or asked
         self._waiting: CallId | None = None
         self._native: tuple[CallId, int, int, int] | None = None  # with the thread, frame and instruction that made it
         self._holding: collections.deque[CallId] = collections.deque(maxlen=_MAX_IN_FLIGHT)
@@ -43,16 +44,23 @@ class WaitTap(Tap):
 
     def install(self) -> None:
         listeners.wrap((dist.Work, "wait"), self._on_wait)
+        for name in ("get_future", "is_completed"):
+            listeners.wrap((dist.Work, name), self._on_asking)
         listeners.wrap(names.DDP_BROADCAST, self._on_buffers)
         for name, method in list(vars(dist.ProcessGroup).items()):
             if _RETURNS_WORK.search(getattr(method, "__doc__", None) or ""):
                 listeners.wrap((dist.ProcessGroup, name), self._on_method)
 
+    @property
+    def is_latest_abandoned(self) -> bool:
+        """Nothing can learn any more when the latest collective is done."""
+        return self._unheeded is not None and self._unheeded() is None
+
     def entered(self, call_id: CallId, caller: FrameType, *, holds_the_gpu: bool = False) -> None:
         """`caller` is the innermost frame that is not ours."""
         thread = threading.get_ident()
         self._callers.add(thread)
-        self._latest[thread] = call_id
+        self._latest[thread], self._unheeded = call_id, None
         if holds_the_gpu:
             self._holding.append(call_id)
         if torch_distributed.in_backward() and torch_distributed.runs_the_engine(caller):
@@ -107,11 +115,17 @@ class WaitTap(Tap):
         call_id = self._latest.pop(thread, None)
         if call_id and work is not None:
             self._works[work] = call_id
+            self._unheeded = weakref.ref(work) if type(work) is dist.Work else None
         if self._acts_for_main():
             self._native = None
         return work
 
+    def _on_asking(self, original: Callable[..., Any], work: Any) -> Any:
+        self._unheeded = None
+        return original(work)
+
     def _on_wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
+        self._unheeded = None
         call_id, gives_up = self._works.get(work), any((*args, *kwargs.values()))
         if not gives_up:
             self._make_the_gpu_wait(call_id)

@@ -13,6 +13,7 @@ from ddp_notebook._diagnose.faults.lost_gradient import LostGradient
 from ddp_notebook._diagnose.faults.metrics import CountedPadding, UnsyncedMetric
 from ddp_notebook._diagnose.faults.mismatch import CollectiveMismatch
 from ddp_notebook._diagnose.faults.missing_name import UnsupportedVersion
+from ddp_notebook._diagnose.faults.misused import MisusedCollective
 from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
 from ddp_notebook._diagnose.faults.needs_cuda import NeedsRealGpus
 from ddp_notebook._diagnose.faults.non_finite import NonFiniteNumbers
@@ -29,6 +30,7 @@ from ddp_notebook._diagnose.faults.stale_optimizer import StaleOptimizer
 from ddp_notebook._diagnose.faults.stall import Stall
 from ddp_notebook._diagnose.faults.unloaded import UnloadedState
 from ddp_notebook._diagnose.faults.unreplicated import UnreplicatedInput
+from ddp_notebook._diagnose.faults.unsaved import UnsavedState
 from ddp_notebook._diagnose.faults.unwrapped import UnwrappedDivergence
 from ddp_notebook._diagnose.faults.wrong_device import StrayTensors, WrongDevice
 
@@ -54,6 +56,7 @@ FAULTS: tuple[type[Fault], ...] = (
     SeparateCopies,
     FoundByRanks,
     CrossedCollectives,
+    MisusedCollective,
     BrokenTie,
     UnreplicatedInput,
     ReplicaDivergence,
@@ -67,6 +70,7 @@ FAULTS: tuple[type[Fault], ...] = (
     SameRandomness,
     CountedPadding,
     StaleGradient,
+    UnsavedState,
     CleanupErrors,
 )
 
@@ -76,6 +80,7 @@ IGNORABLE = (
     *("nothing-ran", "replica-divergence", "same-randomness", "separate-copies", "stale-optimizer", "stale-shuffle"),
     *("unloaded-state", "unsynced-metric", "unused-parameter", "wrong-device"),
     *("broken-tie", "optimizer-divergence", "stale-gradient", "unreplicated-input"),
+    *("misused-collective", "unsaved-state"),
     *("data-alias", "lost-write", "not-split", "shared-write"),
     *("expected-difference", "explained-difference", "unexplained-difference"),
 )

@@ -18,6 +18,9 @@ Sign = Literal[
     "unread",
     "untied",
     "ungathered",
+    "aliased",
+    "gaps",
+    "unawaited",
 ]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddp_notebook._reproduce.assertions.common import Check, before, on_ranks, tensors_in
 
@@ -62,6 +63,47 @@ def lost_gradient() -> Check:
 
     for name in GATHERS:
         before(torch.distributed, name, note)
+    return check
+
+
+def misused_collective() -> Check:
+    unheeded: list[None] = []
+
+    def note(first: Any = None, *args: Any, **kwargs: Any) -> None:
+        unheeded[:] = [None] if kwargs.get("async_op") else []
+        tensors = [tensor for tensor in tensors_in(first) if tensor.layout is torch.strided and tensor.numel()]
+        assert len({t.data_ptr() for t in tensors}) == len(tensors), "misused-collective: the outputs are one tensor"
+        for tensor in tensors if torch.is_tensor(first) else ():
+            in_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+            assert in_order.is_contiguous(), "misused-collective: the tensor is not contiguous"
+
+    def check(*args: Any) -> None:
+        assert not unheeded, "misused-collective: nothing waited for an asynchronous call"
+
+    for name in ("all_reduce", "broadcast", "reduce", *GATHERS):
+        before(torch.distributed, name, note)
+    before(torch.distributed, "gather", lambda tensor, gather_list=None, *args, **kwargs: note(gather_list))
+    for name in ("wait", "get_future", "is_completed"):
+        before(torch.distributed.Work, name, lambda *args, **kwargs: unheeded.clear())
+    register_optimizer_step_pre_hook(check)
+    return check
+
+
+def unsaved_state() -> Check:
+    from torch.distributed.checkpoint import DefaultSavePlanner
+
+    sums: dict[str, float] = {}
+
+    def note(planner: Any) -> None:
+        plain = {k: v for k, v in planner.state_dict.items() if type(v) is torch.Tensor and ".running_" not in k}
+        sums.update({key: value.double().sum().item() for key, value in plain.items() if value.numel() > 1})
+
+    def check() -> None:
+        every = on_ranks(sums)
+        lost = sorted({key for each in every for key in each.keys() & sums.keys() if each[key] != sums[key]})
+        assert not lost, f"unsaved-state: the checkpoint keeps only one rank's {lost}"
+
+    before(DefaultSavePlanner, "create_local_plan", note)
     return check
 
 
