@@ -114,6 +114,8 @@ class Accesses(Listener):
         sort = "old" if how == "read" and self._is_old(name) else how
         path = os.path.realpath(name)
         if self._counts[sort] >= _MOST[sort] or self._caches.hold(path) or _remote.is_ours(path):
+            if how == "write" and self._counts[sort] >= _MOST[sort] and not self._caches.hold(path):
+                outbox.unwatched(f"Races on files were looked for in a rank's first {_MOST[sort]} writes only.")
             return
         if how == "write":
             self._own.add(path)

@@ -13,9 +13,11 @@ from ddp_notebook._diagnose.faults.suspicions import Suspected
 from ddp_notebook._internals import torch_compiler
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.dataflow import Flow, dataflow
+from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Listener
 
 _MOST_COPIES = 32
@@ -49,6 +51,8 @@ class Gathers(Listener):
             return
         parts, own = exchange.received, None
         if (whole := dataflow.follow(exchange.stack, parts)) is None:
+            if forward.is_compiled and forward.is_in_pass and not backward.count:
+                outbox.unwatched(f"Under torch.compile, it was not seen whether {exchange.name} loses a gradient.")
             return
         if exchange.primitive == "all_gather" and torch.is_grad_enabled():
             is_a_list = len(parts) == len(exchange.members)

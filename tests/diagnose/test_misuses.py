@@ -98,3 +98,23 @@ def test_random_states_under_one_key_are_lost_and_statistics_and_single_numbers_
     lost = only(run(saved, tmp_path / "one", lambda: {"random": torch.get_rng_state()}), "unsaved-state")
     assert "as 'random' at" in lost.message
     assert_healthy(run(saved, tmp_path / "two", lambda: {f"random{dist.get_rank()}": torch.get_rng_state()}))
+
+
+def test_writes_past_those_that_are_compared_are_unwatched(tmp_path):
+    def write(count):
+        for number in range(count):
+            (tmp_path / f"{count}-{dist.get_rank()}-{number}").write_text("")
+
+    assert not run(write, 512).unwatched
+    assert ["first 512 writes" in note for note in run(write, 513).unwatched] == [True]
+
+
+def test_a_gather_that_cannot_be_followed_under_compile_is_unwatched():
+    def contrast():
+        model, optimizer = replica()
+        keys = torch.compile(model, backend="eager")(torch.randn(8, 4))
+        dist.all_gather(parts := [torch.empty_like(keys) for _ in range(2)], keys)
+        (keys @ torch.cat(parts).T).mean().backward()
+        optimizer.step()
+
+    assert any("all_gather loses a gradient" in note for note in run(contrast).unwatched)
