@@ -42,7 +42,8 @@ class Misuses(Listener):
             addresses = [each.data_ptr() for each in exchange.received if is_plain(each) and each.numel()]
             if len(set(addresses)) < len(addresses) and all(addresses):
                 self._tell(_suspect("aliased", exchange))
-        if self._steps < _STEPS and exchange.arguments.get("async_op") and primitive != "barrier":
+        is_async = exchange.arguments.get("async_op", True)  # the dispatcher leaves out what has its default
+        if self._steps < _STEPS and is_async and primitive not in ("barrier", "send", "recv"):
             self._started = _suspect("unawaited", exchange)
 
     @backward.beginning.hear

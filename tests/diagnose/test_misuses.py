@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from trials import assert_healthy, only, replica, run, values
+from trials import assert_healthy, only, replica, run
 
 VIEWS = {"column": lambda table: table[:, 0], "row": lambda table: table[0], "transposed": lambda table: table.T}
 CALLS = {
@@ -27,7 +27,8 @@ def test_a_view_is_blamed_exactly_when_gloo_gets_it_wrong(view, call):
         return torch.equal(tensor, copy) or (call == "reduce" and dist.get_rank() != 0)
 
     trial = run(is_right)
-    assert [finding.kind for finding in trial.findings] == ([] if all(values(trial)) else ["misused-collective"])
+    is_sound = all(rank.value for rank in trial.ranks)
+    assert [finding.kind for finding in trial.findings] == ([] if is_sound else ["misused-collective"])
 
 
 def reduced_by_hand(heed):
