@@ -9,7 +9,7 @@ from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
 from ddp_notebook._taps.backward import backward
-from ddp_notebook._taps.collective import Collective
+from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
@@ -34,7 +34,7 @@ class Misuses(Listener):
         self.wake()
 
     @collectives.exchanging.hear
-    def _on_exchange(self, exchange: Collective) -> None:
+    def _on_exchange(self, exchange: CollectiveCall) -> None:
         primitive, self._started = exchange.primitive, None
         if primitive in _IN_PLACE and any(map(_has_gaps, exchange.given)):
             self._tell(_suspect("gaps", exchange))
@@ -64,7 +64,7 @@ class Misuses(Listener):
             outbox.post(event)
 
 
-def _suspect(sign: Sign, exchange: Collective) -> Suspected:
+def _suspect(sign: Sign, exchange: CollectiveCall) -> Suspected:
     return Suspected(sign, 0, (exchange.name,), 1, (threads.site(exchange.stack),))
 
 

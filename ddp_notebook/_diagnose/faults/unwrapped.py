@@ -133,8 +133,9 @@ class UnwrappedDivergence(Fault):
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         table = self._table() if self._has_news else []
-        drifts, has_steady = [], False
+        drifts, has_steady, judged = [], False, set()
         for copies, evidence in _replicas(table):
+            judged |= {copy.parameter.name for copy in copies.values()}
             if moment := _parting(copies):
                 drifts.append(_UnwrappedDrift(*moment, evidence, copies))
             else:
@@ -142,6 +143,13 @@ class UnwrappedDivergence(Fault):
         if not drifts:
             if not has_steady and inquiry.outcome != "running" and any(map(_may_be_replicas, table)):
                 self.history.notes[UNKNOWN] = self.history.unwatched[UNKNOWN] = None
+            elif inquiry.outcome != "running" and (names := [n for n in _alike_among_slices(table) if n not in judged]):
+                note = (
+                    f"{wording.listing(names)} began equal and came apart, on ranks that run parts of each other's "
+                    "passes. That is right for slices of a layer. A replica, such as a norm under sequence "
+                    "parallelism, needs its gradient summed, and it is not known which these are."
+                )
+                self.history.notes[note] = self.history.unwatched[note] = None
             return []
         is_cut_short = inquiry.is_cut_short(self.history)
         errors = [drift for drift in drifts if _is_an_error(drift, is_cut_short, has_steady)]
@@ -161,6 +169,14 @@ class UnwrappedDivergence(Fault):
 
 def _may_be_replicas(copies: Copies) -> bool:
     return not any(copy.is_linked_to(frozenset(copies)) for copy in copies.values()) and bool(_parting(copies))
+
+
+def _alike_among_slices(table: list[Copies]) -> list[str]:
+    """Whole layers that began equal and parted, in a model whose other layers began apart."""
+    linked = [copies for copies in table if all(copy.is_linked_to(frozenset(copies)) for copy in copies.values())]
+    apart = {_layer(copies[min(copies)]) for copies in linked if not _agree(copies, 1, "before")}
+    parted = (copies[min(copies)] for copies in linked if apart and _parting(copies))
+    return [copy.parameter.name for copy in parted if _layer(copy) not in apart]
 
 
 def _replicas(table: list[Copies]) -> Iterator[tuple[Copies, Evidence]]:
