@@ -1,4 +1,4 @@
-"""Calls that every rank makes, and that silently give wrong numbers, each beside its sound forms."""
+"""Code that every rank runs alike, and that silently gives wrong numbers, each beside its sound forms."""
 
 import pytest
 import torch
@@ -7,6 +7,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from trials import assert_healthy, only, replica, run
+
+pytestmark = pytest.mark.slow
 
 VIEWS = {"column": lambda table: table[:, 0], "row": lambda table: table[0], "transposed": lambda table: table.T}
 CALLS = {
@@ -139,3 +141,12 @@ def sequence_parallel(is_summed):
 def test_a_norm_that_parts_among_tensor_parallel_slices_is_unwatched():
     assert ["norm.weight" in note and "up." not in note for note in run(sequence_parallel, False).unwatched] == [True]
     run(sequence_parallel, True).assert_ok()
+
+
+def test_a_model_that_is_cast_after_wrapping_is_not_said_to_average_its_gradients():
+    def cast():
+        model, optimizer = replica()
+        model.double()(torch.randn(8, 4).double()).square().mean().backward()
+        optimizer.step()
+
+    assert "moved or cast" in only(run(cast), "replica-divergence").message

@@ -221,6 +221,13 @@ def _cause(drift: Drift, backward: str) -> tuple[str, str]:
             "sees only a part of the sequence in the plan, under SequenceParallel. Leave no trained parameter out of "
             "fully_shard, and turn gradient sync on for the last micro-batch.",
         )
+    if all(weights.site and not weights.backward_site for weights in every):
+        return (
+            "The gradients were not reduced: no backward pass reached DDP's hooks. Parameters lose them when they are "
+            "moved or cast after the model was wrapped, and torch.autograd.grad goes past them.",
+            "Call to(), cpu(), half() and the like before DistributedDataParallel(module), or wrap the module again "
+            "after them. Get the gradients from backward().",
+        )
     return (
         "The gradients were averaged and the settings agree, so the gradients, the weights or the optimizer's state "
         "were changed outside the optimizer, differently on each rank.",
