@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 
 import torch
 
@@ -13,8 +12,7 @@ from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.layers import Layers
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
-from ddp_notebook._taps import channels, listeners
-from ddp_notebook._taps.backward import backward
+from ddp_notebook._taps import calls, channels, listeners
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
 from ddp_notebook._taps.steps import steps
@@ -28,7 +26,7 @@ class Scalers(Listener):
 
     def __init__(self) -> None:
         self._layers = listeners.the(Layers)
-        self._losses: list[torch.Tensor] = []  # since the last step; a scale overflows gradients, and not the loss
+        self._losses: list[torch.Tensor] = []  # since the last step, before they were scaled
         self._skipped = self._broken = 0  # the latest steps in a row, and those of them whose loss was not finite
         self._has_stepped = self._has_a_scaler = False
         self._first: NonFinite | None = None
@@ -36,9 +34,9 @@ class Scalers(Listener):
     def rests_on(self) -> list[Listener]:
         return [*super().rests_on(), self._layers, training]
 
-    @backward.beginning.hear
-    def _on_backward(self, losses: Sequence[object]) -> None:
-        if len(self._losses) < _MOST_LOSSES and type(loss := losses[0]) is torch.Tensor and not loss.dim():
+    @calls.loss_scaled.hear
+    def _on_loss(self, scaled: object, scaler: object, loss: object) -> None:
+        if len(self._losses) < _MOST_LOSSES and type(loss) is torch.Tensor and not loss.dim():
             self._losses.append(loss.detach())
 
     @steps.scaled.hear

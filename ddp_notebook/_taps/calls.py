@@ -55,7 +55,9 @@ emptied = CallTap("after", "torch.nn:Module.to_empty").signal
 compiling = CallTap("before", "torch:compile").signal
 scheduled = CallTap("after", "torch.optim.lr_scheduler:LRScheduler.step").signal
 plateau_judging = CallTap("before", "torch.optim.lr_scheduler:ReduceLROnPlateau.step").signal
-loss_scaled = CallTap("after", "torch.amp:GradScaler.scale").signal
+loss_scaled = CallTap(
+    "after", "torch.amp:GradScaler.scale", "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler.scale"
+).signal
 clipped = CallTap("after", names.CLIP_WITH_NORM).signal
 looked_for = CallTap("after", "os.path:exists", "os.path:isfile", "pathlib:Path.exists", "pathlib:Path.is_file").signal
 synchronising = CallTap(

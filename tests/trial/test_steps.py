@@ -313,7 +313,7 @@ def test_weights_that_are_averaged_by_hand_are_said_to_be_unwatched():
         dist.all_reduce(model.weight.data)
 
     trial = run(by_hand)
-    assert "bring their weights together" in trial.unwatched[0]
+    assert "not known which ranks should agree" in trial.unwatched[0]
     assert "nothing found wrong" not in str(trial).splitlines()[0]
     assert run(train).unwatched == ()
 
