@@ -61,12 +61,12 @@ class MeasuredModule:
         return dataclasses.replace(parity, findings=(finding,), reason=f"expected from {' and '.join(names)}")
 
     def _run(self, strategy: str) -> MeasuredRun:
-        measure = Measure(self._new_folder(), "ranks")
+        measure = Measure(self._new_folder(), "ranks", keeps_noise=False)
         return MeasuredRun(self._runs.measured(measure, None, strategy), measure)
 
     def _run_again(self, strategy: str, sizes: tuple[int, ...] = (), index: int = 0) -> MeasuredRun:
         """With the `sizes` of the batch's shares, on one of those."""
-        measure = Measure(self._new_folder(), "ranks", switches_off=("dropout", "BatchNorm"))
+        measure = Measure(self._new_folder(), "ranks", switches_off=("dropout", "BatchNorm"), keeps_noise=False)
         with torch.no_grad():
             batch = batches.share(self._batch, list(sizes), index) if sizes else None
         return MeasuredRun(self._runs.measured(measure, 1, strategy, batch), measure)

@@ -27,5 +27,5 @@ def install(measure: Measure) -> None:
         if measure.switches_off:
             LayerSwitch(log).start()
         (Recording if measure.role == "ranks" else Playing)(log).start()
-        if measure.role != "in turn":
+        if measure.role != "in turn" and measure.keeps_noise:
             NoiseTape(log).start()

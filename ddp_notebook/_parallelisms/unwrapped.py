@@ -48,7 +48,7 @@ class Unwrapped(ReadThroughGraphs):
 
     def claim(self, claims: Claims) -> None:
         rest = {key: p for key, p in claims.rest.items() if torch_tensors.is_plain(p) and p.requires_grad}
-        if not rest or torch_distributed.in_backward():
+        if not rest or torch_distributed.in_backward() or not training.knows_every_wrapper:
             return
         names = definitions.names_in_scope()
         if wrapped := [share.model for share in claims.shares] or [m for m in claims.models if m is not self._model]:
@@ -117,7 +117,7 @@ class Unwrapped(ReadThroughGraphs):
         self._optimizers.discard(optimizer)
 
     def _may_meet(self) -> bool:
-        return not training.has_left_one_out and not training.models()
+        return training.knows_every_wrapper and not training.has_left_one_out and not training.models()
 
     def _meet(self) -> BareModel:
         alone = channels.of_this_rank()

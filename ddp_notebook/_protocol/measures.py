@@ -23,6 +23,7 @@ class Measure:
     role: Role
     ranks: int = 0  # whose batches it takes
     switches_off: tuple[str, ...] = ()  # of `dropout` and `BatchNorm`
+    keeps_noise: bool = True  # for one process to be given; otherwise a draw explains a difference
     break_at: int = 0  # the step after which a checkpoint is saved, or was
 
     def file(self, name: str, rank: int = 0, role: Role | None = None) -> Path:

@@ -2,7 +2,7 @@ import pytest
 from live_kernel import Kernel
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("magics")) as kernel:
         kernel.run("%load_ext ddp_notebook")
