@@ -34,7 +34,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("kernel") or item.get_closest_marker("browser"):
+        marks = {mark.name for mark in item.iter_markers()}
+        if marks & {"kernel", "browser"} and "gate" not in marks:
             item.add_marker("slow")
 
 

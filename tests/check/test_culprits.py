@@ -17,8 +17,6 @@ from real_transports import arrives, check, first_paths, paste
 
 import ddp_notebook
 
-pytestmark = pytest.mark.slow
-
 
 def hashed_too_early():
     member = c.Named(name="a")

@@ -42,6 +42,7 @@ TARGETS = {
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_a_transformer_agrees_for_fifty_steps_and_a_planted_factor_is_named(name, tmp_path):
     healthy = compare(*TARGETS[name](False, tmp_path), steps=50)
     assert (healthy.steps, first(healthy), differences(healthy)) == (50, None, []), str(healthy)
@@ -176,6 +177,7 @@ def shards(way, is_faulty):
 
 
 @pytest.mark.parametrize("way", ["fsdp1", "fsdp1 originals", "hybrid"])
+@pytest.mark.slow
 def test_older_and_hybrid_sharding_are_really_compared(way):
     healthy = compare(shards, (way, False))
     assert (healthy.steps, healthy.findings) == (4, ()), str(healthy)

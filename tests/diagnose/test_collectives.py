@@ -11,8 +11,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 from trials import assert_healthy, only, replica, run, sources
 
-pytestmark = pytest.mark.slow
-
 
 def test_the_odd_rank_and_both_sides_are_named_and_marked():
     def train(rank):

@@ -19,7 +19,7 @@ from trials import assert_healthy, contents, is_gone, only, run, train, wait_for
 
 import ddp_notebook as dn
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder")]
+pytestmark = pytest.mark.usefixtures("folder")
 LARGE = 2**20 + 1
 
 

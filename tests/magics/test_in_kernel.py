@@ -7,7 +7,7 @@ import re
 import pytest
 from live_kernel import WIDGET
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.gate]
 
 JOB = "job = types.SimpleNamespace(logger=types.SimpleNamespace(lock=threading.Lock()), weights=torch.ones(9))"
 NAP = """
