@@ -29,6 +29,7 @@ class Model:
     unreduced: Unreduced = ""  # why the latest backward pass left its gradients as they were
     reductions: int = 0
     backward_site: int = 0
+    bare_site: int = 0  # where it was called past its wrapper, since it was last called through it
     has_unread_gradients: bool = False  # only the loss of its latest backward pass was told of
 
 

@@ -18,6 +18,7 @@ from ddp_notebook._parallelisms.base import Claims, Model, Parallelism, Share
 from ddp_notebook._parallelisms.models import training
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Origin
+from ddp_notebook._stacks import threads
 from ddp_notebook._taps import channels, listeners
 from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.forward import forward
@@ -40,6 +41,7 @@ ready_again: Signal[["DdpModel", str]] = Signal(training)  # a gradient, for a p
 @dataclass(eq=False, kw_only=True)
 class DdpModel(Model):
     module: nn.Module
+    layers: frozenset[int] = frozenset()  # their ids
     # Whether DDP waits for all gradients, for any that come, for none under no_sync, or ran no forward pass.
     expects: Literal["", "all", "any", "local"] = ""
     ready: dict[str, None] = field(default_factory=dict)  # the parameters that have had one since, in order
@@ -95,6 +97,13 @@ class Ddp(Parallelism):
             if model.is_read_by_bucket:
                 training.gradients.send(model, collective.arguments["tensors"][0])
 
+    @forward.entered.hear
+    def _on_enter(self, module: nn.Module, inputs: object) -> None:
+        for model in self._by_wrapper.values():
+            if not model.expects and id(module) in model.layers and torch.is_grad_enabled():
+                is_outermost = model.layers.isdisjoint(map(id, forward.running[:-1]))
+                model.bare_site = threads.site() if is_outermost else model.bare_site
+
     @training.updated.hear
     def _on_update(self, model: Model) -> None:
         if isinstance(model, DdpModel):
@@ -142,6 +151,7 @@ class Ddp(Parallelism):
         ignored = torch_distributed.ignored_names(ddp.module)
         synced = {name: p for name, p in ddp.module.named_parameters() if p.requires_grad and name not in ignored}
         model = self._by_wrapper[id(ddp)] = DdpModel(key, key, key, synced, module=ddp.module)
+        model.layers = frozenset(map(id, ddp.module.modules()))
         for name, parameter in synced.items():
             node = torch_distributed.gradient_node(parameter)
             model.hooks.append((node, node.register_prehook(self._hook(model, name))))
@@ -169,6 +179,7 @@ class Ddp(Parallelism):
             elif hooks and any("localSGD" in name for name in hooks):
                 training.let_drift(model, local_sgd.DRIFTS)
         settling.send(model)
+        model.bare_site = 0
         training.run_forward(model, model.module, inputs)
         if not ddp.require_backward_grad_sync:
             model.expects = "local"

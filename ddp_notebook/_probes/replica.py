@@ -169,6 +169,7 @@ class Replica:
             site=site,
             unreduced=unreduced,
             backward_site=backward_site,
+            bare_site=model.bare_site if unreduced == "bypassed" else 0,
         )
 
         def tell() -> None:

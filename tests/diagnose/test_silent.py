@@ -345,3 +345,13 @@ def test_each_ranks_temporary_file_is_no_race():
             file.write("mine")
 
     assert_healthy(run(scratch))
+
+
+def test_a_call_past_the_wrapper_is_pointed_at():
+    def job(rank):
+        model, optimizer = replica()
+        output = model.module(torch.full((2, 4), 1.0 + rank))
+        output.sum().backward()
+        optimizer.step()
+
+    assert any("output = model.module(" in source for source in sources(only(run(job), "replica-divergence")))

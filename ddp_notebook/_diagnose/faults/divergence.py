@@ -48,6 +48,7 @@ class Weights(Frequent, tag="Weights", frozen=True):
     settings: tuple[tuple[str, str], ...] = ()  # the optimizer's `lr` and the like
     unreduced: Literal["", "no_sync", "bypassed"] = ""
     backward_site: int = 0
+    bare_site: int = 0  # of the call that bypassed the wrapper
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,8 @@ def _finding(history: History, drifts: list[Drift], is_cut_short: bool) -> Findi
     culprit = next((rank for rank in odd if drift.weights[rank].unreduced), odd[0])
     record, weights = history.ranks[culprit], drift.weights[culprit]
     cause, fix = _cause(drift, wording.at(record.at(weights.backward_site)))
+    if bare := record.at(weights.bare_site):
+        cause += f"\nThe module inside it was called{wording.at(bare)}.{wording.quote(bare)}"
     when = f"after step {weights.step}" if weights.moment == "step" else f"at the start of step {weights.step}"
     who = "between the ranks" if len(odd) == len(drift.weights) else f"on {name_ranks(odd)}"
     verb = "differs" if len(drift.names) == 1 else "differ"
@@ -154,7 +157,7 @@ def _finding(history: History, drifts: list[Drift], is_cut_short: bool) -> Findi
         f"{wording.at(record.at(weights.site))}.\n{cause}",
         fix,
         ranks=tuple(sorted({rank for each in drifts for rank in _odd_ranks(each)})),
-        locations=wording.locations([record.at(weights.site), record.at(weights.backward_site)]),
+        locations=wording.locations(map(record.at, (weights.site, weights.backward_site, weights.bare_site))),
     )
 
 
