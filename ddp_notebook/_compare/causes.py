@@ -42,7 +42,7 @@ EXPECTED = {
         ),
         (
             "a summed loss",
-            "The loss is a sum over the rows, and the shares' gradients are averaged: a sum is taken for a mean.",
+            "The loss is summed over the rows, and the shares' gradients are averaged: a sum is taken for a mean.",
             "Average the loss over the rows, or multiply it by the world size.",
         ),
         (

@@ -102,7 +102,8 @@ def findings(outcomes: Mapping[str, Outcome]) -> tuple[Finding, ...]:
 
 
 def summary(title: str, rows: Sequence[Row]) -> str:
-    verbs = {"works": ("passed", "differs"), "fails": ("failed",), "is undecided": ("undecided",)}
+    works = "runs" if any(row.verdict == "undecided" for row in rows) else "works"
+    verbs = {works: ("passed", "differs"), "fails": ("failed",), "is undecided": ("undecided",)}
     groups = {verb: [row.name for row in rows if row.verdict in verdicts] for verb, verdicts in verbs.items()}
     told = f"{title} " + "; it ".join(f"{verb} {_places(names)}" for verb, names in groups.items() if names)
     steps = {row.steps for row in rows} - {None}

@@ -135,6 +135,7 @@ def test_a_loop_that_cannot_be_compared_is_undecided():
     assert (comparison.steps, comparison.ok, first(comparison)) == (0, False, None)
     assert [finding.kind for finding in comparison.findings] == ["undecided"]
     assert "undecided under DDP" in comparison.summary
+    assert "works" not in comparison.summary
 
 
 def sums(setting):

@@ -21,9 +21,10 @@ def launch(main):
 ''', os.path.join(sysconfig.get_path("purelib"), "launcher.py"), "exec"))
 """
 ONE_FOR_EACH_GPU = """\
-import torch, torch.distributed as dist
+import os, torch, torch.distributed as dist
 
 def work(rank, size):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29611")
     dist.init_process_group("gloo", rank=rank, world_size=size)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + rank)

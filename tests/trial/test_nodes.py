@@ -157,7 +157,7 @@ def test_a_node_that_cannot_be_reached_is_named_with_what_it_said():
 
 def test_a_node_without_the_package_is_named(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
-    trial = run(lambda: None, nodes=[f"env -C {tmp_path}"], python=str(tmp_path / "bin" / "python"))
+    trial = run(lambda: None, nodes=[f"env -C {tmp_path} -u PYTHONPATH"], python=str(tmp_path / "bin" / "python"))
     assert "lacks the package" in only(trial, "node").message
 
 
