@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -13,6 +14,7 @@ from ddp_notebook._probes.layers import Layers
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
 from ddp_notebook._taps import calls, channels, listeners
+from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
 from ddp_notebook._taps.steps import steps
@@ -26,7 +28,9 @@ class Scalers(Listener):
 
     def __init__(self) -> None:
         self._layers = listeners.the(Layers)
-        self._losses: list[torch.Tensor] = []  # since the last step, before they were scaled
+        # Since the last step. What backward got counts only where no GradScaler was seen, as under DeepSpeed.
+        self._unscaled: list[torch.Tensor] = []
+        self._losses: list[torch.Tensor] = []
         self._skipped = self._broken = 0  # the latest steps in a row, and those of them whose loss was not finite
         self._has_stepped = self._has_a_scaler = False
         self._first: NonFinite | None = None
@@ -36,8 +40,11 @@ class Scalers(Listener):
 
     @calls.loss_scaled.hear
     def _on_loss(self, scaled: object, scaler: object, loss: object) -> None:
-        if len(self._losses) < _MOST_LOSSES and type(loss) is torch.Tensor and not loss.dim():
-            self._losses.append(loss.detach())
+        _keep(loss, self._unscaled)
+
+    @backward.beginning.hear
+    def _on_backward(self, losses: Sequence[object]) -> None:
+        _keep(losses[0], self._losses)
 
     @steps.scaled.hear
     def _on_scaled(self, scaler: object, is_skipped: bool | torch.Tensor) -> None:
@@ -47,7 +54,7 @@ class Scalers(Listener):
         skipped = Reading([is_skipped] if isinstance(is_skipped, torch.Tensor) else [], lambda: bool(is_skipped))
         if not skipped.is_pending and not skipped.value:
             return self._count(is_skipped=False)
-        losses, culprit = list(self._losses), self._layers.culprit()
+        losses, culprit = list(self._unscaled or self._losses), self._layers.culprit()
         site = next((model.backward_site for model in training.models()), 0) or threads.site()
         event = functools.partial(NonFinite, channels.of_this_rank(), steps.total, (), site, "skipped")
 
@@ -65,6 +72,7 @@ class Scalers(Listener):
 
     @steps.counted.hear
     def _on_step(self) -> None:
+        self._unscaled.clear()
         self._losses.clear()
         if not self._has_a_scaler:
             self.rest(steps.scaled, run.cell_began)
@@ -87,3 +95,8 @@ class Scalers(Listener):
                 "start it from a lower init_scale."
             )
         self._skipped, self._broken, self._first = 0, 0, None
+
+
+def _keep(loss: object, kept: list[torch.Tensor]) -> None:
+    if len(kept) < _MOST_LOSSES and type(loss) is torch.Tensor and not loss.dim():
+        kept.append(loss.detach())
