@@ -132,6 +132,7 @@ def _seed(word: str) -> int | str:
 
 def for_trial(parser: Parser) -> Parser:
     add = _for_any_run(parser).add_argument
+    add("--steps-only", action="store_true", help="with --steps, stop at step N: no epoch's end, evaluation or save")
     add("--strategy", metavar="NAME", help="ddp (the default), dp or single")
     add("--profile", action="store_true", help="profile each rank, and keep a trace for Perfetto")
     return _for_debugging_and_nodes(parser)

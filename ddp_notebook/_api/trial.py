@@ -33,6 +33,7 @@ def trial(
     master_port: int | None = None,
     python: str | None = None,
     steps: int | None = None,
+    steps_only: bool = False,
     seed: int | str | None = None,
     files: str = "auto",
     ignore: Sequence[str] = (),
@@ -60,7 +61,9 @@ def trial(
         master_port: The port of torchrun's store there. The default is a free one.
         python: The interpreter on the nodes. The default is the first of this one's path, `python3`
             and `python` that has the package.
-        steps: End the target well after this many optimizer steps, and put back the files that it wrote.
+        steps: A smoke test: the epoch ends within this many optimizer steps, and the target goes on to evaluate and
+            save. It is ended well before its next step, and the files that it wrote are put back.
+        steps_only: With `steps`, leave the epoch whole, and stop at the last step.
         seed: A number that seeds torch, NumPy and `random` alike on every rank, or an earlier trial's `seed`. By
             default, what you have seeded starts from your state, and the rest differs between ranks.
         files: "keep" leaves what the ranks write, and "undo" takes it back. "auto" keeps it, except under `steps`,
@@ -83,6 +86,7 @@ def trial(
         seed,
         files,
         ignore,
+        steps_only=steps_only,
     )
     return _run(target, args, kwargs, options, _display.live_view)
 

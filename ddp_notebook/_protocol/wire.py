@@ -60,6 +60,7 @@ class Launch:
     has_group: bool  # it is ready before the target loads
     is_live: bool = False  # the ranks wait for cells
     steps: int | None = None
+    cuts_epoch: bool = False  # so that it ends within `steps`; otherwise the ranks stop at the last step
     measure: Measure | None = None
     settings: Settings | None = None  # none for a script, which makes its own
     wandb_config: str = ""  # as JSON, if the caller has a run under way

@@ -119,6 +119,7 @@ def _launch(job: Job, placed: Placement) -> Launch:
         has_group=expects_group(job.call.target, options.strategy),
         is_live=options.is_live,
         steps=options.steps and int(options.steps),
+        cuts_epoch=options.cuts_epoch,
         measure=options.measure,
         settings=None if is_script else settings.capture(),
         wandb_config="" if run is None else json.dumps(run.config.as_dict(), default=str),

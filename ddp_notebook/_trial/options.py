@@ -31,6 +31,7 @@ class Options:
     seed: int | str | None = None
     files: str = "auto"
     ignore: Sequence[str] = ()
+    steps_only: bool = False
     measure: Measure | None = None
     is_compared: bool = False  # it is one of `compare`'s runs
     is_live: bool = False
@@ -40,6 +41,11 @@ class Options:
     def is_quiet(self) -> bool:
         """Such a run is a rehearsal, which no tracker should hear of."""
         return self.steps is not None or self.files == "undo" or self.is_compared
+
+    @property
+    def cuts_epoch(self) -> bool:
+        """Whether the epoch ends within `steps`. Otherwise the batches are the real run's, up to the last step."""
+        return self.steps is not None and self.strategy != "dp" and not (self.steps_only or self.is_compared)
 
     def __post_init__(self) -> None:
         if not hasattr(os, "fork"):
@@ -56,6 +62,8 @@ class Options:
             require_choice("ignore", kind, IGNORABLE)
         if self.steps is not None and not _is_whole(self.steps, 1, math.inf):
             raise WrongCall(f"steps is a number of optimizer steps, 1 or more, not {self.steps!r}. Try steps=5.")
+        if self.steps_only and self.steps is None:
+            raise WrongCall("steps_only says how a smoke test ends. Give steps too, as in steps=5.")
         if not has_a_folder():
             raise WrongCall(
                 "The working directory has been deleted. Change to one that exists, as with %cd or os.chdir."
