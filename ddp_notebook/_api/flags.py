@@ -5,6 +5,7 @@ A flag's `dest` is the argument's name, and a flag that is not given is not pass
 
 import argparse
 import functools
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -13,9 +14,9 @@ from ddp_notebook._check import TRANSPORTS
 from ddp_notebook._errors import WrongCall, suggestion
 
 MODULE = ("-m", "--module")
-# torchrun's flags, with the values that mean one machine, and those for what a trial does in its own way.
-_OF_ONE_MACHINE = {"--nnodes": ("1", "1:1"), "--node-rank": ("0",)}
+# torchrun's flags for what a trial does in its own way. It runs every node, whichever the line was for.
 _OF_THE_LAUNCHER = (
+    "--node-rank",
     *("--rdzv-backend", "--rdzv-endpoint", "--rdzv-id", "--rdzv-conf", "--local-addr", "--start-method", "--role"),
     *("--max-restarts", "--monitor-interval", "--log-dir", "--redirects", "--tee", "--local-ranks-filter"),
 )
@@ -62,8 +63,7 @@ class Parser(argparse.ArgumentParser):
 
 class _Accepted(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        if values not in _OF_ONE_MACHINE.get(self.option_strings[0], (values,)):
-            parser.error(f"for {option_string} {values}, give --nodes with a command prefix for each machine")
+        """It has no effect."""
 
 
 def for_check(parser: Parser) -> Parser:
@@ -126,6 +126,13 @@ def _ranks(word: str) -> int | None:
     return int(word) if word not in ("auto", "gpu") else None
 
 
+def _machines(word: str) -> int:
+    """Of an elastic job's MIN:MAX, the most."""
+    if not re.fullmatch(r"(\d+:)?-?\d+", word):
+        raise argparse.ArgumentTypeError(f"{word!r} is not a number of machines")
+    return int(word.rpartition(":")[2])
+
+
 def _seed(word: str) -> int | str:
     return int(word) if word.isdecimal() else word
 
@@ -159,13 +166,14 @@ def _for_debugging_and_nodes(parser: Parser) -> Parser:
     add = parser.add_argument
     add("--no-watch", dest="watch", action="store_false", help="turn off the probes that find faults")
     add("--pdb", action="store_true", help="open pdb where a rank raises")
+    add("--nnodes", type=_machines, metavar="N", help="play this many machines on this one")
     add("--nodes", action="extend", nargs="+", metavar="PREFIX", help='a quoted command for each node, as "ssh gpu1"')
     add("--master-addr", "--master_addr", metavar="HOST", help="where the other nodes reach the first")
     add("--master-port", "--master_port", type=int, metavar="PORT", help="and on which port")
     add("--python", metavar="PATH", help="the interpreter on the nodes")
-    # So that a command line for torchrun on one machine can be pasted.
+    # So that a command line for torchrun can be pasted.
     add("--standalone", action=_Accepted, dest="nodes", nargs=0, help=argparse.SUPPRESS)
-    for name in (*_OF_ONE_MACHINE, *_OF_THE_LAUNCHER):
+    for name in _OF_THE_LAUNCHER:
         add(
             *dict.fromkeys((name, f"--{name[2:].replace('-', '_')}")),
             action=_Accepted,

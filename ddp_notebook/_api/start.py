@@ -25,6 +25,7 @@ def start(
     nprocs: int | None = None,
     device: str = "auto",
     *,
+    nnodes: int = 1,
     timeout: float | None = None,
     watch: bool = True,
     pdb: bool = False,
@@ -43,6 +44,7 @@ def start(
     """
     options = Options(
         nprocs=nprocs,
+        nnodes=nnodes,
         device=device,
         timeout=timeout,
         watch=watch,

@@ -23,6 +23,7 @@ def trial(
     *,
     strategy: str = "ddp",
     nprocs: int | None = None,
+    nnodes: int = 1,
     device: str = "auto",
     timeout: float | None = None,
     watch: bool = True,
@@ -51,6 +52,7 @@ def trial(
         kwargs: Its other arguments by name.
         strategy: "ddp", "dp" or "single".
         nprocs: Ranks on each node. The default is the number of GPUs, and 2 with fewer than two.
+        nnodes: How many machines this one plays, each with `nprocs` ranks and GPUs of its own.
         device: "auto", "cpu", "cuda", or "pretend" for code that will not start unless it sees GPUs.
         timeout: Seconds from when the ranks start, after which every rank's stack is reported.
         watch: False turns off the probes that explain hangs and silent faults.
@@ -87,6 +89,7 @@ def trial(
         files,
         ignore,
         steps_only=steps_only,
+        nnodes=nnodes,
     )
     return _run(target, args, kwargs, options, _display.live_view)
 

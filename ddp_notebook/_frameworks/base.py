@@ -182,11 +182,11 @@ class Framework:
     def source_for_replicas(self, origin: Origin, words: Words) -> str:
         return ""
 
-    def source_for_ranks(self, origin: Origin, words: Words, ranks: int, on_gpu: bool) -> str:
+    def source_for_ranks(self, origin: Origin, words: Words, place: Place) -> str:
         """It may call `share`, which gives this rank's `args` and `kwargs`."""
         return ""
 
-    def spread(self, call: ast.Call, ranks: int, on_gpu: bool) -> bool:
+    def spread(self, call: ast.Call, place: Place) -> bool:
         """Edits the call that builds a Trainer so that it trains on the ranks. False if it needs no change."""
         return False
 

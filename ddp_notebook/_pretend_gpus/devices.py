@@ -9,6 +9,7 @@ import torch
 from ddp_notebook._pretend_gpus.operations import Place
 
 CPU = torch.device("cpu")
+INVALID_DEVICE = 101  # cudaErrorInvalidDevice, which torch gives as the error_code of its AcceleratorError
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
@@ -73,10 +74,12 @@ class Devices:
     def require(self, index: int) -> int:
         self.start()
         if index >= len(self._names):
-            raise RuntimeError(
+            error = RuntimeError(
                 f"CUDA error: invalid device ordinal\nThere is no cuda:{index}: a trial pretends one GPU for each rank "
                 "of a machine."
             )
+            vars(error).update(error_code=INVALID_DEVICE, gpu=index)
+            raise error
         return index
 
     def place_of(self, device: Any) -> Place:

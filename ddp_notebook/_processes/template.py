@@ -19,6 +19,7 @@ from ddp_notebook._environment import machine
 from ddp_notebook._internals import interpreter, seccomp
 from ddp_notebook._processes import descendants, group_store
 from ddp_notebook._processes.supervisor import Supervisor
+from ddp_notebook._protocol.wire import Launch
 
 # DDP's constructor and every optimizer import torch._dynamo, which takes as long as torch itself.
 _ALWAYS = ("torch", "torch._dynamo", "ddp_notebook._rank.live", "numpy.random")
@@ -129,9 +130,8 @@ def _supervise(link: int, payload: int, inotify: int, listening: int | None = No
         supervisor = Supervisor(link, inotify, payload)
     except EOFError:  # the trial was stopped before it began
         os._exit(0)
-    launch = supervisor.launch
-    shared = _torchrun_variables(launch.nprocs if launch.strategy == "ddp" else 1, launch.port, launch.run_id)
-    ranks = {rank: shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) for rank in launch.ranks}
+    interfaces = machine.interface_variables("127.0.0.1")
+    ranks = {rank: interfaces | _torchrun_variables(supervisor.launch, rank) for rank in supervisor.launch.ranks}
     if listening is None:
         supervisor.run(ranks)
     listener = socket.socket(fileno=listening)
@@ -139,16 +139,19 @@ def _supervise(link: int, payload: int, inotify: int, listening: int | None = No
     supervisor.run(ranks, lambda: group_store.serve(listener))
 
 
-def _torchrun_variables(size: int, port: int, run_id: str) -> dict[str, str]:
+def _torchrun_variables(launch: Launch, rank: int) -> dict[str, str]:
+    per_node = launch.processes // launch.played_nodes
     return {
-        **machine.interface_variables("127.0.0.1"),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(launch.processes)),
+        "LOCAL_RANK": str(rank % per_node),
+        "LOCAL_WORLD_SIZE": str(per_node),
+        "GROUP_RANK": str(rank // per_node),
+        "GROUP_WORLD_SIZE": str(launch.played_nodes),
         "ROLE_NAME": "default",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "TORCHELASTIC_RUN_ID": run_id,
+        "MASTER_PORT": str(launch.port),
+        "TORCHELASTIC_RUN_ID": launch.run_id,
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "True",

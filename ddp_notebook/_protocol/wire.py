@@ -74,6 +74,12 @@ class Launch:
     torchrun: tuple[str, ...] = ()  # its flags, for other machines
     store_address: str = ""  # at which the other nodes reach the first
     peer_address: str = ""  # for the first node alone: another's, to choose a network interface by
+    played_nodes: int = 1  # the kernel's machine stands for this many, each with `nprocs` ranks
+
+    @property
+    def processes(self) -> int:
+        """The ranks on this machine."""
+        return self.nprocs * self.played_nodes if self.strategy == "ddp" else 1
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,8 @@ class RankProcess:
             _measuring.install(launch.measure)
         self._count_steps()
         for framework in _frameworks.FRAMEWORKS if launch.strategy == "ddp" else ():
-            framework.use_the_ranks(may_spawn=not launch.has_group)  # a script's own spawn is stood in for
+            # A script's own spawn is stood in for.
+            framework.use_the_ranks(may_spawn=not launch.has_group and launch.played_nodes == 1)
         if launch.has_group:  # first, since a module that the target imports may want it
             group.start()
         return group

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -11,8 +12,10 @@ import torch
 from ddp_notebook import _frameworks, _pretend_gpus
 from ddp_notebook._code import frames
 from ddp_notebook._diagnose.faults.needs_cuda import NeedsCuda
+from ddp_notebook._diagnose.faults.wrong_device import GlobalRankAsGpu
 from ddp_notebook._internals import lookup, names, patching, torch_cuda
 from ddp_notebook._pretend_gpus import demands, fused, gaps
+from ddp_notebook._pretend_gpus.devices import INVALID_DEVICE
 from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._pretend_gpus.nccl import Nccl
 from ddp_notebook._protocol import outbox
@@ -103,9 +106,14 @@ class _None(Gpus):
 
 class _Some(Gpus):
     def __init__(self, launch: Launch) -> None:
-        self._own = int(os.environ.get("LOCAL_RANK", 0))
+        self._rank, self._own = int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_RANK", 0))
         self._stands_by = launch.has_group  # the trial has chosen this rank's GPU, and the code has not
         self.device = torch.device("cuda", self._own)
+
+    def on_failure(self, error: BaseException) -> None:
+        rank = self._rank
+        if rank != self._own and rank >= torch.cuda.device_count() and _is_about_gpu(error, rank):
+            outbox.send(GlobalRankAsGpu(torch.cuda.device_count()))
 
     def _on_choice(self) -> None:
         self._stands_by = False
@@ -143,7 +151,8 @@ class _Pretend(_Some):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         if launch.gpus == "shared":
-            self.real = torch.device("cuda", self._own % torch.cuda.device_count())
+            place = self._rank if launch.played_nodes > 1 else self._own
+            self.real = torch.device("cuda", place % torch.cuda.device_count())
             torch.cuda.set_device(self.real)
         else:
             os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers would download CUDA kernels
@@ -164,6 +173,8 @@ class _Pretend(_Some):
     def on_failure(self, error: BaseException) -> None:
         if isinstance(error, lookup.MissingName) or (not self._devices.are_real and gaps.is_a_gap(error)):
             outbox.send(NeedsCuda())
+        else:
+            super().on_failure(error)
 
     def as_they_are(self) -> contextlib.AbstractContextManager[object]:
         return torch_cuda.without_modes()
@@ -193,6 +204,15 @@ class _Rehearsed(_Pretend):
 
     def _pretend(self, count: int) -> Pretence:
         return _pretend_gpus.install(max(count, _MOST_GPUS), self.real, outbox.note, is_strict=False)
+
+
+def _is_about_gpu(error: BaseException, index: int) -> bool:
+    """CUDA refused it, or torch failed with it in hand before CUDA was asked, as with DDP's `device_ids`."""
+    if getattr(error, "error_code", None) == INVALID_DEVICE:
+        return getattr(error, "gpu", index) == index
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    held = frame.f_locals.values() if gaps.is_in(gaps.module_of(frame), ("torch",)) else ()
+    return any(type(value) is torch.device and value == torch.device("cuda", index) for value in held)
 
 
 def _start_again() -> NoReturn:

@@ -42,7 +42,7 @@ def prepare(launch: Launch, scratch: str) -> guard.FileGuard:
     if launch.modules:
         sys.meta_path.insert(0, _ShippedModules(launch.modules))
     seeds.apply(launch.start, int(os.environ.get("RANK", 0)))
-    _share_cores(launch.nprocs if launch.strategy == "ddp" else 1)
+    _share_cores(launch.processes)
     return _protect_the_users_work(launch, scratch)
 
 

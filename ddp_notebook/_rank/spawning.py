@@ -148,7 +148,7 @@ class Spawns:
         if self._group.rank:  # it has run the script this far too, and takes its part from rank 0 all the same
             self._serve()
             raise _Served
-        if len(parts) != self._group.size or self._launch.torchrun:
+        if len(parts) != self._group.size or self._launch.torchrun or self._launch.played_nodes > 1:
             self._ask_for(len(parts))
         packed = [self._pack(part, is_forked) for part in parts[is_forked:]]
         environment = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}

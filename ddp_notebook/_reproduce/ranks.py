@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from ddp_notebook import _frameworks
+from ddp_notebook._frameworks.base import Place
 from ddp_notebook._protocol import wire
 from ddp_notebook._reproduce import assertions, effects, excerpts, slicing, snippets
 from ddp_notebook._reproduce.history import Statement
@@ -97,12 +98,14 @@ class RanksProgram:
 
     def _script(self, ranks: int, watch: Sequence[str], verdict: str) -> str:
         origin, subject, on_gpu = self.origin, self.subject, self._on_gpu
+        nodes = min(self.trial.nnodes, ranks)
+        place = Place(torch.device("cuda" if on_gpu else "cpu"), True, ranks // nodes, nodes)
         files, run = call_of(origin, subject)
         if self._is_module:
-            own = _frameworks.ask(lambda framework: framework.source_for_ranks(origin, subject.words, ranks, on_gpu))
+            own = _frameworks.ask(lambda framework: framework.source_for_ranks(origin, subject.words, place))
             words = {"model": module_of(origin, subject), "arguments": subject.words.arguments}
             run = snippets.SHARE + (own or snippets.RANK_MODULE.format(**words, steps=origin.steps or steps.STEPS))
-        code = "\n\n".join(as_cells([self._spread(statement, ranks) for statement in self.kept]))
+        code = "\n\n".join(as_cells([self._spread(statement, place) for statement in self.kept]))
         text = "".join((code, run, self.local_code, *files.values()))
         device = 'torch.device("cuda", local_rank % torch.cuda.device_count())' if on_gpu else 'torch.device("cpu")'
         if on_gpu and "init_process_group" in text:  # its choice of GPU and backend may be the fault
@@ -112,8 +115,9 @@ class RanksProgram:
             group += snippets.OWN_GROUP * ("_process_group" in text)
             device += "\ntorch.cuda.set_device(rank_device)" * on_gpu
         group += snippets.OWN_RANKS * bool(origin.script and re.search(r"\b(spawn|start_processes)\(", text))
+        machines = snippets.NODES.format(nodes=nodes, per_node=place.per_node) + snippets.GPUS_OF_A_NODE * on_gpu
         return snippets.RANK.format(
-            group=group,
+            group=machines * (nodes > 1) + group,
             watch="\n".join([f"\nimport {snippets.CHECKS}\n", *watch, ""]) if watch else "",
             code=code,
             device=device,
@@ -123,7 +127,7 @@ class RanksProgram:
             verdict=verdict,
         )
 
-    def _spread(self, statement: Statement, ranks: int) -> Statement:
+    def _spread(self, statement: Statement, place: Place) -> Statement:
         """A trial turns a Trainer from the notebook into a DDP one. Under torchrun, its arguments have to say so."""
         if not isinstance(statement.node, (ast.Assign, ast.Expr)) or "Trainer" not in statement.text:
             return statement
@@ -131,7 +135,7 @@ class RanksProgram:
         for call in (part for part in ast.walk(node) if isinstance(part, ast.Call)):
             built = slicing.resolve(effects.dotted(call.func), self.subject.namespace)
             framework = _frameworks.of_trainer(built) if isinstance(built, type) else None
-            if framework and framework.spread(call, ranks, self._on_gpu):
+            if framework and framework.spread(call, place):
                 return Statement(statement.cell, ast.unparse(node), node, statement.dropped)
         return statement
 
@@ -161,7 +165,9 @@ class RanksProgram:
                 f"{snippets.CHECKS}.py watches for it" if is_watched else "the last cell shows only the ranks' output"
             )
             caveats.append(f"Plain torch raises nothing for this fault, so {shows}.")
-        if any(rank.node for rank in trial.ranks):
+        if trial.nnodes > 1:
+            caveats.append(f"One machine plays the trial's {trial.nnodes}, with the variables that each would have.")
+        elif any(rank.node for rank in trial.ranks):
             caveats.append("The trial ran on several machines, and this runs all of its ranks on one.")
         caveats += [f"It needs {gpus} GPU{'s' * (gpus > 1)}."] * self._on_gpu
         caveats += ["It was found on pretend ones."] * (trial.device == "pretend")

@@ -97,6 +97,17 @@ SEED_PYTHON = 'random.setstate((3, tuple(rank_states["python"][1]), rank_states[
 
 CHECKS = "repro_check"  # the module that holds the assertions
 
+NODES = """\
+# One machine plays {nodes}.
+rank_node, local_rank = divmod(int(os.environ["RANK"]), {per_node})
+os.environ.update(GROUP_RANK=str(rank_node), GROUP_WORLD_SIZE="{nodes}")
+os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE="{per_node}")
+"""
+GPUS_OF_A_NODE = """\
+rank_gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(int(os.environ["WORLD_SIZE"]))))).split(",")
+os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(rank_gpus[rank_node :: int(os.environ["GROUP_WORLD_SIZE"])])
+"""
+
 GROUP = """\
 torch.distributed.init_process_group(
     "{backend}", os.environ.get("INIT_METHOD"), rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])

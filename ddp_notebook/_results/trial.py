@@ -70,7 +70,7 @@ class Rank:
     rank: int
     state: RankState
     device: str = ""
-    node: str = ""  # empty on the notebook's own machine
+    node: str = ""  # empty where there is only the notebook's own machine
     exit_code: int | None = None  # negative for a signal
     seconds: float = 0.0
     memory: int = 0  # resident bytes
@@ -137,6 +137,7 @@ class Trial(Result):
     _prompt: PdbPrompt | None = field(default=None, compare=False, metadata=_json.UNSAVED)  # of a snapshot
     _to_do: tuple[str, ...] = ()  # those of `notes` that ask something of the user
     _turned_off: tuple[str, ...] = ()  # those of `unwatched` that the caller chose
+    nnodes: int = 1  # machines, real or pretend, with the same number of ranks on each
 
     @property
     def ok(self) -> bool:

@@ -53,8 +53,10 @@ def place_here(options: Options) -> Placement:
 
 def here(job: Job, exits: contextlib.ExitStack) -> Launched:
     placed = place_here(job.options)
-    processes = placed.nprocs if job.options.strategy == "ddp" else 1
-    placement.require_memory(processes, job.packed.contents.copied_bytes, machine.available_memory())
+    processes = placed.nprocs * placed.played_nodes if job.options.strategy == "ddp" else 1
+    placement.require_memory(
+        processes, job.packed.contents.copied_bytes, machine.available_memory(), placed.played_nodes
+    )
     # Given only a host name, TCPStore would listen on every interface.
     with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
         port = listener.getsockname()[1]
@@ -124,6 +126,7 @@ def _launch(job: Job, placed: Placement) -> Launch:
         settings=None if is_script else settings.capture(),
         wandb_config="" if run is None else json.dumps(run.config.as_dict(), default=str),
         cells=job.packed.contents.cells,
+        played_nodes=placed.played_nodes,
     )
 
 

@@ -36,6 +36,12 @@ class Options:
     is_compared: bool = False  # it is one of `compare`'s runs
     is_live: bool = False
     is_demanded: bool = False  # the code, and not the caller, asked for the pretend GPUs
+    nnodes: int = 1
+
+    @property
+    def played_nodes(self) -> int:
+        """How many machines this one stands for."""
+        return 1 if self.nodes else int(self.nnodes)
 
     @property
     def is_quiet(self) -> bool:
@@ -70,6 +76,10 @@ class Options:
             )
         if self.nprocs is not None and not _is_whole(self.nprocs, 1, math.inf):
             raise WrongCall(f"nprocs is a number of ranks, 1 or more, not {self.nprocs!r}. Try nprocs=2.")
+        if not _is_whole(self.nnodes, 1, math.inf):
+            raise WrongCall(f"nnodes is a number of machines, 1 or more, not {self.nnodes!r}. Try nnodes=2.")
+        if self.nnodes > 1 and self.strategy != "ddp":
+            raise WrongCall(f'strategy={self.strategy!r} runs on one machine. Leave out nnodes, or use "ddp".')
         if self.timeout is not None and not (_is_number(self.timeout) and self.timeout > 0):
             raise WrongCall(f"timeout is a number of seconds above 0, or None for no limit, not {self.timeout!r}.")
         if self.nodes is not None:
@@ -88,6 +98,8 @@ class Options:
                 raise WrongCall(f"The node {node!r} is not a command: {error}. Check its quotes.") from error
         if self.strategy != "ddp":
             raise WrongCall(f'strategy={self.strategy!r} runs on one machine. Leave out nodes, or use "ddp".')
+        if self.nnodes not in (1, len(nodes)):
+            raise WrongCall(f"nnodes is {self.nnodes}, and nodes names {len(nodes)}. Leave out one of the two.")
         if len(nodes) > 1 and not self.master_addr:
             raise WrongCall(f"Give master_addr, the address at which the others reach the first node: {example}.")
         if self.master_port is not None and not _is_whole(self.master_port, 1, 65535):

@@ -10,6 +10,7 @@ from ddp_notebook._trial.options import Options
 # A rank's own pages after a DDP step on a tiny model; the rest it shares with the template.
 _RANK_BYTES = 100 * 2**20
 _GIB = 2**30
+_NO_ROOM = "Free some memory, or build large objects inside the ranks."
 
 
 _UNSHOWN = "They cannot show speed, running out of GPU memory, the rounding of CUDA's kernels or NCCL's own failures."
@@ -18,6 +19,10 @@ _CAVEATS = {
     "shared": "Each rank's own GPU was pretend: ranks shared the real ones, and gloo stood in for NCCL. That cannot "
     "show speed, the memory that a rank would have alone, or NCCL's own failures.",
 }
+_PLAYED = (
+    "This machine played every node, so they had one disk and one host name. That cannot show a file that is missing "
+    "on another machine, or trouble with the network."
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Placement:
     backend: str
     reason: str
     is_rehearsed: bool = False
+    played_nodes: int = 1
 
     @property
     def device(self) -> str:
@@ -34,7 +40,8 @@ class Placement:
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        return (_CAVEATS[self.gpus],) if self.gpus in _CAVEATS and not self.is_rehearsed else ()
+        of_gpus = (_CAVEATS[self.gpus],) if self.gpus in _CAVEATS and not self.is_rehearsed else ()
+        return of_gpus + (_PLAYED,) * (self.played_nodes > 1)
 
 
 def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
@@ -48,6 +55,13 @@ def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
         return Placement(1, kind, "gloo", f"one process {where}")
     if options.strategy == "dp":
         return _for_data_parallel(nprocs, kind, gpus, where)
+    if (played := options.played_nodes) > 1:
+        ranks = f"{count(nprocs, 'rank')} on each of {played} pretend nodes,"
+        if kind in ("none", "on demand"):
+            return Placement(nprocs, kind, "gloo", f"{ranks} with gloo {where}", played_nodes=played)
+        if kind == "real":
+            kind, where = "shared", f"and a pretend GPU each, on {count(min(gpus, nprocs * played), 'GPU')}"
+        return Placement(nprocs, kind, "nccl", f"{ranks} with pretend NCCL {where}", played_nodes=played)
     ranks = count(nprocs, "rank") + (f" on each of {count(len(options.nodes), 'node')}," if options.nodes else "")
     if kind == "pretend":
         return Placement(nprocs, kind, "nccl", f"{ranks} with pretend NCCL {where}")
@@ -64,7 +78,7 @@ def place(options: Options, *, gpus: int, nccl: bool) -> Placement:
 def _gpus(options: Options, gpus: int, nprocs: int) -> tuple[Gpus, str]:
     if options.device == "pretend":
         why = "since the code asks for CUDA and there is no GPU" if options.is_demanded else "as asked"
-        return "pretend", f"on {count(nprocs, 'pretend GPU')}, {why}"
+        return "pretend", f"on {count(nprocs * options.played_nodes, 'pretend GPU')}, {why}"
     if options.device == "cpu":
         return "none", "on the CPU, as asked"
     return (
@@ -84,13 +98,13 @@ def _for_data_parallel(nprocs: int, kind: Gpus, gpus: int, where: str) -> Placem
     return Placement(nprocs, "shared", "gloo", reason, True)
 
 
-def require_memory(processes: int, copied_bytes: int, available: int) -> None:
+def require_memory(processes: int, copied_bytes: int, available: int, played_nodes: int = 1) -> None:
     """`copied_bytes` is the part of the payload that ranks do not share."""
     each = _RANK_BYTES + copied_bytes
     if processes * each > available:
-        fit = available // each
+        fit = available // each // played_nodes
         raise WrongCall(
             f"{count(processes, 'rank')} would need at least {processes * each / _GIB:.1f} GiB of memory, and "
             f"{available / _GIB:.1f} GiB is free. "
-            + (f"Use nprocs={fit} or fewer." if fit else "Free some memory, or build large objects inside the ranks.")
+            + (f"Use nprocs={fit} or fewer." if fit else "Use a smaller nnodes." if available > each else _NO_ROOM)
         )

@@ -51,7 +51,8 @@ def begin(title: str, options: Options, *, is_script: bool = False) -> tuple[Sta
     seed = starts.choose(is_script=is_script) if options.seed is None else options.seed
     start, seed = starts.start_of(seed), seed if isinstance(seed, str) else int(seed)
     reason = "reaching the nodes" if options.nodes else launch.place_here(options).reason
-    blank = Trial(title, options.strategy, reason, "running", (), versions=versions(), seed=seed)
+    nnodes = len(options.nodes or ()) or options.played_nodes
+    blank = Trial(title, options.strategy, reason, "running", (), versions=versions(), seed=seed, nnodes=nnodes)
     if options.strategy == "single" or (options.strategy == "ddp" and not options.watch):
         chosen = (_UNWATCHED[options.strategy],)
         blank = dataclasses.replace(blank, unwatched=chosen, _turned_off=chosen)
@@ -91,7 +92,8 @@ def _as_the_code_wants(options: Options, history: History) -> Options | None:
     is_one_for_each_gpu = history.wanted and history.wanted.count == 1 and history.looked_for_gpus
     if (history.wants_gpus or is_one_for_each_gpu) and options.device == "auto":
         return dataclasses.replace(options, device="pretend", is_demanded=True)
-    if history.wanted and options.nprocs is None and options.strategy == "ddp" and not options.nodes:
+    is_one_machine = not options.nodes and options.nnodes == 1
+    if history.wanted and options.nprocs is None and options.strategy == "ddp" and is_one_machine:
         return dataclasses.replace(options, nprocs=history.wanted.count)
     return None
 
@@ -112,6 +114,7 @@ def asked(job: Job) -> Asked:
         frames=tuple(sources.locate_as_typed(*place) for place in calling),
         # A module's loop is ours, and so is its seeding.
         ignore=frozenset(job.options.ignore) | ({"same-randomness"} if _is_a_module(job.call.target) else set()),
+        played_nodes=job.options.played_nodes,
     )
 
 

@@ -30,7 +30,8 @@ def show(view: View | None, trial: Trial, output: Sequence[Output]) -> Sequence[
 
 class Running:
     def __init__(self, blank: Trial, launched: Launched, loop: Loop) -> None:
-        placed, self._links = launched.placement, launched.links
+        self._links = launched.links
+        self._placed = placed = launched.placement
         backend = placed.backend if blank.strategy == "ddp" else ""
         self._blank = dataclasses.replace(
             blank,
@@ -58,8 +59,9 @@ class Running:
             for rank in link.ranks:
                 gone: dict[str, Any] = {"state": "lost"} if link in loop.lost else {}
                 stacks = tuple(dataclasses.replace(s, seconds=loop.seconds_at(rank, s)) for s in ranks[rank].stacks)
+                played = f"node {rank // self._placed.nprocs} (pretend)" * (self._placed.played_nodes > 1)
                 ranks[rank] = dataclasses.replace(
-                    ranks[rank], node=link.node, seconds=loop.seconds(rank), stacks=stacks, **gone
+                    ranks[rank], node=link.node or played, seconds=loop.seconds(rank), stacks=stacks, **gone
                 )
         # Replicas are threads of one process.
         ranks += [dataclasses.replace(ranks[0], rank=replica) for replica in range(len(ranks), len(loop.logs))]

@@ -30,6 +30,11 @@ _ADVICE = (
         r"with model.\1.load_state_dict(state).",
     ),
     (
+        r"You set `devices=(\w+)` and `num_nodes=(?!1`)(\w+)`.* does not match",
+        r"The Trainer was built for \2 machines, which is not what the trial has. Run the trial with nnodes=\2 and "
+        r"nprocs=\1 (--nnodes \2 -n \1), or change the Trainer.",
+    ),
+    (
         r"You set `(devices|num_nodes)=(\w+)`.* does not match",
         r"The Trainer was built with \1=\2, which is not what the trial has. Give the function a world_size parameter "
         r"and the Trainer devices=world_size, or run the trial with as many ranks as the Trainer has devices (nprocs).",

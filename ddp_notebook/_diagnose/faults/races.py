@@ -51,9 +51,15 @@ class FileRace(Fault):
             locks = {path, *set.intersection(*(set(event.claims) for event in by_rank.values()))}
             if len(by_rank) > 1 and self._locks.isdisjoint(locks) and any(e.how == "write" for e in by_rank.values()):
                 finding = self._finding(path, dict(sorted(by_rank.items())))
-                if finding.severity == "error" or finding.locations[:1] not in found:
+                if finding.severity == "error" or not (finding.locations[:1] in found or self._is_per_node(by_rank)):
                     found[finding.locations[:1]] = finding
         return list(found.values())[:_MOST_TOLD]
+
+    def _is_per_node(self, by_rank: dict[int, Accessed]) -> bool:
+        """Whether each pretend node only has a copy of its own made, which on real ones may go to another disk."""
+        per_node = len(self.history.ranks) // self.history.asked.played_nodes
+        is_one_each = len({rank // per_node for rank in by_rank}) == len(by_rank)
+        return is_one_each and all(event.how == "write" for event in by_rank.values())
 
     def _finding(self, path: str, by_rank: dict[int, Accessed]) -> Finding:
         records, name = self.history.ranks, os.path.basename(path)

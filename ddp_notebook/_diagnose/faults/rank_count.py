@@ -18,8 +18,8 @@ class RankCount(Fault):
                 "rank-count",
                 "error",
                 f"The script starts {count} of its own ranks{wording.at(frames)}, and this trial runs {size}"
-                f"{' on nodes' * (count == size)}.{wording.quote(frames)}",
-                "Leave out nprocs and nodes. The trial then takes its number of ranks from the script.",
+                f"{' on nodes' * (count == size or history.asked.played_nodes > 1)}.{wording.quote(frames)}",
+                "Leave out nprocs, nnodes and nodes. The trial then takes its number of ranks from the script.",
                 locations=wording.locations([frames]),
             )
         ]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Collecting, Fault, Inquiry, Replay, Role
-from ddp_notebook._findings import Finding, Location, Severity, name_ranks
+from ddp_notebook._findings import Finding, Location, Severity, count, name_ranks
 from ddp_notebook._protocol.events import Event, Failure
 
 How = Literal["default", "named", "loaded"]
@@ -50,21 +50,30 @@ class LeftBehind(Event, tag="LeftBehind", frozen=True):
     origin: Location
 
 
+class GlobalRankAsGpu(Event, tag="GlobalRankAsGpu", frozen=True):
+    """The exception that follows is about the GPU with the rank's number, which its machine does not have."""
+
+    gpus: int
+
+
 def _is_nccls(failure: Failure) -> bool:
     """Each release words its refusal of two ranks on one GPU anew."""
     return failure.type.endswith("DistBackendError")
 
 
-class WrongDevice(Collecting[PutOnGpu | LeftBehind]):
+class WrongDevice(Collecting[PutOnGpu | LeftBehind | GlobalRankAsGpu]):
     role = Role.CAUSE
-    hears = (PutOnGpu, LeftBehind)
-    replays = {"wrong-device": Replay(f"{_ON_THE_CPU}|{_MIXED}")}
+    hears = (PutOnGpu, LeftBehind, GlobalRankAsGpu)
+    replays = {"wrong-device": Replay(f"{_ON_THE_CPU}|{_MIXED}|invalid device ordinal|in _get_stream")}
 
     def go_on_from(self, earlier: "WrongDevice", *, was_told: bool) -> None:
         if not earlier.strays():
             self.heard = [[event for event in heard if isinstance(event, PutOnGpu)] for heard in earlier.heard]
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
+        if beyond := self._by_global_rank():
+            inquiry.explained |= set(beyond.ranks)
+            return [beyond]
         failures = {
             rank: record.failure
             for rank, record in enumerate(self.history.ranks)
@@ -131,6 +140,25 @@ class WrongDevice(Collecting[PutOnGpu | LeftBehind]):
             ranks=tuple(ranks),
             locations=wording.locations([frames, raised]),
             traceback=failure.traceback if failure else "",
+        )
+
+    def _by_global_rank(self) -> Finding | None:
+        heard = {rank: e for rank, events in enumerate(self.heard) for e in events if isinstance(e, GlobalRankAsGpu)}
+        failures = {rank: failure for rank in heard if (failure := self.history.ranks[rank].failure)}
+        if not failures:
+            return None
+        rank, failure = next(iter(failures.items()))
+        frames = failure.frames[::-1]
+        return Finding(
+            "wrong-device",
+            "error",
+            f"Rank {rank} asks for cuda:{rank}{wording.at(frames)}, and its machine has "
+            f"{count(heard[rank].gpus, 'GPU')}.{wording.quote(frames)}\n"
+            "A rank's number counts on across the machines, while each machine numbers its GPUs from 0.",
+            f"Choose the GPU by the local rank, in set_device, .to() and DDP's device_ids alike:\n{_OWN_GPU}",
+            ranks=tuple(failures),
+            locations=wording.locations([frames]),
+            traceback=failure.traceback,
         )
 
     def _placements(self, rank: int) -> list[PutOnGpu]:

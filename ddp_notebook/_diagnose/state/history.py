@@ -30,6 +30,7 @@ class Asked:
     frames: tuple[Location, ...] = ()  # of the call
     ignore: frozenset[str] = frozenset()  # kinds of finding
     live_nprocs: int = 0  # when the ranks stay alive between cells
+    played_nodes: int = 1  # that one machine stands for
 
 
 @dataclass

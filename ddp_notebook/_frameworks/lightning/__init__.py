@@ -98,9 +98,9 @@ class Lightning(Framework):
     def source_for_replicas(self, origin: Origin, words: Words) -> str:
         return source.for_replicas(origin, words)
 
-    def source_for_ranks(self, origin: Origin, words: Words, ranks: int, on_gpu: bool) -> str:
-        return source.for_ranks(origin, words, ranks, on_gpu)
+    def source_for_ranks(self, origin: Origin, words: Words, place: Place) -> str:
+        return source.for_ranks(origin, words, place)
 
-    def spread(self, call: ast.Call, ranks: int, on_gpu: bool) -> bool:
-        source.spread(call, ranks, on_gpu)
+    def spread(self, call: ast.Call, place: Place) -> bool:
+        source.spread(call, place)
         return True

@@ -2,7 +2,7 @@
 
 import ast
 
-from ddp_notebook._frameworks.base import loaded
+from ddp_notebook._frameworks.base import Place, loaded
 from ddp_notebook._frameworks.lightning import names
 from ddp_notebook._results.origin import Mention, Origin, Words
 
@@ -46,18 +46,18 @@ def for_replicas(origin: Origin, words: Words) -> str:
     return ""
 
 
-def for_ranks(origin: Origin, words: Words, ranks: int, on_gpu: bool) -> str:
+def for_ranks(origin: Origin, words: Words, place: Place) -> str:
     from ddp_notebook._training.steps import STEPS
 
     if not (package := names.package_among(origin.target.bases)):
         return ""
-    placement = ", ".join(f"{name}={value!r}" for name, value in _placement(ranks, on_gpu).items())
+    placement = ", ".join(f"{name}={value!r}" for name, value in _placement(place).items())
     batch = _batch(origin, words)
     return _ON_RANKS.format(package=package, placement=placement, model=words.target, batch=batch, steps=STEPS)
 
 
-def spread(call: ast.Call, ranks: int, on_gpu: bool) -> None:
-    placement = _placement(ranks, on_gpu)
+def spread(call: ast.Call, place: Place) -> None:
+    placement = _placement(place)
     own = [k for k in call.keywords if k.arg == "strategy" and not _forks_or_spawns(k.value)]
     chosen = [ast.keyword(k, ast.Constant(v)) for k, v in placement.items() if not (own and k == "strategy")]
     call.keywords = [k for k in call.keywords if k.arg not in placement] + own + chosen
@@ -67,8 +67,9 @@ def _is_trainer(target: Mention) -> bool:
     return target.is_a(*loaded(names.TRAINERS))
 
 
-def _placement(ranks: int, on_gpu: bool) -> dict[str, str | int]:
-    return {"accelerator": "gpu" if on_gpu else "cpu", "devices": ranks, "strategy": "ddp"}
+def _placement(place: Place) -> dict[str, str | int]:
+    accelerator = "gpu" if place.device.type == "cuda" else "cpu"
+    return {"accelerator": accelerator, "devices": place.per_node, "num_nodes": place.nodes, "strategy": "ddp"}
 
 
 def _forks_or_spawns(strategy: ast.expr) -> bool:
