@@ -13,8 +13,9 @@ from ddp_notebook._display.series import Series, series
 from ddp_notebook._display.terminal import TerminalView
 from ddp_notebook._display.waiting import progress
 from ddp_notebook._results.base import Result
-from ddp_notebook._results.live import View
+from ddp_notebook._results.live import Output, View
 from ddp_notebook._results.report import Mending, Report
+from ddp_notebook._results.trial import Trial
 
 if TYPE_CHECKING:
     import graphviz
@@ -46,6 +47,8 @@ def show(result: Result) -> None:
         return
     if notebook.kernel() is not None and isinstance(result, Report) and result.trees:
         _show_tree(result)
+    elif notebook.kernel() is not None and isinstance(result, Trial) and result._is_from_outside:
+        _show_with_logs(result)
     else:
         notebook.put_result(outline(result))
 
@@ -83,6 +86,12 @@ def live_view(title: str) -> View:
 
 def cell_view() -> View:
     return CellView(lambda: live_view("the cell"))
+
+
+def _show_with_logs(trial: Trial) -> None:
+    view = live_view(trial.target)
+    view.update(trial, [Output(rank.rank, rank.log, rank.log.encode) for rank in trial.ranks if rank.log])
+    view.close(trial)
 
 
 def _show_tree(report: Report) -> None:

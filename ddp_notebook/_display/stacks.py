@@ -36,7 +36,8 @@ def section(trial: Trial) -> Section | None:
         blocks.append(Text(f"… and {count(len(merged) - _MOST_STACKS, 'other stack')}, in .ranks[i].stacks", "quiet"))
     for state, ranks in alike((rank for rank in trial.ranks if not rank.stacks), lambda rank: rank.state).items():
         blocks.append(Text(f"No stack from {trials.name(trial, ranks)} ({state})", "quiet"))
-    return Section("Stacks", blocks, open=trial.outcome in ("timed-out", "stopped"))
+    is_attached = trial._is_from_outside and trial.outcome == "running"
+    return Section("Stacks", blocks, open=trial.outcome in ("timed-out", "stopped") or is_attached)
 
 
 def _when(stacks: list[Stack]) -> str:

@@ -23,6 +23,7 @@ _STATE_TONES: dict[RankState, Tone] = {
     "starting": "busy",
     "running": "busy",
     "finished": "good",
+    "unknown": "quiet",
 }
 _OUTCOMES = {
     "running": "has been running for",
@@ -57,6 +58,11 @@ def place(location: Location) -> str:
 
 def headline(trial: Trial) -> Headline:
     text = clip(trial.target, 80)
+    if trial._is_from_outside:
+        text += (
+            f", {count(len(trial.ranks), 'rank')}" * bool(trial.ranks) + f": {count(len(trial.findings), 'finding')}"
+        )
+        return Headline(text, "bad" if any(each.severity == "error" for each in trial.findings) else "warn")
     if trial.ranks:
         where = "one device" if trial.strategy == "single" else count(len(trial.ranks), noun(trial))
         verb, preposition = _OUTCOMES[trial.outcome].rsplit(" ", 1)
@@ -101,7 +107,7 @@ def setting(trial: Trial) -> str:
 
 def details(trial: Trial) -> list[Block]:
     return [
-        *_rank_table(trial),
+        *(_rank_table(trial) if trial.ranks else ()),
         *(Text(f"Not watched: {gap}", "warn") for gap in trial.unwatched),
         *(Text(line, "warn") for note in trial._to_do for line in note.splitlines()),
         *(Text(note, "quiet") for note in trial.notes if note not in (*trial.unwatched, *trial._to_do)),

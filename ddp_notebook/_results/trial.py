@@ -18,8 +18,10 @@ from ddp_notebook._results.base import Result
 
 IN_MEMORY = 2 * 2**20  # bytes of a rank's log
 
-RankState = Literal["starting", "running", "waiting", "debugging", "finished", "failed", "killed", "stopped", "lost"]
-Outcome = Literal["running", "finished", "failed", "deadlocked", "timed-out", "stopped"]
+RankState = Literal[
+    "starting", "running", "waiting", "debugging", "finished", "failed", "killed", "stopped", "lost", "unknown"
+]
+Outcome = Literal["running", "finished", "failed", "deadlocked", "timed-out", "stopped", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ class Trial(Result):
     _is_rehearsed: bool = False  # DataParallel ran on pretend GPUs
     _is_interrupted: bool = field(default=False, compare=False, metadata=_json.UNSAVED)  # or Stop, or pdb's quit
     _prompt: PdbPrompt | None = field(default=None, compare=False, metadata=_json.UNSAVED)  # of a snapshot
+    _is_from_outside: bool = False  # we did not start the job, and only read its log, dumps or stacks
     _to_do: tuple[str, ...] = ()  # those of `notes` that ask something of the user
     _turned_off: tuple[str, ...] = ()  # those of `unwatched` that the caller chose
     nnodes: int = 1  # machines, real or pretend, with the same number of ranks on each

@@ -31,11 +31,11 @@ def describe(error: BaseException) -> Failure:
     # A DataLoader raises a worker's exception again with the worker's traceback as its text.
     if "Original Traceback" in message:
         places += [(file, int(line), name) for file, line, name in _FRAME.findall(message)]
-        message = f"{message.strip().splitlines()[-1].partition(': ')[2] or message} ({_worker(message)})"
+        message = f"{message.strip().splitlines()[-1].partition(': ')[2] or message} ({raised_in(message)})"
     return Failure(
         type=exception_name(error),
         message=_shorten(message, _MAX_MESSAGE),
-        traceback=_shorten("".join(_fold(whole_traceback(error))), _MAX_TRACEBACK),
+        traceback=_shorten("".join(folded(whole_traceback(error))), _MAX_TRACEBACK),
         frames=threads.thread("", places).users,
         disconnected=is_disconnection(error),
         missing_module=(error.name or "") if isinstance(error, ModuleNotFoundError) else "",
@@ -47,13 +47,13 @@ def is_disconnection(error: BaseException | None) -> bool:
     for link in _chain(error, "__cause__"):
         if type(link).__name__ in ("DistNetworkError", "DistStoreError") or _is_only_a_peers(link):
             return True
-        if (
-            isinstance(link, RuntimeError)
-            and _FROM_A_BACKEND.search(text := _text(link))
-            and _PEER_IS_GONE.search(text)
-        ):
+        if isinstance(link, RuntimeError) and says_a_peer_is_gone(_text(link)):
             return True
     return False
+
+
+def says_a_peer_is_gone(message: str) -> bool:
+    return bool(_FROM_A_BACKEND.search(message) and _PEER_IS_GONE.search(message))
 
 
 def _own_part(error: BaseException) -> BaseException | None:
@@ -125,7 +125,7 @@ def _text(error: BaseException) -> str:
         return f"<its __str__ raised {type(second).__name__}>"
 
 
-def _worker(message: str) -> str:
+def raised_in(message: str) -> str:
     found = re.search(r"in (DataLoader worker process \d+|pin memory thread|replica \d+)", message)
     return f"raised in {found[1] if found else 'a worker'}"
 
@@ -141,7 +141,7 @@ def whole_traceback(error: BaseException) -> list[str]:
     return list(whole.format())
 
 
-def _fold(parts: list[str]) -> Iterator[str]:
+def folded(parts: list[str]) -> Iterator[str]:
     """Of a long run of libraries' frames, keeps the one that the user called and the last. The log has them all."""
     for in_library, grouped in itertools.groupby(parts, _is_library_frame):
         run = list(grouped)

@@ -13,7 +13,7 @@ _AT_EXIT = (
     "Native code crashed while the process ended, often in a thread that was still running. Join your threads, and "
     "call dist.destroy_process_group() last. If the results are already saved, os._exit(0) skips the shutdown."
 )
-_FIXES = {
+FIXES = {
     "SIGKILL": "Most often the system ran out of memory: every rank holds its own copy of the model and the data. "
     "Use fewer ranks or workers, or load less at once. `dmesg` shows whether the out-of-memory killer struck.",
     "SIGBUS": "Most often shared memory is full. Enlarge /dev/shm (docker run --shm-size), or use fewer workers.",
@@ -50,7 +50,7 @@ def _last_frames(record: RankHistory) -> tuple[Location, ...]:
 
 def _finding(history: History, code: int | None, frames: tuple[Location, ...], ranks: list[int]) -> Finding:
     record = history.ranks[ranks[0]]
-    name = _signal_name(-code) if code and code < 0 else ""
+    name = signal_name(-code) if code and code < 0 else ""
     if name:
         how = wording.subject(ranks, "was", "were") + f" killed by {name}"
     else:
@@ -62,7 +62,7 @@ def _finding(history: History, code: int | None, frames: tuple[Location, ...], r
         message = f"{how}{wording.at(frames)}.{wording.quote(frames)}"
     else:
         message = f"{how}." + (f"\nIt was last seen{wording.at(frames)}:{wording.quote(frames)}" if frames else "")
-    fix = _FIXES.get(name if code else "SIGKILL", "See the end of the rank's log for why it left.")
+    fix = FIXES.get(name if code else "SIGKILL", "See the end of the rank's log for why it left.")
     stack = (
         "".join(f'  File "{f.file}", line {f.line}, in {f.function}\n    {f.source}\n' for f in last.frames)
         if last
@@ -79,7 +79,7 @@ def _finding(history: History, code: int | None, frames: tuple[Location, ...], r
     )
 
 
-def _signal_name(number: int) -> str:
+def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name
     except ValueError:

@@ -80,6 +80,11 @@ _ADVICE = (
         "loader's position. Load only the model and the optimizer from it, which are divided anew, or resume on as "
         "many ranks as saved it. Otherwise the model has changed since.",
     ),
+    (
+        r"DataLoader worker .* is killed by signal: (Killed|Bus error)|DataLoader worker .* exited unexpectedly",
+        "A worker is most often killed for want of memory, or of room in /dev/shm (docker run --shm-size). Use fewer "
+        "workers. With num_workers=0, an error of its own shows at its line.",
+    ),
     (r"^EOFError", "A rank has no terminal to read input from. Pass the answer in as an argument instead."),
     (r"(cannot|Can't) pickle", "Find the part that cannot be pickled with %ddp_check on the object that is sent."),
     (
@@ -130,7 +135,7 @@ class Exceptions(Collecting[Idle]):
             alike.setdefault((failures[rank].type, failures[rank].frames), []).append(rank)
         findings = []
         for ranks in list(alike.values())[:_MAX_FINDINGS]:
-            finding = _finding(failures[ranks[0]], ranks)
+            finding = finding_of(failures[ranks[0]], ranks)
             if lack := _for_want_of_gpus(history, failures[ranks[0]]):
                 finding = dataclasses.replace(finding, fix=lack)
             empty = next((idle for idle in self.heard[ranks[0]] if idle.cause == "loader"), None)
@@ -158,7 +163,7 @@ class Aftermath(Fault):
         own = []
         if not findings:
             first = history.in_order_of_failure(rest)[0]
-            own.append(_finding(rest.pop(first), [first]))
+            own.append(finding_of(rest.pop(first), [first]))
         # Addresses and ports would keep like errors apart.
         texts = {rank: re.sub(r"\[[\d.:a-f]+\]:\d+", "", f"{f.type}: {f.message}") for rank, f in rest.items()}
         lines = [f"{name_ranks(ranks)}: {text[:_MAX_AFTERMATH]}" for text, ranks in wording.sides(texts).items()]
@@ -180,7 +185,7 @@ class CleanupErrors(Fault):
                     alike.setdefault((failure.type, failure.frames), (failure, []))[1].append(rank)
         return [
             dataclasses.replace(
-                _finding(failure, ranks, "While cleaning up, "),
+                finding_of(failure, ranks, "While cleaning up, "),
                 severity="warning",
                 fix="Make this `finally` block or exit handler safe to run however far the training got.",
             )
@@ -230,7 +235,7 @@ def _is_about(finding: Finding, failure: Failure) -> bool:
     return finding.raised == failure.type and finding.locations[:1] == failure.frames[-1:]
 
 
-def _finding(failure: Failure, ranks: list[int], opening: str = "") -> Finding:
+def finding_of(failure: Failure, ranks: list[int], opening: str = "") -> Finding:
     frames = failure.frames[::-1]
     said = f"{failure.type}: {failure.message}" if failure.message else failure.type
     if failure.type == "SystemExit":
@@ -239,12 +244,13 @@ def _finding(failure: Failure, ranks: list[int], opening: str = "") -> Finding:
         fix = "Raise an exception instead of calling exit, or see the rank's log for why it did."
         return Finding("killed", "error", message + wording.quote(frames), fix, (), tuple(sorted(ranks)), frames)
     headline, _, rest = said.partition("\n")
+    who = name_ranks(ranks) if ranks else "a process"  # a log may not say which
     where = f"\nAt {frames[0]}:{wording.quote(frames)}" if frames else ""
     advice = next((f"{match.expand(text)} " for pattern, text in _ADVICE if (match := re.search(pattern, said))), "")
     return Finding(
         "exception",
         "error",
-        wording.sentence(f"{opening}{name_ranks(ranks)} raised {headline}") + (f"\n{rest}" if rest else "") + where,
+        wording.sentence(f"{opening}{who} raised {headline}") + (f"\n{rest}" if rest else "") + where,
         advice + _INSPECT,
         ranks=tuple(sorted(set(ranks))),
         locations=wording.locations([frames]),

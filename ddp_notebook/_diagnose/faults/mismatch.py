@@ -126,7 +126,7 @@ def _explain(history: History, found: Desync) -> Finding:
         "collective-mismatch",
         "error",
         f"{headline}\n\n{wording.table(rows)}{_last_agreed(history, found)}",
-        _fix(found, disputed),
+        fix_for(found, disputed),
         ranks=tuple(odd),
         locations=wording.locations(stacks),
     )
@@ -211,7 +211,7 @@ def _frames(history: History, rank: int, found: Desync) -> tuple[Location, ...]:
     return record.at(call.site) if call else ()
 
 
-def _fix(found: Desync, disputed: set[str] | None) -> str:
+def fix_for(found: Desync, disputed: set[str] | None) -> str:
     calls = list(found.calls.values())
     primitives, origins = {call.primitive for call in calls}, {call.origin for call in calls}
     if "new_group" in primitives:

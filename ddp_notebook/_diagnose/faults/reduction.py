@@ -10,8 +10,8 @@ from ddp_notebook._findings import Finding, Location, name_ranks
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event, Failure
 
-_TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
-_UNFINISHED = re.compile(r"Expected to have finished reduction|has parameters that were not used in producing")
+TWICE = re.compile(r"mark a variable ready only once|marked as ready twice")
+UNFINISHED = re.compile(r"Expected to have finished reduction|has parameters that were not used in producing")
 _TWO_GRADIENTS = (
     "got two gradients for one forward pass",
     "DDP reduces each parameter once. A second gradient comes from a layer that runs under several reentrant "
@@ -49,7 +49,7 @@ class Reduction(Fault):
     role = Role.CAUSE
     yields_to = (ModelMismatch,)
     hears = (Unused, ReadyTwice)
-    replays = {"unused-parameter": Replay(_UNFINISHED.pattern), "marked-ready-twice": Replay(_TWICE.pattern)}
+    replays = {"unused-parameter": Replay(UNFINISHED.pattern), "marked-ready-twice": Replay(TWICE.pattern)}
 
     def __init__(self, history: History) -> None:
         super().__init__(history)
@@ -67,7 +67,7 @@ class Reduction(Fault):
 
 
 def is_reducers_error(failure: Failure) -> bool:
-    return bool(_TWICE.search(failure.message) or _UNFINISHED.search(failure.message))
+    return bool(TWICE.search(failure.message) or UNFINISHED.search(failure.message))
 
 
 def _ready_twice(history: History, heard: dict[int, ReadyTwice]) -> list[Finding]:
@@ -75,7 +75,7 @@ def _ready_twice(history: History, heard: dict[int, ReadyTwice]) -> list[Finding
     twice = {
         rank: heard[rank]
         for rank, record in enumerate(history.ranks)
-        if rank in heard and record.failure and _TWICE.search(record.failure.message)
+        if rank in heard and record.failure and TWICE.search(record.failure.message)
     }
     if not twice:
         return []
@@ -99,11 +99,12 @@ def _unused(history: History, heard: list[dict[CallId, Unused]]) -> list[Finding
     differs = len(set(rows.values())) > 1
     made = f"\nThe layer is made{wording.at(first.definitions)}.{wording.quote(first.definitions)}"
     made = made if first.definitions else ""
+    when = f" in step {first.step}" if first.step else ""  # a log does not say
     return [
         Finding(
             "unused-parameter",
             "error",
-            f"{wording.listing(names)} got no gradient in step {first.step} on {name_ranks(by_rank)}"
+            f"{wording.listing(names)} got no gradient{when} on {name_ranks(by_rank)}"
             f"{wording.at(stacks[0])}.{made}\n"
             "DDP waits for every parameter, so this step's gradients are not averaged, and the next forward pass "
             "fails or hangs." + (f" Unused parameters by rank:\n\n{wording.table(rows)}" if differs else ""),

@@ -63,7 +63,9 @@ def _find(history: History, outcome: Outcome) -> list[Finding]:
     if not culprits or not waiters or (not waits and outcome == "stopped"):
         waiters, culprits = set(), running
     waited = max((history.ranks[rank].steady_beats for rank in waiters), default=0)
-    causes = {rank: _cause(history.ranks[rank]) for rank in culprits if not is_advancing(history.ranks[rank], waited)}
+    causes = {
+        rank: why_stuck(history.ranks[rank]) for rank in culprits if not is_advancing(history.ranks[rank], waited)
+    }
     if not waiters and any(fix != _SLOW for _, fix, _ in causes.values()):
         causes = {rank: cause for rank, cause in causes.items() if cause[1] != _SLOW}
     elif not waiters and outcome == "stopped":
@@ -124,7 +126,7 @@ def _doing(history: History, rank: int, waiters: set[int]) -> str:
     return "elsewhere" if rank not in waiters else f"waits in {recent[-1].operation}" if recent else "waits"
 
 
-def _cause(record: RankHistory) -> tuple[str, str, tuple[Location, ...]]:
+def why_stuck(record: RankHistory) -> tuple[str, str, tuple[Location, ...]]:
     """Why the rank makes no progress, the fix, and the lines to look at."""
     frames, main = position(record), _main(record)
     stack = main.frames if main else ()

@@ -17,7 +17,7 @@ _MIXED = (
 )
 _NCCL = "NCCL, which takes only a GPU's"
 _OWN_GPU = '    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))'
-_WHY: dict[How, tuple[str, str]] = {
+WHY: dict[How, tuple[str, str]] = {
     "default": (
         'A bare "cuda" means the current GPU, which is the first until the process chooses another.',
         "Choose the rank's GPU before anything touches CUDA:\n"
@@ -122,7 +122,7 @@ class WrongDevice(Collecting[PutOnGpu | LeftBehind | GlobalRankAsGpu]):
     def about(self, strays: dict[int, PutOnGpu], severity: Severity, failure: Failure | None = None) -> Finding:
         rank, first = next(iter(strays.items()))
         ranks = [other for other, placed in strays.items() if placed.how == first.how]
-        frames, (why, fix) = self.history.ranks[rank].at(first.site), _WHY[first.how]
+        frames, (why, fix) = self.history.ranks[rank].at(first.site), WHY[first.how]
         verb = ("loads", "load") if first.how == "loaded" else ("puts", "put")
         message = (
             f"{wording.sentence(wording.subject(ranks, *verb))} tensors on cuda:{first.gpu}, another rank's GPU"
