@@ -80,7 +80,7 @@ def current_stack() -> list[FrameType]:
     stack = [frame := sys._getframe(1)]
     while frame.f_back:  # several times in each step, so without a generator
         stack.append(frame := frame.f_back)
-    if stack[-1].f_code.co_name != "_bootstrap" and threading.get_ident() != threading.main_thread().ident:
+    if frame.f_code.co_name != "_bootstrap" and threading.get_ident() != threading.main_thread().ident:
         with reading_other_threads():
             stack += outward(main_frame())
     return stack
@@ -104,9 +104,21 @@ def users_places(stack: Iterable[FrameType]) -> tuple[Place, ...]:
     return tuple([place(frame) for frame in stack if is_users(frame.f_code.co_filename)][:_MAX_SITE_FRAMES])
 
 
+def current_places() -> tuple[Place, ...]:
+    """`users_places(current_stack())`, which is asked for several times in each step."""
+    if _floor or threading.get_ident() != threading.main_thread().ident:
+        return users_places(current_stack())
+    places, frame = [], sys._getframe().f_back
+    while frame:
+        if is_users(frame.f_code.co_filename):
+            places.append(place(frame))
+        frame = frame.f_back
+    return tuple(places[:_MAX_SITE_FRAMES])
+
+
 def users() -> tuple[Location, ...]:
     """The user's frames that led to the caller, outermost first."""
-    return tuple(sources.locate(*entry) for entry in reversed(users_places(current_stack())))
+    return tuple(sources.locate(*entry) for entry in reversed(current_places()))
 
 
 def callers() -> Iterator[FrameType]:

@@ -45,7 +45,8 @@ def intercept(name: str, observer: Observer) -> None:
         return backend(*arguments.values())
 
     def around(backend: Callable[..., Any], *args: Any) -> Any:
-        return proceed(backend, dict(zip(parameters, args, strict=False)), len(observers))
+        arguments = dict(zip(parameters, args, strict=False))
+        return observers[-1](arguments, functools.partial(proceed, backend, arguments, len(observers) - 1))
 
     if len(observers) == 1:
         pass_through(operator, around)

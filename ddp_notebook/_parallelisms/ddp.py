@@ -156,13 +156,13 @@ class Ddp(Parallelism):
             node = torch_distributed.gradient_node(parameter)
             model.hooks.append((node, node.register_prehook(self._hook(model, name))))
         weakref.finalize(ddp, self.guarded(self._release), id(ddp)).atexit = False
-        return training.found.send(model)
+        return training.add(model)
 
     def _release(self, wrapper: int) -> None:
         if model := self._by_wrapper.pop(wrapper, None):
             while model.hooks:  # torch will not swap a parameter whose node is alive
                 model.hooks.pop()[1].remove()
-            training.released.send(model)
+            training.release(model)
 
     def _on_forward(self, original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._observe_forward(ddp, (args, kwargs))

@@ -79,11 +79,11 @@ class DeepSpeed(ReadThroughGraphs):
         self._by_engine[id(engine)] = model
         weakref.finalize(engine, self.guarded(self._release), id(engine)).atexit = False
         self.wake()
-        training.found.send(model)
+        training.add(model)
 
     def _release(self, engine: int) -> None:
         if model := self._by_engine.pop(engine, None):
-            training.released.send(model)
+            training.release(model)
 
     @run.groups_lost.hear
     def _release_all(self) -> None:

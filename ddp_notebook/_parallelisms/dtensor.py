@@ -88,7 +88,7 @@ class DTensors(Parallelism):
 
     def _meet(self, data_ranks: Sequence[int]) -> Model:
         self._model = Model(channels.of_mesh((0,)), _these(data_ranks), _these(data_ranks))
-        training.found.send(self._model)
+        training.add(self._model)
         return self._model
 
     @backward.beginning.hear
@@ -100,7 +100,7 @@ class DTensors(Parallelism):
     def _forget(self) -> None:
         if model := self._model:
             self._model, model.may_drift = None, True  # there is nobody left to compare it with
-            training.released.send(model)
+            training.release(model)
 
     def _on_root(self, original: Callable[..., Any], state: Any, module: Any, args: Any, kwargs: Any) -> Any:
         is_root = self._is_root(state)

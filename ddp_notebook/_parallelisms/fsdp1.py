@@ -72,7 +72,7 @@ class Fsdp1(ReadThroughGraphs):
             self.wake()
             ranks = channels.of_mesh(_data_ranks(unit))
             self._model = Model(ranks, ranks, ranks)
-            training.found.send(self._model)
+            training.add(self._model)
 
     def _let_go(self) -> None:
         self._count -= 1
@@ -83,7 +83,7 @@ class Fsdp1(ReadThroughGraphs):
     def _release(self) -> None:
         if model := self._model:
             self._model, model.may_drift = None, True  # its shards may be gone
-            training.released.send(model)
+            training.release(model)
 
     def _on_forward(self, original: Callable[..., Any], state: Any, unit: Any, args: Any, kwargs: Any) -> Any:
         self._observe_forward(unit, (args, kwargs))

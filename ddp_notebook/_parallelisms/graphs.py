@@ -42,7 +42,7 @@ class ReadThroughGraphs(Parallelism):
         if model.has_unread_gradients and isinstance(loss := losses[0], torch.Tensor) and not loss.dim():
             training.gradient.send(model, LOSS, loss)
 
-    @backward.ended.hear
+    @backward.ended.hear_closely
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()

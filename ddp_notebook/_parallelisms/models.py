@@ -1,5 +1,6 @@
 """Asks the records, and tells probes of models, whichever way they are trained in parallel."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 
@@ -22,6 +23,8 @@ from ddp_notebook._taps.listeners import Listener, Signal, Tap
 from ddp_notebook._taps.run import run
 from ddp_notebook._taps.steps import steps
 
+_is_up = operator.attrgetter("is_up")
+
 
 class Training(Tap):
     name = "model"
@@ -40,11 +43,13 @@ class Training(Tap):
         self.released: Signal[[Model]] = Signal(self)
         self.kinds: Sequence[type[Parallelism]] = ()
         self.has_left_one_out = False
+        self.living = self._added = 0  # models
         self.partners: set[int] = set()  # with which this rank has exchanged tensors on the way to a loss
         self.own_partners: set[int] = set()  # those for which the code asked, and not a DTensor
         self._undecided: list[tuple[Flow, set[int]]] = []
         self._followed_sites: set[int] = set()
         self._records: list[Parallelism] = []
+        self._explaining: list[Parallelism] = []
         self._plans: weakref.WeakKeyDictionary[Optimizer, tuple[object, list[Share]]] = weakref.WeakKeyDictionary()
 
     def rests_on(self) -> list[Listener]:
@@ -52,14 +57,23 @@ class Training(Tap):
 
     def install(self) -> None:
         self._records = [listeners.the(kind) for kind in self.kinds]
+        self._explaining = [each for each in self._records if type(each).explain is not Parallelism.explain]
 
     @property
     def knows_every_wrapper(self) -> bool:
         """Otherwise what looks like a bare model may be held by the wrapper whose record stood down."""
-        return all(record.is_up for record in self._records)
+        return all(map(_is_up, self._records))
 
     def models(self) -> list[Model]:
         return [model for record in self._records if record.is_up for model in record.models()]
+
+    def add(self, model: Model) -> None:
+        self.living, self._added = self.living + 1, self._added + 1
+        self.found.send(model)
+
+    def release(self, model: Model) -> None:
+        self.living -= 1
+        self.released.send(model)
 
     def run_forward(self, model: Model, module: nn.Module, inputs: object) -> None:
         self.running.send(model, inputs)
@@ -85,7 +99,7 @@ class Training(Tap):
 
     @collectives.explaining.hear
     def _explain(self, collective: CollectiveCall) -> None:
-        for record in self._records:
+        for record in self._explaining:
             record.explain(collective)
             if collective.origin != "user":
                 return
@@ -106,7 +120,7 @@ class Training(Tap):
             self.partners |= peers
             self.own_partners |= peers if is_own else set()
 
-    @backward.beginning.hear
+    @backward.beginning.hear_closely
     def _take_those_that_fed_the_loss(self, losses: object) -> None:
         for flow, peers in self._undecided:
             if flow.has_fed_the_loss or flow.has_left_sight:
@@ -133,7 +147,8 @@ class Training(Tap):
             self.stepping.send(optimizer, shares)
 
     def _fingerprint(self, optimizer: Optimizer) -> object:
-        return [model.key for model in self.models()], [len(group["params"]) for group in optimizer.param_groups]
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        return self.living, self._added, sum(map(_is_up, self._records)), sizes
 
     @steps.after.hear
     def _after_step(self, optimizer: Optimizer) -> None:

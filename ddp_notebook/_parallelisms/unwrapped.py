@@ -87,7 +87,7 @@ class Unwrapped(ReadThroughGraphs):
             self.names |= {id(parameter): definitions.bare(name) for name, parameter in parameters.items()}
             self.run_forward(self._model or self._meet(), module, inputs)
 
-    @training.stepped.hear
+    @training.stepped.hear_closely
     def _on_step(self, optimizer: Optimizer, shares: Sequence[Share]) -> None:
         model = self._model
         if model and shares and len(model.data[0].members) == 1 and steps.count <= CLOSE_STEPS:
@@ -109,7 +109,7 @@ class Unwrapped(ReadThroughGraphs):
         if model := self._model:
             self._model, self.names = None, {}
             self._optimizers.clear()
-            training.released.send(model)
+            training.release(model)
 
     def _let_go(self, optimizer: int) -> None:
         if self._optimizers == {optimizer}:
@@ -117,12 +117,12 @@ class Unwrapped(ReadThroughGraphs):
         self._optimizers.discard(optimizer)
 
     def _may_meet(self) -> bool:
-        return training.knows_every_wrapper and not training.has_left_one_out and not training.models()
+        return not training.living and training.knows_every_wrapper and not training.has_left_one_out
 
     def _meet(self) -> BareModel:
         alone = channels.of_this_rank()
         self._model = BareModel(alone, alone, alone, step=steps.total + 1)
-        training.found.send(self._model)
+        training.add(self._model)
         return self._model
 
 

@@ -41,7 +41,7 @@ class Copies(Listener):
     def rests_on(self) -> list[Listener]:
         return [*super().rests_on(), by_hand, self._unwrapped]
 
-    @training.fed.hear
+    @training.fed.hear_closely
     def _on_model(self, model: Model, module: nn.Module, inputs: object) -> None:
         if not isinstance(model, BareModel) or steps.calls or backward.count > _PASSES:
             return

@@ -154,22 +154,26 @@ def of_numbers(totals: Sequence[torch.Tensor]) -> int:
 
 
 def leaves(batch: object) -> list[object]:
-    return list(itertools.islice(_leaves(batch, _MAX_DEPTH), _MAX_LEAVES))
+    return list(each_leaf(batch))
+
+
+def each_leaf(batch: object) -> Iterator[object]:
+    return itertools.islice(_leaves(batch, _MAX_DEPTH), _MAX_LEAVES)
 
 
 def _leaves(batch: object, depth: int) -> Iterator[object]:
     children: Sequence[object]
-    if isinstance(batch, Mapping):
-        children = list(itertools.islice(batch.values(), _MAX_LEAVES))
-    elif isinstance(batch, (list, tuple)):
+    if isinstance(batch, (list, tuple)):
         children = batch
+    elif isinstance(batch, Mapping):
+        children = list(itertools.islice(batch.values(), _MAX_LEAVES))
     elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         children = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
     else:
         yield batch
         return
     for child in children if depth else ():
-        yield from _leaves(child, depth - 1)
+        yield from (child,) if type(child) is torch.Tensor else _leaves(child, depth - 1)
 
 
 def of_batch(batch: object) -> Reading[int]:

@@ -47,7 +47,7 @@ class Layers(Listener):
         self._random: list[torch.Tensor] | None = None
         self._take_gradient = self.guarded(self._observe_gradient)
 
-    @forward.began.hear
+    @forward.began.hear_closely
     def _on_begin(self) -> None:
         if self._marks:
             self._earlier, self._marks = [*self._earlier[-_MOST_PASSES:], self._marks], []
@@ -63,12 +63,12 @@ class Layers(Listener):
         if forward.is_looking:
             self._mark("output", module, output)
 
-    @backward.beginning.hear
+    @backward.beginning.hear_closely
     def _on_backward(self, losses: Sequence[object]) -> None:
         if forward.is_looking or backward.count < 1:
             self._mark("loss", None, losses[:1])
 
-    @steps.after.hear
+    @steps.after.hear_closely
     def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not forward.is_in_pass and self._marks and not torch_distributed.in_backward():
             self._earlier, self._marks = [], []
@@ -96,13 +96,13 @@ class Layers(Listener):
     def _mark(self, what: Literal["input", "output", "loss"], module: nn.Module | None, values: object) -> None:
         if not forward.is_in_pass or len(self._marks) >= _MOST_MARKS:
             return
-        tensor = next((leaf for leaf in digests.leaves(values) if _is_float(leaf)), None)
+        tensor = values if _is_float(values) else next(filter(_is_float, digests.each_leaf(values)), None)
         if not isinstance(tensor, torch.Tensor) or (total := digests.total(tensor)) is None:
             return
         if self._random is not None and not all(map(torch.equal, self._random, _random_state())):
             self._random = None
         owners = [weakref.ref(module), weakref.ref(forward.running[0])] if module is not None else [None, None]
-        mark = _LayerSum(what, owners[0], owners[1], frames.users_places(frames.current_stack()), total)
+        mark = _LayerSum(what, owners[0], owners[1], frames.current_places(), total)
         mark.is_determined = self._random is not None
         self._marks.append(mark)
         if module is not None and tensor.grad_fn is not None:

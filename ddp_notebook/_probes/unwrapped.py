@@ -70,7 +70,7 @@ class UnwrappedWeights(Listener):
         for tie in ties.ties if not steps.count and len(ties.ties) <= CLOSE_STEPS else ():
             tie.used |= {at for at, end in enumerate(tie.ends) if end.module() is module}
 
-    @backward.ended.hear
+    @backward.ended.hear_closely
     def _after_backward(self) -> None:
         if steps.count < _EVIDENCE_STEPS and by_hand.linked:
             leaves = [node.variable for node in backward.leaves()]
@@ -124,6 +124,8 @@ class UnwrappedWeights(Listener):
         self._finish(() if failed else self._streams.values())
 
     def _trained_by(self, optimizer: Optimizer) -> list[_OwnStream]:
+        if not self._streams:
+            return []
         streams = (self._streams[key] for key in self._of.get(optimizer, ()) if key in self._streams)
         return [stream for stream in streams if backlog.may_compute_on(stream.tensors[0])]
 

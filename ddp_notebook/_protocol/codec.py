@@ -1,6 +1,5 @@
 """Events as lines of JSON. msgspec codes them, and `json` the few with a NaN or a lone surrogate, which it cannot."""
 
-import contextlib
 import functools
 import json
 import operator
@@ -40,9 +39,10 @@ def start_of(kind: type[Event]) -> bytes:
 
 def from_line(line: bytes) -> Event:
     """Raises ValueError for anything that no release's `to_line` would write."""
-    with contextlib.suppress(msgspec.DecodeError):
+    try:
         return _decoder().decode(line)
-    return from_fields(json.loads(line))
+    except msgspec.DecodeError:
+        return from_fields(json.loads(line))
 
 
 def from_fields(fields: Any, *, strict: bool = True) -> Event:

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from ddp_notebook import _frameworks, _json, _measuring, _probes
@@ -134,8 +135,8 @@ class RankProcess:
             framework.count_steps(limit, is_quiet=self._launch.is_quiet)
         self._children = children.ChildSteps(self._scratch, limit.limit)
 
-    def _wait(self) -> contextlib.AbstractContextManager[None]:
-        return collectives.after_returning(self._launch.nprocs)
+    def _wait(self, wait: Callable[[], object]) -> None:
+        collectives.after_returning(self._launch.nprocs, wait)
 
     def _before_ending(self) -> None:
         self._finish_watching(failed=False)

@@ -5,7 +5,6 @@ and its arguments to the others as spawn would, takes the first part itself, and
 """
 
 import collections
-import contextlib
 import io
 import math
 import multiprocessing
@@ -57,10 +56,10 @@ class Spawns:
         launch: wire.Launch,
         group: DefaultGroup,
         scratch: str,
-        wait: Callable[[], contextlib.AbstractContextManager[None]],
+        wait: Callable[[Callable[[], object]], None],
         fail: Callable[[BaseException], NoReturn],
     ) -> None:
-        """Ranks wait for each other inside `wait`. `fail` ends the rank, past any handler of the script's."""
+        """`wait` runs the wait for the other ranks. `fail` ends the rank, past any handler of the script's."""
         self._launch, self._group, self._scratch, self._wait, self._fail = (
             launch,
             group,
@@ -209,10 +208,7 @@ class Spawns:
             reporting.report_early_exit(error)
         except Exception as error:  # the user's code ran
             self._fail(error)
-        with self._wait():
-            if self._group.store.add(f"returned {number}", 1) == self._group.size:
-                self._group.store.set(f"over {number}", "yes")
-            self._await(f"over {number}")
+        self._wait(lambda: self._await_the_others(number))
         if dist.is_initialized():
             dist.destroy_process_group()
         self._in_part = False
@@ -235,6 +231,11 @@ class Spawns:
                 self._group.store.set(f"seeds {number}", wire.dumps(self._imported_with).decode())
             states = wire.loads(state.States, str(self._await(f"seeds {number}")).encode())
         seeds.apply(state.Start(start.entropy + number + 1, states), self._group.rank)
+
+    def _await_the_others(self, number: int) -> None:
+        if self._group.store.add(f"returned {number}", 1) == self._group.size:
+            self._group.store.set(f"over {number}", "yes")
+        self._await(f"over {number}")
 
     def _await(self, key: str, seconds: float = math.inf) -> str | None:
         """It polls, since a wait inside the store would not hear the signal that stops a rank."""

@@ -9,7 +9,7 @@ from types import FrameType
 from ddp_notebook._code import sources
 from ddp_notebook._code.frames import (
     Place,
-    current_stack,
+    current_places,
     is_plumbing,
     is_users,
     main_stack,
@@ -32,7 +32,7 @@ _pinned: list[Place] = []
 
 def site(stack: Iterable[FrameType] | None = None) -> int:
     """The number of the user's frames in `stack`, which defaults to the caller's."""
-    return site_of(users_places(stack or current_stack()))
+    return site_of(users_places(stack) if stack else current_places())
 
 
 def site_of(key: tuple[Place, ...]) -> int:

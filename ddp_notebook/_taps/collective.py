@@ -13,11 +13,12 @@ from ddp_notebook._protocol.events import Origin
 from ddp_notebook._taps import callers, signatures
 
 
-@dataclass
+@dataclass(slots=True)
 class CollectiveCall:
     """It holds frames and tensors, so it must not be kept."""
 
     operator: str
+    primitive: str  # its name in torch.distributed
     arguments: dict[str, Any]
     members: tuple[int, ...]  # by their rank in the group
     caller: FrameType  # the innermost frame that is not ours
@@ -38,10 +39,6 @@ class CollectiveCall:
     def library_frames(self) -> list[FrameType]:
         """Those below the user's innermost."""
         return list(itertools.takewhile(lambda frame: not frames.runs_users_code(frame), self.stack))
-
-    @property
-    def primitive(self) -> str:
-        return signatures.OPERATORS[self.operator][0]
 
     @property
     def name(self) -> str:

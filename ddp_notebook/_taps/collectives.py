@@ -1,12 +1,11 @@
 """Every collective, send, receive and `new_group`, numbered and described before the rank enters it."""
 
 import collections
-import contextlib
 import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -62,13 +61,11 @@ class CollectiveTap(Tap):
     def _count_afresh(self) -> None:
         self.entered = self.entered_by_all = 0
 
-    @contextlib.contextmanager
-    def after_returning(self, size: int) -> Iterator[None]:
+    def after_returning(self, size: int, wait: Callable[[], object]) -> None:
         """A rank that stands in for a script's own process waits here, where that process would have ended."""
         call_id = channels.next_call_id(Channel("spawned", ((0, size - 1),)))
         self.entering.send(Called(*call_id, RETURN, RETURN, 0))
-        with waits.blocking_on(call_id if self.is_up else None):
-            yield
+        waits.wait(call_id if self.is_up else None, wait)
 
     def _on_operator(self, operator: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
         with self._order:  # so that our numbers follow the order in which threads reach the backend
@@ -78,8 +75,8 @@ class CollectiveTap(Tap):
             if operator != "monitored_barrier_":
                 return proceed()
         # The one operator that waits inside itself.
-        with waits.blocking_on((call.channel, call.number) if call else None, gives_up=bool(call and call.is_bounded)):
-            return proceed()
+        call_id = (call.channel, call.number) if call else None
+        return waits.wait(call_id, proceed, gives_up=bool(call and call.is_bounded))
 
     def _on_unknown_operator(self, operator: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
         self.has_exchanged = self.has_met_an_unknown = True
@@ -96,7 +93,9 @@ class CollectiveTap(Tap):
         if (found := self._channel(operator, group, arguments, ignores_tags=route.device == "cuda")) is None:
             return None
         channel, members = found
-        collective = CollectiveCall(operator, arguments, members, callers.innermost())
+        collective = CollectiveCall(
+            operator, signatures.OPERATORS[operator][0], arguments, members, callers.innermost()
+        )
         self.explaining.send(collective)
         details: dict[str, Any]
         details = {"site": callers.backward_site()} if collective.is_routine else self._read_the_stack(collective)
@@ -186,8 +185,7 @@ class CollectiveTap(Tap):
 
     def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call_id = self.guarded(self._announce_group)(inspect.signature(original).bind(*args, **kwargs).arguments)
-        with waits.blocking_on(call_id):
-            return original(*args, **kwargs)
+        return waits.wait(call_id, functools.partial(original, *args, **kwargs))
 
     def _announce_group(self, arguments: dict[str, Any]) -> CallId | None:
         members = list(arguments["global_ranks_in_group"])

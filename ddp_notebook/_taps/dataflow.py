@@ -54,17 +54,17 @@ class DataflowTap(Tap):
         self._flows.append(flow := Flow(tensors))
         return flow
 
-    @backward.beginning.hear
+    @backward.beginning.hear_closely
     def _on_backward(self, losses: Sequence[object]) -> None:
         for flow in self._flows:
             flow.has_fed_the_loss |= any(storage in flow.touched for storage in _storages(list(losses)))
 
-    @steps.after.hear
+    @steps.after.hear_closely
     def _on_step(self, optimizer: object) -> None:
         if self._mode and not torch_distributed.in_backward():
             self._settle(False)
 
-    @forward.began.hear
+    @forward.began.hear_closely
     def _on_pass(self) -> None:
         if backward.count >= _PASSES:
             self._settle(False)

@@ -38,7 +38,7 @@ class DeviceTap(Tap):
             torch_cuda.enter(self._mode)
             listeners.wrap("torch:compile", self._on_compile)
 
-    @steps.counted.hear
+    @steps.counted.hear_closely
     def _on_step(self) -> None:
         if self._mode and steps.total >= _STEPS:
             self._stop_looking(False)

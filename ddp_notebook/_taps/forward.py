@@ -9,7 +9,7 @@ from torch import nn
 
 from ddp_notebook._internals import names, patching, torch_compiler, torch_distributed, torch_modules
 from ddp_notebook._taps.backward import backward
-from ddp_notebook._taps.listeners import Listener, Signal, Tap
+from ddp_notebook._taps.listeners import Listener, Signal, Tap, be_steady
 from ddp_notebook._taps.run import run
 from ddp_notebook._taps.steps import CLOSE_STEPS, steps
 
@@ -70,14 +70,19 @@ class ForwardTap(Tap):
 
     @run.cell_began.hear
     def _look_again(self) -> None:
+        be_steady(False)
         self._allow(_MOST_CALLS)
 
     @steps.counted.hear
     def _on_step(self) -> None:
-        if steps.limit is not None and steps.count >= steps.limit - _LAST_STEPS:
+        count = steps.count
+        if steps.limit is not None and count >= steps.limit - _LAST_STEPS:
+            be_steady(False)
             self._allow(self._calls_left or _MOST_CALLS)
-        elif self._calls_left and steps.count >= CLOSE_STEPS:
+        elif self._calls_left and count >= CLOSE_STEPS:
             self._allow(0)
+        elif count == CLOSE_STEPS + 2:  # by then, listeners have put away what the close look left them
+            be_steady(True)
 
     def _allow(self, calls: int) -> None:
         self._calls_left = calls

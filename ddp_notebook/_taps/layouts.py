@@ -28,7 +28,7 @@ class LayoutTap(Tap):
     def install(self) -> None:
         self._patch = self._patch or patching.wrap(names.FROM_LOCAL, self._on_conversion, finish=torch_compiler.skip)
 
-    @steps.counted.hear
+    @steps.counted.hear_closely
     def _on_step(self) -> None:
         if self._patch and steps.count >= _STEPS:
             self._patch.close()

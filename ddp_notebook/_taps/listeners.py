@@ -1,5 +1,6 @@
 """Connects listeners to the signals of taps, and keeps a listener's own failure away from the user's training."""
 
+import bisect
 import contextlib
 import functools
 import os
@@ -18,9 +19,12 @@ from ddp_notebook._protocol import outbox
 P = ParamSpec("P")
 R = TypeVar("R")
 L = TypeVar("L", bound="Listener")
+Hearer = tuple["Listener", Callable[..., object]]
+Hearers = tuple[Hearer, ...]
 _started: list["Listener"] = []
 _unprofiled_threads: set[int] = set()
-_profiler = vars(torch.autograd.profiler)
+_is_steady = False
+_profiler, _IS_PROFILING = vars(torch.autograd.profiler), names.IS_PROFILING.attribute
 
 
 class Listener:
@@ -34,6 +38,7 @@ class Listener:
     sees_pretend_gpus = False  # as the user's code does; otherwise it sees where tensors really are
     works_in_children = False
     is_up = False
+    number = 0  # its place among those that have started
 
     def install(self) -> None:
         """Called once, when it starts."""
@@ -46,7 +51,7 @@ class Listener:
             for other in (below := self.rests_on()):
                 other.start()
             _started.append(self)
-            self.is_up, self._below = True, below
+            self.is_up, self._below, self.number = True, below, len(_started)
             self.wake()
             if fallen := next((other for other in below if not other.is_up), None):
                 self._fall_with(fallen)
@@ -55,14 +60,13 @@ class Listener:
 
     def rest(self, *but: "Signal[Any]") -> None:
         """It has seen enough, and hears only these signals until it is woken."""
-        for each, _ in self._hearings():
+        for each, method in self._hearings():
             if each not in but:
-                each.hearers = tuple(pair for pair in each.hearers if pair[0] is not self)
+                each.remove(self, method)
 
     def wake(self) -> None:
         for each, method in self._hearings() if self.is_up else ():
-            if (self, method) not in each.hearers:
-                each.hearers = tuple(sorted((*each.hearers, (self, method)), key=lambda pair: _started.index(pair[0])))
+            each.add(self, method)
 
     def guarded(self, function: Callable[P, R]) -> Callable[P, R | None]:
         """For code of its own that is called by other means than a signal."""
@@ -70,7 +74,7 @@ class Listener:
         def guard(*args: Any, **kwargs: Any) -> R | None:
             if self.is_up:
                 try:
-                    if _is_unobserved():
+                    if not (names.HAS_MODES.value() or _profiler.get(_IS_PROFILING)):
                         return function(*args, **kwargs)
                     with self._apart():
                         return function(*args, **kwargs)
@@ -121,7 +125,7 @@ class Listener:
         with contextlib.ExitStack() as stack:
             if not self.sees_pretend_gpus:
                 stack.enter_context(torch_cuda.without_modes())
-            if _is_profiling() and thread not in _unprofiled_threads:
+            if _profiler.get(_IS_PROFILING) and thread not in _unprofiled_threads:
                 names.RECORD_OPERATORS.value(False)
                 _unprofiled_threads.add(thread)
                 stack.callback(names.RECORD_OPERATORS.value, True)
@@ -139,18 +143,33 @@ class Tap(Listener):
 class Signal(Generic[P]):
     def __init__(self, source: Listener) -> None:
         self.source = source
-        self.hearers: tuple[tuple[Listener, Callable[..., object]], ...] = ()  # in the order in which they started
+        self._all: Hearers = ()  # in the order in which they started
+        self._steady: Hearers = ()
+
+    def add(self, listener: Listener, method: Callable[..., object]) -> None:
+        if (pair := (listener, method)) not in self._all:
+            self._all = _with(self._all, pair)
+            self._steady = self._steady if hasattr(method, "is_for_close_looks") else _with(self._steady, pair)
+
+    def remove(self, listener: Listener, method: Callable[..., object]) -> None:
+        is_other = (listener, method).__ne__
+        self._all, self._steady = tuple(filter(is_other, self._all)), tuple(filter(is_other, self._steady))
 
     def hear(self, method: Callable[Concatenate[L, P], R]) -> Callable[Concatenate[L, P], R]:
         vars(method).setdefault("signals", []).append(self)
         return method
 
+    def hear_closely(self, method: Callable[Concatenate[L, P], R]) -> Callable[Concatenate[L, P], R]:
+        """For a method that has nothing to do in the steady steps, which lie between the close looks."""
+        vars(method)["is_for_close_looks"] = True
+        return self.hear(method)
+
     @torch_compiler.skip_with_callees
     def send(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        if not self.hearers:
+        if not (hearers := self._steady if _is_steady else self._all):
             return
-        is_plain = _is_unobserved()
-        for listener, hear in self.hearers:
+        is_plain = not (names.HAS_MODES.value() or _profiler.get(_IS_PROFILING))
+        for listener, hear in hearers:
             try:
                 if is_plain:
                     hear(*args)
@@ -159,6 +178,11 @@ class Signal(Generic[P]):
                         hear(*args)
             except Exception as error:
                 listener.fail(error)
+
+
+def be_steady(is_steady: bool) -> None:
+    global _is_steady
+    _is_steady = is_steady
 
 
 def the(kind: type[L]) -> L:
@@ -172,19 +196,15 @@ def wrap(target: patching.Target, around: patching.Around) -> patching.Patch:
     return patching.wrap(target, around, finish=torch_compiler.disable)
 
 
+def _with(hearers: Hearers, new: Hearer) -> Hearers:
+    at = bisect.bisect(hearers, new[0].number, key=lambda pair: pair[0].number)
+    return *hearers[:at], new, *hearers[at:]
+
+
 @functools.cache
 def _marked(kind: type) -> list[tuple[Signal[Any], str]]:
     methods = {name: method for base in reversed(kind.__mro__) for name, method in vars(base).items()}
     return [(each, name) for name, method in methods.items() for each in getattr(method, "signals", ())]
-
-
-def _is_profiling() -> bool:
-    return bool(_profiler.get(names.IS_PROFILING.attribute))
-
-
-def _is_unobserved() -> bool:
-    """It is asked for every signal, so it calls no Python."""
-    return not (names.HAS_MODES.value() or _profiler.get(names.IS_PROFILING.attribute))
 
 
 def _is_from_a_signal_handler(error: Exception) -> bool:

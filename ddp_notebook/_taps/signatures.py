@@ -1,6 +1,7 @@
 """For each of c10d's operators, what the ranks must agree on. Only that is compared: the rest may rightly differ."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,7 +58,9 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def flatten(nested: Any) -> list[torch.Tensor]:
-    return [tensor for item in nested for tensor in flatten(item)] if isinstance(nested, list) else [nested]
+    if not isinstance(nested, list):
+        return [nested]
+    return list(itertools.chain.from_iterable(nested)) if nested and isinstance(nested[0], list) else nested
 
 
 def _exchange(

@@ -1,15 +1,15 @@
 """Knows when the main thread cannot go on until a collective completes. Entering one is not enough: it may be async."""
 
 import collections
-import contextlib
+import functools
 import re
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -21,6 +21,7 @@ from ddp_notebook._protocol.events import Awaited, GaveUp
 from ddp_notebook._taps import listeners, routes
 from ddp_notebook._taps.listeners import Tap
 
+R = TypeVar("R")
 _MAX_IN_FLIGHT = 64
 _RETURNS_WORK = re.compile(r"-> \S*Work$", re.MULTILINE)  # in the signatures that pybind11 writes
 
@@ -63,22 +64,20 @@ class WaitTap(Tap):
         self._latest[thread], self._unheeded = call_id, None
         if holds_the_gpu:
             self._holding.append(call_id)
-        if torch_distributed.in_backward() and torch_distributed.runs_the_engine(caller):
+        if torch_distributed.runs_the_engine(caller) and torch_distributed.in_backward():
             # DDP queues its wait after its last bucket's all-reduce, so this callback runs just before it.
             self._reducing, self._finalizing = call_id, False
             torch_distributed.after_backward(self._before_finalize)
         elif self._acts_for_main():
             self._native, self._finalizing = (call_id, thread, id(caller), caller.f_lasti), False
 
-    @contextlib.contextmanager
-    def blocking_on(self, call_id: CallId | None, *, gives_up: bool = False) -> Iterator[None]:
-        """A wait that `gives_up` ends by itself, so it proves nothing."""
+    def wait(self, call_id: CallId | None, function: Callable[[], R], *, gives_up: bool = False) -> R:
+        """`function` blocks until the collective is done. One that `gives_up` ends by itself, so it proves nothing."""
         if not self._acts_for_main():
-            yield
-            return
+            return function()
         start, self._waiting = time.perf_counter(), None if gives_up else call_id
         try:
-            yield
+            return function()
         except RuntimeError:
             if gives_up and call_id:
                 outbox.send(GaveUp(call_id))
@@ -127,10 +126,9 @@ class WaitTap(Tap):
     def _on_wait(self, original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
         self._unheeded = None
         call_id, gives_up = self._works.get(work), any((*args, *kwargs.values()))
-        if not gives_up:
+        if self._holding and not gives_up:
             self._make_the_gpu_wait(call_id)
-        with self.blocking_on(call_id, gives_up=gives_up):
-            return original(work, *args, **kwargs)
+        return self.wait(call_id, functools.partial(original, work, *args, **kwargs), gives_up=gives_up)
 
     def _on_buffers(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()

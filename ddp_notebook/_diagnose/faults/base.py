@@ -91,6 +91,8 @@ class Inquiry:
         return [finding for fault, found in self.found.items() if fault.role is not Role.ASIDE for finding in found]
 
     def is_ruled_out(self, fault: Fault) -> bool:
+        if not any(self.found.values()):
+            return False
         earlier = [kind for kind, found in self.found.items() if found]
         return (fault.role is Role.LAST_RESORT and bool(self.endings)) or any(
             kind.role is Role.REFUSAL or kind in fault.yields_to for kind in earlier

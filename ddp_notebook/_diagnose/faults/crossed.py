@@ -81,8 +81,9 @@ class CrossedCollectives(Fault):
 
     def _look_for_crossing(self, calls: Calls) -> None:
         some = next(iter(calls.values()))
-        origins = {call.origin for call in calls.values()}
-        if some.primitive not in CROSSABLE or origins not in ({"user"}, {"gradients"}):
+        if some.primitive not in CROSSABLE or some.origin not in ("user", "gradients"):
+            return
+        if any(call.origin != some.origin for call in calls.values()):
             return
         if len({self._purpose(rank, call) for rank, call in calls.items()}) == 1:
             return
