@@ -84,7 +84,7 @@ DDP_BEFORE_FORWARD = Name(f"{_DDP}._pre_forward", "seeing DDP's forward passes")
 DDP_SYNC_BUFFERS = Name(f"{_DDP}._sync_buffers", "telling DDP's collectives from yours")
 DDP_BROADCAST = Name(f"{_DDP}._distributed_broadcast_coalesced", "timing DDP's wait for buffers")
 DDP_REMOVE_HOOKS = Name(f"{_DDP}._remove_autograd_hooks", "wrapping a live model again", spare=_nothing)
-DDP_JOIN_CONFIG = _field(f"{_DDP}._join_config", "knowing of Join")
+DDP_END_JOIN = Name(f"{_DDP}._sync_final_model", "comparing replicas after a Join")
 DDP_COMM_HOOKS = _field(f"{_DDP}._comm_hooks", "knowing of communication hooks")
 DDP_DELAYED = _field(f"{_DDP}._delay_all_reduce_params", "knowing of delayed reductions")
 DDP_REDUCES_IN_PYTHON = _field(f"{_DDP}._use_python_reducer", "knowing of the Python reducer")
@@ -102,6 +102,7 @@ FSDP_GROUP = _field(f"{_FSDP}._fsdp_state:FSDPState._fsdp_param_group", "FSDP's 
 FSDP_MODULE_NAME = _field(f"{_FSDP}._fsdp_param_group:FSDPParamGroup._module_fqn", "naming FSDP's modules")
 FSDP_PARAMETER_NAME = _field(f"{_FSDP}._fsdp_param:FSDPParam._param_fqn", "naming FSDP's parameters")
 FROM_LOCAL = Name("torch.distributed.tensor._api:_FromTorchTensor.forward", "seeing inputs taken for replicated")
+TO_LOCAL = Name("torch.distributed.tensor._api:_ToTorchTensor.forward", "seeing gradients taken for replicated")
 
 # FSDP1, scalers and DeepSpeed.
 FSDP1_ROOT_FORWARD = Name(f"{_FSDP1}:_root_pre_forward", "seeing FSDP's forward passes")

@@ -1,6 +1,9 @@
 """What c10d's operators take, and small questions about groups, DDP and autograd's engine."""
 
 import functools
+import itertools
+import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -45,11 +48,14 @@ def unbox_group(boxed: Any) -> dist.ProcessGroup:
 
 
 def reduction_name(boxed: Any) -> str:
-    """SUM, MAX and so on; empty on a torch whose boxed ReduceOp has no methods."""
+    """SUM, MAX and so on. Empty where it cannot be read."""
     try:
         return _reduction_name(boxed.op())
-    except AttributeError:
-        return ""
+    except AttributeError:  # on torch 2.6 it has no methods, but torch.distributed's function still holds its options
+        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 20)
+        caller = next((frame for frame, _ in callers if frame.f_globals is vars(distributed_c10d)), None)
+        reduction = getattr(caller.f_locals.get("opts"), "reduceOp", None) if caller else None
+        return "" if reduction is None else str(reduction.op.name)
 
 
 @functools.cache

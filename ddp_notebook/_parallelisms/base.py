@@ -7,11 +7,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from ddp_notebook._diagnose.faults.divergence import Unreduced
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.listeners import Listener
-
-Unreduced = Literal["", "no_sync", "bypassed"]
 
 
 @dataclass(eq=False)
@@ -26,7 +25,7 @@ class Model:
     steps_a_shard: bool = False  # of replicas, which are then gathered, and so agree whatever each rank did
     step: int = 1  # the update of its weights that its gradients are for
     is_fresh: bool = False  # there was a backward pass since the last
-    unreduced: Unreduced = ""  # why the latest backward pass left its gradients as they were
+    unreduced: Unreduced = ""  # in the latest backward pass
     reductions: int = 0
     backward_site: int = 0
     bare_site: int = 0  # where it was called past its wrapper, since it was last called through it

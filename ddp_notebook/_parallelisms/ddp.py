@@ -12,10 +12,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_notebook._diagnose.faults.divergence import JoinEnded
 from ddp_notebook._internals import names, torch_compiler, torch_distributed, torch_tensors
 from ddp_notebook._parallelisms import local_sgd
 from ddp_notebook._parallelisms.base import Claims, Model, Parallelism, Share
 from ddp_notebook._parallelisms.models import training
+from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Origin
 from ddp_notebook._stacks import threads
@@ -36,12 +38,14 @@ _ticks = itertools.count(1)
 wrapping: Signal[[CallId, nn.Module, bool]] = Signal(training)  # and whether DDP is to sync its buffers
 settling: Signal[["DdpModel"]] = Signal(training)  # its backward pass is over, for all that we can tell
 ready_again: Signal[["DdpModel", str]] = Signal(training)  # a gradient, for a parameter that has one or was given up
+ignoring_no_sync: Signal[["DdpModel"]] = Signal(training)  # it reduces gradients, though that is turned off
 
 
 @dataclass(eq=False, kw_only=True)
 class DdpModel(Model):
     module: nn.Module
-    layers: frozenset[int] = frozenset()  # their ids
+    wrapper: weakref.ref[DistributedDataParallel]
+    layers: frozenset[int]  # their ids
     # Whether DDP waits for all gradients, for any that come, for none under no_sync, or ran no forward pass.
     expects: Literal["", "all", "any", "local"] = ""
     ready: dict[str, None] = field(default_factory=dict)  # the parameters that have had one since, in order
@@ -54,7 +58,7 @@ class DdpModel(Model):
 
 class Ddp(Parallelism):
     name = "DDP"
-    needs = (names.DDP_BEFORE_FORWARD, names.DDP_SYNC_BUFFERS)
+    needs = (names.DDP_BEFORE_FORWARD, names.DDP_SYNC_BUFFERS, names.DDP_END_JOIN)
 
     def __init__(self) -> None:
         self._by_wrapper: dict[int, DdpModel] = {}
@@ -63,6 +67,7 @@ class Ddp(Parallelism):
 
     def install(self) -> None:
         listeners.wrap((DistributedDataParallel, "__init__"), self._on_init)
+        listeners.wrap(names.DDP_END_JOIN, self._on_end_of_join)
 
     def models(self) -> list[Model]:
         return list(self._by_wrapper.values())
@@ -94,15 +99,19 @@ class Ddp(Parallelism):
     def _on_bucket(self, collective: CollectiveCall) -> None:
         if self.is_up and (model := self.latest()):
             collective.subject = f"DDP model {model.key[1]}" if len(self._by_wrapper) > 1 else ""
+            ddp = model.wrapper()
+            if ddp is not None and not ddp.require_backward_grad_sync and model.expects in ("all", "any"):
+                ignoring_no_sync.send(model)
             if model.is_read_by_bucket:
                 training.gradients.send(model, collective.arguments["tensors"][0])
 
     @forward.entered.hear
     def _on_enter(self, module: nn.Module, inputs: object) -> None:
+        caller = forward.running[-2] if len(forward.running) > 1 else None
         for model in self._by_wrapper.values():
-            if not model.expects and id(module) in model.layers and torch.is_grad_enabled():
-                is_outermost = model.layers.isdisjoint(map(id, forward.running[:-1]))
-                model.bare_site = threads.site() if is_outermost else model.bare_site
+            is_outermost = id(module) in model.layers and id(caller) not in model.layers
+            if is_outermost and not model.expects and torch.is_grad_enabled():
+                model.bare_site = threads.site()
 
     @training.updated.hear
     def _on_update(self, model: Model) -> None:
@@ -150,8 +159,9 @@ class Ddp(Parallelism):
             listeners.wrap(names.DDP_BEFORE_FORWARD, self._on_forward)
         ignored = torch_distributed.ignored_names(ddp.module)
         synced = {name: p for name, p in ddp.module.named_parameters() if p.requires_grad and name not in ignored}
-        model = self._by_wrapper[id(ddp)] = DdpModel(key, key, key, synced, module=ddp.module)
-        model.layers = frozenset(map(id, ddp.module.modules()))
+        layers = frozenset(map(id, ddp.module.modules()))
+        model = DdpModel(key, key, key, synced, module=ddp.module, wrapper=weakref.ref(ddp), layers=layers)
+        self._by_wrapper[id(ddp)] = model
         for name, parameter in synced.items():
             node = torch_distributed.gradient_node(parameter)
             model.hooks.append((node, node.register_prehook(self._hook(model, name))))
@@ -164,6 +174,20 @@ class Ddp(Parallelism):
                 model.hooks.pop()[1].remove()
             training.release(model)
 
+    def _on_end_of_join(self, original: Callable[..., None], ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(ddp, *args, **kwargs)
+        self.guarded(self._count_afresh)(ddp)
+
+    def _count_afresh(self, ddp: Any) -> None:
+        """The ranks took different numbers of steps, and Join has made them equal, so they go on as a new model."""
+        if model := self._by_wrapper.get(id(ddp)):
+            may_drift, model.may_drift = model.may_drift, True  # or that copy would pass for the end of a drift
+            training.release(model)
+            earlier, key = model.key, channels.next_call_id(model.key[0])
+            model.key, model.ranks, model.reductions, model.may_drift = key, key, 0, may_drift
+            outbox.post(JoinEnded(earlier, key))
+            training.add(model)
+
     def _on_forward(self, original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._observe_forward(ddp, (args, kwargs))
         return original(ddp, *args, **kwargs)
@@ -173,11 +197,8 @@ class Ddp(Parallelism):
         if model is None or not torch.is_grad_enabled():
             return
         hooks = [getattr(hook, "__name__", "") for hook, _ in names.DDP_COMM_HOOKS.of(ddp)]
-        if not model.may_drift:
-            if names.DDP_JOIN_CONFIG.of(ddp).enable:
-                training.let_drift(model, "under Join, a rank that ran out of data rightly falls behind")
-            elif hooks and any("localSGD" in name for name in hooks):
-                training.let_drift(model, local_sgd.DRIFTS)
+        if hooks and not model.may_drift and any("localSGD" in name for name in hooks):
+            training.let_drift(model, local_sgd.DRIFTS)
         settling.send(model)
         model.bare_site = 0
         training.run_forward(model, model.module, inputs)

@@ -72,6 +72,8 @@ class Fsdp1(ReadThroughGraphs):
             self.wake()
             ranks = channels.of_mesh(_data_ranks(unit))
             self._model = Model(ranks, ranks, ranks)
+            if _is_hybrid(unit) and unit.sharding_strategy.name == "NO_SHARD" and len(_replicas(unit)) > 1:
+                self._model.unreduced = "alone"
             training.add(self._model)
 
     def _let_go(self) -> None:
@@ -94,17 +96,21 @@ class Fsdp1(ReadThroughGraphs):
             self.run_forward(self._model, unit, inputs)
 
 
+def _is_hybrid(unit: Any) -> bool:
+    """As it was asked for. With one rank to shard over, FSDP changes its strategy, but keeps this group."""
+    return getattr(unit, names.FSDP1_REPLICAS.attribute, None) is not None or "HYBRID" in unit.sharding_strategy.name
+
+
 def _replicas(unit: Any) -> tuple[int, ...]:
     """The ranks that hold the same shard as this one."""
-    strategy = unit.sharding_strategy.name
-    group = names.FSDP1_REPLICAS.of(unit) if "HYBRID" in strategy else unit.process_group
-    is_replicated = "HYBRID" in strategy or strategy == "NO_SHARD"
+    group = names.FSDP1_REPLICAS.of(unit) if _is_hybrid(unit) else unit.process_group
+    is_replicated = _is_hybrid(unit) or unit.sharding_strategy.name == "NO_SHARD"
     return tuple(dist.get_process_group_ranks(group)) if is_replicated else (dist.get_rank(),)
 
 
 def _data_ranks(unit: Any) -> tuple[int, ...]:
     sharers = tuple(dist.get_process_group_ranks(unit.process_group))
-    if "HYBRID" not in unit.sharding_strategy.name:
+    if not _is_hybrid(unit):
         return sharers
     if (mesh := names.FSDP1_MESH.of(unit)) is not None:
         return torch_sharding.ranks_of(mesh)

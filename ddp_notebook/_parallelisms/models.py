@@ -42,10 +42,10 @@ class Training(Tap):
         self.updated: Signal[[Model]] = Signal(self)  # its gradients have been used
         self.released: Signal[[Model]] = Signal(self)
         self.kinds: Sequence[type[Parallelism]] = ()
-        self.has_left_one_out = False
         self.living = self._added = 0  # models
         self.partners: set[int] = set()  # with which this rank has exchanged tensors on the way to a loss
         self.own_partners: set[int] = set()  # those for which the code asked, and not a DTensor
+        self._has_left_one_out = False
         self._undecided: list[tuple[Flow, set[int]]] = []
         self._followed_sites: set[int] = set()
         self._records: list[Parallelism] = []
@@ -61,8 +61,8 @@ class Training(Tap):
 
     @property
     def knows_every_wrapper(self) -> bool:
-        """Otherwise what looks like a bare model may be held by the wrapper whose record stood down."""
-        return all(map(_is_up, self._records))
+        """Otherwise what looks like a bare model may be held by a wrapper that is not followed."""
+        return not self._has_left_one_out and all(map(_is_up, self._records))
 
     def models(self) -> list[Model]:
         return [model for record in self._records if record.is_up for model in record.models()]
@@ -90,7 +90,7 @@ class Training(Tap):
         self.updated.send(model)
 
     def leave_out(self, why: str) -> None:
-        self.has_left_one_out = True
+        self._has_left_one_out = True
         outbox.unwatched(why)
 
     def let_drift(self, model: Model, why: str) -> None:

@@ -53,7 +53,7 @@ class Unwrapped(ReadThroughGraphs):
         names = definitions.names_in_scope()
         if wrapped := [share.model for share in claims.shares] or [m for m in claims.models if m is not self._model]:
             self._claim_beside(max(reversed(wrapped), key=lambda model: bool(model.synced)), claims, rest, names)
-        elif not training.has_left_one_out:
+        else:
             model = self._model or self._meet()
             claims.shares.append(Share(model, model.key, "own", _named(rest, names)))
             if self.names and self.names.keys().isdisjoint(rest) and not names.keys() & rest.keys() and has_peers():
@@ -117,7 +117,7 @@ class Unwrapped(ReadThroughGraphs):
         self._optimizers.discard(optimizer)
 
     def _may_meet(self) -> bool:
-        return not training.living and training.knows_every_wrapper and not training.has_left_one_out
+        return not training.living and training.knows_every_wrapper
 
     def _meet(self) -> BareModel:
         alone = channels.of_this_rank()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from ddp_notebook._probes import backlog
 from ddp_notebook._probes.accesses import Accesses
 from ddp_notebook._probes.augmenting import Augmenting
+from ddp_notebook._probes.broadcasts import Broadcasts
 from ddp_notebook._probes.checkpoints import BestCheckpoints
 from ddp_notebook._probes.clock import Clock
 from ddp_notebook._probes.copies import Copies
@@ -18,6 +19,7 @@ from ddp_notebook._probes.feeds import Feeds
 from ddp_notebook._probes.gathers import Gathers
 from ddp_notebook._probes.inputs import FrozenModules, ReplicatedInputs
 from ddp_notebook._probes.layers import Layers
+from ddp_notebook._probes.leaks import Leaks
 from ddp_notebook._probes.leftovers import Leftovers
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._probes.loads import Loads
@@ -30,6 +32,7 @@ from ddp_notebook._probes.reducer import Reducer
 from ddp_notebook._probes.replicas import Replicas
 from ddp_notebook._probes.saves import Saves
 from ddp_notebook._probes.scalers import Scalers
+from ddp_notebook._probes.sequences import SplitSequences
 from ddp_notebook._probes.ties import Ties
 from ddp_notebook._probes.unwrapped import UnwrappedWeights
 from ddp_notebook._protocol import outbox
@@ -45,11 +48,13 @@ PROBES: tuple[type[Listener], ...] = (
     Augmenting,
     Loaders,
     Clock,
+    SplitSequences,
     UnwrappedWeights,
     Copies,
     Optimizers,
     Scalers,
     Leftovers,
+    Leaks,
     Ties,
     ReplicatedInputs,
     FrozenModules,
@@ -59,6 +64,7 @@ PROBES: tuple[type[Listener], ...] = (
     Loads,
     Saves,
     Gathers,
+    Broadcasts,
     Misuses,
     Accesses,
     Metrics,

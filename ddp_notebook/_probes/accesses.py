@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ddp_notebook import _remote
 from ddp_notebook._code import frames
-from ddp_notebook._diagnose.faults.races import Accessed
+from ddp_notebook._diagnose.faults.races import Accessed, AccessedInBulk, kind_of
 from ddp_notebook._files import guard
 from ddp_notebook._files.caches import Caches
 from ddp_notebook._protocol import outbox
@@ -25,7 +25,7 @@ from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
 
 _MOST = {"read": 512, "old": 128, "write": 512, "lock": 64}  # reports; `old` is for files from before the rank began
-_MOST_FOR_A_FILE, _MOST_SEEN = 16, 8
+_MOST_FOR_A_FILE, _MOST_SEEN, _MOST_KINDS = 16, 8, 4096
 _CODE = (".py", ".pyc", ".so")
 
 
@@ -40,6 +40,8 @@ class Accesses(Listener):
         self._own: set[str] = set()  # the files that it has written
         self._seen: tuple[int, set[str]] = -1, set()  # since that collective, others' new files that it has found
         self._claims: collections.deque[str] = collections.deque(maxlen=4)  # what it has made, and only one rank could
+        self._latest: dict[tuple[str, str], Accessed] = {}  # of each file that it has opened too often to report
+        self._in_bulk: dict[tuple[str, Literal["read", "write"]], tuple[int, int]] = {}
 
     def rests_on(self) -> list[Listener]:
         return [*super().rests_on(), collectives]
@@ -48,6 +50,14 @@ class Accesses(Listener):
     def _begin_again(self) -> None:
         self._counts.clear()
         self._since, self._waited_at = time.time() - 1, -1
+
+    @run.ended.hear
+    def _on_end(self, failed: bool) -> None:
+        while self._latest:
+            outbox.post(self._latest.popitem()[1])
+        while self._in_bulk:
+            key, span = self._in_bulk.popitem()
+            outbox.post(AccessedInBulk(self._host, *key, *span))
 
     @calls.synchronising.hear
     def _on_wait(self, *arguments: object) -> None:
@@ -108,29 +118,44 @@ class Accesses(Listener):
     def _on_native_write(self, path: str) -> None:
         self._report("write", path)
 
+    @calls.natively_reading.hear
+    def _on_native_read(self, path: object, *_: object) -> None:
+        if isinstance(path, (str, os.PathLike)):
+            self._report("read", os.fsdecode(path))
+
     def _report(self, how: Literal["read", "write", "lock"], name: str) -> None:
-        if not _is_main() or "\0" in name or name.endswith(_CODE):
-            return
+        if not (_is_main() or how == "write") or "\0" in name or name.endswith(_CODE):
+            return None
         sort = "old" if how == "read" and self._is_old(name) else how
         path = os.path.realpath(name)
-        if self._counts[sort] >= _MOST[sort] or self._caches.hold(path) or _remote.is_ours(path):
-            if how == "write" and self._counts[sort] >= _MOST[sort] and not self._caches.hold(path):
-                outbox.unwatched(f"Races on files were looked for in a rank's first {_MOST[sort]} writes only.")
-            return
+        is_one_too_many = self._counts[sort] >= _MOST[sort]
+        if is_one_too_many and how == "read":  # most often of a data set, so this must be quick
+            return self._sum_up(kind_of(path), how)
+        if self._caches.hold(path) or _remote.is_ours(path):
+            return None
+        if is_one_too_many or not _is_main():
+            return self._sum_up(kind_of(path) if _is_main() else path, how) if how == "write" else None
         if how == "write":
             self._own.add(path)
             files.saving.send()
         places, entered = frames.users_places(frames.current_stack()), collectives.entered
-        if not places or self._counts[how, path] >= _MOST_FOR_A_FILE:
-            return
-        if how != "lock" and self._waited_at == entered:
-            return
-        self._counts.update([sort, (how, path)])
+        if not places or (how != "lock" and self._waited_at == entered):
+            return None
         after = collectives.entered_by_all, entered
         is_bookkeeping = not entered and not dist.is_initialized() and not frames.runs_users_code(callers.innermost())
         seen = tuple(sorted(self._seen[1] - {path})) if self._seen[0] == entered else ()
         site, claims = threads.site_of(places), tuple(self._claims)
-        outbox.send(Accessed(self._host, path, how, after, site, is_bookkeeping, claims, seen))
+        event = Accessed(self._host, path, how, after, site, is_bookkeeping, claims, seen)
+        if self._counts[how, path] >= _MOST_FOR_A_FILE:
+            self._latest[how, path] = event
+            return None
+        self._counts.update([sort, (how, path)])
+        return outbox.send(event)
+
+    def _sum_up(self, kind: str, how: Literal["read", "write"]) -> None:
+        if (kind, how) in self._in_bulk or len(self._in_bulk) < _MOST_KINDS:
+            now = collectives.entered_by_all
+            self._in_bulk[kind, how] = self._in_bulk.get((kind, how), (now, now))[0], now
 
     def _is_old(self, name: str) -> bool:
         try:

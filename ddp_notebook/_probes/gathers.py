@@ -1,8 +1,9 @@
 """Reports a tensor that reaches the loss through a collective which has no gradient."""
 
+import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,13 +47,14 @@ class Gathers(Listener):
 
     @collectives.exchanging.hear
     def _on_exchange(self, exchange: CollectiveCall) -> None:
-        nodes = [(tensor.grad_fn, tensor.output_nr) for tensor in exchange.given if tensor.grad_fn is not None]
-        if exchange.primitive not in _WITHOUT_GRADIENT or not nodes or exchange.has_a_gradient_of_its_own:
+        edges = edges_of(exchange.given) if exchange.primitive in _WITHOUT_GRADIENT else []
+        if not edges or exchange.has_a_gradient_of_its_own:
             return
         parts, own = exchange.received, None
         if (whole := dataflow.follow(exchange.stack, parts)) is None:
-            if forward.is_compiled and forward.is_in_pass and not backward.count:
-                outbox.unwatched(f"Under torch.compile, it was not seen whether {exchange.name} loses a gradient.")
+            if forward.is_in_pass and not backward.count and not self._gathers:
+                why = "torch.compile" if forward.is_compiled else "a TorchFunctionMode, such as a default device"
+                outbox.unwatched(f"Under {why}, it was not seen whether {exchange.name} loses a gradient.")
             return
         if exchange.primitive == "all_gather" and torch.is_grad_enabled():
             is_a_list = len(parts) == len(exchange.members)
@@ -60,8 +62,7 @@ class Gathers(Listener):
                 dataflow.follow(exchange.stack, parts[exchange.members.index(dist.get_rank())]) if is_a_list else whole
             )
         gather = _Gather(exchange.name, threads.site(exchange.stack), torch.is_grad_enabled(), whole, own)
-        for node, number in itertools.islice(_with_originals(nodes), _MOST_COPIES):
-            _watch(node, number, gather)
+        when_reached(edges, functools.partial(setattr, gather, "is_reached", True))
         self._gathers.append(gather)
 
     @dataflow.settling.hear
@@ -77,9 +78,21 @@ class Gathers(Listener):
             outbox.post(Suspected("ungathered", next(self._numbers), (gather.name,), 1, (gather.site,), how))
 
 
-def _watch(node: Any, number: int, gather: _Gather) -> None:
+def edges_of(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, int]]:
+    """Where those that have a graph hang in it."""
+    return [(tensor.grad_fn, tensor.output_nr) for tensor in tensors if tensor.grad_fn is not None]
+
+
+def when_reached(edges: Sequence[tuple[Any, int]], action: Callable[[], object]) -> None:
+    """Runs `action` whenever a gradient arrives."""
+    for node, number in itertools.islice(_with_originals(edges), _MOST_COPIES):
+        _watch(node, number, action)
+
+
+def _watch(node: Any, number: int, action: Callable[[], object]) -> None:
     def on_gradient(gradients: Sequence[torch.Tensor | None]) -> None:
-        gather.is_reached |= gradients[number] is not None
+        if gradients[number] is not None:
+            action()
 
     node.register_prehook(torch_compiler.skip_with_callees(on_gradient))
 

@@ -15,6 +15,7 @@ from ddp_notebook._diagnose.faults.unreplicated import TakenForReplica
 from ddp_notebook._internals import torch_sharding
 from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._parallelisms import training
+from ddp_notebook._parallelisms.base import Share
 from ddp_notebook._parallelisms.by_hand import by_hand
 from ddp_notebook._probes import backlog, digests
 from ddp_notebook._probes.backlog import Reading
@@ -37,25 +38,44 @@ class ReplicatedInputs(Listener):
     name = "unreplicated-input"
 
     def __init__(self) -> None:
-        self._counts: collections.Counter[tuple[CallId, int]] = collections.Counter()
+        self._counts: collections.Counter[tuple[CallId, int, str]] = collections.Counter()
 
     @layouts.claimed.hear
     def _on_claim(self, tensor: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> None:
-        ranks = torch_sharding.replicas(mesh, placements)
-        if len(ranks) < 2 or isinstance(tensor, nn.Parameter) or tensor.is_complex() or tensor.is_meta:
-            return
-        among = channels.of_mesh(ranks)
-        count = self._counts[among, steps.total] = self._counts[among, steps.total] + 1
-        if count > _MOST_INPUTS or not backlog.may_compute_on(tensor):
+        if isinstance(tensor, nn.Parameter) or not (place := self._next(tensor, mesh, placements, "input")):
             return
         root, layer = forward.running[0], forward.running[-1]
         path = definitions.bare(next((path for path, module in root.named_modules() if module is layer), ""))
         name = f"Layer {path} ({type(layer).__name__})" if path else type(layer).__name__
-        stack, flat = callers.current(), tensor.detach().reshape(-1)
+        stack = callers.current()
         is_by_a_plan = any("/tensor/parallel/" in frame.f_code.co_filename for frame in stack[:8])
+        self._tell(tensor, *place, name, threads.site(stack), is_by_a_plan)
+
+    @layouts.gradient_claimed.hear
+    def _on_gradient(self, gradient: torch.Tensor, mesh: Any, placements: Sequence[Any], site: int) -> None:
+        if place := self._next(gradient, mesh, placements, "gradient"):
+            self._tell(gradient, *place, "", site, False)
+
+    @training.planned.hear
+    def _on_plan(self, optimizer: object, shares: Sequence[Share]) -> None:
+        models = (share.model for share in shares if share.kind == "mesh")
+        is_tensor_parallel = any(len(model.ranks[0].members) > len(model.data[0].members) for model in models)
+        if is_tensor_parallel and forward.is_compiled and not self._counts:
+            outbox.unwatched("Under torch.compile, it was not seen whether tensor-parallel ranks get the same input.")
+
+    def _next(self, tensor: torch.Tensor, mesh: Any, placements: Sequence[Any], what: str) -> tuple[CallId, int] | None:
+        """The ranks that should agree on it, and its number among them. None if it is not to be compared."""
+        ranks = torch_sharding.replicas(mesh, placements)
+        if len(ranks) < 2 or tensor.is_complex() or tensor.is_meta:
+            return None
+        self._counts[key := (among := channels.of_mesh(ranks), steps.total, what)] += 1
+        is_taken = self._counts[key] <= _MOST_INPUTS and backlog.may_compute_on(tensor)
+        return (among, steps.total * _MOST_INPUTS + self._counts[key]) if is_taken else None
+
+    def _tell(self, tensor: torch.Tensor, among: CallId, number: int, layer: str, site: int, is_planned: bool) -> None:
+        flat = tensor.detach().reshape(-1)
         values = flat[:: len(flat) // _VALUES | 1].float().nan_to_num(0, 0, 0)
-        number, site = steps.total * _MOST_INPUTS + count, threads.site(stack)
-        event = functools.partial(TakenForReplica, among, number, name, steps.total + 1, site, is_by_a_plan)
+        event = functools.partial(TakenForReplica, among, number, layer, steps.total + 1, site, is_planned)
         backlog.after([taken := Reading([values], values.tolist)], self, lambda: outbox.post(event(tuple(taken.value))))
 
 

@@ -1,5 +1,6 @@
 """Reports collectives that the ranks agree on, and that still give wrong numbers."""
 
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -25,6 +26,7 @@ class Misuses(Listener):
 
     def __init__(self) -> None:
         self._started: Suspected | None = None  # the latest call, if it is asynchronous
+        self._into: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # the memory that it writes
         self._steps = 0
         self._told: set[Sign] = set()
 
@@ -45,6 +47,18 @@ class Misuses(Listener):
         is_async = exchange.arguments.get("async_op", True)  # the dispatcher leaves out what has its default
         if self._steps < _STEPS and is_async and primitive not in ("barrier", "send", "recv"):
             self._started = _suspect("unawaited", exchange)
+            self._into = weakref.WeakSet(each.untyped_storage() for each in exchange.received if is_plain(each))
+
+    @steps.after.hear
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer may wait inside its step, so a handle that is kept is judged only now."""
+        if self._started and waits.is_latest_unheeded:
+            gradients = (p.grad for group in optimizer.param_groups for p in group["params"] if p.is_leaf)
+            if any(each is not None and is_plain(each) and each.untyped_storage() in self._into for each in gradients):
+                self._tell(self._started)
+        self._started, self._steps = None, self._steps + 1
+        if self._steps == _STEPS:
+            self.rest(collectives.exchanging, run.cell_began)
 
     @backward.beginning.hear
     def _on_backward(self, losses: Sequence[object]) -> None:
@@ -54,9 +68,6 @@ class Misuses(Listener):
     def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._started and waits.is_latest_abandoned:
             self._tell(self._started)
-        self._started, self._steps = None, self._steps + 1
-        if self._steps == _STEPS:
-            self.rest(collectives.exchanging, run.cell_began)
 
     def _tell(self, event: Suspected) -> None:
         if event.sign not in self._told:

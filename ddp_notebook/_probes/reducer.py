@@ -1,5 +1,6 @@
 """Reports what DDP's reducer will refuse: models that differ, and parameters with no gradient or with two."""
 
+import itertools
 from collections.abc import Sequence
 
 from torch import nn
@@ -7,6 +8,7 @@ from torch.optim import Optimizer
 
 from ddp_notebook._diagnose.faults.model_mismatch import Slot, Wrapped
 from ddp_notebook._diagnose.faults.reduction import ReadyTwice, Unused
+from ddp_notebook._diagnose.faults.suspicions import Suspected
 from ddp_notebook._internals import torch_distributed
 from ddp_notebook._parallelisms import ddp, training
 from ddp_notebook._parallelisms.base import Share
@@ -26,6 +28,7 @@ class Reducer(Listener):
 
     def __init__(self) -> None:
         self._told_twice: set[CallId] = set()
+        self._has_told_of_no_sync = False
 
     @ddp.wrapping.hear
     def _on_wrapping(self, key: CallId, module: nn.Module, syncs_buffers: bool) -> None:
@@ -36,7 +39,8 @@ class Reducer(Listener):
             for name, tensor, role in (*held, *((n, b, "buffer") for n, b in module.named_buffers() if syncs_buffers))
             if name not in ignored and not nn.parameter.is_lazy(tensor)
         ]
-        outbox.send(Wrapped(key, tuple(slots), threads.site()))
+        stateless = tuple((name, repr(layer)) for name, layer in module.named_modules() if _is_stateless(layer))
+        outbox.send(Wrapped(key, tuple(slots), threads.site(), stateless))
 
     @ddp.settling.hear
     def _settle(self, model: DdpModel) -> None:
@@ -55,6 +59,16 @@ class Reducer(Listener):
         if model.is_incomplete and len(model.ready) + (name not in model.ready) == len(model.synced):
             model.is_incomplete = False  # a second backward pass reached the rest
             outbox.post(Unused(model.key, model.step, (), 0))
+
+    @ddp.ignoring_no_sync.hear
+    def _on_needless_reduction(self, model: DdpModel) -> None:
+        if not self._has_told_of_no_sync:
+            self._has_told_of_no_sync = True
+            outbox.post(Suspected("synced", 0, (type(model.module).__name__,), 1, (model.backward_site,)))
+
+    @run.cell_began.hear
+    def _begin_again(self) -> None:
+        self._has_told_of_no_sync = False
 
     @training.stepped.hear
     def _on_step(self, optimizer: Optimizer, shares: Sequence[Share]) -> None:
@@ -80,3 +94,9 @@ class Reducer(Listener):
         for model in training.models():
             if isinstance(model, DdpModel):
                 self._settle(model)
+
+
+def _is_stateless(layer: nn.Module) -> bool:
+    """One of torch's own, whose `repr` gives its settings and nothing else."""
+    parts = itertools.chain(layer.children(), layer.parameters(), layer.buffers())
+    return type(layer).__module__.startswith("torch.nn.modules.") and next(parts, None) is None

@@ -44,7 +44,8 @@ class Scalers(Listener):
 
     @backward.beginning.hear
     def _on_backward(self, losses: Sequence[object]) -> None:
-        _keep(losses[0], self._losses)
+        if not self._unscaled:
+            _keep(losses[0], self._losses)
 
     @steps.scaled.hear
     def _on_scaled(self, scaler: object, is_skipped: bool | torch.Tensor) -> None:

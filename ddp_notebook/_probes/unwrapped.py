@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -19,10 +19,11 @@ from ddp_notebook._parallelisms.by_hand import by_hand
 from ddp_notebook._parallelisms.unwrapped import has_peers
 from ddp_notebook._probes import backlog, digests, optimizers
 from ddp_notebook._probes.backlog import Reading
+from ddp_notebook._probes.sequences import SplitSequences
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.channels import runs_of
 from ddp_notebook._stacks import threads
-from ddp_notebook._taps import definitions
+from ddp_notebook._taps import definitions, listeners
 from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Listener
@@ -59,11 +60,12 @@ class UnwrappedWeights(Listener):
     def __init__(self) -> None:
         self._streams: dict[tuple[int, ...], _OwnStream] = {}  # an inner and an outer optimizer have one between them
         self._of: weakref.WeakKeyDictionary[Optimizer, list[tuple[int, ...]]] = weakref.WeakKeyDictionary()
+        self._sequences = listeners.the(SplitSequences)
         self._numbers, self.has_mixed = itertools.count(), False
         self._own: dict[int, Digests] = {}  # by a parameter's id, its gradient as the latest backward pass left it
 
     def rests_on(self) -> list[Listener]:
-        return [*super().rests_on(), ties]
+        return [*super().rests_on(), ties, self._sequences]
 
     @forward.entered.hear
     def _on_enter(self, module: nn.Module, inputs: object) -> None:
@@ -83,7 +85,8 @@ class UnwrappedWeights(Listener):
         for key, share in own.items():
             if key not in self._streams:
                 stream = self._streams[key] = _OwnStream(next(self._numbers), share)
-                outbox.post(OwnParameters(stream.number, _described(share), stream.digests.is_small, _groups()))
+                described = _described(share, self._sequences.marks)
+                outbox.post(OwnParameters(stream.number, described, stream.digests.is_small, _groups()))
 
     @training.stepping.hear
     def _before_step(self, optimizer: Optimizer, shares: Sequence[Share]) -> None:
@@ -202,7 +205,7 @@ def _of_gradients(parameters: Sequence[torch.Tensor]) -> Digests:
     return Reading(varying, read, after=taken)
 
 
-def _described(share: Share) -> tuple[OwnParameter, ...]:
+def _described(share: Share, rows: Mapping[int, int]) -> tuple[OwnParameter, ...]:
     roots = {id(p): number for number, root in enumerate(definitions.roots(), 1) for p in root.parameters()}
     tied = {
         id(end.parameter): (number, tuple(sorted(tie.used)))
@@ -211,7 +214,9 @@ def _described(share: Share) -> tuple[OwnParameter, ...]:
         if 0 < len(tie.used) < len(tie.ends)
     }
     return tuple(
-        OwnParameter(name, tuple(p.shape), roots.get(id(p), 0), by_hand.mark_of(p), *tied.get(id(p), (0, ())))
+        OwnParameter(
+            name, tuple(p.shape), roots.get(id(p), 0), by_hand.mark_of(p), *tied.get(id(p), (0, ())), rows.get(id(p), 0)
+        )
         for name, p in share.parameters.items()
     )
 

@@ -60,6 +60,7 @@ loss_scaled = CallTap(
 ).signal
 clipped = CallTap("after", names.CLIP_WITH_NORM).signal
 looked_for = CallTap("after", "os.path:exists", "os.path:isfile", "pathlib:Path.exists", "pathlib:Path.is_file").signal
+natively_reading = CallTap("before", "safetensors.torch:load_file").signal
 synchronising = CallTap(
     "before",
     *(f"torch.distributed:Store.{name}" for name in ("get", "wait", "add")),

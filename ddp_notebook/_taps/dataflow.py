@@ -19,7 +19,7 @@ from ddp_notebook._taps.listeners import Signal, Tap
 from ddp_notebook._taps.run import run
 from ddp_notebook._taps.steps import steps
 
-_PASSES, _MOST_FLOWS = 3, 48
+PASSES, _MOST_FLOWS = 3, 48
 _SHAPED_LIKE = re.compile(r".*_like$|new_(?!tensor)")
 _JOINING = re.compile(r"__setitem__|copy_|cat|concat\w*|\w?stack|where|\w*scatter_?|index_(put|copy)_?")
 
@@ -33,6 +33,10 @@ class Flow:
         self.has_left_sight = False  # through NumPy or a tensor of another class, so it may have fed the loss
         self.was_joined = False  # with a tensor that has a graph, which may have taken a part's place
 
+    def is_behind(self, tensors: Sequence[object]) -> bool:
+        """Whether one of them was computed from it."""
+        return any(storage in self.touched for storage in _storages(list(tensors)))
+
 
 class DataflowTap(Tap):
     name = "dataflow"
@@ -44,7 +48,7 @@ class DataflowTap(Tap):
 
     def follow(self, stack: Sequence[FrameType], tensors: object) -> Flow | None:
         """None where it cannot be done."""
-        if not (self.is_up and backward.count < _PASSES and forward.is_in_pass and forward.is_looking):
+        if not (self.is_up and backward.count < PASSES and forward.is_in_pass and forward.is_looking):
             return None
         if len(self._flows) >= _MOST_FLOWS or torch_distributed.in_backward() or _has_other_modes(stack):
             return None
@@ -57,7 +61,7 @@ class DataflowTap(Tap):
     @backward.beginning.hear_closely
     def _on_backward(self, losses: Sequence[object]) -> None:
         for flow in self._flows:
-            flow.has_fed_the_loss |= any(storage in flow.touched for storage in _storages(list(losses)))
+            flow.has_fed_the_loss |= flow.is_behind(losses)
 
     @steps.after.hear_closely
     def _on_step(self, optimizer: object) -> None:
@@ -66,7 +70,7 @@ class DataflowTap(Tap):
 
     @forward.began.hear_closely
     def _on_pass(self) -> None:
-        if backward.count >= _PASSES:
+        if backward.count >= PASSES:
             self._settle(False)
 
     @run.ended.hear

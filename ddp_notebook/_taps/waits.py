@@ -57,6 +57,11 @@ class WaitTap(Tap):
         """Nothing can learn any more when the latest collective is done."""
         return self._unheeded is not None and self._unheeded() is None
 
+    @property
+    def is_latest_unheeded(self) -> bool:
+        """Nothing has asked yet whether it is done."""
+        return self._unheeded is not None
+
     def entered(self, call_id: CallId, caller: FrameType, *, holds_the_gpu: bool = False) -> None:
         """`caller` is the innermost frame that is not ours."""
         thread = threading.get_ident()

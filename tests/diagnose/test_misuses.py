@@ -103,15 +103,6 @@ def test_random_states_under_one_key_are_lost_and_statistics_and_single_numbers_
     assert_healthy(run(saved, tmp_path / "two", lambda: {f"random{dist.get_rank()}": torch.get_rng_state()}))
 
 
-def test_writes_past_those_that_are_compared_are_unwatched(tmp_path):
-    def write(count):
-        for number in range(count):
-            (tmp_path / f"{count}-{dist.get_rank()}-{number}").write_text("")
-
-    assert not run(write, 512).unwatched
-    assert ["first 512 writes" in note for note in run(write, 513).unwatched] == [True]
-
-
 def test_a_gather_that_cannot_be_followed_under_compile_is_unwatched():
     def contrast():
         model, optimizer = replica()
@@ -121,26 +112,6 @@ def test_a_gather_that_cannot_be_followed_under_compile_is_unwatched():
         optimizer.step()
 
     assert any("all_gather loses a gradient" in note for note in run(contrast).unwatched)
-
-
-def sequence_parallel(is_summed):
-    from torch.distributed.nn.functional import all_gather, all_reduce
-
-    torch.manual_seed(rank := dist.get_rank())
-    model = nn.ModuleDict({"norm": nn.LayerNorm(4), "up": nn.Linear(4, 4), "down": nn.Linear(4, 4, bias=False)})
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for batch in torch.randn(4, 4, 4):
-        whole = torch.cat(all_gather(model["norm"](batch)))
-        optimizer.zero_grad()
-        all_reduce(model["down"](model["up"](whole).tanh())).chunk(2)[rank].square().mean().backward()
-        for parameter in model["norm"].parameters() if is_summed else ():
-            dist.all_reduce(parameter.grad)
-        optimizer.step()
-
-
-def test_a_norm_that_parts_among_tensor_parallel_slices_is_unwatched():
-    assert ["norm.weight" in note and "up." not in note for note in run(sequence_parallel, False).unwatched] == [True]
-    run(sequence_parallel, True).assert_ok()
 
 
 def test_a_model_that_is_cast_after_wrapping_is_not_said_to_average_its_gradients():

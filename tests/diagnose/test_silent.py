@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
-from trials import assert_healthy, only, replica, run, sources
+from trials import assert_healthy, found_beside_its_twin, only, replica, run, sources
 
 
 def step(optimizer, output):
@@ -262,10 +262,7 @@ VARIANTS = {
 @pytest.mark.parametrize("program", VARIANTS, ids=lambda program: program.__name__)
 def test_the_fault_is_found_and_its_twin_is_left_alone(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    kind, words = VARIANTS[program]
-    finding = only(run(program, True), kind)
-    assert words in finding.message + finding.fix
-    assert_healthy(run(program, False))
+    found_beside_its_twin(program, *VARIANTS[program])
 
 
 class Root(nn.Module):

@@ -359,14 +359,6 @@ def test_the_older_fsdp_is_watched_on_gpus():
     assert not any("FSDP" in note for note in trial.unwatched)
 
 
-def joined(rank):
-    model, _ = replica()
-    optimizer = torch.optim.Adam(model.parameters())
-    for _ in range(2):
-        with model.join():
-            steps(model, optimizer, 2 + rank)
-
-
 def python_reducer(rank):
     torch._dynamo.config.optimize_ddp = "python_reducer"
     model, optimizer = replica()
@@ -397,7 +389,7 @@ def test_drift_is_found_under_a_compiled_optimizer(fullgraph):
 
 @pytest.mark.parametrize(
     ("program", "word"),
-    [(joined, "Join"), (python_reducer, "reducer"), (compiled_optimizer, "fullgraph")],
+    [(python_reducer, "reducer"), (compiled_optimizer, "fullgraph")],
 )
 def test_a_probe_that_does_not_apply_stands_down_and_says_so(program, word):
     trial = run(program)

@@ -85,7 +85,7 @@ def test_a_healthy_trial_is_healthy_without_each_name_in_turn(tmp_path):
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr.count("WITHOUT")) == (0, 0), done.stderr
     needed = [names.RUN_BACKWARD, names.GRAPH_TASK_ID, names.MODULE_CALL, names.NEXT_INDICES, names.NEW_GROUP]
-    needed += [names.KEYS_AFTER, names.ALL_OPERATORS, names.DDP_BEFORE_FORWARD, names.DDP_JOIN_CONFIG]
+    needed += [names.KEYS_AFTER, names.ALL_OPERATORS, names.DDP_BEFORE_FORWARD, names.DDP_END_JOIN]
     assert set(map(repr, needed)) <= set(done.stdout.split())
 
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from trials import assert_healthy, only, replica, run, sources
+from trials import assert_healthy, found_beside_its_twin, only, replica, run, sources
 
 
 def layers(seed=0):
@@ -166,11 +166,7 @@ VARIANTS = {
 @pytest.mark.parametrize("program", VARIANTS, ids=lambda program: program.__name__)
 def test_the_fault_is_found_and_its_twin_is_wholly_watched(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    kind, words = VARIANTS[program]
-    finding = only(run(program, True), kind)
-    assert words in finding.message + finding.fix
-    assert_healthy(twin := run(program, False))
-    assert twin.unwatched == ()
+    found_beside_its_twin(program, *VARIANTS[program])
 
 
 def test_outputs_that_are_gathered_before_the_step_do_not_pass_for_gradients():

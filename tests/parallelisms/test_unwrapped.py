@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
-from trials import assert_healthy, only, run
+from trials import assert_healthy, found_beside_its_twin, only, run
 
 
 def seeded(build=lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), seed=0):
@@ -130,11 +130,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("program", FAULTS, ids=lambda program: program.__name__)
 def test_a_drift_is_found_and_its_twin_is_wholly_watched(program):
-    finding, (severity, words) = only(run(program, True), "replica-divergence"), FAULTS[program]
-    assert finding.severity == severity
-    assert words in finding.message + finding.fix
-    assert_healthy(twin := run(program, False))
-    assert twin.unwatched == ()
+    severity, words = FAULTS[program]
+    assert found_beside_its_twin(program, "replica-divergence", words).severity == severity
 
 
 def local_sgd(period=4, count=10):

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from trials import replica, run, values
 
 from ddp_notebook import _probes
-from ddp_notebook._probes import PROBES, Placements, ReplicatedInputs, Saves
+from ddp_notebook._probes import PROBES, Placements, Saves
 
 each_probe = pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.name)
 
@@ -61,7 +61,7 @@ def broken(*args, **kwargs):
 @each_probe
 @pytest.mark.parametrize("moment", ["install", "every signal"])
 def test_its_failure_is_reported_and_the_training_goes_on(probe, moment):
-    if moment == "every signal" and probe in (Placements, ReplicatedInputs, Saves):
+    if moment == "every signal" and probe in (Placements, Saves):
         pytest.skip("it hears nothing of DDP on the CPU")
 
     def job():

@@ -34,6 +34,15 @@ def only(trial, kind):
     return trial.findings[0]
 
 
+def found_beside_its_twin(program, kind, words, **options):
+    """`program(True)` has this one fault, and `program(False)` is healthy and wholly watched."""
+    finding = only(run(program, True, **options), kind)
+    assert words in finding.message + finding.fix, str(finding)
+    assert_healthy(twin := run(program, False, **options))
+    assert twin.unwatched == ()
+    return finding
+
+
 def sources(finding):
     return [location.source for location in finding.locations]
 

@@ -70,14 +70,13 @@ def test_warning_fails_unless_it_is_allowed(folder):
 
 
 def test_what_no_probe_covered_fails_a_guard_unless_it_was_turned_off(tmp_path):
-    def joins():
-        model, optimizer = replica()
-        with model.join():
-            model(torch.randn(8, 4)).sum().backward()
-            optimizer.step()
+    def skips():
+        (model, optimizer), scaler = replica(), torch.amp.GradScaler("cpu", init_scale=2.0**127)
+        scaler.scale(model(torch.randn(8, 4)).sum()).backward()
+        scaler.step(optimizer)
 
-    for trial in (uncovered := run(joins), ddp_notebook.load(uncovered.save(tmp_path / "trial.json"))):
+    for trial in (uncovered := run(skips), ddp_notebook.load(uncovered.save(tmp_path / "trial.json"))):
         with pytest.raises(AssertionError, match=r"^unwatched"):
             trial.assert_ok()
         trial.assert_ok(unwatched=False)
-    run(joins, watch=False).assert_ok()
+    run(skips, watch=False).assert_ok()

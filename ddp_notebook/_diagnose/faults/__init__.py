@@ -9,13 +9,14 @@ from ddp_notebook._diagnose.faults.divergence import ReplicaDivergence
 from ddp_notebook._diagnose.faults.dropped import DroppedData
 from ddp_notebook._diagnose.faults.exceptions import Aftermath, CleanupErrors, Exceptions
 from ddp_notebook._diagnose.faults.feeding import Feeding
-from ddp_notebook._diagnose.faults.lost_gradient import LostGradient
+from ddp_notebook._diagnose.faults.lost_gradient import LostGradient, LostInBroadcast
 from ddp_notebook._diagnose.faults.metrics import CountedPadding, UnsyncedMetric
 from ddp_notebook._diagnose.faults.mismatch import CollectiveMismatch
 from ddp_notebook._diagnose.faults.missing_name import UnsupportedVersion
 from ddp_notebook._diagnose.faults.misused import MisusedCollective
-from ddp_notebook._diagnose.faults.model_mismatch import ModelMismatch
+from ddp_notebook._diagnose.faults.model_mismatch import LayerMismatch, ModelMismatch
 from ddp_notebook._diagnose.faults.needs_cuda import NeedsRealGpus
+from ddp_notebook._diagnose.faults.no_sync import IgnoredNoSync
 from ddp_notebook._diagnose.faults.non_finite import NonFiniteNumbers
 from ddp_notebook._diagnose.faults.nothing_ran import NothingRan
 from ddp_notebook._diagnose.faults.optimizers import OptimizerDivergence
@@ -43,6 +44,7 @@ FAULTS: tuple[type[Fault], ...] = (
     NonFiniteNumbers,
     ModelMismatch,
     LostGradient,
+    LostInBroadcast,
     FileRace,
     Reduction,
     Exceptions,
@@ -70,6 +72,8 @@ FAULTS: tuple[type[Fault], ...] = (
     SameRandomness,
     CountedPadding,
     StaleGradient,
+    IgnoredNoSync,
+    LayerMismatch,
     UnsavedState,
     CleanupErrors,
 )
@@ -80,7 +84,7 @@ IGNORABLE = (
     *("nothing-ran", "replica-divergence", "same-randomness", "separate-copies", "stale-optimizer", "stale-shuffle"),
     *("unloaded-state", "unsynced-metric", "unused-parameter", "wrong-device"),
     *("broken-tie", "optimizer-divergence", "stale-gradient", "unreplicated-input"),
-    *("misused-collective", "unsaved-state"),
+    *("misused-collective", "unsaved-state", "ignored-no-sync"),
     *("data-alias", "lost-write", "not-split", "shared-write"),
     *("expected-difference", "explained-difference", "unexplained-difference"),
 )

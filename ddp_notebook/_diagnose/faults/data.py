@@ -15,8 +15,8 @@ from ddp_notebook._protocol.events import Event
 
 Pair = tuple[tuple[int, int], tuple[int, int]]  # two samples, each as its rank and its position there
 _CHANCE = 1e-5
-_NO_CONSTANT = 3  # different inputs
 _NO_COINCIDENCE = 12  # indices; two honest shuffles of so many agree once in 479 million times
+_CAME_TOGETHER = "\nBefore that they differed. Did every rank load one rank's random state, or set the same seed?"
 _SAMPLER = (
     "    sampler = DistributedSampler(dataset)\n    loader = DataLoader(dataset, batch_size, sampler=sampler)\n"
     "Call sampler.set_epoch(epoch) before each epoch."
@@ -69,24 +69,19 @@ class RepeatedData(Collecting[Epoch]):
 
 
 def _same_inputs(history: History, feeding: Feeding, epochs: list[list[Epoch]]) -> Finding | None:
-    """Where no loader is known to feed the model. Constant inputs are a benchmark's or a test's."""
+    """Where no loader is known to feed the model."""
     for group in feeding.by_model():
-        count = min(map(len, group.values()))
-        views = {
-            rank: inputs
-            for rank, passes in group.items()
-            if not epochs[rank] and not any(fed.is_shared for fed in passes)
-            if len(set(inputs := tuple(fed.inputs for fed in passes[:count]))) >= _NO_CONSTANT and all(map(all, inputs))
-        }
-        if ranks := sorted(rank for side in wording.sides(views).values() for rank in feeding.apart(side)):
-            first = group[ranks[0]][0]
+        ranks, passes = feeding.with_equal_inputs(group)
+        if ranks and not any(epochs[rank] for rank in ranks):
+            first = group[ranks[0]][passes.start]
+            why = _CAME_TOGETHER if passes.start else inherited_seed(history, first.seed)
             frames = history.ranks[ranks[0]].at(first.site)
             return Finding(
                 "duplicate-data",
                 "warning",
                 f"{wording.sentence(name_ranks(ranks))} give the model the same inputs{wording.at(frames)}."
-                f"{wording.quote(frames)}\nThat held in each of the first {count} passes, so the extra ranks add "
-                f"nothing.{inherited_seed(history, first.seed)}",
+                f"{wording.quote(frames)}\nThat held in passes {passes.start + 1} to {passes.stop}, so the extra ranks "
+                f"add nothing.{why}",
                 f"{SEED_APART}Or cut each rank's batch from its own part of the data. With made-up data, it is fine.",
                 ranks=tuple(ranks),
                 locations=wording.locations([frames]),

@@ -17,6 +17,14 @@ from ddp_notebook._protocol.events import Event, Frequent
 
 BROADCAST = "    for parameter in model.parameters():\n        dist.broadcast(parameter.data, src=0)"
 MAY_MEET = "\nIf they are to meet later, as in local SGD or DiLoCo, run enough steps to see that."
+# Why a backward pass left its gradients as they were. With "alone", the wrapper reduced them in a group of one.
+Unreduced = Literal["", "no_sync", "bypassed", "alone"]
+_AFTER_A_JOIN = (
+    "This follows a Join, which ends by making the weights equal, but not the optimizer's state or its schedule. A "
+    "rank that ran out of data early has missed some steps of those.",
+    "Give every rank the same number of batches, as DistributedSampler does. Or, after each Join, load the optimizer's "
+    "and the scheduler's state_dict() of the rank that trained longest on all the others.",
+)
 _Slot = tuple[CallId, str]  # what may be meant has one of its own, so that it hides no error
 
 
@@ -46,9 +54,16 @@ class Weights(Frequent, tag="Weights", frozen=True):
     whole: bool  # False when large parameters were sampled
     site: int = 0
     settings: tuple[tuple[str, str], ...] = ()  # the optimizer's `lr` and the like
-    unreduced: Literal["", "no_sync", "bypassed"] = ""
+    unreduced: Unreduced = ""
     backward_site: int = 0
     bare_site: int = 0  # of the call that bypassed the wrapper
+
+
+class JoinEnded(Event, tag="JoinEnded", frozen=True):
+    """Every rank has been given the weights of the one that trained longest, and the model has a new key."""
+
+    earlier: CallId
+    model: CallId
 
 
 @dataclass(frozen=True)
@@ -71,7 +86,7 @@ class ReplicaDivergence(Fault):
     """Compares the ranks' digests as they arrive, and keeps only where they first came apart."""
 
     yields_to = (ModelMismatch, Reduction)
-    hears = (Tracked, Weights)
+    hears = (Tracked, Weights, JoinEnded)
 
     def __init__(self, history: History) -> None:
         super().__init__(history)
@@ -80,12 +95,17 @@ class ReplicaDivergence(Fault):
         self._pending = Matching[Weights]()
         self._resynced: set[_Slot] = set()
         self._told: set[_Slot] = set()  # and not seen to agree since
+        self._joined: dict[CallId, bool] = {}  # models that a Join ends or begins, and whether one began them
 
     def go_on_from(self, earlier: "ReplicaDivergence", *, was_told: bool) -> None:
         self._tracked, self._pending, self._resynced = earlier._tracked, earlier._pending, earlier._resynced
+        self._joined = earlier._joined
         self._told = earlier._told | set(earlier._drifts if was_told else ())
 
-    def hear(self, rank: int, event: Tracked | Weights) -> None:
+    def hear(self, rank: int, event: Tracked | Weights | JoinEnded) -> None:
+        if isinstance(event, JoinEnded):
+            self._joined = {event.earlier: False, **self._joined, event.model: True}
+            return
         if isinstance(event, Tracked):
             self._tracked[event.model, event.stream] = event
             return
@@ -106,8 +126,10 @@ class ReplicaDivergence(Fault):
             return []
         alike: dict[object, list[Drift]] = {}  # each shard of a parameter has replicas of its own
         for (model, sort), drift in self._drifts.items():
-            alike.setdefault(drift.tracked.stream if model[0].group == "mesh" else (model, sort), []).append(drift)
-        return [_finding(self.history, drifts, inquiry.is_cut_short(self.history)) for drifts in alike.values()]
+            key = (model[0] if model in self._joined else model), sort
+            alike.setdefault(drift.tracked.stream if model[0].group == "mesh" else key, []).append(drift)
+        is_cut_short = inquiry.is_cut_short(self.history)
+        return [_finding(self.history, drifts, self._joined, is_cut_short) for drifts in alike.values()]
 
     def _compare(self, tracked: Tracked, by_rank: Mapping[int, Weights]) -> None:
         some, model = next(iter(by_rank.values())), (tracked.model, tracked.doubt)
@@ -135,12 +157,14 @@ class ReplicaDivergence(Fault):
         return sees_as_much and equal.issuperset(drift.names) and not drift.has_different_settings
 
 
-def _finding(history: History, drifts: list[Drift], is_cut_short: bool) -> Finding:
+def _finding(history: History, drifts: list[Drift], joined: Mapping[CallId, bool], is_cut_short: bool) -> Finding:
     drift = min(drifts, key=lambda each: (each.some.step, min(each.weights)))
     odd = _odd_ranks(drift)
     culprit = next((rank for rank in odd if drift.weights[rank].unreduced), odd[0])
     record, weights = history.ranks[culprit], drift.weights[culprit]
     cause, fix = _cause(drift, wording.at(record.at(weights.backward_site)))
+    if joined.get(drift.tracked.model) and not weights.unreduced and not drift.tracked.outside:
+        cause, fix = _AFTER_A_JOIN
     if bare := record.at(weights.bare_site):
         cause += f"\nThe module inside it was called{wording.at(bare)}.{wording.quote(bare)}"
     when = f"after step {weights.step}" if weights.moment == "step" else f"at the start of step {weights.step}"
@@ -152,7 +176,7 @@ def _finding(history: History, drifts: list[Drift], is_cut_short: bool) -> Findi
         fix += MAY_MEET
     return Finding(
         "replica-divergence",
-        "warning" if drift.tracked.doubt or may_meet else "error",
+        "warning" if drift.tracked.doubt or may_meet or drift.tracked.model in joined else "error",
         f"The replicas drifted apart: {wording.listing(drift.names)} {verb} {who} {when}"
         f"{wording.at(record.at(weights.site))}.\n{cause}",
         fix,
@@ -200,6 +224,13 @@ def _cause(drift: Drift, backward: str) -> tuple[str, str]:
         return (
             f"The gradients were not reduced: the last backward pass before the step{backward} ran under no_sync().",
             "Run the forward and backward passes of the last micro-batch before each step outside no_sync().",
+        )
+    if "alone" in unreduced:
+        return (
+            "The gradients were not reduced. FSDP was given one rank to shard over, so it switched to NO_SHARD, and "
+            "no longer averages between the replicas of hybrid sharding.",
+            "Give it a mesh of one dimension that holds all these ranks, with ShardingStrategy.NO_SHARD, or shard over "
+            "two ranks or more.",
         )
     if "bypassed" in unreduced:
         return (

@@ -9,6 +9,8 @@ from ddp_notebook._findings import Finding
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
 
+_NO_CONSTANT = 3  # different inputs
+
 
 class Fed(Event, tag="Fed", frozen=True):
     """One of the first passes, forward and backward, through a model whose gradients are averaged."""
@@ -36,15 +38,30 @@ class Feeding(Collecting[Fed]):
     def apart(self, ranks: Sequence[int]) -> list[int]:
         """Of ranks that get one batch, those that do the same with it as another, which is no partner of theirs."""
         views = {rank: heard[0].own if (heard := self.heard[rank]) else 0 for rank in ranks}
-        return sorted(
-            rank
-            for side in wording.sides(views).values()
-            for rank in side
-            if len(side) > 1 and not self.are_partners(rank, side)
-        )
+        return sorted(rank for side in wording.sides(views).values() for rank in self._unpartnered(side))
 
     def are_partners(self, rank: int, others: Sequence[int]) -> bool:
         return {rank, *(partner for fed in self.heard[rank][-1:] for partner in fed.partners)}.issuperset(others)
+
+    def with_equal_inputs(self, group: dict[int, list[Fed]]) -> tuple[list[int], range]:
+        """Ranks whose inputs are equal from some pass on, and those passes. Constant inputs are a benchmark's."""
+        count = min(map(len, group.values()))
+        for start in range(count):
+            views = {
+                rank: inputs
+                for rank, passes in group.items()
+                if not any(fed.is_shared for fed in passes)
+                if len(set(inputs := tuple(fed.inputs for fed in passes[start:count]))) >= _NO_CONSTANT
+                if all(map(all, inputs))
+            }
+            sides = [side for side in wording.sides(views).values() if len(side) > 1]
+            narrow = self._unpartnered if start else self.apart  # the first pass's layers say nothing of later ones
+            if sides:
+                return sorted(rank for side in sides for rank in narrow(side)), range(start, count)
+        return [], range(0)
+
+    def _unpartnered(self, ranks: Sequence[int]) -> list[int]:
+        return [rank for rank in ranks if not self.are_partners(rank, ranks)]
 
     def by_model(self) -> list[dict[int, list[Fed]]]:
         """For each set of ranks that average their gradients, each one's passes."""

@@ -30,7 +30,7 @@ class MisusedCollective(Suspicion):
             )
         return (
             "warning",
-            f"Nothing waits for the asynchronous {event.listing}{where}\nIts handle was dropped, and the optimizer "
+            f"Nothing waits for the asynchronous {event.listing}{where}\nThe optimizer "
             "stepped while it could still be running.",
             "Leave out async_op=True, or keep the handle and call its wait() before the tensor is used. If "
             "torch.cuda.synchronize() comes first, it is fine.",

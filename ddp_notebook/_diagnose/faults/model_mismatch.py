@@ -7,6 +7,7 @@ from typing import Literal
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay, Role
 from ddp_notebook._diagnose.state.history import History
+from ddp_notebook._diagnose.state.matching import Matching
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
@@ -27,6 +28,7 @@ class Wrapped(Event, tag="Wrapped", frozen=True):
     model: CallId
     slots: tuple[Slot, ...]
     site: int
+    stateless: tuple[tuple[str, str], ...] = ()  # the names and settings of layers such as Dropout
 
 
 class ModelMismatch(Fault):
@@ -61,6 +63,45 @@ class ModelMismatch(Fault):
             )
             return [Finding("model-mismatch", "error", message, fix, (), tuple(odd), wording.locations(stacks))]
         return []
+
+
+class LayerMismatch(Fault):
+    """Layers with no parameters, of which DDP takes no notice."""
+
+    hears = (Wrapped,)
+    yields_to = (ModelMismatch,)
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
+        self._matching = Matching[Wrapped]()
+        self._first: tuple[str, Mapping[int, Wrapped]] | None = None
+
+    def hear(self, rank: int, event: Wrapped) -> None:
+        by_rank = self._matching.add(event.model, None, rank, event)
+        models = [dict(each.stateless) for each in by_rank.values()]
+        unlike = (name for name, own in event.stateless if any(model.get(name, own) != own for model in models))
+        if not self._first and (name := next(unlike, None)):
+            self._first = name, by_rank
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        if not self._first:
+            return []
+        name, by_rank = self._first
+        rows = {rank: (dict(event.stateless).get(name, "none"),) for rank, event in by_rank.items()}
+        odd = wording.odd_ranks(rows)
+        frames = self.history.ranks[odd[0]].at(by_rank[odd[0]].site)
+        return [
+            Finding(
+                "model-mismatch",
+                "warning",
+                f"Layer {name} of the model that DDP wraps{wording.at(frames)} differs on {name_ranks(odd)}.\n"
+                f"It has no weights, so DDP averages the gradients of different models.\n\n{wording.table(rows)}",
+                "Choose the model's settings on one rank, and pass them on with dist.broadcast_object_list(). If each "
+                "rank is meant to have its own, nothing is wrong.",
+                ranks=tuple(odd),
+                locations=wording.locations([frames]),
+            )
+        ]
 
 
 def _difference(slots: Mapping[int, tuple[Slot, ...]]) -> tuple[str, dict[int, tuple[str, ...]], str]:

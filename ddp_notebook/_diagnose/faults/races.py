@@ -1,6 +1,8 @@
 """`file-race`: two ranks at one file, one of them writing, with nothing between them to put them in order."""
 
+import itertools
 import os
+from collections.abc import Iterator
 from typing import Literal
 
 from ddp_notebook._diagnose.faults import wording
@@ -25,16 +27,34 @@ class Accessed(Event, tag="Accessed", frozen=True):
     seen: tuple[str, ...] = ()  # new files of others' that it had found since the last collective
 
 
+class AccessedInBulk(Event, tag="AccessedInBulk", frozen=True):
+    """Sums up accesses that were not reported: those past the limit, and those of other threads."""
+
+    host: str
+    kind: str  # as `kind_of` gives it, or one file's path
+    how: Literal["read", "write"]
+    first: int  # this many collectives of the default group came before the first, and before the last
+    last: int
+
+
+def kind_of(path: str) -> str:
+    """Stands for all the files in its folder that have its extension."""
+    return os.path.join(os.path.dirname(path), "*" + os.path.splitext(path)[1])
+
+
 class FileRace(Fault):
-    hears = (Accessed,)
+    hears = (Accessed, AccessedInBulk)
 
     def __init__(self, history: History) -> None:
         super().__init__(history)
         self._together: dict[tuple[str, str, tuple[int, int]], dict[int, Accessed]] = {}
         self._locks: set[str] = set()
+        self._in_bulk: dict[tuple[str, str], list[tuple[int, AccessedInBulk]]] = {}
 
-    def hear(self, rank: int, event: Accessed) -> None:
-        if event.how == "lock":
+    def hear(self, rank: int, event: Accessed | AccessedInBulk) -> None:
+        if isinstance(event, AccessedInBulk):
+            self._in_bulk.setdefault((event.host, event.kind), []).append((rank, event))
+        elif event.how == "lock":
             self._locks.add(event.path)
         elif not self.history.ranks[rank].has_reached_limit:
             by_rank = self._together.setdefault((event.host, event.path, event.after), {})
@@ -42,6 +62,12 @@ class FileRace(Fault):
                 by_rank[rank] = event
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
+        if kind := next(self._in_doubt(), None):
+            note = (
+                f"Several ranks had {kind} open between the same collectives, and one was writing. That was in another "
+                "thread, or among more files than are followed, so it is not known whether they raced."
+            )
+            self.history.notes[note] = self.history.unwatched[note] = None
         found: dict[object, Finding] = {}
         for (_, path, _), by_rank in self._together.items():
             if all(event.how == "write" and event.is_bookkeeping for event in by_rank.values()):
@@ -60,6 +86,19 @@ class FileRace(Fault):
         per_node = len(self.history.ranks) // self.history.asked.played_nodes
         is_one_each = len({rank // per_node for rank in by_rank}) == len(by_rank)
         return is_one_each and all(event.how == "write" for event in by_rank.values())
+
+    def _in_doubt(self) -> Iterator[str]:
+        """The kinds of file for which what one rank did not report may have met what another did."""
+        every = {key: list(events) for key, events in self._in_bulk.items()}
+        for (host, path, (after, _)), by_rank in self._together.items() if every else ():
+            for key in every.keys() & {(host, path), (host, kind_of(path))}:
+                hows = {rank: event.how for rank, event in by_rank.items() if event.how != "lock"}
+                every[key] += [(rank, AccessedInBulk(*key, how, after, after)) for rank, how in hows.items()]
+        for key, events in self._in_bulk.items():
+            for (rank, one), (peer, other) in itertools.product(events, set(every[key])):
+                is_together = one.first <= other.last and other.first <= one.last
+                if rank != peer and is_together and "write" in (one.how, other.how) and key[1] not in self._locks:
+                    yield key[1]
 
     def _finding(self, path: str, by_rank: dict[int, Accessed]) -> Finding:
         records, name = self.history.ranks, os.path.basename(path)

@@ -34,6 +34,7 @@ class SameRandomness(Collecting[Augmented]):
 
     def _noise(self, feeding: Feeding, group: dict[int, list[Fed]]) -> Finding | None:
         shared: dict[tuple[int, int], set[float]] = collections.defaultdict(set)  # by rank and site
+        repeating, _ = feeding.with_equal_inputs(group)  # which is duplicate-data
         for passes in zip(*group.values(), strict=False):
             by_rank = dict(zip(group, passes, strict=True))
             drawers = collections.defaultdict(list)
@@ -43,7 +44,7 @@ class SameRandomness(Collecting[Augmented]):
             for digest, sites in drawers.items():
                 ranks = [rank for rank, _ in sites]
                 for rank, site in sites if _differ(group, ranks) else ():
-                    if not feeding.are_partners(rank, ranks):
+                    if rank not in repeating and not feeding.are_partners(rank, ranks):
                         shared[rank, site].add(digest)
         if not (proven := sorted(key for key, digests in shared.items() if len(digests) > 1)):
             return None

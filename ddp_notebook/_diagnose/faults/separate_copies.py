@@ -7,6 +7,13 @@ from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._findings import Finding, name_ranks
 from ddp_notebook._protocol.events import Event
 
+_WRAP = (
+    "Wrap the model before the first step, and train through the wrapper:\n"
+    "    model = torch.nn.parallel.DistributedDataParallel(model)\n"
+    "Give a Lightning Trainer that is built inside the function devices=world_size."
+)
+_WIDEN = "The model is wrapped. Give the wrapper a process group or a device mesh that holds the other ranks too."
+
 
 class Alone(Event, tag="Alone", frozen=True):
     """At its end, the rank has stepped an optimizer at `site` and has exchanged no gradient, weight or activation."""
@@ -14,6 +21,7 @@ class Alone(Event, tag="Alone", frozen=True):
     site: int
     start: int | None = None  # a digest of the weights that it began from
     has_exchanged: bool = False  # other things, such as a loss
+    is_wrapped: bool = False  # by a wrapper that has no other rank in its group
 
 
 class SeparateCopies(Fault):
@@ -46,9 +54,7 @@ class SeparateCopies(Fault):
                 "error" if history.asked.steps and not may_meet else "warning",
                 f"{wording.sentence(name_ranks(alone))} {who}{wording.at(frames)}.{wording.quote(frames)}\n"
                 f"{passed} passed between the ranks, so no gradient was averaged.",
-                "Wrap the model before the first step, and train through the wrapper:\n"
-                "    model = torch.nn.parallel.DistributedDataParallel(model)\n"
-                "Give a Lightning Trainer that is built inside the function devices=world_size." + MAY_MEET * may_meet,
+                (_WIDEN if any(event.is_wrapped for event in self._alone.values()) else _WRAP) + MAY_MEET * may_meet,
                 ranks=tuple(alone),
                 locations=wording.locations([frames]),
             )

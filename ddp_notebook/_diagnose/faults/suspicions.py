@@ -21,6 +21,8 @@ Sign = Literal[
     "aliased",
     "gaps",
     "unawaited",
+    "leaked",
+    "synced",
 ]
 
 

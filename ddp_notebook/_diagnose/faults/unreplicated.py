@@ -19,7 +19,7 @@ class TakenForReplica(Event, tag="TakenForReplica", frozen=True):
 
     among: CallId
     number: int
-    layer: str
+    layer: str  # empty for the gradient of a DTensor that was made plain
     step: int
     site: int
     is_by_a_plan: bool  # of torch's, and not by the user's own `from_local`
@@ -32,33 +32,46 @@ class UnreplicatedInput(Fault):
     def __init__(self, history: History) -> None:
         super().__init__(history)
         self._matching = Matching[TakenForReplica]()
-        self._first: Mapping[int, TakenForReplica] = {}
+        self._first: dict[bool, Mapping[int, TakenForReplica]] = {}  # an input, and a gradient
 
     def hear(self, rank: int, event: TakenForReplica) -> None:
         by_rank = self._matching.add(event.among, (event.number, event.layer), rank, event)
-        if not self._first and any(_differ(event.values, other.values) for other in by_rank.values()):
-            self._first = by_rank
+        if any(_differ(event.values, other.values) for other in by_rank.values()):
+            self._first.setdefault(bool(event.layer), by_rank)
 
     def find(self, inquiry: Inquiry) -> list[Finding]:
         if not self._first:
             return []
-        some = self._first[min(self._first)]
+        by_rank = self._first[max(self._first)]
+        some = by_rank[min(by_rank)]
         if inquiry.state_of(ReplicaDivergence).was_apart_in(some.step):
             return []
-        frames = self.history.ranks[min(self._first)].at(some.site)
+        frames = self.history.ranks[min(by_rank)].at(some.site)
+        ranks, places = tuple(sorted(by_rank)), wording.locations([frames])
+        if not some.layer:
+            message = (
+                f"A replicated DTensor becomes a plain tensor{wording.at(frames)}.{wording.quote(frames)}\n"
+                f"torch takes its gradient to be the same on {name_ranks(ranks)}, and in step {some.step} it is not. "
+                "Each rank computes another loss from it, and nothing adds up their gradients."
+            )
+            fix = (
+                "Compute the same loss on every rank of a tensor-parallel group, from the same labels and the whole "
+                "output. If each is meant to compute a part, say so with to_local(grad_placements=[Partial()])."
+            )
+            return [Finding("unreplicated-input", "warning", message, fix, (), ranks, places)]
         return [
             Finding(
                 "unreplicated-input",
                 "error" if some.is_by_a_plan else "warning",
-                f"{some.layer} takes its input to be the same on {name_ranks(self._first)}, and in step {some.step} it "
+                f"{some.layer} takes its input to be the same on {name_ranks(ranks)}, and in step {some.step} it "
                 f"is not{wording.at(frames)}.{wording.quote(frames)}\n"
                 "Each rank computes its part from another tensor, so what they add up is the output for none of them.",
                 "Give the ranks of a tensor-parallel group the same batch and the same dropout masks. Divide the data "
                 "by the data-parallel dimension alone:\n"
                 '    DistributedSampler(data, mesh["dp"].size(), mesh["dp"].get_local_rank())\n'
                 "If each rank is meant to bring its own rows, say so in the plan, with input_layouts=Shard(0).",
-                ranks=tuple(sorted(self._first)),
-                locations=wording.locations([frames]),
+                ranks=ranks,
+                locations=places,
             )
         ]
 

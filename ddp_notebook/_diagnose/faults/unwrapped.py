@@ -26,7 +26,7 @@ UNKNOWN = (
 )
 Ranks = frozenset[int]
 # From the strongest: what shows that ranks hold replicas of a parameter.
-Evidence = Literal["gradient", "tie", "layer", "mesh", "broadcast", "equal gradient", "module"]
+Evidence = Literal["gradient", "tie", "rows", "layer", "mesh", "broadcast", "equal gradient", "module"]
 
 
 class OwnParameter(msgspec.Struct, frozen=True, array_like=True):
@@ -36,6 +36,7 @@ class OwnParameter(msgspec.Struct, frozen=True, array_like=True):
     shared: int  # equal on the ranks on which a collective made it equal; otherwise 0
     tie: int  # the number of a tie of which this rank uses only some ends; otherwise 0
     ends: tuple[int, ...]
+    rows: int = 0  # equal on the ranks that each run its layer on their own rows of one input; otherwise 0
 
 
 class OwnParameters(Event, tag="OwnParameters", frozen=True):
@@ -216,6 +217,8 @@ def _direct_evidence(copies: Copies) -> Iterator[tuple[Ranks, Evidence]]:
     for ranks in _sides(copies, lambda copy: copy.parameter.tie and copy.read(1, "before")):
         if len({copies[rank].parameter.ends for rank in ranks}) > 1:
             yield ranks, "tie"
+    for ranks in _sides(copies, lambda copy: copy.parameter.rows and (copy.parameter.rows, copy.read(1, "before"))):
+        yield ranks, "rows"
     for ranks in _sides(copies, lambda copy: copy.parameter.shared and (copy.parameter.shared, copy.read(1, "before"))):
         if not copies[min(ranks)].is_linked_to(ranks):
             yield ranks, "broadcast"
@@ -288,7 +291,7 @@ def _sees_as_much(copies: Copies, first: tuple[int, str], now: tuple[int, str]) 
 
 def _is_unreduced(drift: _UnwrappedDrift) -> bool:
     steps = [copy.reports.steps[drift.number] for copy in drift.copies.values()]
-    is_local = drift.evidence in ("mesh", "broadcast", "module", "layer", "tie") or not any(
+    is_local = drift.evidence in ("mesh", "broadcast", "module", "layer", "tie", "rows") or not any(
         s.is_averaged for s in steps
     )
     return drift.column == "after" and is_local and not _had_equal_gradients(drift) and not _was_reduced(drift)
@@ -316,6 +319,7 @@ _WHY: dict[Evidence, str] = {
     "gradient": "they have shared its gradient",
     "equal gradient": "they get the same gradient for it",
     "tie": "it was one tied tensor before the model was split",
+    "rows": "it began equal, and each runs its layer on some rows of one input, as in sequence parallelism",
     "layer": "the rest of its layer is replicated",
     "module": "it began equal, and the rest of its model is replicated",
     "mesh": "it began equal, and the other groups of this size average their gradients",
@@ -355,6 +359,11 @@ def _cause(drift: _UnwrappedDrift, steps: Mapping[int, OwnStep]) -> tuple[str, s
         return "It began apart, and with no wrapper nothing makes it equal.", f"Before the first step:\n{BROADCAST}"
     if drift.column == "before":
         return "It was changed outside the optimizer.", f"Change it on every rank alike, or pass it on:\n{BROADCAST}"
+    if _is_unreduced(drift) and drift.evidence == "rows":
+        return (
+            "Each rank has the gradient of its own rows, and nothing added those up before that step.",
+            "On every rank that holds it, between backward and step:\n    dist.all_reduce(parameter.grad, group=group)",
+        )
     if _is_unreduced(drift):
         return (
             "Nothing averaged its gradient before that step.",

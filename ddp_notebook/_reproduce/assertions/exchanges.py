@@ -61,9 +61,24 @@ def lost_gradient() -> Check:
     def check() -> None:
         assert not waiting, f"lost-gradient: no gradient came back to {len(waiting)} gathered tensors"
 
-    for name in GATHERS:
+    for name in ("broadcast", "scatter", *GATHERS):
         before(torch.distributed, name, note)
     return check
+
+
+def ignored_no_sync() -> Check:
+    syncing: dict[Any, bool] = {}  # whether each model's latest forward pass ran outside no_sync
+
+    def note(model: Any, *args: Any, **kwargs: Any) -> None:
+        syncing[model] = model.require_backward_grad_sync and torch.is_grad_enabled()
+
+    def check(*args: Any, **kwargs: Any) -> None:
+        is_late = any(syncs and not model.require_backward_grad_sync for model, syncs in syncing.items())
+        assert not is_late, "ignored-no-sync: the forward pass ran outside no_sync(), and the backward pass inside"
+
+    before(torch.nn.parallel.DistributedDataParallel, "forward", note)
+    before(torch.autograd, "backward", check)
+    return syncing.clear
 
 
 def misused_collective() -> Check:

@@ -76,16 +76,19 @@ def stale_optimizer() -> Check:
 
 def stale_gradient() -> Check:
     used: dict[Any, Any] = {}
+    held: dict[Any, None] = {}
     stale: list[int] = []
 
     def after_step(optimizer: Any, *_: Any) -> None:
-        used.update((p, whole(p.grad).clone()) for p in parameters(optimizer) if p.grad is not None)
+        """Other optimizers' gradients count too, since the pass that made them has had its step."""
+        held.update(dict.fromkeys(parameters(optimizer)))
+        used.update((p, whole(p.grad).clone()) for p in held if p.grad is not None)
 
     def before_backward(*_: Any, **__: Any) -> None:
         stale.append(sum(p.grad is not None and old.any() and whole(p.grad).equal(old) for p, old in used.items()))
 
     def check() -> None:
-        assert not any(stale), "stale-gradient: a backward pass added to gradients that a step had used"
+        assert not any(stale), "stale-gradient: a backward pass added to gradients from before a step"
 
     register_optimizer_step_post_hook(after_step)
     before(torch.autograd, "backward", before_backward)
