@@ -1,0 +1,139 @@
+"""Turns a printed exception into the `Failure` that a watched rank would have sent."""
+
+import re
+from dataclasses import dataclass, replace
+
+from ddp_notebook._code import syntax
+from ddp_notebook._diagnose.faults import exceptions, reduction, wrong_device
+from ddp_notebook._diagnose.faults.left_waiting import Waiting
+from ddp_notebook._findings import Finding, Location
+from ddp_notebook._post_mortem import stacks
+from ddp_notebook._post_mortem.job import OutsideJob
+from ddp_notebook._post_mortem.logs.tracebacks import PrintedError
+from ddp_notebook._protocol.events import Event, Failure, Thread
+from ddp_notebook._stacks import failures
+
+_TIMED_OUT = re.compile(r"(?i)timed? ?out|failed to pass monitoredBarrier")
+_OF_THE_STORE = ("DistNetworkError", "DistStoreError")
+_FOLLOWS = re.compile(
+    r"is killed by signal: Terminated|ncclRemoteError|closed by remote peer|Socket Timeout|Watchdog caught"
+    r"|via c10d key-value store|Operation timed out"
+)
+_CANNOT_LISTEN = re.compile(r"failed to (listen|bind)")
+_LAUNCHER = re.compile(
+    r"distributed/(elastic/|launcher/|run\.py|launch\.py)|multiprocessing/spawn\.py|accelerate/commands/|deepspeed/launcher/"
+)
+_REPORTS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
+GPU_ASSERTION = "It is most often an index or a label out of range. A trial with --device pretend raises at the line."
+_LONGEST_MESSAGE = 8000
+_NO_GRADIENT = re.compile(r"Parameter(s| indices) which did not receive grad for rank \d+: (.*)")
+_READY_TWICE = re.compile(r"Parameter at index (\d+)(?: with name (\S+))? has been marked")
+_NAMES_ITS_RANK = re.compile(r"did not receive grad for rank (\d{1,5}):")
+# What a live trial finds with its probes, and a log shows only by the error that it led to.
+_KNOWN = (
+    (
+        r"DDP expects same model|appears not to match (sizes|strides)",
+        "model-mismatch",
+        "Build the same layers on every rank, in one order and outside any branch on the rank, before wrapping. A rank "
+        "that is said to have 0 parameters has more often failed or hung before it came this far.",
+    ),
+    (
+        r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives",
+        "collective-mismatch",
+        "Every rank must make the same collectives in the same order, on tensors of one shape. The rank that reports "
+        "this need not be the one that differs.",
+    ),
+    (r"Duplicate GPU detected|at least two devices, cuda:\d+ and cuda:\d+", "wrong-device", wrong_device.WHY["default"][1]),
+)
+
+
+@dataclass
+class LoggedFailure:
+    error: PrintedError
+    failure: Failure
+    thread: Thread
+    file: int
+    rank: int | None
+
+    @property
+    def how(self) -> Waiting:
+        return "timed out" if _TIMED_OUT.search(self.failure.message) else "was cut off"
+
+    @property
+    def is_launchers(self) -> bool:
+        """A launcher raises because a rank has failed, or has been told to end."""
+        frames = self.thread.frames
+        if self.failure.type.endswith(_REPORTS):
+            return True
+        return any(_LAUNCHER.search(frame.file) for frame in frames[-3:]) and self.thread.users[-1:] != frames[-1:]
+
+    @property
+    def is_launchers_own(self) -> bool:
+        """It failed by itself, as when its port is taken."""
+        reports = self.failure.type.endswith((*_REPORTS, "SignalException", "CalledProcessError"))
+        return self.is_launchers and not (reports or self.failure.disconnected or "Rendezvous" in self.failure.type)
+
+    def folded(self) -> "LoggedFailure":
+        return replace(self, failure=replace(self.failure, disconnected=True))
+
+
+def describe(error: PrintedError, file: int, rank: int | None, written_at: float, assertion: str) -> LoggedFailure:
+    first = _unwound(error, written_at)
+    message = "\n".join(first.message).strip()[:_LONGEST_MESSAGE]
+    if first.worker:
+        message += f" ({failures.raised_in(first.worker)})"
+    if assertion and "device-side assert" in message:
+        headline, newline, rest = message.partition("\n")
+        message = f"{headline}: {assertion}{newline}{rest}"
+    thread = stacks.thread("main", first.frames)
+    parts = re.split(r"(?m)^(?=  File |\S)", "\n".join(error.lines) + "\n") if error.lines else []
+    failure = Failure(first.type, message, "".join(failures.folded(parts)), thread.users, _is_disconnection(first))
+    named = _NAMES_ITS_RANK.search(message)
+    return LoggedFailure(error, failure, thread, file, int(named[1]) if rank is None and named else rank)
+
+
+def _is_disconnection(error: PrintedError) -> bool:
+    text = "\n".join(error.message)
+    if _CANNOT_LISTEN.search(text):
+        return False
+    own = error.type.endswith(_OF_THE_STORE) or failures.says_a_peer_is_gone(text) or bool(_FOLLOWS.search(text))
+    return own or bool(error.is_raised_from and error.earlier and _is_disconnection(error.earlier))
+
+
+def _unwound(error: PrintedError, written_at: float) -> PrintedError:
+    """The exception that started it, under those that cleaning up added. One that is cut short has no type."""
+    while (earlier := error.earlier) and (not error.type or not error.is_raised_from):
+        if error.type and not (_is_disconnection(error) or _is_disconnection(earlier)):
+            if not any(_is_cleanup(frame, written_at) for frame in error.frames):
+                break
+        error = earlier
+    return error
+
+
+def _is_cleanup(frame: Location, written_at: float) -> bool:
+    is_here = stacks.is_unchanged(frame.file, written_at)
+    return frame.function == "__exit__" or (is_here and syntax.in_finally(frame.file, frame.line))
+
+
+def reducers_events(job: OutsideJob, rank: int, failure: Failure) -> list[Event]:
+    """DDP's own errors name the parameters by their index, unless TORCH_DISTRIBUTED_DEBUG was set."""
+    if not reduction.is_reducers_error(failure):
+        return []
+    site = job.site(rank, failure.frames)
+    if reduction.TWICE.search(failure.message):
+        twice = _READY_TWICE.search(failure.message)
+        return [reduction.ReadyTwice(((twice[2] or f"Parameter {twice[1]}") if twice else "A parameter",), site)]
+    listed = {found[1]: found[2].replace(",", " ").split() for found in _NO_GRADIENT.finditer(failure.message)}
+    names = listed.get("s") or [f"parameter {index}" for index in listed.get(" indices", ()) if index.isdecimal()]
+    return [reduction.Unused((job.world(), 1), 0, tuple(names) or ("A parameter",), site)]
+
+
+def finding_of(failure: Failure, ranks: list[int]) -> Finding:
+    """For what the faults of a live trial cannot judge: an error of no known rank, or one whose probe was not there."""
+    finding = exceptions.finding_of(failure, ranks)
+    known = next((row for row in _KNOWN if re.search(row[0], failure.message)), None)
+    return replace(finding, kind=known[1], fix=known[2]) if known else finding
+
+
+def needs_a_probe(failure: Failure) -> bool:
+    return any(re.search(pattern, failure.message) for pattern, _, _ in _KNOWN)

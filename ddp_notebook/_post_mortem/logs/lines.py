@@ -1,0 +1,104 @@
+"""Reads a log as a stream, and parts its lines by who printed them.
+
+Nearly all of a large log is routine. A block with no cue in it is passed over at the speed of a regular expression,
+which keeps only each printer's last line.
+"""
+
+import collections
+import contextlib
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple, TextIO
+
+_BLOCK = 2**16
+_BLOCKS_READ_WHOLE = 32  # at the end of a file, where each rank's last lines are wanted
+_LONGEST_LINE = 2**13
+_MOST_PENDING = 50_000
+_COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\^\[\[[\d;]*m|\x00+")
+_TIME = r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,:+Z-]*\]?:? "
+_LABELS = "|".join(
+    (
+        r" {0,4}\d{1,5}:(?: |(?![^\n]))",  # srun --label
+        r"\[(?!rank)[A-Za-z_]{1,30}\d{1,5}\]:",  # torchrun --tee, with the local rank
+        r"\[\d{1,9},\d{1,5}\]<std(?:out|err)>:",  # mpirun --tag-output
+        r"\([^()\n]{0,100}pid=\d{1,9}[^()\n]{0,60}\) ",  # Ray
+        r"\[pod/[^\]\s]{1,300}\] ",  # kubectl logs --prefix
+    )
+)
+_LABEL = re.compile(rf"(?:{_TIME})?((?:{_LABELS}){{0,4}})(?:{_TIME}(?=\[))?")
+_LABELLED_LINE = re.compile(rf"\n(?:{_TIME})?((?:{_LABELS}){{1,4}})([^\n]*)")
+# torch itself puts this before its own messages and a rank's traceback. It may follow an unfinished line.
+_RANK = re.compile(r"\[rank(\d{1,5})\]: ?")
+_RANKED_LINE = re.compile(r"(\[rank\d{1,5}\]:)([^\n]*)")
+_WRAPPED = re.compile(r"(?<=operation timeout:)\s+(?=WorkNCCL)")
+
+
+class LogLine(NamedTuple):
+    label: str  # that a launcher gave it
+    rank: int | None
+    text: str
+
+
+class LogBlock(NamedTuple):
+    lines: Iterator[LogLine]
+    cues: Collection[str]  # those that occur in it, or just before it
+    is_sampled: bool = False  # it holds only the last line of each printer
+
+
+def blocks(file: TextIO, cues: Collection[str], on_read: Callable[[int], None]) -> Iterator[LogBlock]:
+    skipped: dict[str, str] = {}
+    earlier: set[str] = set()
+    for text, is_near_the_end in _with_notice_of_the_end(_texts(file, on_read)):
+        present = {cue for cue in cues if cue in text}
+        is_routine = not (present or earlier or is_near_the_end)
+        if is_routine:
+            skipped.update(_LABELLED_LINE.findall("\n" + text))
+            skipped.update(_RANKED_LINE.findall(text))
+        if skipped and (not is_routine or len(skipped) > _MOST_PENDING):
+            yield LogBlock(_parted([label + rest for label, rest in skipped.items()]), (), is_sampled=True)
+            skipped = {}
+        if not is_routine:
+            yield LogBlock(_parted(_WRAPPED.sub(" ", text).removesuffix("\n").split("\n")), present | earlier)
+        earlier = present
+
+
+def _texts(file: TextIO, on_read: Callable[[int], None]) -> Iterator[str]:
+    while text := file.read(_BLOCK) + file.readline(_BLOCK):
+        on_read(len(text))
+        if text.startswith('{"log":'):
+            text = "".join(map(_from_docker, text.split("\n")))
+        yield _COLOUR.sub("", text) if "\x1b" in text or "\x00" in text or "^[[" in text else text
+
+
+def _from_docker(line: str) -> str:
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        return str(json.loads(line)["log"]).replace("\r", "\n").replace("\n\n", "\n")
+    return line
+
+
+def _with_notice_of_the_end(texts: Iterator[str]) -> Iterator[tuple[str, bool]]:
+    held: collections.deque[str] = collections.deque()
+    for text in texts:
+        held.append(text)
+        if len(held) > _BLOCKS_READ_WHOLE:
+            yield held.popleft(), False
+    yield from ((text, True) for text in held)
+
+
+def _parted(lines: list[str]) -> Iterator[LogLine]:
+    for line in lines:
+        found = _LABEL.match(line)
+        assert found  # all of it is optional
+        label, rest = found[1].strip(), line[found.end() :]
+        if "[rank" not in rest or len(pieces := _RANK.split(rest)) == 1:
+            yield LogLine(label, None, _cut(rest))
+            continue
+        for index in range(1, len(pieces), 2):
+            if pieces[index + 1] or index + 2 == len(pieces):
+                yield LogLine(label if index == 1 else "", int(pieces[index]), _cut(pieces[index + 1]))
+
+
+def _cut(text: str) -> str:
+    """A message may follow a very long progress bar, so the end is kept too."""
+    return text.rstrip() if len(text) <= _LONGEST_LINE else f"{text[: _LONGEST_LINE // 2]} … {text[-_LONGEST_LINE // 2 :]}"

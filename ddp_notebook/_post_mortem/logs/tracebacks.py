@@ -1,0 +1,179 @@
+"""Reads Python's tracebacks out of one printer's lines.
+
+Whatever stands before a traceback's lines, such as a time or a host, is a margin. Its width is taken from the frames.
+"""
+
+import collections
+import re
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ddp_notebook._findings import Location
+
+CUES = ("most recent call", 'File "', "Fatal Python error")
+_HEADING = re.compile(r"Traceback \(most recent call last\)")
+_FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9})(?:,? in (\S+))?')
+_RICH_FRAME = re.compile(r"│ (\S+):(\d{1,9}) in ?(\S*)")
+_RICH_SOURCE = re.compile(r"│ ❱ +\d+ [│ ]*(.*?) *│?$")
+_RAISED = re.compile(r"((?:[\w<>]+\.)*[A-Za-z_]\w*)(?:\((\w+)\))?(?:: ?(.*))?")
+_SURELY_RAISED = re.compile(r"(?<![\w.])((?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception|Exit|Interrupt))(?:\((\w+)\))?(?:: ?(.*))?$")
+_FATAL = re.compile(r"Fatal Python error: (Segmentation fault|Aborted|Bus error|Illegal instruction|Floating.point)")
+_SPAWNED = re.compile(r"-- Process (\d{1,5}) terminated with the following error")
+_CHAINED = re.compile(r"(During handling of the above exception)|The above exception was the direct cause")
+_HARMLESS = re.compile(r"Exception ignored|--- Logging error ---|\b[WIV]\d{4} \d\d:\d\d:\d\d|\b(WARNING|INFO|DEBUG)\b")
+_IN_A_THREAD = re.compile(r"Exception in thread ")
+# What libraries log while a process ends is neither part of its exception, nor a sign that it went on.
+_OF_A_LIBRARY = re.compile(r"[EWIF]\d{3,4} \d\d:\d\d|\[[EWI] |NCCL (INFO|WARN)|frame #|Exception raised from|wandb:|thread: \[")
+_NOT_A_LETTER = re.compile(r"[\W\d_]+")
+_MOST_LINES, _MOST_OF_A_MESSAGE, _MOST_KEPT = 600, 30, 3
+_LINES_TO_GO_ON = 3
+
+
+@dataclass(eq=False)
+class PrintedError:
+    position: int
+    kind: Literal["raised", "thread", "harmless", "crash"] = "raised"
+    frames: list[Location] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    type: str = ""  # empty while its frames are being read, and in a traceback that is cut short
+    message: list[str] = field(default_factory=list)
+    earlier: "PrintedError | None" = None
+    is_raised_from: bool = False  # and not merely while `earlier` was handled
+    worker: str = ""  # the message with which a DataLoader or DataParallel raised it again
+    rank: int | None = None  # where the text around it says so
+    went_on: bool = False  # its printer carried on with its routine, so it was caught
+
+
+class TracebackReader:
+    def __init__(self) -> None:
+        self.found: list[PrintedError] = []
+        self.next_rank: int | None = None
+        self._last: PrintedError | None = None
+        self._state: Literal["outside", "frames", "message", "after"] = "outside"
+        self._margin = self._others = 0
+        self._chain: re.Match[str] | None = None
+        self._before: collections.deque[str] = collections.deque([""], maxlen=8)
+        self._routine: set[str] = set()
+        self._after: collections.Counter[str] = collections.Counter()
+
+    def read(self, position: int, text: str, *, has_cue: bool, stands_for_many: bool = False) -> None:
+        if has_cue and self._begins(position, text):
+            return
+        if self._last and self._state == "frames":
+            self._read_frame(self._last, text)
+        elif self._last and self._state != "outside":
+            self._read_after(self._last, text, _LINES_TO_GO_ON if stands_for_many else 1)
+        if text and self._state != "frames":
+            self._before.append(text)
+
+    def _begins(self, position: int, text: str) -> bool:
+        if spawned := "-- Process" in text and _SPAWNED.search(text):
+            self.next_rank = int(spawned[1])
+            return True
+        if fatal := "Fatal" in text and _FATAL.search(text):
+            self._open(PrintedError(position, "crash", type=fatal[1]))
+            return True
+        if headings := "Traceback" in text and _HEADING.findall(text):
+            last = self._last
+            if last and self._state == "frames" and last.kind != "crash" and not last.type:
+                self._others += len(headings)  # processes that share a label are printing at once
+            elif last and "Original Traceback" in text and self._state == "message":
+                last.worker, last.type, last.message, self._state = "\n".join(last.message), "", [], "frames"
+                last.lines.append("Original Traceback (most recent call last):")
+            else:
+                self._open(self._announced(position, text))
+                self._others = len(headings) - 1
+            return True
+        if self._state == "outside" and _FRAME.search(text) and not self.found and not self._before[-1]:
+            self._open(PrintedError(position))  # a piece that was pasted without its first lines
+        return False
+
+    def _announced(self, position: int, text: str) -> PrintedError:
+        error = PrintedError(position, lines=["Traceback (most recent call last):"], rank=self.next_rank)
+        self.next_rank = None
+        if self._chain and (earlier := self._last):
+            if earlier in self.found:
+                self.found.remove(earlier)
+            error.lines[:0] = [*earlier.lines[-_MOST_LINES // 2 :], "", self._chain.string[self._chain.start() :], ""]
+            error.position, error.kind, error.rank = earlier.position, earlier.kind, earlier.rank
+            error.earlier, error.is_raised_from = earlier, not self._chain[1]
+        elif _IN_A_THREAD.search(self._before[-1]):
+            error.kind = "thread"
+        elif _HARMLESS.search(text) or re.search("Exception ignored|--- Logging error", self._before[-1]):
+            error.kind = "harmless"
+        return error
+
+    def _open(self, error: PrintedError) -> None:
+        """Of many tracebacks, the first that may be fatal and the last are kept."""
+        self._routine = {_shape(line) for line in self._before if line[:1] != " "} - {""} if self._state == "outside" else self._routine
+        self._last, self._state, self._chain, self._margin = error, "frames", None, 0
+        self._after.clear()
+        self.found.append(error)
+        if len(self.found) > 4 * _MOST_KEPT:
+            lesser = (each for each in self.found[:-1] if each.went_on or each.kind in ("thread", "harmless"))
+            self.found.remove(next(lesser, self.found[-_MOST_KEPT]))
+
+    def _read_frame(self, error: PrintedError, text: str) -> None:
+        if frame := _FRAME.search(text) or _RICH_FRAME.search(text):
+            self._margin = max(0, frame.start() - (2 if frame.re is _FRAME else 0))
+            place = Location(frame[1], int(frame[2]), "", frame[3] or "")
+            is_a_peers = self._others and any((f.file, f.line) == (place.file, place.line) for f in error.frames)
+            if not is_a_peers:
+                error.frames[_MOST_LINES // 2 :] = [*error.frames[_MOST_LINES // 2 :][-20:], place]
+                self._keep(error, f'  File "{place.file}", line {place.line}' + f", in {place.function}" * bool(frame[3]))
+            return
+        own = text[self._margin :]
+        if error.kind == "crash":
+            self._state = "outside" if error.frames else "frames"  # the other threads follow
+        elif "│" in own or own.startswith("╰"):
+            if (source := _RICH_SOURCE.search(own)) and error.frames:
+                self._add_source(error, source[1])
+        elif raised := self._raised(error, own, text):
+            error.type, error.message = raised[2] or raised[1], [raised[3] or ""]
+            self._keep(error, raised[0])
+            self._state = "message"
+        elif own.strip(" ^~") and error.frames and (own[0] == " " or _shape(own) not in self._routine):
+            self._add_source(error, own.strip())
+
+    def _raised(self, error: PrintedError, own: str, text: str) -> re.Match[str] | None:
+        if own[:1] in ("", " ") or not error.frames or _OF_A_LIBRARY.match(own):
+            return None
+        found = _SURELY_RAISED.match(own)
+        if not found and (other := _RAISED.fullmatch(own)) and _shape(own) not in self._routine:
+            name = other[1].rpartition(".")[2]
+            found = other if name[:1].isupper() != name.isupper() or ("." in other[1] and other[3]) else None
+        # A margin may vary in width, and a progress bar may come first.
+        return found or (_SURELY_RAISED.search(text) if error.frames[-1].source and ": " in text else None)
+
+    def _add_source(self, error: PrintedError, source: str) -> None:
+        if not error.frames[-1].source:
+            error.frames[-1] = replace(error.frames[-1], source=source)
+            self._keep(error, f"    {source}")
+
+    def _read_after(self, error: PrintedError, text: str, weight: int) -> None:
+        own = text[self._margin :]
+        if chain := _CHAINED.search(text):
+            self._chain, self._state = chain, "after"
+        elif _OF_A_LIBRARY.search(text) or (not own.strip() and any(error.message)):
+            self._state = "after"
+        elif own.strip():
+            shape = _shape(own)
+            is_routine = shape in self._routine or _shape(text) in self._routine
+            if self._state == "message" and not is_routine and len(error.message) < _MOST_OF_A_MESSAGE:
+                error.message.append(own)
+                self._keep(error, own)
+            if own[0] not in " \t" and any(map(str.isdigit, own)) and len(self._after) < _MOST_LINES:
+                self._after[shape] += weight
+                if self._after[shape] >= _LINES_TO_GO_ON + self._others:
+                    error.message[1:] = [line for line in error.message[1:] if _shape(line) != shape]
+                    error.went_on, self._state = True, "outside"
+
+    def _keep(self, error: PrintedError, line: str) -> None:
+        error.lines.append(line)
+        if len(error.lines) > _MOST_LINES:
+            del error.lines[_MOST_LINES // 2]
+
+
+def _shape(line: str) -> str:
+    """Alike for the lines that a loop prints in each step."""
+    return _NOT_A_LETTER.sub("", line[:200])[:24]
