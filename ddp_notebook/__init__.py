@@ -6,6 +6,7 @@ import typing as _typing
 from ddp_notebook._results import base as _base
 
 if _typing.TYPE_CHECKING:
+    from ddp_notebook._api.attach import attach
     from ddp_notebook._api.check import check
     from ddp_notebook._api.compare import compare
     from ddp_notebook._api.environment import environment
@@ -26,6 +27,7 @@ __all__ = [
     "Location",
     "Report",
     "Trial",
+    "attach",
     "check",
     "compare",
     "environment",

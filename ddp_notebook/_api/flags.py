@@ -5,6 +5,7 @@ A flag's `dest` is the argument's name, and a flag that is not given is not pass
 
 import argparse
 import functools
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -192,6 +193,24 @@ def for_reproduce(parser: Parser) -> Parser:
     add("--overwrite", action="store_true", help="write into a folder that is already there")
     add("--include", action="append", metavar="PATH", help="add a text file or a folder of them; may be repeated")
     return parser
+
+
+def path_among(parser: Parser, words: Sequence[str]) -> str:
+    parser.read([word for word in words if word.startswith("-")])
+    if len(words) > 1 and os.path.exists(joined := " ".join(words)):
+        return joined
+    if len(words) != 1:
+        raise WrongCall(
+            f"Name one file or folder, as in: {parser.name} slurm-4812.out. For several logs, name their folder."
+        )
+    return words[0]
+
+
+def pid_among(parser: Parser, words: Sequence[str]) -> int:
+    parser.read([word for word in words if word.startswith("-")])
+    if len(words) != 1 or not words[0].isdecimal():
+        raise WrongCall(f"Give one process id, as in: {parser.name} 31337. `pgrep -af python` lists them.")
+    return int(words[0])
 
 
 def split_leading(parser: Parser, words: Sequence[str]) -> int:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 
-from ddp_notebook._cli import check, scripts
+from ddp_notebook._cli import check, post_mortem, scripts
 from ddp_notebook._errors import WrongCall, require_choice
 from ddp_notebook._files import commands as kept_files
 
@@ -12,6 +12,8 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], bool], str, str]] = {
     "check": (check.main, "job.py:trainer", "find what cannot be sent to another process"),
     "run": (scripts.run, "-n 2 train.py ARGS", "run a script on ranks, and say why it crashed, hung or trained wrong"),
     "compare": (scripts.compare, "train.py ARGS", "say why a script trains differently on several ranks than on one"),
+    "show": (post_mortem.show, "slurm-4812.out", "say why a job died, from its logs or dumps; or show a saved result"),
+    "attach": (post_mortem.attach, "PID", "say where a running job hangs, and leave it running"),
     "files": (kept_files.main, "", "list the files that trials have kept, put them back, or free them"),
 }
 

@@ -11,7 +11,7 @@ from ddp_notebook._display.notebook import note_stop, take_stop
 from ddp_notebook._display.outlines import outline
 from ddp_notebook._display.series import Series, series
 from ddp_notebook._display.terminal import TerminalView
-from ddp_notebook._display.waiting import progress
+from ddp_notebook._display.waiting import progress, progress_bar
 from ddp_notebook._results.base import Result
 from ddp_notebook._results.live import Output, View
 from ddp_notebook._results.report import Mending, Report
@@ -27,6 +27,7 @@ __all__ = [
     "live_view",
     "note_stop",
     "progress",
+    "progress_bar",
     "series",
     "show",
     "show_mending",

@@ -14,6 +14,7 @@ Say = Callable[[str], None]
 
 _QUICK = 0.7  # seconds
 _REDRAW = 0.2
+_BAR = 20  # characters
 
 
 @contextlib.contextmanager
@@ -35,6 +36,13 @@ def progress(title: str) -> Iterator[Say]:
     finally:
         if drawn:
             draw("")
+
+
+@contextlib.contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """For work of which the share that is done is known."""
+    with progress(title) as say:
+        yield lambda share: say(f"{'█' * round(share * _BAR):░<{_BAR}} {share:.0%}")
 
 
 def _draw_in_notebook(output: notebook.CellOutput, title: str, line: str) -> None:

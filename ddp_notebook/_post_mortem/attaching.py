@@ -11,7 +11,7 @@ import psutil
 
 from ddp_notebook._diagnose.faults import left_waiting
 from ddp_notebook._errors import WrongCall
-from ddp_notebook._findings import Finding, Location, count, name_ranks
+from ddp_notebook._findings import Finding, Location, name_ranks
 from ddp_notebook._post_mortem import processes, py_spy, stacks, verdict
 from ddp_notebook._post_mortem.job import OutsideJob
 from ddp_notebook._protocol.events import Stacks, Thread
@@ -59,7 +59,7 @@ def explain(pid: int, on_progress: Callable[[float], None]) -> Trial:
         "If its output has stopped, attach again in a minute, and compare the stacks.",
     )
     if unread := set(range(job.size)) - job.heard:
-        job.notes.append(f"No stack was read of {count(len(unread), 'rank')}, which may be on other machines, or have ended: {name_ranks(unread)}.")
+        job.notes.append(f"There is no stack of {name_ranks(unread)}, which may run elsewhere, or have ended.")
     job.notes.append("The job was not paused, and still runs. A few seconds cannot tell a hang from one long step.")
     return verdict.reach(job)
 
@@ -78,7 +78,10 @@ def _add_rank(job: OutsideJob, rank: int, process: psutil.Process, looks: list[_
         folder, began = process.cwd(), process.create_time() + 1  # which the system rounds down
         for child in list(filter(processes.is_python, process.children()))[:_MOST_WORKERS]:
             workers += [_thread(f"worker {child.pid}", each, folder, began) for each in py_spy.threads(child.pid)[:1]]
-        has_gpu = any(os.path.realpath(file.path).startswith(("/dev/nvidia", "/dev/kfd")) for file in os.scandir(f"/proc/{process.pid}/fd"))
+        has_gpu = any(
+            os.path.realpath(file.path).startswith(("/dev/nvidia", "/dev/kfd"))
+            for file in os.scandir(f"/proc/{process.pid}/fd")
+        )
     main, *others = looks[-1].threads
     threads = [_thread("main", main, folder, began)]
     threads += [_thread(each.thread_name or "a thread", each, folder, began) for each in others]

@@ -33,7 +33,7 @@ _ALL_AGREE = Finding(
     "warning",
     "The ranks agree on every collective in these dumps, and none is left waiting in one.\nA dump holds only "
     "collectives, so it cannot show a crash, or a hang that all ranks share.",
-    "Give load the job's log too, in the same folder. If the job still runs, use `ddp-notebook attach PID`.",
+    "Put the job's log in the same folder, and load that. If the job still runs, use `ddp-notebook attach PID`.",
 )
 
 
@@ -99,8 +99,19 @@ def read(job: OutsideJob, files: Sequence[Path], on_progress: Callable[[float], 
         except (EOFError, json.JSONDecodeError, _CutShort):
             job.notes.append(f"{file.name} is cut short, so rank {rank} counts as one that left no dump.")
             job.size = max(job.size, rank + 1)
-        except (pickle.UnpicklingError, ValueError, TypeError, LookupError, AttributeError, MemoryError, OverflowError, RecursionError) as error:
-            raise WrongCall(f"{file} is damaged, or is no Flight Recorder dump: {error}. Move it out of the folder.") from error
+        except (
+            pickle.UnpicklingError,
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            MemoryError,
+            OverflowError,
+            RecursionError,
+        ) as error:
+            raise WrongCall(
+                f"{file} is damaged, or is no Flight Recorder dump: {error}. Move it out of the folder."
+            ) from error
     if not dumps.ranks:
         raise WrongCall(f"{files[0]} is truncated, and no other dump is whole. Copy the dumps again.")
     dumps.tell()
@@ -115,7 +126,9 @@ def _by_rank(files: Sequence[Path]) -> dict[int, Path]:
     found: dict[int, Path] = {}
     for file in sorted(files, key=lambda file: (file.suffix == ".json", file.name)):
         if file.stat().st_size > LARGEST_DUMP:
-            raise WrongCall(f"{file} is larger than the {LARGEST_DUMP // 2**20} MiB that a dump may have. Lower TORCH_FR_BUFFER_SIZE.")
+            raise WrongCall(
+                f"{file} is over a dump's limit of {LARGEST_DUMP // 2**20} MiB. Lower TORCH_FR_BUFFER_SIZE."
+            )
         number = _RANK_IN_NAME.search(file.name)
         if not number or int(number[1]) >= MOST_RANKS:
             raise WrongCall(f"{file} does not say which rank wrote it. End its name with the rank, as in trace_3.")
@@ -153,7 +166,9 @@ class _Dumps:
             name, description = entry.process_group
             entries[names.setdefault(name, None if description == "default_pg" else name)].append(entry)
         for name, config in dump.pg_config.items():
-            ranks = msgspec.convert(json.loads(config.ranks), list[int]) if isinstance(config.ranks, str) else config.ranks
+            ranks = (
+                msgspec.convert(json.loads(config.ranks), list[int]) if isinstance(config.ranks, str) else config.ranks
+            )
             if not all(0 <= each < MOST_RANKS for each in ranks):
                 raise ValueError("it lists a rank that no job has")
             self._job.size = max(self._job.size, max(ranks, default=-1) + 1)
@@ -190,7 +205,9 @@ class _Dumps:
         job = self._job
         job.blank = job.blank or _ALL_AGREE
         if missing := set(range(job.size)) - self.ranks:
-            job.notes.append(f"There is no dump of {name_ranks(missing)}. A rank that has died, or hangs badly, leaves none.")
+            job.notes.append(
+                f"There is no dump of {name_ranks(missing)}. A rank that has died, or hangs badly, leaves none."
+            )
         if not any(entered.frames for entered in self._shared):
             job.notes.append("These dumps hold no stacks, so no line is known. torch's pickled dumps have them.")
         channels = {group: self._channel(group) for group in self._groups}

@@ -50,4 +50,6 @@ class OutsideJob:
         """For a wait that only a stack shows."""
         operation = operation or stacks.collective_in(thread.frames)
         site, origin = self.site(rank, thread.users), stacks.origin_of(thread.frames)
-        self.add(rank, Waited(Called(self.world(), 0, operation, stacks.primitive(operation), site, origin=origin), how))
+        self.add(
+            rank, Waited(Called(self.world(), 0, operation, stacks.primitive(operation), site, origin=origin), how)
+        )

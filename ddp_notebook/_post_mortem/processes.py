@@ -45,9 +45,15 @@ def find(pid: int) -> RunningJob:
             if is_ours and is_python(process) and (number := number_of(process)) is not None:
                 first = found.setdefault(number, process)
                 if first != process and first not in process.parents():
-                    raise WrongCall(f"More than one job runs below process {root.pid}. Name one of its ranks, such as {first.pid}.")
+                    raise WrongCall(
+                        f"More than one job runs below process {root.pid}. Name one of its ranks, such as {first.pid}."
+                    )
         if found and number_of is _local_rank:
-            if 0 not in found and is_python(root) and not any("TORCHELASTIC_RUN_ID" in _variables(p) for p in found.values()):
+            if (
+                0 not in found
+                and is_python(root)
+                and not any("TORCHELASTIC_RUN_ID" in _variables(p) for p in found.values())
+            ):
                 found[0] = root  # Lightning's first rank starts the others
             found = _numbered_in_the_job(found)
         if found:

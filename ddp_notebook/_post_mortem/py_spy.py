@@ -44,8 +44,8 @@ def threads(pid: int, *flags: str) -> list[SpiedThread]:
             break
         if done.returncode == 0:
             found = msgspec.json.decode(done.stdout, type=list[SpiedThread])
-            # Python lists its newest thread first.
-            return sorted(reversed(found), key=lambda thread: thread.thread_name != "MainThread")
+            found.reverse()  # Python lists its newest thread first
+            return sorted(found, key=lambda thread: thread.thread_name != "MainThread")
         if b"permission denied" in done.stderr.lower() or b"requires root" in done.stderr.lower():
             raise WrongCall(refusal(pid))
         if not psutil.pid_exists(pid):

@@ -45,7 +45,9 @@ def is_unchanged(file: str, since: float) -> bool:
     except (OSError, ValueError):
         return False
     linecache.checkcache(file)
-    return file.endswith(".py") and os.path.isfile(file) and status.st_mtime <= since and status.st_size < _LARGEST_SOURCE
+    return (
+        file.endswith(".py") and os.path.isfile(file) and status.st_mtime <= since and status.st_size < _LARGEST_SOURCE
+    )
 
 
 def collective_in(frames: Sequence[Location]) -> str:

@@ -46,11 +46,15 @@ def reach(job: OutsideJob) -> Trial:
 
 def _completed(rank: Rank, job: OutsideJob, wait: left_waiting.Waited | None, history: History) -> Rank:
     is_spread = len(set(job.nodes.values())) > 1
-    rank = replace(rank, log=job.logs.get(rank.rank, ""), node=job.nodes.get(rank.rank, "") * is_spread, steps_taken=None)
+    rank = replace(
+        rank, log=job.logs.get(rank.rank, ""), node=job.nodes.get(rank.rank, "") * is_spread, steps_taken=None
+    )
     if wait and rank.state != "killed":
         frames = history.ranks[rank.rank].at(wait.call.site)
         state = rank.state if rank.state == "failed" else "waiting"
         return replace(rank, state=state, activity=left_waiting.describe(wait), location=next(iter(frames), None))
+    if rank.state == "starting" and (parted := next((each for each in rank.collectives if each.parted), None)):
+        return replace(rank, state="waiting", activity=f"entered {parted.operation}", location=parted.location)
     if rank.state == "starting":
         return replace(rank, state="running" if job.is_running and rank.rank in job.heard else "unknown")
     return rank

@@ -31,7 +31,7 @@ _LONGEST_LINE = 2**26
 
 
 def read(folder: Path) -> Trial:
-    folder = _newest_job(folder)
+    folder = max(headers_in(folder), key=lambda file: file.stat().st_mtime).parent  # the newest job's
     first = _header(min(folder.glob(tape.HEADERS), key=lambda file: (len(file.name), file.name)))
     files = [tape.RankFiles(folder, rank) for rank in range(first.world_size)]
     headers = {own.rank: _header(own.header) for own in files if own.header.exists()}
@@ -74,11 +74,8 @@ def read(folder: Path) -> Trial:
     )
 
 
-def _newest_job(folder: Path) -> Path:
-    headers = list(folder.glob(tape.HEADERS)) or list(folder.glob(f"*/{tape.HEADERS}"))
-    if not headers:
-        raise WrongCall(f"{folder} holds no recording. Record a job with: torchrun ... -m ddp_notebook train.py")
-    return max(headers, key=lambda file: file.stat().st_mtime).parent
+def headers_in(folder: Path) -> list[Path]:
+    return list(folder.glob(tape.HEADERS)) or list(folder.glob(f"*/{tape.HEADERS}"))
 
 
 def _header(file: Path) -> tape.Header:

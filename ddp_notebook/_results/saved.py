@@ -77,4 +77,7 @@ def _text(raw: bytes) -> str:
 
 
 def _foreign(path: Path) -> WrongCall:
-    return WrongCall(f"{path} is not a ddp_notebook result: it is a foreign file. Give one that save() wrote.")
+    return WrongCall(
+        f"{path} is a foreign file: neither a ddp_notebook result, nor a Flight Recorder dump, nor a log that "
+        "shows a rank or a failure. Name one of those, or end a log's name with .log."
+    )

@@ -9,6 +9,7 @@ from ddp_notebook._diagnose.faults.divergence import ReplicaDivergence
 from ddp_notebook._diagnose.faults.dropped import DroppedData
 from ddp_notebook._diagnose.faults.exceptions import Aftermath, CleanupErrors, Exceptions
 from ddp_notebook._diagnose.faults.feeding import Feeding
+from ddp_notebook._diagnose.faults.left_waiting import LeftWaiting
 from ddp_notebook._diagnose.faults.lost_gradient import LostGradient, LostInBroadcast
 from ddp_notebook._diagnose.faults.metrics import CountedPadding, UnsyncedMetric
 from ddp_notebook._diagnose.faults.mismatch import CollectiveMismatch
@@ -51,6 +52,7 @@ FAULTS: tuple[type[Fault], ...] = (
     Deaths,
     LostNodes,
     CollectiveMismatch,
+    LeftWaiting,
     Stall,
     Aftermath,
     NothingRan,

@@ -98,9 +98,10 @@ class LeftWaiting(Fault):
     def _stall(self, suspects: list[int]) -> Finding:
         causes = [stall.why_stuck(self.history.ranks[rank]) for rank in suspects]
         why, fix, frames = causes[0]
-        headline = f"{self._waiters(suspects)}, for want of {name_ranks(suspects)}"
+        headline = f"{self._waiters(suspects)}, and {name_ranks(suspects)} did not join in"
         if frames:
-            headline += f", which {'is' if len(suspects) == 1 else 'are'}{wording.at(frames)}"
+            headline = f"{self._waiters(suspects)} for {name_ranks(suspects)}, which "
+            headline += ("is" if len(suspects) == 1 else "are") + wording.at(frames)
         else:
             why = "\nThe ranks that wait are victims. Nothing here shows what kept the others away."
             fix = _LOOK.format(name_ranks(suspects) if len(suspects) == 1 else "each of those ranks")
@@ -122,7 +123,9 @@ class LeftWaiting(Fault):
         rows = {rank: self._row(rank) for rank in {*ranks, *self._waits}}
         places = wording.locations([*filter(None, stacks), *map(self._frames, sorted(self._waits))])
         severity: Severity = "warning" if kind == "undecided" else "error"
-        return Finding(kind, severity, f"{wording.sentence(message)}\n\n{wording.table(rows)}", fix, (), tuple(ranks), places)
+        return Finding(
+            kind, severity, f"{wording.sentence(message)}\n\n{wording.table(rows)}", fix, (), tuple(ranks), places
+        )
 
     def _waiters(self, but: Sequence[int] = ()) -> str:
         """Such as `ranks 0-1 timed out in barrier`, for the wait that most ranks share."""
@@ -153,4 +156,6 @@ def _named(call: Called) -> str:
     if not call.number:
         return f" in {call.operation}" if call.operation else ""
     group = "" if call.channel.group is None else f" of group {call.channel.group}"
-    return f" in {call.operation} (collective {call.number}{group})" if call.operation else f" in collective {call.number}"
+    return (
+        f" in {call.operation} (collective {call.number}{group})" if call.operation else f" in collective {call.number}"
+    )

@@ -43,7 +43,11 @@ _KNOWN = (
         "Every rank must make the same collectives in the same order, on tensors of one shape. The rank that reports "
         "this need not be the one that differs.",
     ),
-    (r"Duplicate GPU detected|at least two devices, cuda:\d+ and cuda:\d+", "wrong-device", wrong_device.WHY["default"][1]),
+    (
+        r"Duplicate GPU detected|at least two devices, cuda:\d+ and cuda:\d+",
+        "wrong-device",
+        wrong_device.WHY["default"][1],
+    ),
 )
 
 
@@ -103,9 +107,9 @@ def _is_disconnection(error: PrintedError) -> bool:
 def _unwound(error: PrintedError, written_at: float) -> PrintedError:
     """The exception that started it, under those that cleaning up added. One that is cut short has no type."""
     while (earlier := error.earlier) and (not error.type or not error.is_raised_from):
-        if error.type and not (_is_disconnection(error) or _is_disconnection(earlier)):
-            if not any(_is_cleanup(frame, written_at) for frame in error.frames):
-                break
+        follows = not error.type or _is_disconnection(error) or _is_disconnection(earlier)
+        if not follows and not any(_is_cleanup(frame, written_at) for frame in error.frames):
+            break
         error = earlier
     return error
 

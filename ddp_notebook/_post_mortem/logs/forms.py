@@ -134,11 +134,16 @@ def _named_its_group(facts: LogFacts, printer: Printer, found: re.Match[str]) ->
         timeout.group = "0" if found[2] == "default_pg" else found[1]
 
 
-@_form("ast enqueued NCCL work", rf"{_GROUP}.{{0,200}}Last enqueued NCCL work: (-?\d{{1,18}}), last completed NCCL work: (-?\d{{1,18}})")
+@_form(
+    "ast enqueued NCCL work",
+    rf"{_GROUP}.{{0,200}}Last enqueued NCCL work: (-?\d{{1,18}}), last completed NCCL work: (-?\d{{1,18}})",
+)
 def _heard_of_a_timeout(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     rank, enqueued, completed = int(found[3]), int(found[4]), max(int(found[5]), 0)
     if enqueued > completed:
-        facts.timeouts.setdefault((printer, rank), WatchdogTimeout(facts.position, completed + 1, group="0", is_own=False))
+        facts.timeouts.setdefault(
+            (printer, rank), WatchdogTimeout(facts.position, completed + 1, group="0", is_own=False)
+        )
     else:
         facts.idle.add(rank)
 
@@ -152,7 +157,10 @@ def _gave_its_stack(facts: LogFacts, printer: Printer, found: re.Match[str]) -> 
         facts.stack_of.frames.append(Location(found[3], int(found[4]), "", found[2]))
 
 
-@_form("terminated with exception", r"Rank (\d{1,5})\] .{0,40}watchdog thread terminated with exception: (?!.*Watchdog caught)(.+)")
+@_form(
+    "terminated with exception",
+    r"Rank (\d{1,5})\] .{0,40}watchdog thread terminated with exception: (?!.*Watchdog caught)(.+)",
+)
 @_form("what():", r"what\(\):()\s+(?!.*[Ww]atchdog)(.+)")
 def _threw_in_native_code(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     rank = int(found[1]) if found[1] and printer.rank is None else None
@@ -201,6 +209,7 @@ def _saw_a_worker_fail(facts: LogFacts, printer: Printer, found: re.Match[str]) 
     reported.local_rank, reported.pid = int(found[2]), int(found[3])
 
 
+@_form("via signal SIG", r"Terminating process (\d{1,9}) via signal")
 @_form("closing signal", r"Sending process (\d{1,9}) closing signal")
 def _told_a_worker_to_end(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     facts.signalled.add(int(found[1]))

@@ -27,7 +27,9 @@ class Identities:
         for each in facts.exits:
             if each.rank is not None and each.local_rank is not None:
                 self._offsets.setdefault(self._place(each.printer)[0], set()).add(each.rank - each.local_rank)
-        self._machines = len({machine for machine, local in map(self._place, facts.printers.values()) if local is not None})
+        self._machines = len(
+            {machine for machine, local in map(self._place, facts.printers.values()) if local is not None}
+        )
         self._ranks = {printer: self._work_out(printer) for printer in facts.printers.values()}
 
     def of_printer(self, printer: Printer) -> int | None:

@@ -101,4 +101,6 @@ def _parted(lines: list[str]) -> Iterator[LogLine]:
 
 def _cut(text: str) -> str:
     """A message may follow a very long progress bar, so the end is kept too."""
-    return text.rstrip() if len(text) <= _LONGEST_LINE else f"{text[: _LONGEST_LINE // 2]} … {text[-_LONGEST_LINE // 2 :]}"
+    return (
+        text.rstrip() if len(text) <= _LONGEST_LINE else f"{text[: _LONGEST_LINE // 2]} … {text[-_LONGEST_LINE // 2 :]}"
+    )

@@ -22,7 +22,7 @@ _NO_FAILURE = Finding(
     "warning",
     "The log shows no failure.\nThat is no proof of health: a job that hangs, or is killed, often prints nothing, and "
     "errors may have gone to another file.",
-    "Give load the folder with all of the job's logs, stderr too. If the job still runs, use `ddp-notebook attach PID`. "
+    "Load the folder with all of the job's logs, stderr too. If the job still runs, use `ddp-notebook attach PID`. "
     "If it is gone, `sacct -j JOB` or `dmesg` may say why.",
 )
 
@@ -62,7 +62,9 @@ class _Sifting:
         self._take_the_rest(fatal, has_cause=bool(real or deaths or job.findings or job.oom_kill))
 
     def _all_printed(self) -> Iterator[LoggedFailure]:
-        in_python = ((printer, error) for printer in self._facts.printers.values() for error in printer.tracebacks.found)
+        in_python = (
+            (printer, error) for printer in self._facts.printers.values() for error in printer.tracebacks.found
+        )
         in_native_code = ((printer, error) for (printer, _), error in self._facts.native.items())
         for printer, error in (*in_python, *in_native_code):
             rank = self._who.of_printer(printer) if error.rank is None else error.rank
@@ -78,24 +80,37 @@ class _Sifting:
         named = (each.rank for each in self._printed if each.rank is not None)
         for rank in (*tails, *self._exits, *self._timeouts, *self._facts.idle, *named):
             job.add(rank)
-        job.size = max(job.size, self._facts.size, timeouts.least_size(self._timeouts), *self._facts.ray_ranks.values(), 0)
+        failed = [each.pid for each in self._facts.exits if each.rank is None and each.local_rank is not None]
+        if len(set(failed) - {None}) <= 1:  # one launcher, which has started its workers once
+            job.size = max(job.size, len(self._facts.signalled - {*failed}) + bool(failed))
+        job.size = max(
+            job.size, self._facts.size, timeouts.least_size(self._timeouts), *self._facts.ray_ranks.values(), 0
+        )
 
     def _fatal(self) -> list[LoggedFailure]:
         """In the log's order. One after which its printer went on counts only if nothing else explains a failure."""
         raised = [each for each in self._printed if each.error.kind == "raised" and each.failure.type]
         own = [each for each in raised if not each.is_launchers and each.failure.type != "KeyboardInterrupt"]
         fatal = [each for each in own if not each.error.went_on]
-        is_explained = any(not each.failure.disconnected for each in fatal) or any(map(self._is_a_blow, self._all_exits()))
+        is_explained = any(not each.failure.disconnected for each in fatal) or any(
+            map(self._is_a_blow, self._all_exits())
+        )
         if not is_explained and not self._timeouts:
             failed = {self._who.of_exit(each) for each in self._all_exits() if each.code and each.code > 0}
-            caught = [each for each in own if each.error.went_on and failed and (each.rank is None or each.rank in failed)]
+            caught = [
+                each for each in own if each.error.went_on and failed and (each.rank is None or each.rank in failed)
+            ]
             fatal = sorted([*fatal, *caught[-1:]], key=lambda each: each.error.position)
         if any(each.failure.frames and not each.failure.disconnected for each in fatal):
             fatal = [each for each in fatal if each.error.frames]  # C++ throws again as the process ends
         return [each.folded() if self._came_late(each) else each for each in fatal]
 
     def _came_late(self, logged: LoggedFailure) -> bool:
-        marks = [at for ender, (printer, at, _) in self._facts.enders.items() if printer.file == logged.file and not ender.may_follow]
+        marks = [
+            at
+            for ender, (printer, at, _) in self._facts.enders.items()
+            if printer.file == logged.file and not ender.may_follow
+        ]
         if logged.rank in self._timeouts:
             marks.append(self._timeouts[logged.rank].position)
         return any(mark < logged.error.position for mark in marks)
@@ -150,7 +165,12 @@ class _Sifting:
             enders = (place for ender, place in self._facts.enders.items() if ender is not endings.OOM_KILLER)
             is_late = any(printer.file != reported.printer.file or at < reported.position for printer, at, _ in enders)
             return reported.pid not in self._facts.signalled and not is_late
-        return (reported.code or 0) < 0 and -(reported.code or 0) not in (signal.SIGTERM, signal.SIGABRT, signal.SIGINT, signal.SIGHUP)
+        return (reported.code or 0) < 0 and -(reported.code or 0) not in (
+            signal.SIGTERM,
+            signal.SIGABRT,
+            signal.SIGINT,
+            signal.SIGHUP,
+        )
 
     def _has_timeouts(self, fatal: list[LoggedFailure]) -> bool:
         return bool(self._timeouts) or any(each.failure.disconnected and each.how == "timed out" for each in fatal)
@@ -158,9 +178,16 @@ class _Sifting:
     def _deaths(self, fatal: list[LoggedFailure], *, has_cause: bool) -> list[ReportedExit]:
         """The exits that are causes. A plain one is that only where nothing else explains it."""
         for each in self._printed:  # faulthandler's word stands in for the launcher's
-            if each.error.kind == "crash" and not any(e.code == forms.code_of(each.error.type) for e in self._all_exits()):
+            if each.error.kind == "crash" and not any(
+                e.code == forms.code_of(each.error.type) for e in self._all_exits()
+            ):
                 printer = next(iter(self._facts.printers.values()))
-                crash = ReportedExit(printer, each.error.position, f"Fatal Python error: {each.error.type}", forms.code_of(each.error.type))
+                crash = ReportedExit(
+                    printer,
+                    each.error.position,
+                    f"Fatal Python error: {each.error.type}",
+                    forms.code_of(each.error.type),
+                )
                 self._nameless_exits += [crash] if each.rank is None else []
                 self._exits |= {} if each.rank is None else {each.rank: crash}
         raised = {each.rank for each in fatal if not each.failure.disconnected}
@@ -171,9 +198,13 @@ class _Sifting:
         if has_cause or self._has_timeouts(fatal) or any(not ender.may_follow for ender in self._facts.enders):
             return []
         cut_off = {each.rank for each in fatal}
-        unasked = [each for rank, each in self._exits.items() if rank not in cut_off and each.pid not in self._facts.signalled]
+        unasked = [
+            each for rank, each in self._exits.items() if rank not in cut_off and each.pid not in self._facts.signalled
+        ]
         for exits in (unasked, [] if fatal or self._exits else self._nameless_exits):
-            own = [each for each in exits if each.code and each.code != -signal.SIGTERM and each.code != -signal.SIGKILL]
+            own = [
+                each for each in exits if each.code and each.code != -signal.SIGTERM and each.code != -signal.SIGKILL
+            ]
             if fatal and any(each.rank is None for each in fatal):
                 own = [each for each in own if each.code != 1]  # they may be the ones that were cut off
             if own := own or ([] if self._facts.enders else [each for each in exits if (each.code or 0) < 0]):
@@ -199,20 +230,28 @@ class _Sifting:
 
     def _finished(self, raised: set[int | None]) -> set[int]:
         """If torchrun's report is whole, and lists all that it ended, the ranks that it leaves out ended well."""
-        listed = {rank: each for rank, each in self._exits.items() if each.rank is not None and each.local_rank is not None}
-        has_all = self._facts.signalled <= {each.pid for each in listed.values()} and any(
- each.rank is None and each.pid and each.local_rank is not None for each in self._facts.exits)
-        if not has_all or len({each.host for each in listed.values()}) != 1:
+        listed = {
+            rank: each for rank, each in self._exits.items() if each.rank is not None and each.local_rank is not None
+        }
+        has_all = self._facts.signalled <= {each.pid for each in listed.values()}
+        is_whole = bool(self._facts.signalled) or (len(listed) > 1 and max(listed) - min(listed) <= len(listed))
+        if not has_all or not is_whole or len({each.host for each in listed.values()}) != 1:
             return set()
         first = min(rank - (each.local_rank or 0) for rank, each in listed.items())
         return set(range(max(first, 0), max(listed))) - set(self._exits) - raised - set(self._timeouts)
 
     def _crash_of(self, rank: int | None, reported: ReportedExit) -> Thread | None:
-        crashes = [each for each in self._printed if each.error.kind == "crash" and forms.code_of(each.error.type) == reported.code]
+        crashes = [
+            each
+            for each in self._printed
+            if each.error.kind == "crash" and forms.code_of(each.error.type) == reported.code
+        ]
         own = [each for each in crashes if each.rank == rank] or [each for each in crashes if each.rank is None]
         if len({each.thread.frames for each in own}) != 1:
             return None
-        return stacks.thread("main", (stacks.with_source(frame, self._written_at) for frame in own[0].thread.frames[::-1]))
+        return stacks.thread(
+            "main", (stacks.with_source(frame, self._written_at) for frame in own[0].thread.frames[::-1])
+        )
 
     def _take_enders(self, *, has_cause: bool, has_waits: bool) -> None:
         enders = {ender: line for ender, (_, _, line) in self._facts.enders.items()}
@@ -235,7 +274,7 @@ class _Sifting:
         if has_cause:
             return
         if self._facts.assertion:
-            message = f"A CUDA kernel stopped at an assertion, in a rank that the log does not name.\n    {self._facts.assertion}"
+            message = f"A CUDA kernel of an unnamed rank stopped at this:\n    {self._facts.assertion}"
             job.findings.append(Finding("exception", "error", message, failures.GPU_ASSERTION))
         unexplained = [*(each for each in fatal if each.rank is None), *(each for each in rest if each.is_launchers)]
         if own := next((each for each in unexplained if each.is_launchers_own), None):

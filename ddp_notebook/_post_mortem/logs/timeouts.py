@@ -18,7 +18,9 @@ _OF_ONE_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatt
 
 def by_rank(facts: LogFacts, who: Identities) -> dict[int, WatchdogTimeout]:
     """A process says it again as it aborts, with only its rank in the group. Before torch 2.2 that is all it says."""
-    named = {(in_group, each.number) for (printer, in_group), each in facts.timeouts.items() if printer.rank is not None}
+    named = {
+        (in_group, each.number) for (printer, in_group), each in facts.timeouts.items() if printer.rank is not None
+    }
     found: dict[int, WatchdogTimeout] = {}
     for (printer, in_group), timeout in sorted(facts.timeouts.items(), key=lambda item: not item[1].is_own):
         if printer.rank is not None or (in_group, timeout.number) not in named:
@@ -36,10 +38,16 @@ def least_size(timeouts: Mapping[int, WatchdogTimeout]) -> int:
     return max((size for size, rest in sizes if not rest and size <= MOST_RANKS), default=0)
 
 
-def add(job: OutsideJob, timeouts: Mapping[int, WatchdogTimeout], facts: LogFacts, written_at: float, *, to_ledger: bool) -> None:
+def add(
+    job: OutsideJob, timeouts: Mapping[int, WatchdogTimeout], facts: LogFacts, written_at: float, *, to_ledger: bool
+) -> None:
     if timeouts and facts.is_thinned:
-        message = f"{name_ranks(timeouts).capitalize()} timed out, and so did others whose lines Ray left out as repeats."
-        fix = "So the log cannot show who stayed away. Run the job with RAY_DEDUP_LOGS=0, or load the workers' own logs."
+        message = (
+            f"{name_ranks(timeouts).capitalize()} timed out, and so did others whose lines Ray left out as repeats."
+        )
+        fix = (
+            "So the log cannot show who stayed away. Run the job with RAY_DEDUP_LOGS=0, or load the workers' own logs."
+        )
         job.findings.append(Finding("undecided", "warning", message, fix))
         return
     groups = {timeout.group for timeout in timeouts.values()} - {_DEFAULT_GROUP}

@@ -16,14 +16,18 @@ _FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9})(?:,? in (\S+))?')
 _RICH_FRAME = re.compile(r"│ (\S+):(\d{1,9}) in ?(\S*)")
 _RICH_SOURCE = re.compile(r"│ ❱ +\d+ [│ ]*(.*?) *│?$")
 _RAISED = re.compile(r"((?:[\w<>]+\.)*[A-Za-z_]\w*)(?:\((\w+)\))?(?:: ?(.*))?")
-_SURELY_RAISED = re.compile(r"(?<![\w.])((?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception|Exit|Interrupt))(?:\((\w+)\))?(?:: ?(.*))?$")
+_SURELY_RAISED = re.compile(
+    r"(?<![\w.])((?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception|Exit|Interrupt))(?:\((\w+)\))?(?:: ?(.*))?$"
+)
 _FATAL = re.compile(r"Fatal Python error: (Segmentation fault|Aborted|Bus error|Illegal instruction|Floating.point)")
 _SPAWNED = re.compile(r"-- Process (\d{1,5}) terminated with the following error")
 _CHAINED = re.compile(r"(During handling of the above exception)|The above exception was the direct cause")
 _HARMLESS = re.compile(r"Exception ignored|--- Logging error ---|\b[WIV]\d{4} \d\d:\d\d:\d\d|\b(WARNING|INFO|DEBUG)\b")
 _IN_A_THREAD = re.compile(r"Exception in thread ")
 # What libraries log while a process ends is neither part of its exception, nor a sign that it went on.
-_OF_A_LIBRARY = re.compile(r"[EWIF]\d{3,4} \d\d:\d\d|\[[EWI] |NCCL (INFO|WARN)|frame #|Exception raised from|wandb:|thread: \[")
+_OF_A_LIBRARY = re.compile(
+    r"[EWIF]\d{3,4} \d\d:\d\d|\[[EWI] |NCCL (INFO|WARN)|frame #|Exception raised from|wandb:|thread: \["
+)
 _NOT_A_LETTER = re.compile(r"[\W\d_]+")
 _MOST_LINES, _MOST_OF_A_MESSAGE, _MOST_KEPT = 600, 30, 3
 _LINES_TO_GO_ON = 3
@@ -105,7 +109,11 @@ class TracebackReader:
 
     def _open(self, error: PrintedError) -> None:
         """Of many tracebacks, the first that may be fatal and the last are kept."""
-        self._routine = {_shape(line) for line in self._before if line[:1] != " "} - {""} if self._state == "outside" else self._routine
+        self._routine = (
+            {_shape(line) for line in self._before if line[:1] != " "} - {""}
+            if self._state == "outside"
+            else self._routine
+        )
         self._last, self._state, self._chain, self._margin = error, "frames", None, 0
         self._after.clear()
         self.found.append(error)
@@ -120,7 +128,9 @@ class TracebackReader:
             is_a_peers = self._others and any((f.file, f.line) == (place.file, place.line) for f in error.frames)
             if not is_a_peers:
                 error.frames[_MOST_LINES // 2 :] = [*error.frames[_MOST_LINES // 2 :][-20:], place]
-                self._keep(error, f'  File "{place.file}", line {place.line}' + f", in {place.function}" * bool(frame[3]))
+                self._keep(
+                    error, f'  File "{place.file}", line {place.line}' + f", in {place.function}" * bool(frame[3])
+                )
             return
         own = text[self._margin :]
         if error.kind == "crash":
