@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ddp_notebook._files import authorship, caches, store, writers
-from ddp_notebook._files.journal import Earlier, Journal, Kept, OthersWrite, PathState, Remark, Writing
+from ddp_notebook._files.journal import Earlier, Journal, Kept, OthersWrite, PathState, Remark, Renaming, Writing
 from ddp_notebook._files.plan import GuardPlan
 
 # "displace" takes a name from a file that may live on under another.
@@ -68,13 +68,24 @@ class EarlierVersions:
                 if entry.kept == "link" and (writing := self._journal.writing.get(path)):
                     self._follow_into_store(entry, writing, now)
             if need in ("rewrite", "edit") and now.number in self._journal.linked:
-                self._copy_what_is_linked(path, now) if self._is_open(now) else self._part(need, path, now)
+                self._copy_what_is_linked(now) if self._is_open(now) else self._part(need, path, now)
         except OSError:
             if self._plan.is_strict:
                 raise
             if entry.was.kind == "file":
                 self.note(entry, "lost")
         return self._journal.layers[path][-1].kept != "lost"
+
+    def renaming(self, old: str, new: str, now: PathState) -> None:
+        """Calls that were let go are made in any order, so an open of the new name may yet reach this file."""
+        if now.number in self._journal.linked:
+            self._journal.write(Renaming(old, new))
+            if (writing := self._journal.writing.get(new)) and writing.began_as == PathState.of(new).version:
+                self.spare_what_is_arriving(new)
+
+    def spare_what_is_arriving(self, path: str) -> None:
+        if (old := self._journal.renamed_from.get(path)) and (now := PathState.of(old)).number in self._journal.linked:
+            self._copy_what_is_linked(now)
 
     def entry(self, path: str, now: PathState, *, is_in_place: bool = False) -> Earlier:
         if not (layers := self._journal.layers.get(path)):
@@ -138,12 +149,13 @@ class EarlierVersions:
         writing = self._journal.writing.values()
         return self.is_by_descriptor or any(each.opens and each.number == now.number for each in writing)
 
-    def _copy_what_is_linked(self, path: str, now: PathState) -> None:
+    def _copy_what_is_linked(self, now: PathState) -> None:
         entries = [
             entry for layers in self._journal.layers.values() for entry in layers if entry.was.inode == now.inode
         ]
         for entry in (entry for entry in entries if entry.kept == "link"):
-            store.copy(path, store.kept_file(self._store, entry), self._writers.here, self._plan.most_copied)
+            kept = store.kept_file(self._store, entry)
+            store.copy(kept, kept, self._writers.here, self._plan.most_copied)
             self.note(entry, "copy")
 
     def _part(self, need: Need, path: str, now: PathState) -> None:

@@ -104,6 +104,13 @@ class OthersWrite(JournalLine, frozen=True, tag="others"):
     positions: str = ""  # of those who have it open
 
 
+class Renaming(JournalLine, frozen=True, tag="renaming"):
+    """A file that is kept by a hard link is about to get a new name. Nothing says when the call is made."""
+
+    old: str
+    new: str
+
+
 class FolderWatch(JournalLine, frozen=True, tag="watch"):
     machine: str
     number: int
@@ -117,7 +124,7 @@ class Remark(JournalLine, frozen=True, tag="remark"):
     text: str = ""
 
 
-_Line = Began | Earlier | Writing | OwnVersion | OthersWrite | FolderWatch | Remark
+_Line = Began | Earlier | Writing | OwnVersion | OthersWrite | Renaming | FolderWatch | Remark
 _DECODER = msgspec.json.Decoder(_Line)
 
 
@@ -134,6 +141,7 @@ class Journal:
         self.own: dict[str, int] = {}  # the trial's versions, and their inodes
         self.written: set[int] = set()  # the inodes that the trial has opened for writing
         self.others: dict[str, dict[int, str]] = {"during": {}, "after": {}, "open": {}}
+        self.renamed_from: dict[str, str] = {}
         self.watches: dict[tuple[str, int], str] = {}
         self.remarks: dict[str, dict[str, None]] = {
             of: {} for of in ("private", "cache", "refused", "unheard", "closed")
@@ -205,6 +213,8 @@ class Journal:
                 self.own[line.version] = line.number
             case OthersWrite():
                 self.others[line.when].setdefault(line.number, line.positions)
+            case Renaming():
+                self.renamed_from[line.new] = line.old
             case FolderWatch():
                 self.watches[line.machine, line.number] = line.folder
             case Remark():

@@ -62,6 +62,8 @@ class Keeper:
         def work() -> str:
             self._caller, self._earlier.is_by_descriptor = caller, operation.is_by_descriptor
             self.authorship.catch_up(caller)
+            if operation.kind in ("open", "resize"):
+                self._earlier.spare_what_is_arriving(operation.path)
             return _HANDLERS[operation.kind](self, operation) or ""
 
         try:
@@ -193,6 +195,7 @@ class Keeper:
                 # What is behind a link that the folder will replace is not in the way.
                 self._earlier.entry(target, PathState.of(target) if os.path.realpath(new) == new else PathState())
                 if is_kept and now.kind != "folder":
+                    self._earlier.renaming(source, target, now)
                     self.authorship.move(source, target, now)
             if now.kind == "folder":
                 self.authorship.forget(source, now)

@@ -16,6 +16,9 @@ import pytest
 from guarding import Guarded, guarded, kept, names, needs_the_filter, tree
 
 from ddp_notebook._files import listings, stores
+from ddp_notebook._files.keeping import FileOperation, Keeper
+from ddp_notebook._files.plan import GuardPlan
+from ddp_notebook._internals.linux_calls import new_inotify
 
 pytestmark = [needs_the_filter, pytest.mark.usefixtures("folder")]
 LARGE = 2**20 + 1
@@ -309,3 +312,20 @@ def test_without_the_filter_a_jobs_later_checkpoint_stays(before):
     Path("best.pt").write_text("four weeks")
     assert names(trial.go_on().end().left) == ["best.pt"]
     assert Path("best.pt").read_text() == "four weeks"
+
+
+@pytest.mark.parametrize("is_open_heard_first", [False, True])
+@pytest.mark.parametrize("new", ["train.log", "new.pt"])
+def test_an_open_that_races_a_rename_does_not_reach_the_kept_version(before, is_open_heard_first, new):
+    folder, old, new = stores.named(stores.new_name()), os.path.abspath("best.pt"), os.path.abspath(new)
+    calls = [FileOperation("rename", old, new), FileOperation("open", new, flags=os.O_WRONLY | os.O_CREAT | os.O_TRUNC)]
+    with stores.owning(folder):
+        keeper = Keeper(GuardPlan(str(folder), "always", str(folder)), [os.getpid()], inotify := new_inotify())
+        for thread, call in enumerate(reversed(calls) if is_open_heard_first else calls, 1):
+            keeper.before(thread, call)
+        os.rename(old, new)
+        Path(new).write_text("the trial's")
+        keeper.journal.close()
+        os.close(inotify)
+    stores.close(folder, "always")
+    assert Path("best.pt").read_text() == "three weeks"
