@@ -8,7 +8,7 @@ from pathlib import Path
 from ddp_notebook._remote import aws, comet, connections, file_systems, http, hub, mlflow_runs, trackio, wandb_runs
 from ddp_notebook._remote.diversion import VARIABLE, Diversion, RemotePolicy
 
-__all__ = ["RemotePolicy", "guard", "guard_as_inherited", "is_ours"]
+__all__ = ["RemotePolicy", "guard", "guard_as_inherited", "guard_data", "is_ours"]
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 _installed: list[Diversion] = []
@@ -34,6 +34,17 @@ def guard(policy: RemotePolicy) -> None:
     os.environ[VARIABLE] = json.dumps(dataclasses.asdict(policy))
     if _STARTUP not in (path := os.environ.get("PYTHONPATH", "")).split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (_STARTUP, path)))
+
+
+def guard_data(folder: str) -> None:
+    """For this process alone: writes to buckets and the Hub go to `folder`.
+
+    Trackers are left out. Their guards replace public functions, which could then not be pickled by their names.
+    """
+    diversion = Diversion(RemotePolicy(folder, folder, "always", is_quiet=True))
+    for family in (aws, file_systems, hub):
+        family.install(diversion)
+    http.install([hub.Hub(diversion)])
 
 
 def is_ours(path: str) -> bool:

@@ -17,6 +17,8 @@ from botocore.exceptions import ClientError, ParamValidationError
 from moto.server import ThreadedMotoServer
 from trials import assert_healthy, run, values
 
+import ddp_notebook as dn
+
 pytestmark = pytest.mark.slow
 
 EARLIER = {"a": b"one", "run/best.pt": b"three weeks", "run/logs/1": b"x", "z/1": b"last"}
@@ -202,3 +204,21 @@ def test_any_other_write_is_answered_but_not_sent_and_a_wrong_call_still_fails(e
     assert client(endpoint).get_object_tagging(Bucket=bucket, Key="a")["TagSet"] == []
     assert "only-in-the-trial" not in str(client(endpoint).list_buckets())
     assert not client(endpoint, "sqs").list_queues().get("QueueUrls")
+
+
+class Registers:
+    def __init__(self, endpoint, bucket):
+        self.endpoint, self.bucket = endpoint, bucket
+
+    def __getstate__(self):
+        s3 = client(self.endpoint)
+        s3.put_object(Bucket=self.bucket, Key="run/best.pt", Body=b"junk")
+        assert s3.get_object(Bucket=self.bucket, Key="run/best.pt")["Body"].read() == b"junk"
+        s3.delete_object(Bucket=self.bucket, Key="a")
+        return vars(self)
+
+
+def test_a_hook_that_runs_in_a_check_leaves_the_bucket_as_it_was(endpoint):
+    bucket = new_bucket(endpoint)
+    dn.check(Registers(endpoint, bucket), transport="deepcopy").assert_ok()
+    assert held(endpoint, bucket) == EARLIER

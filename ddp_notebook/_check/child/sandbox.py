@@ -8,6 +8,7 @@ import contextlib
 import tempfile
 from multiprocessing.connection import Connection
 
+from ddp_notebook import _remote
 from ddp_notebook._check.child.inheritance import Inheritance, is_open_here
 from ddp_notebook._check.child.watch import Watch
 from ddp_notebook._files import children, descriptors
@@ -29,5 +30,6 @@ def enter(scratch: str, watch: Watch, pipe: Connection, guard: children.ChildGua
     watch.inheritance.cut([pipe.fileno(), guard.listener.far_desk.fileno()], watch.address)
     multiprocessing_state.stand_alone()
     guard.enter()
+    _remote.guard_data(scratch)
     tempfile.tempdir = scratch
     Overlay(scratch).install(makes_folders=True)
