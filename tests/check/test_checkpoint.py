@@ -59,3 +59,12 @@ def test_the_line_that_allows_a_global_imports_it_by_its_present_name():
 
     (finding,) = check({"guard": Remade()}, "checkpoint").findings
     assert "import _thread\n" in finding.fix
+
+
+@pytest.mark.parametrize("bits", [2038, 2039, 2040, 5000])
+@pytest.mark.parametrize("hold", [lambda n: {"n": -n}, lambda n: [(k, 1) for k in range(500)] + [(0, [n])]])
+def test_an_integer_is_too_long_exactly_where_torch_load_says_so(bits, hold):
+    checkpoint = {"value": hold(2**bits - 1)}
+    report = check(checkpoint, "checkpoint")
+    assert report.ok == arrives(checkpoint, "checkpoint"), report
+    assert [finding.kind for finding in report.findings] == ["long-integer"] * (not report.ok)

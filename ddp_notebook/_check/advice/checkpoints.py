@@ -67,4 +67,9 @@ def _retyped_view(case: Case) -> Advice:
     return Advice(why, case.change("Save a copy", "{}.clone()"))
 
 
-ADVISERS = {"refused-global": _refused_global, "retyped-view": _retyped_view}
+def _long_integer(case: Case) -> Advice:
+    why = f"It holds an integer of {case.fault.detail} bits. torch.save will write that, and torch.load will refuse it."
+    return Advice(why, "Save the integer as text, with hex(number), and read it back with int(text, 16).")
+
+
+ADVISERS = {"refused-global": _refused_global, "long-integer": _long_integer, "retyped-view": _retyped_view}

@@ -9,7 +9,7 @@ from ddp_notebook._check.child.watch import KnownAccident
 from ddp_notebook._check.objects import anatomy
 from ddp_notebook._check.objects.anatomy import PathStep
 from ddp_notebook._check.survey import SendFault, Survey, Visit, describe, fault_from
-from ddp_notebook._check.transports import base, reducing
+from ddp_notebook._check.transports import base, plain, reducing
 from ddp_notebook._check.transports.pickling import Pickle
 from ddp_notebook._code import syntax
 from ddp_notebook._frameworks.base import Unavailable
@@ -102,6 +102,15 @@ class TorchSave(Pickle):
             self.survey.overall.append(SendFault("unavailable", "This torch keeps its weights-only loader elsewhere."))
         elif self.loads:
             self._try_each_shape()
+            self._try_the_longest_integers()
+
+    def _try_the_longest_integers(self) -> None:
+        """Integers have no visits of their own, and the loader lacks the opcode for a very long one."""
+        for visit in list(self.visits.values()):
+            if type(visit.obj) in plain.SIFTED and not visit.fault:
+                longest = max(plain.integers_in(visit.obj, self.visits), key=abs, default=0)
+                if longest.bit_length() > 64 and (fault := self._refused(pickle.dumps(longest, self.protocol), {})):
+                    visit.fail(SendFault("long-integer", fault.error, "load", f"{longest.bit_length():,}"))
 
     def _try_each_shape(self) -> None:
         """The loader also refuses some steps with allowed classes, such as filling a subclass of dict."""

@@ -4,7 +4,7 @@ import collections
 import copyreg
 import gc
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ddp_notebook._check.objects import anatomy
@@ -87,6 +87,17 @@ class BulkFilter:
             if self._plain[kind]:
                 self._cleared[id(kind)] = kind  # instances refer to their class
         return self._plain[kind]
+
+
+def integers_in(container: Any, visits: Mapping[int, Visit]) -> Iterator[int]:
+    """Also those in the plain items that were cleared in bulk, and so have no visit."""
+    level = [container]
+    for _ in range(_DEEPEST):
+        if not (parts := gc.get_referents(*level)):
+            return
+        yield from (part for part in parts if type(part) is int)
+        holders = (part for part in parts if type(part) not in anatomy.ATOMS and not isinstance(part, type))
+        level = list({id(part): part for part in holders if id(part) not in visits}.values())
 
 
 def _is_record(kind: type) -> bool:
