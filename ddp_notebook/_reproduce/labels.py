@@ -51,7 +51,7 @@ def is_secret(name: str, value: str, *, is_sure: bool = True) -> bool:
         or _is_a_name(value, words)
     ):
         return False
-    if found.re is _SECRET:
+    if found.re is _SECRET or (name == "TOKEN" and value.isalnum()):
         return (is_sure and (found.end() == len(words) or " " not in value)) or looks_like_a_password(value)
     if _OF_TRAINING.search(words) or not _looks_random(value) or is_an_alphabet(value):
         return False

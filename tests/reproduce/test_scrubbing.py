@@ -81,6 +81,7 @@ def _no_network(monkeypatch):
         ("url = f'postgres://{{user}}:{}@' + host", "letters"),
         ("class Secrets:\n    user = 'bob'\n    db = '{}'", "letters"),
         ("login(token='{}')", "letters"),
+        ("TOKEN = '{}'", "marigold"),
         ("# api key {}", "Tr0ub4dor"),
         ("# login: bob / {}", "Tr0ub4dor"),
         ("tokens = ['{}']", made_up(12) + "1"),
