@@ -31,6 +31,17 @@ def names(source: str) -> Names:
     return Names(frozenset(wanted), frozenset(bound - read_at_once))
 
 
+def stores(source: str) -> set[str]:
+    """The variables to whose items or attributes it assigns, as in `rows[5] = 0` or `config.optimizer.lr *= 2`."""
+    found = set()
+    for node in ast.walk(_WithoutBodies().visit(ast.parse(source))):
+        if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+            while isinstance(node, (ast.Attribute, ast.Subscript)):
+                node = node.value
+            found |= {node.id} if isinstance(node, ast.Name) else set()
+    return found
+
+
 class _WithoutBodies(ast.NodeTransformer):
     """A function's body reads nothing until it is called."""
 

@@ -46,7 +46,8 @@ class _Checksum:
     value = size = 0
 
     def write(self, data: bytes) -> None:
-        self.value, self.size = zlib.crc32(memoryview(data)[:_SMALL], self.value), self.size + len(data)
+        view = memoryview(data)
+        self.value, self.size = zlib.crc32(view[:_SMALL], self.value), self.size + view.nbytes
         if self.size > _SMALL:
             raise _ReadEnough
 
@@ -77,6 +78,7 @@ class _Reader(pickle.Pickler):
             is_a_cells = obj.__module__ in sources.MAIN_MODULES
             return _settings_of(obj) if is_a_cells and id(obj) == id(self._root) else (obj.__module__, obj.__qualname__)
         if issubclass(kind, types.ModuleType):
+            self.is_data &= obj is not self._root  # each rank has a module of its own
             return id(obj)
         if issubclass(kind, torch.Tensor):
             return self._tensor(obj)

@@ -6,7 +6,7 @@ import types
 
 _HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
 _HARMLESS = frozenset({"torch", "numpy", "cloudpickle", "ddp_notebook", *sys.stdlib_module_names})
-_READERS = _HARMLESS | {"pandas"}
+_READERS = _HARMLESS | {"pandas", "pyarrow"}
 
 
 def has_own(kind: type) -> bool:

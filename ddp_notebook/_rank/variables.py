@@ -4,7 +4,7 @@ import builtins
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ class Variables:
     def run(self, command: CellCommand) -> Any:
         """The value of the cell's last expression."""
         for name in command.changes.diverged:
-            _tell_of_divergence(name)
+            _tell_of_divergence(name, is_module=type(self._all.get(name)) is ModuleType)
         source = command.text.partition("\n")[2] if command.has_a_magic else command.text
         if (key := (command.name, command.text)) not in self._codes:
             file = f"{command.name} #{len(self._files)}" if command.name in self._files else command.name
@@ -125,10 +125,11 @@ def _update(old: Any, new: Any) -> bool:
     return True
 
 
-def _tell_of_divergence(name: str) -> None:
+def _tell_of_divergence(name: str, *, is_module: bool = False) -> None:
+    way = f"bind it anew in the notebook: {name} = copy.deepcopy({name})"
     outbox.post(
         Note(
             f"The notebook's {name} was changed in place, and now differs from the ranks', which they keep. "
-            f"To replace theirs, bind it anew in the notebook: {name} = copy.deepcopy({name})"
+            + ("To change theirs, run the same line in a %%ddp cell." if is_module else f"To replace theirs, {way}")
         )
     )

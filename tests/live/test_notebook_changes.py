@@ -266,3 +266,22 @@ def test_any_sequence_of_changes_leaves_the_ranks_with_what_a_plain_model_expect
         assert [values[rank] for rank in ranks] == [tuple(e.ranks[rank] for e in expected.values()) for rank in ranks]
         words = [(name, word) for name in names.values() for word in ("differs", "replaced")]
         assert {pair for pair in words for note in notebook.notes if all(each in note for each in pair)} == told
+
+
+def test_an_assignment_deep_inside_large_data_is_told(notebook):
+    notebook("huge = numpy.zeros(10**6)")
+    assert notebook.on_ranks("float(huge[77])") == [0, 0]
+    notebook("huge[77] = 1")
+    assert notebook.on_ranks("float(huge[77])") == [0, 0]
+    assert "huge = copy.deepcopy(huge)" in notebook.said
+    notebook.on_ranks("float(huge[77])")
+    assert not notebook.notes
+
+
+def test_a_value_that_is_set_on_a_module_is_told(notebook):
+    notebook.write("own_settings.py", "LR = 1")
+    notebook("import own_settings")
+    assert notebook.on_ranks("own_settings.LR") == [1, 1]
+    notebook("own_settings.LR = 2")
+    assert notebook.on_ranks("own_settings.LR") == [1, 1]
+    assert "run the same line in a %%ddp cell" in notebook.said

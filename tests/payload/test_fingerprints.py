@@ -85,3 +85,12 @@ def test_any_kind_of_tensor_can_be_read():
     for tensor in (freed, frozen, torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.nn.LazyLinear(1)):
         assert fingerprints.of([tensor, 1]) == fingerprints.of([tensor, 1]) != fingerprints.of([tensor, 2])
     assert fingerprints.of(torch.eye(2)) == fingerprints.of(copy.deepcopy(torch.eye(2)))
+
+
+def test_an_edit_in_a_column_of_strings_is_seen():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"name": pandas.array(["a", "b"], dtype="string[pyarrow]")})
+    before = fingerprints.of(frame)
+    assert fingerprints.of(frame) == before
+    frame.loc[1, "name"] = "c"
+    assert fingerprints.of(frame) != before

@@ -101,7 +101,7 @@ class Session:
         source, number = textwrap.dedent(source.replace("\r\n", "\n")), sources.cell_number()
         name = f"In[{number}]" if magic else self._names.setdefault(hash(source), f"cell {len(self._names) + 1}")
         for variables in self._variables:
-            variables.forget(self._bindings.names(notebook))
+            variables.forget(*self._bindings.names(notebook))
         self._bindings.clear()
         result = self._run(TypedCell(source, name, magic, Namespace(notebook)), chosen, timeout, view)
         if len(chosen) < self.size:

@@ -60,10 +60,13 @@ class RankVariables:
     def watch(self, names: Iterable[str]) -> None:
         self._watched.update(names)
 
-    def forget(self, names: Iterable[str]) -> None:
-        """They count as bound anew, even if to the same object."""
-        for name in names:
+    def forget(self, bound: Iterable[str], changed: Iterable[str]) -> None:
+        """They count as bound anew, even if to the same object; and as changed, if too large to be read whole."""
+        for name in bound:
             self._versions.pop(name, None)
+        for name in self._versions.keys() & changed:
+            if not ((version := self._versions[name]).fingerprint and version.fingerprint.is_small_data):
+                self._versions[name] = version._replace(fingerprint=None)
 
     def settle(self, names: Iterable[str], notebook: Namespace) -> None:
         """The rank needs nothing more of these, until the notebook changes them again."""
