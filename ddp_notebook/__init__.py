@@ -10,6 +10,7 @@ if _typing.TYPE_CHECKING:
     from ddp_notebook._api.check import check
     from ddp_notebook._api.compare import compare
     from ddp_notebook._api.environment import environment
+    from ddp_notebook._api.estimate import estimate
     from ddp_notebook._api.load import load
     from ddp_notebook._api.reproduce import reproduce
     from ddp_notebook._api.start import start
@@ -17,12 +18,14 @@ if _typing.TYPE_CHECKING:
     from ddp_notebook._findings import Finding, Location
     from ddp_notebook._results.comparison import Comparison
     from ddp_notebook._results.environment import Environment
+    from ddp_notebook._results.estimate import Estimate
     from ddp_notebook._results.report import Report
     from ddp_notebook._results.trial import Trial
 
 __all__ = [
     "Comparison",
     "Environment",
+    "Estimate",
     "Finding",
     "Location",
     "Report",
@@ -31,6 +34,7 @@ __all__ = [
     "check",
     "compare",
     "environment",
+    "estimate",
     "load",
     "reproduce",
     "start",

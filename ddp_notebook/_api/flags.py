@@ -15,6 +15,7 @@ from ddp_notebook._check import TRANSPORTS
 from ddp_notebook._errors import WrongCall, suggestion
 
 MODULE = ("-m", "--module")
+_NPROCS = ("-n", "--nprocs", "--nproc-per-node", "--nproc_per_node")
 # torchrun's flags for what a trial does in its own way. It runs every node, whichever the line was for.
 _OF_THE_LAUNCHER = (
     "--node-rank",
@@ -146,6 +147,16 @@ def for_trial(parser: Parser) -> Parser:
     return _for_debugging_and_nodes(parser)
 
 
+def for_estimate(parser: Parser) -> Parser:
+    add = parser.add_argument
+    add(*_NPROCS, type=_ranks, metavar="N", help="GPUs on each machine (8)")
+    add("--nnodes", type=_machines, metavar="N", help="machines (1)")
+    add("--gpu", metavar="NAME", help="a name, as T4 or A100-80GB, or a number of GiB")
+    add("--largest", metavar="NAME", help="find the largest value of this keyword or flag that fits")
+    add("--timeout", type=float, metavar="SECONDS", help="give up on a run that takes longer")
+    return parser
+
+
 def for_start(parser: Parser) -> Parser:
     return _for_debugging_and_nodes(_for_ranks(parser))
 
@@ -215,7 +226,7 @@ def pid_among(parser: Parser, words: Sequence[str]) -> int:
 
 def split_leading(parser: Parser, words: Sequence[str]) -> int:
     """How many of `words` are flags and their values, before the first that is neither. `-m` begins a target."""
-    index, module_flags = 0, MODULE if "--steps" in parser.flags else ()
+    index, module_flags = 0, MODULE if parser.flags.keys() & {"--steps", "--gpu"} else ()
     while index < len(words) and words[index].startswith("-") and words[index] not in module_flags:
         word, action = words[index], parser.flag(words[index])
         joined = "=" in word or (not word.startswith("--") and len(word) > 2)

@@ -14,6 +14,7 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], bool], str, str]] = {
     "compare": (scripts.compare, "train.py ARGS", "say why a script trains differently on several ranks than on one"),
     "show": (post_mortem.show, "slurm-4812.out", "say why a job died, from its logs or dumps; or show a saved result"),
     "attach": (post_mortem.attach, "PID", "say where a running job hangs, and leave it running"),
+    "estimate": (scripts.estimate, "--gpu 24 train.py", "say whether a script at full size fits on GPUs, with none"),
     "files": (kept_files.main, "", "list the files that trials have kept, put them back, or free them"),
 }
 

@@ -20,6 +20,11 @@ def compare(words: list[str]) -> bool:
     return _with_script(ddp_notebook.compare, flags.for_compare(_parser("compare", about)), words)
 
 
+def estimate(words: list[str]) -> bool:
+    about = "Run a script at full size on tensors that have no content, and say what memory each GPU would need."
+    return _with_script(ddp_notebook.estimate, flags.for_estimate(_parser("estimate", about)), words)
+
+
 def _parser(command: str, about: str) -> flags.Parser:
     name = f"ddp-notebook {command}"
     usage = f"{name} [flags] SCRIPT|-m MODULE ..."

@@ -10,10 +10,10 @@ _STROKES = (
     'stroke="#3b82e6" stroke-width="3.5" opacity=".6"',
     'stroke="#d9822b" stroke-width="1.6" stroke-dasharray="5 3"',
 )
-_GREY, _RED = "#7d8590", "#e5534b"  # legible on light and dark pages
+GREY, RED = "#7d8590", "#e5534b"  # legible on light and dark pages
 _TOP, _WIDTH, _HEIGHT, _GAP = 44, 270, 120, 16
 # The browser picks the font, and only monospaced ones agree on their widths.
-_FONT, _SIZE, _CHARACTER = "Menlo,Consolas,'DejaVu Sans Mono',monospace", 11, 6.8
+_FONT, _SIZE, CHARACTER = "Menlo,Consolas,'DejaVu Sans Mono',monospace", 11, 6.8
 
 Pairs = Sequence[tuple[float, float]]
 
@@ -33,16 +33,19 @@ def image(comparison: Comparison) -> Image | None:
         ("gradient norm", [each.norms for each in points]),
     ):
         ticks = _ticks(pairs)
-        left = width + math.ceil(max(map(len, ticks.values())) * _CHARACTER) + 7
+        left = width + math.ceil(max(map(len, ticks.values())) * CHARACTER) + 7
         shapes += _panel(left, title, steps, pairs, ticks, mark)
         width = left + _WIDTH + _GAP
-    height = _TOP + _HEIGHT + 22
-    svg = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        f'font-family="{_FONT}" font-size="{_SIZE}" fill="{_GREY}">{"".join(shapes)}</svg>'
-    )
+    svg = svg_of(shapes, width, _TOP + _HEIGHT + 22)
     told = f"They part in step {mark}." if mark else "They agree."
     return Image(svg, f"The loss and the gradient norm of {' and '.join(names)}, up to step {steps[-1]}. {told}")
+
+
+def svg_of(shapes: Sequence[str], width: int, height: int) -> str:
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        f'font-family="{_FONT}" font-size="{_SIZE}" fill="{GREY}">{"".join(shapes)}</svg>'
+    )
 
 
 def _ticks(pairs: Pairs) -> dict[float, str]:
@@ -67,7 +70,7 @@ def _panel(
         return bottom - 5 - (_HEIGHT - 10) * ((value - low) / (high - low) if high > low else 0.5)
 
     shapes = [
-        f'<path d="M{left} {_TOP}V{bottom}h{_WIDTH}" fill="none" stroke="{_GREY}" stroke-width=".7"/>',
+        f'<path d="M{left} {_TOP}V{bottom}h{_WIDTH}" fill="none" stroke="{GREY}" stroke-width=".7"/>',
         f'<text x="{left}" y="{_TOP - 8}">{title}</text>',
         *(f'<text x="{left - 5}" y="{y(end) + 4:.1f}" text-anchor="end">{ticks[end]}</text>' for end in ticks),
         f'<text x="{left}" y="{bottom + 15}">step {steps[0]}</text>',
@@ -81,7 +84,7 @@ def _panel(
             shapes.append(f'<path d="M{"L".join(line)}h.1" fill="none" stroke-linecap="round" {stroke}/>')
     if mark is not None:
         shapes += [
-            f'<path d="M{x(mark):.1f} {_TOP}V{bottom}" stroke="{_RED}" stroke-dasharray="2 2"/>',
-            f'<text x="{left + _WIDTH}" y="{_TOP - 8}" text-anchor="end" fill="{_RED}">they part in step {mark}</text>',
+            f'<path d="M{x(mark):.1f} {_TOP}V{bottom}" stroke="{RED}" stroke-dasharray="2 2"/>',
+            f'<text x="{left + _WIDTH}" y="{_TOP - 8}" text-anchor="end" fill="{RED}">they part in step {mark}</text>',
         ]
     return shapes

@@ -200,6 +200,21 @@ REPLICATE_TENSORS = Name("torch.nn.parallel.replicate:_broadcast_coalesced_resha
 IS_REPLICA = Name("torch.nn:Module._is_replica", "watching DataParallel", on_instances=True)
 REPLICA_PARAMETERS = Name("torch.nn:Module._former_parameters", "watching DataParallel", on_instances=True)
 
+# Estimates.
+_SIZING = "estimates"
+PUSH_DISPATCH_MODE = Name("torch._C:_push_on_torch_dispatch_stack", _SIZING)
+POP_DISPATCH_MODE = Name("torch._C:_pop_torch_dispatch_stack", _SIZING)
+DISPATCH_MODE_OF = Name("torch._C:_get_dispatch_mode", _SIZING)
+FAKE_MODE = Name("torch._C:_TorchDispatchModeKey.FAKE", _SIZING)
+WITHOUT_DISPATCH = Name("torch._C:_DisableTorchDispatch", _SIZING)
+HAS_OWN_KERNEL = Name("torch._C:_dispatch_has_kernel_for_dispatch_key", _SIZING)
+RUN_KERNEL = _field("torch._ops:OpOverload._op_dk", _SIZING)
+AUTOGRAD_NODE = Name("torch._C:_current_autograd_node", _SIZING)
+NONZERO_TAKES_ALL = Name("torch.fx.experimental._config:meta_nonzero_assume_all_nonzero", _SIZING)
+FAKE_BACKEND = Name("torch.testing._internal.distributed.fake_pg:FakeProcessGroup", _SIZING)  # its import registers it
+READ_RECORD = Name("torch._C:PyTorchFileReader.get_storage_from_record", _SIZING)
+WRITE_RECORD = Name("torch._C:PyTorchFileWriter.write_record", _SIZING)
+
 # Live ranks.
 TENSOR_VERSION = Name("torch:Tensor._version", "seeing that a large tensor has changed", spare=0)
 AUTORELOADER = Name(

@@ -9,11 +9,13 @@ from torch import nn
 from ddp_notebook._internals import names
 
 _MEAN, _SUM = 1, 2
+own_dispatch_modes = 0  # an estimate runs inside one
 
 
 def is_transformed() -> bool:
     """Whether a tracer, a dispatch mode or `torch.func` would take in an operation of ours."""
-    return bool(names.DISPATCH_MODES.value() or names.TRACING_STATE.value() or names.FUNCTORCH_IS_ACTIVE.value())
+    is_in_a_mode = names.DISPATCH_MODES.value() > own_dispatch_modes
+    return bool(is_in_a_mode or names.TRACING_STATE.value() or names.FUNCTORCH_IS_ACTIVE.value())
 
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:

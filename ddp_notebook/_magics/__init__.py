@@ -9,12 +9,13 @@ from ddp_notebook._api.trial import warm_up
 from ddp_notebook._magics.base import MagicsState
 from ddp_notebook._magics.checks import Checks
 from ddp_notebook._magics.comparisons import Comparisons
+from ddp_notebook._magics.estimates import Estimates
 from ddp_notebook._magics.live import Live
 from ddp_notebook._magics.post_mortem import PostMortem
 from ddp_notebook._magics.reproductions import Reproductions
 from ddp_notebook._magics.trials import Trials
 
-_FAMILIES = (Checks, Trials, Live, Comparisons, Reproductions, PostMortem)
+_FAMILIES = (Checks, Trials, Live, Comparisons, Estimates, Reproductions, PostMortem)
 
 
 def register(shell: Any) -> None:

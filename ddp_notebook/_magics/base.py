@@ -17,17 +17,18 @@ from ddp_notebook._api.trial import cell_target
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._magics import line as lines
 from ddp_notebook._results.comparison import Comparison
+from ddp_notebook._results.estimate import Estimate
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
-R = TypeVar("R", Report, Trial, Comparison)
+R = TypeVar("R", Report, Trial, Comparison, Estimate)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass
 class MagicsState:
     shell: Any
-    last: Report | Trial | Comparison | None = None
+    last: Report | Trial | Comparison | Estimate | None = None
     ranks: LiveRanks | None = None  # they would end if nothing held them
 
 
@@ -94,7 +95,7 @@ class Magics:
     def _newest(self, scope: lines.Scope) -> Any:
         """The last magic's result, unless a variable holds one that a later cell got from a function."""
         held = (self._notebook.last, *scope.names.values())
-        known: list[Any] = [each for each in held if type(each) in (Report, Trial, Comparison)]
+        known: list[Any] = [each for each in held if type(each) in (Report, Trial, Comparison, Estimate)]
         ours = [each for each in known if each._origin and each._origin.is_from_here]
         return max(ours, key=lambda result: result._origin.cell or 0, default=None)
 

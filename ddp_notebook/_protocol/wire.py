@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeVar
 from ddp_notebook import _json
 from ddp_notebook._files.journal import Undoes
 from ddp_notebook._protocol.measures import Measure
+from ddp_notebook._protocol.sizing import Sizing
 from ddp_notebook._protocol.state import Settings, Start
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class Launch:
     steps: int | None = None
     cuts_epoch: bool = False  # so that it ends within `steps`; otherwise the ranks stop at the last step
     measure: Measure | None = None
+    sizing: Sizing | None = None
     settings: Settings | None = None  # none for a script, which makes its own
     wandb_config: str = ""  # as JSON, if the caller has a run under way
     ranks: tuple[int, ...] = ()  # that one supervisor on the kernel's machine starts

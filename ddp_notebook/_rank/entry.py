@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from ddp_notebook import _frameworks, _json, _measuring, _probes
+from ddp_notebook import _frameworks, _json, _measuring, _probes, _sizing
 from ddp_notebook._diagnose.faults.missing_name import Unsupported
 from ddp_notebook._internals import interpreter, lookup, operators, torch_compiler
 from ddp_notebook._internals.lookup import MissingName
@@ -91,6 +91,8 @@ class RankProcess:
             _probes.start()
         if launch.measure:
             _measuring.install(launch.measure)
+        if launch.sizing:
+            _sizing.install(launch.sizing, group.new_client())
         self._count_steps()
         for framework in _frameworks.FRAMEWORKS if launch.strategy == "ddp" else ():
             # A script's own spawn is stood in for.

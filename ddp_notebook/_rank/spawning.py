@@ -69,6 +69,7 @@ class Spawns:
         )
         self._jobs, self._in_part, self._is_importing, self._is_refused = 0, False, False, False
         self._started: list[Any] = []
+        self._running = launch.sizing.ranks if launch.sizing else range(group.size)
         self._imported_with: state.States | None = None
 
     def run(self, script: Script, argv: Sequence[str]) -> None:
@@ -225,15 +226,15 @@ class Spawns:
     def _seed(self, job: _SpawnedJob, number: int) -> None:
         """A spawned process has the seeds that importing the script sets, and none from under its main guard."""
         start, states = self._launch.start, job.states
-        if not job.is_forked and self._group.size > 1:
-            if self._group.rank == 1:
+        if not job.is_forked and len(self._running) > 1:
+            if self._group.rank == self._running[1]:
                 self._imported_with = self._imported_with or seeds.capture()
                 self._group.store.set(f"seeds {number}", wire.dumps(self._imported_with).decode())
             states = wire.loads(state.States, str(self._await(f"seeds {number}")).encode())
         seeds.apply(state.Start(start.entropy + number + 1, states), self._group.rank)
 
     def _await_the_others(self, number: int) -> None:
-        if self._group.store.add(f"returned {number}", 1) == self._group.size:
+        if self._group.store.add(f"returned {number}", 1) == len(self._running):
             self._group.store.set(f"over {number}", "yes")
         self._await(f"over {number}")
 

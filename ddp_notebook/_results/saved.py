@@ -10,10 +10,11 @@ from ddp_notebook._errors import WrongCall
 from ddp_notebook._results.base import FORMAT, FORMAT_VERSION, Result
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.environment import Environment
+from ddp_notebook._results.estimate import Estimate
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
 
-_TYPES: dict[str, type[Result]] = {kind.saved_as: kind for kind in (Report, Trial, Comparison, Environment)}
+_TYPES: dict[str, type[Result]] = {kind.saved_as: kind for kind in (Report, Trial, Comparison, Environment, Estimate)}
 _OUR_HEAD = re.compile(rf'\s*\{{\s*"format"\s*:\s*"{FORMAT}"')
 _SHORTEST_HEAD = f'{{"format":"{FORMAT}"'
 _READ_UNSEEN = 4 * 2**20  # bytes; a longer file must begin as ours do

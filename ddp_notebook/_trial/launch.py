@@ -53,7 +53,9 @@ def place_here(options: Options) -> Placement:
 
 def here(job: Job, exits: contextlib.ExitStack) -> Launched:
     placed = place_here(job.options)
-    processes = placed.nprocs * placed.played_nodes if job.options.strategy == "ddp" else 1
+    size = placed.nprocs * placed.played_nodes if job.options.strategy == "ddp" else 1
+    ranks = job.options.sizing.ranks if job.options.sizing else range(size)
+    processes = len(ranks)
     placement.require_memory(
         processes, job.packed.contents.copied_bytes, machine.available_memory(), placed.played_nodes
     )
@@ -72,7 +74,7 @@ def here(job: Job, exits: contextlib.ExitStack) -> Launched:
     )
     for index, link in enumerate(links):
         exits.callback(link.close)
-        link.ranks = range(index, processes, len(links))
+        link.ranks = ranks[index :: len(links)]
         link.send(Frame(Kind.LAUNCH, -1, wire.dumps(dataclasses.replace(shared, ranks=tuple(link.ranks)))))
     return Launched(placed, links)
 
@@ -123,6 +125,7 @@ def _launch(job: Job, placed: Placement) -> Launch:
         steps=options.steps and int(options.steps),
         cuts_epoch=options.cuts_epoch,
         measure=options.measure,
+        sizing=options.sizing,
         settings=None if is_script else settings.capture(),
         wandb_config="" if run is None else json.dumps(run.config.as_dict(), default=str),
         cells=job.packed.contents.cells,

@@ -5,7 +5,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ddp_notebook._protocol import wire
 from ddp_notebook._protocol.wire import Frame, Kind
@@ -20,7 +20,7 @@ class Link:
     def __init__(self, stream: socket.socket, last_words: Callable[[], str], node: str = "") -> None:
         self.stream, self.node = stream, node
         self.last_words = last_words  # the end of what the other side wrote to stderr
-        self.ranks = range(0)
+        self.ranks: Sequence[int] = ()
         self.last_heard = time.monotonic()
         self.is_open = True
         self.reading = threading.Lock()  # live ranks hold it during a cell

@@ -111,7 +111,7 @@ class Loop:
         return clash is None or not self.history.ledger.absent(clash)
 
     def _seconds_running(self) -> float:
-        if len(self._started) == len(self.history.ranks):
+        if len(self._started) == sum(len(link.ranks) for link in self._links):
             return time.monotonic() - max(self._started.values()) - self._in_debugger
         return time.monotonic() - max(self._heard.values(), default=time.monotonic()) - _FOR_LOADING
 

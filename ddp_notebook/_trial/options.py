@@ -11,6 +11,7 @@ from typing import Any
 from ddp_notebook._diagnose.faults import IGNORABLE
 from ddp_notebook._errors import WrongCall, require_choice
 from ddp_notebook._protocol.measures import Measure
+from ddp_notebook._protocol.sizing import Sizing
 from ddp_notebook._trial import starts
 
 
@@ -37,6 +38,7 @@ class Options:
     is_live: bool = False
     is_demanded: bool = False  # the code, and not the caller, asked for the pretend GPUs
     nnodes: int = 1
+    sizing: Sizing | None = None
 
     @property
     def played_nodes(self) -> int:

@@ -73,7 +73,7 @@ def _attempt(job: Job, blank: Trial, view: View | None, interrupts: Interrupts) 
         launched = launch.on_nodes(job, exits, goes_on) if options.nodes else launch.here(job, exits)
         if isinstance(launched, list):
             return unstarted(blank, "failed" if launched else "stopped", launched)
-        size = sum(len(link.ranks) for link in launched.links)
+        size = 1 + max(rank for link in launched.links for rank in link.ranks)
         diagnosis = _diagnose.Diagnosis(size, asked(job))
         loop = Loop(launched.links, diagnosis, max(size, launched.placement.nprocs), interrupts)
         followed = running.Running(blank, launched, loop)

@@ -5,8 +5,8 @@ import ddp_notebook as dn
 
 
 def test_the_public_names_are_these():
-    functions = ["attach", "check", "compare", "environment", "load", "reproduce", "start", "trial"]
-    assert dn.__all__ == ["Comparison", "Environment", "Finding", "Location", "Report", "Trial", *functions]
+    functions = ["attach", "check", "compare", "environment", "estimate", "load", "reproduce", "start", "trial"]
+    assert dn.__all__ == ["Comparison", "Environment", "Estimate", "Finding", "Location", "Report", "Trial", *functions]
     assert all(getattr(dn, name).__doc__ for name in dn.__all__)
     assert not [name for name in vars(dn) if not name.startswith("_") and name != "load_ipython_extension"]
 

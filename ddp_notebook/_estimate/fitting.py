@@ -1,0 +1,115 @@
+"""`out-of-memory`, now or after some steps, and what would help."""
+
+from collections.abc import Sequence
+
+from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._estimate.hardware import GpuModel
+from ddp_notebook._findings import Finding, Location, count
+from ddp_notebook._results.estimate import Moment, Saving, gib
+from ddp_notebook._results.usage import Change, Request, Usage
+
+_LEAST_SAVING = 0.02  # of the peak
+_MOST_TOLD = 4
+_SOON = 10_000  # steps; growth that fills the GPU later than this may be a buffer that has an end
+_MOMENTS: dict[Moment, str] = {
+    "setup": "before the first forward pass",
+    "forward": "in the forward pass of step {}",
+    "backward": "in the backward pass of step {}",
+    "step": "in the optimizer's step {}",
+    "between": "outside the model's passes",
+}
+_CHANGES: dict[Change, tuple[str, str]] = {
+    "meta": ("Build it on the meta device", 'with torch.device("meta"): ..., then shard, then to_empty(device="cuda")'),
+    "gather": ("Save shards, or gather to the CPU", "torch.distributed.checkpoint.save, or cpu_offload=True"),
+    "sharding": ("Shard it over the GPUs", "fully_shard on each of {layers} and then on the model, or ZeRO stage 3"),
+    "more GPUs": ("Shard over twice as many GPUs", "with the same batch on each"),
+    "checkpointing": ("Checkpoint activations", "torch.utils.checkpoint around each of {layers}"),
+    "batch": ("Halve the batch", "and accumulate gradients over twice as many"),
+    "autocast": ("Compute in 16 bits", 'torch.autocast("cuda", torch.bfloat16)'),
+    "bfloat16": ("Keep the weights in 16 bits too", "model.to(torch.bfloat16), which rounds small updates away"),
+    "fused": ("Use a fused optimizer", "fused=True, so that its step makes no copies"),
+    "bucket view": ("Let DDP's buckets be the gradients", "gradient_as_bucket_view=True"),
+}
+
+
+def savings(usage: Usage) -> tuple[Saving, ...]:
+    """The greatest first."""
+    found = [
+        Saving(change, how.format(layers=usage.layers or "the layers"), usage.peaks_after[key])
+        for key, (change, how) in _CHANGES.items()
+        if usage.peaks_after.get(key, usage.peak) < usage.peak * (1 - _LEAST_SAVING)
+    ]
+    return tuple(sorted(found, key=lambda saving: saving.peak))
+
+
+def out_of_memory(
+    usages: Sequence[Usage], usage: Usage, gpu: GpuModel | None, helps: Sequence[Saving], *, is_whole: bool
+) -> list[Finding]:
+    if gpu is None or usage.refused is None or usage.at_peak is None:
+        return []
+    refused, worst, frames = usage.refused, usage.at_peak, _frames(usage.refused.location)
+    need = f"{'' if is_whole else 'at least '}{gib(usage.peak)}"
+    opening = f"It needs {need} on a GPU, and the {gpu.name} has room for {gib(gpu.room)}."
+    advice = [_advice(each, usage.peak, gpu.room) for each in helps[:_MOST_TOLD]]
+    if usage.peak <= gpu.room:
+        opening = (
+            f"Its {need} of tensors would fit the {gpu.name}'s {gib(gpu.room)}, but the allocator's free blocks are "
+            "too broken up."
+        )
+        advice.insert(0, "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, so that free blocks can join.")
+    lines = [
+        opening,
+        f"Rank {usage.rank} would run out {_when(refused)}, asking for {gib(refused.size)}{wording.at(frames)}."
+        f"{wording.quote(frames)}",
+    ]
+    if _when(worst) != _when(refused):
+        lines.append(f"The peak comes {_when(worst)}{wording.at(_frames(worst.location))}.")
+    fix = "Each of these is worked out from this run, by itself. They can be combined.\n" + "\n".join(advice)
+    return [
+        Finding(
+            "out-of-memory",
+            "error",
+            "\n".join(lines),
+            fix if advice else "Use a larger GPU, or hold less at once. The lines that hold most are in .holders.",
+            ranks=tuple(each.rank for each in usages if each.refused),
+            locations=tuple(dict.fromkeys([*frames, *_frames(worst.location)])),
+        )
+    ]
+
+
+def growth(usage: Usage, gpu: GpuModel | None) -> list[Finding]:
+    if (grown := usage.growth) is None:
+        return []
+    frames = _frames(grown.location)
+    left = usage.steps + max(gpu.room - usage.peak, 0) // grown.per_step + 1 if gpu and grown.per_step else None
+    is_soon = left is not None and left <= _SOON
+    lines = [f"Memory grows by {gib(grown.per_step)} with each step"]
+    lines[0] += f", and would fill the GPU in about {count(left or 0, 'step')}." if is_soon else "."
+    if frames:
+        lines.append(f"Most of what is never freed is made{wording.at(frames)}:{wording.quote(frames)}")
+    if grown.graphs:
+        lines.append("Each step's loss is kept with its graph, which also grows in the machine's own memory.")
+    return [
+        Finding(
+            "out-of-memory",
+            "error" if is_soon else "warning",
+            "\n".join(lines),
+            "Keep loss.item() or loss.detach(), and not the loss. Move outputs that you collect with .detach().cpu(), "
+            "and compute metrics under torch.no_grad().",
+            ranks=(usage.rank,),
+            locations=tuple(dict.fromkeys([*frames, *_frames(grown.graphs)])),
+        )
+    ]
+
+
+def _advice(saving: Saving, peak: int, room: int) -> str:
+    enough = ", which is enough" * (saving.peak <= 0.95 * room)
+    return f"{saving.change}, to save about {gib(peak - saving.peak)}{enough}: {saving.how}."
+
+
+def _when(request: Request) -> str:
+    return _MOMENTS[request.moment].format(request.step)
+
+
+def _frames(location: Location | None) -> list[Location]:
+    return [location] if location else []

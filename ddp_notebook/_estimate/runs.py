@@ -1,0 +1,67 @@
+"""Runs the few ranks that stand for a job: the first, the last, and any without which those cannot go on."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ddp_notebook._estimate import hardware
+from ddp_notebook._estimate.hardware import GpuModel
+from ddp_notebook._files import stores
+from ddp_notebook._payload.targets import Call
+from ddp_notebook._protocol import wire
+from ddp_notebook._protocol.sizing import Sizing
+from ddp_notebook._results.live import Output, Request
+from ddp_notebook._results.trial import Trial
+from ddp_notebook._results.usage import Usage
+from ddp_notebook._trial import Options, run
+
+
+@dataclass(frozen=True)
+class SizedRun:
+    trial: Trial
+    ranks: tuple[int, ...]
+    usages: tuple[Usage, ...]  # of those ranks that came to write theirs
+
+
+def measure(call: Call, options: Options, gpu: GpuModel | None, say: Callable[[str], None]) -> SizedRun:
+    """The last rank is where data and shards run out. In a pipeline, the last stage of the first rank's does for it."""
+    last = (options.nprocs or 1) * options.nnodes - 1
+    ranks, has_stages = {0, last}, False
+    while True:
+        done = _run_ranks(call, options, gpu, tuple(sorted(ranks)), say)
+        wanting = [usage for usage in done.usages if usage.wanted]
+        if not wanting or done.trial._is_interrupted:
+            return done
+        if not has_stages and any(usage.wants_stages for usage in wanting):
+            ranks, has_stages, wanting = {0}, True, [usage for usage in wanting if not usage.rank]
+        ranks.update(*(usage.wanted for usage in wanting))
+
+
+def _run_ranks(
+    call: Call, options: Options, gpu: GpuModel | None, ranks: tuple[int, ...], say: Callable[[str], None]
+) -> SizedRun:
+    told = gpu or hardware.USUAL
+    with stores.for_measures() as folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        sizing = Sizing(str(folder), ranks, told.name, told.capacity, gpu and gpu.room, told.capability)
+        trial = run.run(call, dataclasses.replace(options, sizing=sizing), _ProgressLine(say))
+        written = (sizing.file(rank) for rank in ranks)
+        return SizedRun(trial, ranks, tuple(wire.loads(Usage, file.read_bytes()) for file in written if file.exists()))
+
+
+@dataclass
+class _ProgressLine:
+    say: Callable[[str], None]
+
+    def update(self, trial: Trial, output: Sequence[Output]) -> None:
+        first = next(iter(trial.ranks), None)
+        if first is None or first.location is None:
+            self.say("starting")
+        else:
+            self.say(f"step {(first.steps_taken or 0) + 1}, {first.location}: {first.location.source}")
+
+    def requests(self) -> Sequence[Request]:
+        return ()
+
+    def close(self, result: Trial | None) -> None:
+        """The caller takes the line away."""

@@ -1,0 +1,22 @@
+"""What an estimate asks of its ranks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+STEPS = 4  # the first makes the optimizer's state, and DDP rebuilds its buckets in the second
+MOST_RANKS = 32  # that are run
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """Asks for a run in which only `ranks` exist, and large tensors have no content."""
+
+    folder: str
+    ranks: tuple[int, ...]
+    gpu_name: str
+    capacity: int  # bytes, as the GPU would tell the code
+    room: int | None  # what of that the allocator may take; None for no limit
+    capability: int  # CUDA's major number
+
+    def file(self, rank: int) -> Path:
+        return Path(self.folder, f"rank-{rank}.json")

@@ -1,0 +1,24 @@
+"""A rank's part in an estimate: the program runs at its real size, on large tensors that have no content."""
+
+import torch.distributed as dist
+
+from ddp_notebook import _pretend_gpus
+from ddp_notebook._protocol.sizing import Sizing
+from ddp_notebook._sizing import checkpoints, kernels
+from ddp_notebook._sizing.peers import AbsentPeers
+from ddp_notebook._sizing.reporting import UsageReporter
+from ddp_notebook._sizing.roles import Roles
+from ddp_notebook._sizing.skipping import SkippingMode
+from ddp_notebook._sizing.trace import MemoryTrace
+
+
+def install(sizing: Sizing, store: dist.Store) -> None:
+    """After the pretend GPUs, and before the default group is made."""
+    pretence = _pretend_gpus.current
+    assert pretence is not None
+    trace = MemoryTrace(pretence.devices)
+    reporter = UsageReporter(sizing, trace, Roles(trace).start()).start()
+    kernels.install(sizing, pretence, trace)
+    checkpoints.install(trace)
+    AbsentPeers(sizing, store, trace, reporter.ask_for).start()
+    SkippingMode(trace).enter_every_thread()

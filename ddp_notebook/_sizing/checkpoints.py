@@ -1,0 +1,54 @@
+"""Checkpoints are opened and made as usual, but no large tensor is read from one or written to one."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddp_notebook._code import frames
+from ddp_notebook._internals import names, patching, torch_cuda, torch_dispatch
+from ddp_notebook._pretend_gpus import gaps, marks
+from ddp_notebook._sizing import hollow, origins
+from ddp_notebook._sizing.trace import MemoryTrace
+
+_LEFT_OUT = ".hollow"  # ends the name of the empty record that marks one
+
+
+def install(trace: MemoryTrace) -> None:
+    def is_hollow(memory: object) -> bool:
+        return isinstance(memory, torch.UntypedStorage) and trace.of(memory).is_hollow
+
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs | {"mmap": False})
+
+    def read(original: Callable[..., Any], archive: Any, name: str, size: int, *args: Any) -> Any:
+        loading = (frame for frame in frames.outward(sys._getframe()) if gaps.module_of(frame) == "torch.serialization")
+        dtype = next((frame.f_locals.get("dtype") for frame in loading), None) or torch.float32
+        is_skipped = hollow.is_large(dtype, size // dtype.itemsize) or archive.has_record(name + _LEFT_OUT)
+        with torch_dispatch.without_modes(), torch_cuda.without_modes():
+            if is_skipped:
+                tensor = hollow.tensor_on(hollow.storage(size), torch.uint8, torch.Size([size]), (1,))
+            else:
+                tensor = original(archive, name, size, *args)
+            made = trace.add(tensor.untyped_storage())
+        made.is_hollow = made.is_made_up = is_skipped
+        made.place, made.is_float32 = origins.caller().place, dtype == torch.float32
+        return tensor
+
+    def write(original: Callable[..., None], archive: Any, name: str, content: Any, size: int) -> None:
+        if not is_hollow(content):
+            return original(archive, name, content, size)
+        original(archive, name, "", 0)
+        return original(archive, name + _LEFT_OUT, "", 0)
+
+    def save_safetensors(original: Callable[..., Any], tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        kept = {name: tensor for name, tensor in tensors.items() if not is_hollow(marks.memory_of(tensor))}
+        if len(kept) < len(tensors):
+            trace.doubt = trace.doubt or "large tensors were left out of the safetensors file that it saved"
+        return original(kept, *args, **kwargs)
+
+    patching.wrap((torch.serialization, "load"), load)
+    patching.wrap(names.READ_RECORD, read)
+    patching.wrap(names.WRITE_RECORD, write)
+    patching.wrap("safetensors.torch:save_file", save_safetensors)

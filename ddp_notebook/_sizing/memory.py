@@ -1,0 +1,127 @@
+"""From a trace to the figures of memory: the peak, its parts, what is reserved, the timeline and growth."""
+
+import bisect
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ddp_notebook._code import frames
+from ddp_notebook._results.estimate import PARTS, Holder, Moment, Stretch
+from ddp_notebook._results.usage import Growth, Request
+from ddp_notebook._sizing import allocator
+from ddp_notebook._sizing.roles import GraphMarker
+from ddp_notebook._sizing.trace import Allocation, MemoryTrace, located
+
+_MOST_POINTS, _MOST_HOLDERS = 160, 8
+_LEAST_GROWTH = 2**20  # bytes in a step; less is a list of numbers, which takes a GPU days to feel
+_STEPS_OF_GROWTH = 3
+
+
+class Level(NamedTuple):
+    """What is held just after an allocation."""
+
+    total: int
+    parts: tuple[int, ...]
+    allocation: Allocation
+
+
+class MemoryProfile:
+    def __init__(self, trace: MemoryTrace) -> None:
+        self.trace, self.allocations = trace, trace.on_gpus()
+        ends = [(each.died, each) for each in self.allocations if each.died < math.inf]
+        self._events = sorted([*((each.born, each) for each in self.allocations), *ends], key=lambda event: event[0])
+        self.levels: list[Level] = []
+        held = dict.fromkeys(PARTS, 0)
+        for time, each in self._events:
+            held[each.part] += each.size if time == each.born else -each.size
+            if time == each.born:
+                self.levels.append(Level(sum(held.values()), tuple(held.values()), each))
+        self.peak = _highest(self.levels)
+        # The first step is never steady, and the last may have a short batch.
+        whole = range(min(2, len(trace.steps) - 1) or 1, max(len(trace.steps), 2))
+        self.steady = max(reversed(whole), key=lambda step: max((each.total for each in self._in(step)), default=0))
+
+    def parts(self) -> dict[str, int]:
+        return {part: max(level.parts[number] for level in self.levels) for number, part in enumerate(PARTS)}
+
+    def alive_at_peak(self) -> list[Allocation]:
+        return [each for each in self.allocations if each.born <= self.peak.allocation.born < each.died]
+
+    def holders(self) -> tuple[Holder, ...]:
+        sizes: collections.Counter[tuple[str, str, frames.Place | None]] = collections.Counter()
+        for each in self.alive_at_peak():
+            sizes[each.part, each.module, each.place] += each.size
+        most = sizes.most_common(_MOST_HOLDERS)
+        return tuple(Holder(PARTS[PARTS.index(part)], size, name, located(at)) for (part, name, at), size in most)
+
+    def reserved(self, room: int | None) -> tuple[int, Allocation | None]:
+        """With the first allocation for which there is no room. Then it is what a large enough GPU would reserve."""
+        cache, blocks, emptied = allocator.chosen()(room), {}, self.trace.emptied[::-1]
+        for time, each in self._events:
+            while emptied and emptied[-1] < time:
+                emptied.pop()
+                cache.empty_cache()
+            if time != each.born:
+                cache.free(blocks.pop(each))
+            elif block := cache.allocate(each.size, each.stream):
+                blocks[each] = block
+            else:
+                return self.reserved(None)[0], each
+        return cache.most_reserved, None
+
+    def timeline(self) -> tuple[Stretch, ...]:
+        """The setup and a steady step, and the step or the end that holds the peak, if that is higher still."""
+        setup = [level for level in self.levels if level.allocation.moment == "setup"]
+        stretches, worst = {self.steady: self._in(self.steady)}, self.peak.allocation
+        if worst.moment != "setup" and self.peak.total > 1.01 * max(
+            each.total for each in stretches[self.steady] or setup
+        ):
+            stretches[worst.step] = self._in(worst.step)
+        last = len(self.trace.steps)
+        titles = {
+            step: f"step {step}" if step < last else "afterwards" if step > 1 else "the run" for step in stretches
+        }
+        named = [("setup", setup), *((titles[step], stretches[step]) for step in sorted(stretches))]
+        return tuple(_stretch(title, levels) for title, levels in named if levels)
+
+    def growth(self, graphs: Iterable[GraphMarker]) -> Growth | None:
+        """What one line makes in each of the last steps, and is still there at the end of them all."""
+        last = len(self.trace.steps) - 1
+        steps, end = range(last - _STEPS_OF_GROWTH + 1, last + 1), self.trace.steps[-1].began
+        if steps[0] < 2:
+            return None
+        left: dict[frames.Place | None, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+        for each in self.allocations:
+            if each.step in steps and each.died > end and each.part not in PARTS[:3]:
+                left[each.place][each.step] += each.size
+        rates = {place: min(sizes[step] for step in steps) for place, sizes in left.items()}
+        kept = {marker.step: marker.place for marker in graphs}
+        keeps_graphs = all(step in kept for step in (steps[0] - 1, *steps))
+        if sum(rates.values()) < _LEAST_GROWTH and not keeps_graphs:
+            return None
+        place = max(rates, key=lambda place: rates[place], default=None)
+        return Growth(sum(rates.values()), located(place), located(kept[last]) if keeps_graphs else None)
+
+    def _in(self, step: int) -> list[Level]:
+        start, end = (
+            bisect.bisect_left(self.levels, n, key=lambda each: each.allocation.step) for n in (step, step + 1)
+        )
+        return [level for level in self.levels[start:end] if level.allocation.moment != "setup"]
+
+
+def request(allocation: Allocation) -> Request:
+    return Request(allocation.size, allocation.moment, allocation.step, allocation.module, located(allocation.place))
+
+
+def _highest(levels: Sequence[Level]) -> Level:
+    return max(levels, key=lambda level: level.total)
+
+
+def _stretch(title: str, levels: Sequence[Level]) -> Stretch:
+    """Each point is the highest of the allocations that it stands for, so that no peak is lost."""
+    edges = sorted({len(levels) * number // _MOST_POINTS for number in range(_MOST_POINTS + 1)})
+    shown = [_highest(levels[start:end]) for start, end in itertools.pairwise(edges)]
+    moments: list[Moment] = [level.allocation.moment for level in shown]
+    return Stretch(title, tuple(level.parts for level in shown), tuple(moments))

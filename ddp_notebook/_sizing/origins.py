@@ -1,0 +1,49 @@
+"""Reads from the stack on whose behalf an operator runs."""
+
+import functools
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+from ddp_notebook._code import frames
+from ddp_notebook._pretend_gpus import gaps
+
+# What these allocate for themselves is no activation.
+_WRAPPERS = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.nn.utils", "torch.optim", "deepspeed.runtime")
+
+
+class Caller(NamedTuple):
+    place: frames.Place | None  # the user's innermost line
+    module: str  # of the innermost frame that is not ours
+    chose_a_gpu: bool  # for a tensor that is made from nothing
+
+    @property
+    def is_wrapper(self) -> bool:
+        return _is_wrapper(self.module)
+
+
+def caller() -> Caller:
+    """torch's own C++ makes its tensors beside those that it was given. Others' legacy constructors mean the CPU."""
+    frame: FrameType | None = sys._getframe(1)
+    module, chose_a_gpu = "", None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not module and frame.f_code is gaps.run_operation.__code__ and chose_a_gpu is None:
+            chose_a_gpu = frame.f_locals["gpu"] is not None
+        elif not module and not _is_between(file):
+            module = gaps.module_of(frame)
+        if frames.is_users(file):
+            break
+        frame = frame.f_back
+    is_torchs = module.startswith("torch.")
+    return Caller(frame and frames.place(frame), module, is_torchs if chose_a_gpu is None else chose_a_gpu)
+
+
+@functools.cache
+def _is_between(file: str) -> bool:
+    return frames.is_plumbing(file) or file.endswith(("/torch/_compile.py", "/torch/_ops.py", "/torch/overrides.py"))
+
+
+@functools.cache
+def _is_wrapper(module: str) -> bool:
+    return gaps.is_in(module, _WRAPPERS)

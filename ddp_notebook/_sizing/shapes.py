@@ -1,0 +1,107 @@
+"""What an operator would give, asked of its meta kernel once for each form of its arguments."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import flop_counter
+
+from ddp_notebook._internals import names
+from ddp_notebook._pretend_gpus.operations import tensors_in, with_tensors
+from ddp_notebook._sizing import hollow
+
+_MOST_KEPT = 50_000
+_OF_BOOLEANS = ("any", "all", "sum", "_to_copy", "clone")
+
+
+class Form(NamedTuple):
+    """Of a tensor that an operator makes, or else the number of the argument that it hands back."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    size: int  # of its storage
+    argument: int | None = None
+
+
+class Prediction(NamedTuple):
+    result: Any  # with a `Form` in place of each tensor
+    is_large: bool
+    is_view: bool
+    resized: tuple[Form, ...]  # arguments given as `out`
+    operations: int  # floating-point
+
+
+_known: dict[Hashable, Prediction] = {}
+_fills: dict[Hashable, bool] = {}
+
+
+def key_of(value: Any, tensors: list[torch.Tensor]) -> Hashable:
+    """It also gathers the tensors, in the order of `tensors_in`."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return value.dtype, value.shape, value.stride() if value.layout == torch.strided else None
+    if isinstance(value, (list, tuple)):
+        return tuple([key_of(item, tensors) for item in value])
+    return type(value), value
+
+
+def predict(operator: Any, key: Hashable, args: Any, kwargs: dict[str, Any]) -> Prediction:
+    if key not in _known:
+        if len(_known) > _MOST_KEPT:
+            _known.clear()
+        _known[key] = _ask(operator, args, kwargs)
+    return _known[key]
+
+
+def fill_of(operator: Any, key: Hashable, args: Any, kwargs: dict[str, Any], fill: Callable[[Any], bool]) -> bool:
+    """What a test such as `isnan(x).any()` gives, found on one element of each tensor."""
+    if torch.Tag.pointwise not in operator.tags and operator.overloadpacket.__name__ not in _OF_BOOLEANS:
+        return True
+    key = key, *map(fill, tensors_in((args, kwargs)))
+    if key not in _fills:
+        _fills[key] = True
+        args, kwargs = with_tensors((args, kwargs), lambda t: torch.full([1] * t.dim(), fill(t), dtype=t.dtype))
+        with contextlib.suppress(RuntimeError):  # the CPU has no kernel for this dtype
+            _fills[key] = bool(operator(*args, **kwargs).any())
+    return _fills[key]
+
+
+def with_forms(result: Any, change: Callable[[Form], Any]) -> Any:
+    if isinstance(result, Form):
+        return change(result)
+    return type(result)([with_forms(item, change) for item in result]) if type(result) in (list, tuple) else result
+
+
+def _ask(operator: Any, args: Any, kwargs: dict[str, Any]) -> Prediction:
+    args, kwargs = with_tensors((args, kwargs), _on_meta)
+    given = list(tensors_in((args, kwargs)))
+    shapes, numbers = [each.shape for each in given], {id(each): number for number, each in enumerate(given)}
+    result = operator(*args, **kwargs | ({"device": "meta"} if _takes_a_device(operator) else {}))
+    made = [each for each in tensors_in(result) if id(each) not in numbers]
+    memories = {id(each.untyped_storage()) for each in given}
+
+    def form(tensor: Any) -> Any:
+        size = tensor.untyped_storage().nbytes()
+        return Form(tensor.dtype, tensor.shape, tensor.stride(), size, numbers.get(id(tensor)))
+
+    count = flop_counter.flop_registry.get(operator.overloadpacket)
+    resized = [each for each, shape in zip(given, shapes, strict=True) if each.shape != shape]
+    return Prediction(
+        with_tensors(result, form),
+        any(hollow.is_large(each.dtype, each.numel()) for each in (*made, *resized)),
+        any(id(each.untyped_storage()) in memories for each in made),
+        tuple(map(form, resized)),
+        int(count(*args, **kwargs, out_val=result)) if count else 0,
+    )
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+@functools.cache
+def _takes_a_device(operator: Any) -> bool:
+    return any(each.name == "device" and each.kwarg_only for each in names.OPERATOR_SCHEMA.of(operator).arguments)

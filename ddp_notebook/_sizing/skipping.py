@@ -1,0 +1,347 @@
+"""The dispatch mode that every operator passes. It computes on small tensors, and only gives large ones their shape."""
+
+import enum
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from ddp_notebook._internals import names, patching, torch_cuda, torch_dispatch, torch_modules
+from ddp_notebook._pretend_gpus.operations import tensors_in
+from ddp_notebook._sizing import hollow, origins, shapes
+from ddp_notebook._sizing.hollow import Unfollowed
+from ddp_notebook._sizing.shapes import Form, Prediction
+from ddp_notebook._sizing.trace import Allocation, MemoryTrace, at
+
+_PICKS = ("topk", "argmax", "argmin", "max", "min", "sort", "multinomial")  # their integers are indices
+_DENSE = (None, torch.strided)
+_STATE = ("parameters", "gradients", "optimizer")
+_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
+_READERS = ("torch._tensor", "torch._tensor_str", "torch.distributed.distributed_c10d")  # they act for their caller
+
+
+class Treatment(enum.Enum):
+    PASS = enum.auto()  # it touches no content
+    RESIZE = enum.auto()
+    DECOMPOSE = enum.auto()  # under inference_mode, which lets composite operators through
+    ENTER = enum.auto()  # its own kernel runs, and we see what that calls
+    READ = enum.auto()  # it gives Python a number
+    COMPUTE = enum.auto()
+
+
+class OperatorCall(NamedTuple):
+    operator: Any
+    args: Any
+    kwargs: dict[str, Any]
+    key: Hashable
+    tensors: list[torch.Tensor]
+    held: list[Allocation]  # one for each of `tensors`
+
+
+class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined]
+    supports_higher_order_operators = True
+
+    def __init__(self, trace: MemoryTrace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def enter_every_thread(self) -> None:
+        """For the rest of the process's life."""
+
+        def thread(original: Callable[..., None], *args: object) -> None:
+            with torch_dispatch.inside(self):
+                original(*args)
+
+        patching.wrap(names.THREAD_BODY, thread)
+        patching.wrap((torch.UntypedStorage, "resize_"), self._on_resize)
+        for way in ("tolist", "numpy"):  # they read memory past every operator
+            patching.wrap((torch.Tensor, way), self._on_export)
+        names.NONZERO_TAKES_ALL.put(names.NONZERO_TAKES_ALL.owner, True)
+        torch_dispatch.enter(self)
+        torch_modules.own_dispatch_modes = 1
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled on pretend GPUs, so torch need not wrap our method."""
+        return False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch_dispatch.is_faking():  # as DTensor does, to learn shapes
+            return operator(*args, **kwargs)
+        if any(kind is not torch.Tensor for kind in types):  # a DTensor comes back with its shard
+            return NotImplemented
+        with torch_cuda.without_modes():
+            treatment = _treatment(operator)
+            if treatment is Treatment.PASS:
+                if operator is torch.ops.aten.detach.default and torch_dispatch.is_accumulating():
+                    self._label_gradient(args[0])
+                return operator(*args, **kwargs)
+            if treatment in (Treatment.DECOMPOSE, Treatment.ENTER):
+                with torch_dispatch.inside(self):
+                    return torch_dispatch.run_composite(operator, args, kwargs)
+            return self._on_tensors(operator, treatment, args, kwargs)
+
+    def _on_tensors(self, operator: Any, treatment: Treatment, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors: list[torch.Tensor] = []
+        key = operator, shapes.key_of(args, tensors), shapes.key_of(list(kwargs.items()), tensors)
+        device = kwargs.get("device") or (tensors[0].device if tensors else None)
+        if device is not None and device.type == "meta":
+            return operator(*args, **kwargs)
+        held = [self._held(tensor) for tensor in tensors]
+        call = OperatorCall(operator, args, kwargs, key, tensors, held)
+        if any(tensor.layout != torch.strided for tensor in tensors) or kwargs.get("layout") not in _DENSE:
+            if any(each.is_hollow for each in held):
+                raise Unfollowed("it uses a large sparse tensor, whose size depends on its values")
+            return operator(*args, **kwargs)
+        if treatment is Treatment.READ:
+            return self._read(call)
+        if treatment is Treatment.RESIZE:
+            return self._resize(call)
+        return self._compute(call)
+
+    def _compute(self, call: OperatorCall) -> Any:
+        operator, is_hollow = call.operator, any(each.is_hollow for each in call.held)
+        if torch.Tag.dynamic_output_shape in operator.tags:
+            call = self._with_shapes_assumed(call)
+            operator = call.operator
+        if operator is torch.ops.aten.add_.Tensor and torch_dispatch.is_accumulating():
+            call.held[-1].part, call.held[-1].is_from_weights = "other", True  # it is added to an earlier gradient
+        written = _written(call)
+        try:
+            prediction = shapes.predict(operator, call.key, call.args, call.kwargs)
+        except Exception as error:  # whatever a meta kernel raises
+            return self._without_a_prediction(call, error) if is_hollow else self._for_real(call, written)
+        if prediction.is_view:
+            return operator(*call.args, **call.kwargs)
+        self._count(call, prediction.operations)
+        is_made_up = any(each.is_made_up for each in call.held)
+        must_skip = is_hollow or prediction.is_large or not _runs_here(operator)
+        must_skip = must_skip or any(hollow.is_large(each.dtype, each.numel()) for each in written)
+        if not must_skip and not (is_made_up and _picks(call)):
+            try:
+                return self._for_real(call, written)
+            except (RuntimeError, IndexError):
+                if not is_made_up:
+                    raise
+        return self._skip(call, prediction, written)
+
+    def _for_real(self, call: OperatorCall, written: list[torch.Tensor]) -> Any:
+        result = call.operator(*call.args, **call.kwargs)
+        is_made_up = any(each.is_made_up for each in call.held)
+        given = set(map(id, call.held))
+        for tensor in tensors_in(result):
+            if tensor.layout == torch.strided and id(made := self._trace.of(tensor.untyped_storage())) not in given:
+                self._describe(made, tensor, call).is_made_up = is_made_up
+        for tensor in written if is_made_up else ():
+            self._held(tensor).is_made_up = True
+        for tensor in tensors_in([result, written]) if is_made_up else ():
+            if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.is_contiguous():
+                tensor.nan_to_num_(1, 1, 1)  # or the code would take our values for a run that has diverged
+        return result
+
+    def _skip(self, call: OperatorCall, prediction: Prediction, written: list[torch.Tensor]) -> Any:
+        for form in prediction.resized:
+            assert form.argument is not None
+            self._reshape(call.tensors[form.argument], form)
+        fill = True
+        if any(each.dtype == torch.bool for each in call.tensors) or _gives_booleans(prediction):
+            fill = shapes.fill_of(call.operator, call.key, call.args, call.kwargs, lambda t: self._held(t).fill)
+        for tensor in written:
+            held = self._held(tensor)
+            if not (held.is_hollow or held.is_made_up or hollow.is_large(tensor.dtype, tensor.numel())):
+                tensor.fill_(fill)
+            held.is_made_up = True
+        return shapes.with_forms(prediction.result, functools.partial(self._make, call, fill))
+
+    def _make(self, call: OperatorCall, fill: bool, form: Form) -> torch.Tensor:
+        if form.argument is not None:
+            return call.tensors[form.argument]
+        are_indices = form.dtype == torch.int64 and _picks(call)
+        is_hollow = form.size > form.dtype.itemsize * (hollow.MOST_WHOLES if are_indices else hollow.MOST_FRACTIONS)
+        if is_hollow:
+            tensor = hollow.tensor_on(hollow.storage(form.size), form.dtype, form.shape, form.strides)
+        else:
+            tensor = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="cpu")
+            memory = tensor.as_strided([tensor.untyped_storage().nbytes() // form.dtype.itemsize], [1])
+            memory.copy_(torch.arange(len(memory)) % _choices(call)) if are_indices else memory.fill_(fill)
+        made = self._describe(self._trace.add(tensor.untyped_storage()), tensor, call)
+        made.is_hollow, made.is_made_up, made.fill = is_hollow, True, fill or form.dtype != torch.bool
+        return tensor
+
+    def _describe(self, made: Allocation, tensor: torch.Tensor, call: OperatorCall) -> Allocation:
+        caller, held = origins.caller(), call.held
+        is_moved = call.operator is torch.ops.aten._to_copy.default and not held[0].is_gpus()
+        made.place, made.is_float32 = caller.place, tensor.dtype == torch.float32
+        made.is_on_gpu = any(each.is_gpus() for each in held) if held else caller.chose_a_gpu
+        made.is_from_weights = bool(held) and all(each.is_from_weights or each.part in _STATE for each in held)
+        made.is_bucket = not held and caller.module == torch.nn.parallel.DistributedDataParallel.__module__
+        is_from_data = made.moment not in ("setup", "step") and not made.is_from_weights and not caller.is_wrapper
+        if is_moved and held[0].part == "parameters":
+            made.part = "parameters"
+        elif is_from_data or any(each.part == "activations" for each in held):
+            made.part = "activations"
+        return made
+
+    def _held(self, tensor: torch.Tensor) -> Allocation:
+        if tensor.layout != torch.strided:
+            return Allocation(0, 0, "setup", 0, 0)
+        held = self._trace.of(tensor.untyped_storage())
+        if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
+            held.part = "parameters"
+        return held
+
+    def _label_gradient(self, tensor: torch.Tensor) -> None:
+        if (held := self._held(tensor)).part != "parameters":
+            held.part = "gradients"
+
+    def _count(self, call: OperatorCall, operations: int) -> None:
+        if operations and any(each.is_gpus() for each in call.held):
+            is_convolution = "conv" in call.operator.name()
+            allows_tf32 = torch_dispatch.allows_tf32(is_convolution=is_convolution)
+            is_short = call.tensors[0].element_size() < 4
+            precision = "float16" if is_short else "tf32" if allows_tf32 else "float32"
+            self._trace.steps[-1].operations[precision] += operations
+
+    def _with_shapes_assumed(self, call: OperatorCall) -> OperatorCall:
+        """A mask becomes indices, so that only `nonzero` has to assume anything."""
+        operator, args = call.operator, call.args
+        if operator is torch.ops.aten.masked_select.default:
+            source, mask = torch.broadcast_tensors(*args)
+            operator, args = torch.ops.aten.index.Tensor, (source, [mask])
+        if operator is torch.ops.aten.index.Tensor:
+            with torch_dispatch.inside(self):
+                each = (i.nonzero().unbind(1) if _is_mask(i) and i.dim() else [i] for i in args[1])
+                args = args[0], [index for indices in each for index in indices]
+            tensors: list[torch.Tensor] = []
+            key = operator, shapes.key_of(args, tensors)
+            return OperatorCall(operator, args, {}, key, tensors, list(map(self._held, tensors)))
+        if any(each.is_made_up for each in call.held):
+            where = at(origins.caller().place)
+            self._trace.doubt = self._trace.doubt or f"the size of a tensor{where} depends on made-up values"
+            self._trace.assume(
+                f"Sizes{where} depend on values. Choices such as topk's were spread evenly, and a large mask was taken "
+                "to select everything."
+            )
+        return call
+
+    def _without_a_prediction(self, call: OperatorCall, error: Exception) -> Any:
+        operator = call.operator
+        if isinstance(error, NotImplementedError) and torch_dispatch.is_composite(operator):
+            with torch_dispatch.inside(self):
+                return torch_dispatch.run_composite(operator, call.args, call.kwargs)
+        if isinstance(error, NotImplementedError) or torch.Tag.dynamic_output_shape in operator.tags:
+            raise Unfollowed(f"torch cannot tell what {operator.name()} gives without computing it") from None
+        raise error
+
+    def _read(self, call: OperatorCall) -> Any:
+        self._note_read(call.held)
+        if not any(each.is_hollow for each in call.held):
+            return call.operator(*call.args, **call.kwargs)
+        if len(call.tensors) > 1:  # it compares them
+            return call.tensors[0].shape == call.tensors[1].shape
+        return torch.full([], call.held[0].fill, dtype=call.tensors[0].dtype).item()
+
+    def _on_export(self, original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch_cuda.has_modes():
+            self._note_read([self._held(tensor)])
+        return original(tensor, *args, **kwargs)
+
+    def _note_read(self, held: list[Allocation]) -> None:
+        caller, trace = origins.caller(), self._trace
+        if any(each.is_gpus() for each in held):
+            trace.steps[-1].waits[caller.place] += 1
+        is_torchs_own = caller.module.startswith("torch.") and caller.module not in _READERS
+        if not trace.doubt and not is_torchs_own and any(each.is_made_up for each in held):
+            trace.doubt = f"it has read a made-up value{at(caller.place)}"
+
+    def _resize(self, call: OperatorCall) -> torch.Tensor:
+        prediction = shapes.predict(call.operator, call.key, call.args, call.kwargs)
+        for form in prediction.resized:
+            self._reshape(call.tensors[0], form)
+        return call.tensors[0]
+
+    def _reshape(self, tensor: torch.Tensor, form: Form) -> None:
+        memory, offset = tensor.untyped_storage(), tensor.storage_offset()
+        if (needed := (offset + form.shape.numel()) * form.dtype.itemsize) > memory.nbytes():
+            self._set_size(memory, needed, is_hollow=hollow.is_large(form.dtype, form.shape.numel()))
+        tensor.set_(memory, int(offset), form.shape, form.strides)
+
+    def _on_resize(self, original: Callable[..., Any], memory: torch.UntypedStorage, size: int) -> Any:
+        """FSDP frees gathered weights so, and gives them room again."""
+        if memory.device.type != "cpu" or size == memory.nbytes():
+            return original(memory, size)
+        with torch_dispatch.without_modes(), torch_cuda.without_modes():
+            is_gathered = not memory.nbytes() and origins.caller().is_wrapper
+            made = self._set_size(memory, size, is_hollow=size > hollow.MOST_WHOLES and not memory.nbytes())
+        made.part = "parameters" if is_gathered else made.part
+        return memory
+
+    def _set_size(self, memory: torch.UntypedStorage, size: int, *, is_hollow: bool) -> Allocation:
+        is_hollow = is_hollow or self._trace.of(memory).is_hollow
+        (hollow.resize if is_hollow else hollow.resize_with_content)(memory, size)
+        made = self._trace.resized(memory)
+        made.is_hollow, made.is_made_up, made.place = is_hollow, made.is_made_up or is_hollow, origins.caller().place
+        return made
+
+
+@functools.cache
+def _treatment(operator: Any) -> Treatment:
+    if not hasattr(operator, "overloadpacket"):
+        raise Unfollowed(f"it uses {operator}, which only a compiler can run on a GPU")
+    name, schema = operator.overloadpacket.__name__, names.OPERATOR_SCHEMA.of(operator)
+    if operator.namespace in _COLLECTIVES and torch_dispatch.is_composite(operator):
+        return Treatment.ENTER
+    if operator.namespace in ("c10d", "profiler", "prim", *_COLLECTIVES) or name in ("set_", "record_stream"):
+        return Treatment.PASS
+    if torch_dispatch.is_implicit(operator):
+        return Treatment.DECOMPOSE
+    if name in ("resize_", "resize_as_"):
+        return Treatment.RESIZE
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
+        return Treatment.PASS
+    if torch.Tag.data_dependent_output in operator.tags:
+        return Treatment.READ
+    gives_tensors = any("Tensor" in str(each.type) for each in schema.returns)
+    return Treatment.PASS if schema.returns and not gives_tensors else Treatment.COMPUTE
+
+
+@functools.cache
+def _runs_here(operator: Any) -> bool:
+    return torch_cuda.has_cpu_kernel(operator)
+
+
+@functools.cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """Its first, or its `out`. Others are flags and counts, as whether a gradient overflowed, and keep their values."""
+    arguments = enumerate(names.OPERATOR_SCHEMA.of(operator).arguments)
+    written = [(number, each) for number, each in arguments if each.alias_info and each.alias_info.is_write]
+    return [(number, each.name) for number, each in written if each.kwarg_only or number == written[0][0]]
+
+
+def _written(call: OperatorCall) -> list[torch.Tensor]:
+    places = _written_arguments(call.operator)
+    values = [call.args[number] if number < len(call.args) else call.kwargs.get(name) for number, name in places]
+    return list(tensors_in(values)) if values else []
+
+
+def _gives_booleans(prediction: Prediction) -> bool:
+    return isinstance(prediction.result, Form) and prediction.result.dtype == torch.bool
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+def _picks(call: OperatorCall) -> bool:
+    """Among floating-point values, as a router does among experts."""
+    return call.operator.overloadpacket.__name__ in _PICKS and call.tensors[0].is_floating_point()
+
+
+def _choices(call: OperatorCall) -> int:
+    parameters = names.OPERATOR_SCHEMA.of(call.operator).arguments
+    given = {each.name: each.default_value for each in parameters} | call.kwargs
+    given |= {each.name: value for each, value in zip(parameters, call.args, strict=False)}
+    source, dimension = call.tensors[0], given.get("dim", -1)
+    return source.numel() if dimension is None or not source.dim() else source.size(dimension)
