@@ -49,6 +49,10 @@ class Parser(argparse.ArgumentParser):
         return self.flags[name]
 
     def read(self, words: Sequence[str]) -> dict[str, Any]:
+        words = list(words)
+        while "--resume-args" in words[:-1]:  # argparse would take a value such as "--resume" for a flag
+            at = words.index("--resume-args")
+            words[at : at + 2] = ["=".join(words[at : at + 2])]
         options, others = self.parse_known_args(words)
         for word in others:
             if word.startswith("-"):
@@ -96,8 +100,14 @@ def for_compare(parser: Parser) -> Parser:
         "--resume-at",
         type=int,
         metavar="STEP",
-        help="compare a run that is resumed after this step with an unbroken one",
+        help="compare a run that is resumed from its save at or after this step with an unbroken one",
     )
+    add(
+        "--resume-args",
+        metavar="TEXT",
+        help='quoted arguments that make it resume, as "--resume last.pt" or "resume=True"',
+    )
+    add("--resume-nprocs", type=int, metavar="N", help="resume on this number of ranks")
     return parser
 
 

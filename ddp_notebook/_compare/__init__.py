@@ -18,6 +18,7 @@ from ddp_notebook._compare.runs import Runs
 from ddp_notebook._compare.verdicts import Parity
 from ddp_notebook._files import stores
 from ddp_notebook._payload.targets import Call, Cell, Script
+from ddp_notebook._protocol.measures import Measure
 from ddp_notebook._results.comparison import Comparison
 from ddp_notebook._results.report import Report
 from ddp_notebook._results.trial import Trial
@@ -57,10 +58,15 @@ def compare(call: Call, runs: Runs, say: Callable[[str], None], ignore: Collecti
     )
 
 
-def compare_resumed(call: Call, runs: Runs, break_at: int, steps: int | None, ignore: Collection[str]) -> Comparison:
+def compare_resumed(
+    call: Call, runs: Runs, break_at: int, steps: int | None, ignore: Collection[str], *, breaks_trainers: bool
+) -> tuple[Comparison, int, bool]:
+    """Also the step after which the run was resumed, and whether that was from a save by its own code."""
     with _folders() as new_folder:
-        result = resuming.compare(call.title, runs, new_folder(), break_at, steps)
-    return dataclasses.replace(result, findings=tuple(each for each in result.findings if each.kind not in ignore))
+        measure = Measure(new_folder(), "unbroken", break_at=break_at, breaks_trainers=breaks_trainers)
+        result, step, is_own = resuming.compare(call.title, runs, measure, steps)
+    findings = tuple(each for each in result.findings if each.kind not in ignore)
+    return dataclasses.replace(result, findings=findings), step, is_own
 
 
 def _of_a_loop(call: Call, runs: Runs, new_folder: Callable[[], str]) -> tuple[dict[str, Trial], dict[str, Parity]]:

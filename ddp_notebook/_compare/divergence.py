@@ -110,6 +110,16 @@ def gap(one: float, other: float) -> float:
     return abs(one - other) / max(abs(one), abs(other), 1e-30)
 
 
+def are_other_rates(one: Sequence[float], other: Sequence[float]) -> bool:
+    pairs = zip(one, other, strict=False)
+    return len(one) != len(other) or any(gap(*pair) > 1e-5 and abs(pair[0] - pair[1]) > 1e-14 for pair in pairs)
+
+
+def start_distances(one: Ranks, other: Ranks) -> dict[str, float]:
+    """Between the weights before the step."""
+    return distances(_named_alike(one[0], other[0]).start, other[0].start)
+
+
 def adds_up(whole: Sums, parts: Sequence[Sums], within: float) -> bool:
     """Ranks may also hold the same part, or each the whole."""
 
@@ -164,7 +174,7 @@ def _unmatched(one: Ranks, other: Ranks, *, is_first: bool) -> str:
         return "a scaler skipped other steps in one process than on the ranks"
     if whole.weights.keys() != other[0].weights.keys():
         return "one process trains other parameters than the ranks do"
-    if whole.start and is_first and max(distances(whole.start, other[0].start).values(), default=0) > 1e-5:
+    if whole.start and is_first and max(start_distances(one, other).values(), default=0) > 1e-5:
         return "one process starts from other weights than the ranks do"
     if whole.is_collated_anew and whole.rows in (sum(step.rows for step in other), other[0].rows):
         return ""
@@ -200,7 +210,7 @@ class _Judge:
         if found := self.in_gradients(one, other):
             return found
         first, second = one[0], other[0]
-        if len(first.lr) != len(second.lr) or any(map(_are_other_rates, first.lr, second.lr)):
+        if are_other_rates(first.lr, second.lr):
             return Divergence("lr", one, other)
         noise = self._recent["gradient"][-1]
         moved = self._buffers(first, second, tolerance(first)) | self._updates(first, second, noise)
@@ -251,10 +261,6 @@ class _Judge:
             return {}
         apart = zip(names, (errors / update.norm(dim=1).clamp(min=1e-30)).tolist(), strict=True)
         return dict(sorted(((name, each) for name, each in apart if each > within), key=lambda entry: -entry[1]))
-
-
-def _are_other_rates(one: float, other: float) -> bool:
-    return gap(one, other) > 1e-5 and abs(one - other) > 1e-14
 
 
 def _factor(first: MeasuredStep, second: MeasuredStep, names: Mapping[str, float], within: float) -> float | None:

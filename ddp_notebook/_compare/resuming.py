@@ -1,119 +1,171 @@
 """Holds a training that is resumed from a checkpoint against the unbroken one that saved it."""
 
 import dataclasses
-import itertools
+import os
+from dataclasses import dataclass, field
 
-from ddp_notebook._compare import causes, divergence, verdicts
-from ddp_notebook._compare.divergence import Ranks, gap
+from ddp_notebook._compare import divergence, unrestored, verdicts
+from ddp_notebook._compare.divergence import Walk
 from ddp_notebook._compare.runs import MeasuredRun, Runs
-from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.measures import Measure
+from ddp_notebook._compare.unrestored import Break
+from ddp_notebook._findings import Finding
+from ddp_notebook._protocol.measures import CaughtSave, Measure
 from ddp_notebook._results.comparison import Comparison, Difference, Row
 
-_FIXES = {
-    "the weights": "Keep every trained tensor in the model's state dict.",
-    "the optimizer": "Save more than the weights (save_only_model, save_weights_only), and build no new optimizer "
-    "after the load.",
-    "the schedule": "Give the Trainer the scheduler, so that it is saved, and work out no rate from a counter of "
-    "your own.",
-    "the scaler": "Let the Trainer own the GradScaler, or save its state_dict() with the checkpoint.",
-    "the random state": "Seed each step from its number and the rank, or save every rank's generators. The run is as "
-    "good without that, but it is another run.",
-    "the place in the data": "Save at the end of an epoch, or use a loader that keeps its place, such as torchdata's "
-    "StatefulDataLoader. With Hugging Face, leave ignore_data_skip off.",
-}
+_SAVE_SOONER = (
+    "Have it save more often, or give resume_at a step at which it saves, with steps beyond that. Its checkpoint "
+    "must be a file on this machine."
+)
+_MAKE_IT_LOAD = (
+    'Give what makes it resume, as in resume_args=["--resume", "last.pt"] (--resume-args) for a script, or '
+    'resume_args={"resume": True} for a function. If it looks for another file, give resume_at a step at which it '
+    "saves that one. If it prefers an earlier checkpoint of yours, give it an empty folder to save in."
+)
 
 
-def compare(title: str, runs: Runs, folder: str, break_at: int, steps: int | None) -> Comparison:
-    unbroken = Measure(folder, "unbroken", break_at=break_at)
-    resumed = dataclasses.replace(unbroken, role="resumed")
-    trials = {"unbroken": (whole := runs.measured(unbroken))}
-    outcomes = {"unbroken": verdicts.of_run("unbroken", whole)}
-    stop = ""
-    if whole.outcome != "finished":
-        stop = "the unbroken run did not finish"
-    elif whole.steps <= break_at:
-        stop = f"the training ended after {whole.steps} steps. Give a smaller resume_at"
-    elif not unbroken.file("checkpoint").exists():
-        stop = "no Lightning or Hugging Face Trainer trained, and only those can be resumed"
-    walked, notes = divergence.Walk(), list[str]()
-    if stop:
-        undecided = Finding(
-            "undecided", "warning", f"Nothing was resumed, since {stop}.", "Mend that, and compare again."
-        )
-        outcomes["resumed"] = verdicts.Outcome(Row("resumed", "undecided", "not run"), (undecided,))
-    else:
-        trials["resumed"] = runs.measured(resumed, whole.steps - break_at if steps else None)
-        outcomes["resumed"] = outcome = verdicts.of_run("resumed", trials["resumed"])
-        before, after = MeasuredRun(whole, unbroken), MeasuredRun(trials["resumed"], resumed)
-        rest, again = (itertools.dropwhile(lambda step: step[0].number <= break_at, before.steps()) for _ in "12")
-        walked = divergence.walk(zip(rest, after.steps(), strict=False), needs_equal_inputs=False)
-        if found := walked.divergence:
-            lacking = _left_out(next(again), next(after.steps()), found)
-            finding = _finding(found, lacking, break_at)
-            reason = f"it lacks {' and '.join(lacking)}" if lacking else "an unexplained difference"
-            row = Row("resumed", "failed" if finding.severity == "error" else "differs", reason)
-            outcomes["resumed"] = verdicts.Outcome(row, (*outcome.findings, finding))
-        elif walked.steps < whole.steps and outcome.row.verdict == "passed":
-            notes.append(f"The numbers were compared up to step {max(walked.steps, break_at)} only.")
-    rows = tuple(
-        dataclasses.replace(o.row, steps=trials[n].steps if n in trials else None) for n, o in outcomes.items()
-    )
-    first = walked.divergence and Difference(walked.divergence.step, walked.divergence.quantity)
-    compared = max(walked.steps - break_at, 0)
-    told = f"parts from the unbroken run in step {first.step}" if first else f"agrees for {compared} steps"
-    summary = f"{title}, resumed after step {break_at}, {told if compared else 'could not be compared'}"
-    return Comparison(
+class _NotResumed(Exception):
+    """With why, and the way out."""
+
+
+@dataclass
+class _Judged:
+    step: int  # after which the run was resumed
+    told: str = "could not be compared"
+    walked: Walk = field(default_factory=Walk)
+    finding: Finding | None = None
+    reason: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def compare(title: str, runs: Runs, measure: Measure, steps: int | None) -> tuple[Comparison, int, bool]:
+    """Also the step after which the run was resumed, and whether that was from a save by its own code."""
+    unbroken, judged = MeasuredRun(runs.measured(measure), measure), _Judged(measure.break_at)
+    trials = {"unbroken": unbroken.trial}
+    try:
+        save = _save_of(unbroken)
+        judged.step, measure = save.step, dataclasses.replace(measure, role="resumed")
+        trials["resumed"] = runs.measured(measure, steps and steps - save.step)
+        if save.paths and save.is_sure:
+            judged.notes.append(f"The unbroken run saved {_shown(save.paths[0])} after step {save.step}.")
+        _judge(judged, unbroken, MeasuredRun(trials["resumed"], measure), save)
+    except _NotResumed as refusal:
+        why, fix = refusal.args
+        judged.finding = Finding("undecided", "warning", f"nothing was compared, since {why}.", fix)
+        judged.reason = why
+    outcomes = {name: verdicts.of_run(name, trial) for name, trial in trials.items()}
+    if unbroken.trial.outcome == "finished" and not unbroken.trial.steps:
+        outcomes["unbroken"] = verdicts.Outcome(Row("unbroken", "undecided", "it took no step"))
+    outcomes["resumed"] = _with(outcomes.get("resumed", verdicts.Outcome(Row("resumed", "passed"))), judged)
+    rows = [dataclasses.replace(o.row, steps=trials[n].steps if n in trials else None) for n, o in outcomes.items()]
+    found = judged.walked.divergence
+    comparison = Comparison(
         title,
         trials,
         verdicts.findings(outcomes),
-        summary,
-        rows,
-        steps=compared,
-        first_difference=first or None,
-        notes=tuple(notes),
-        _points=tuple(walked.points),
+        f"{title}, resumed after step {judged.step}, {judged.told}",
+        tuple(rows),
+        steps=max(judged.walked.steps - judged.step, 0),
+        first_difference=found and Difference(found.step, found.quantity),
+        notes=tuple(judged.notes),
+        _points=tuple(judged.walked.points),
     )
+    return comparison, judged.step, not unbroken.measure.file("checkpoint").exists()
 
 
-def _left_out(unbroken: Ranks, resumed: Ranks, found: divergence.Divergence) -> dict[str, str]:
-    """By the first step after the break: each thing, and the ranks that lack it."""
-    pairs = list(zip(unbroken, resumed, strict=True))
-    is_misplaced = [one.inputs != other.inputs for one, other in pairs]
-    signs = {
-        "the weights": [max(divergence.distances(unbroken[0].start, resumed[0].start).values(), default=0) > 1e-6]
-        * len(pairs),
-        "the optimizer": [
-            len(one.state) != len(other.state) or max(map(gap, one.state, other.state), default=0) > 1e-5
-            for one, other in pairs
-        ],
-        "the schedule": [one.lr != other.lr or found.quantity == "lr" for one, other in pairs],
-        "the scaler": [one.loss_scale != other.loss_scale for one, other in pairs],
-        "the random state": [
-            found.quantity == "loss" and bool(other.draws) and one.random_start != other.random_start
-            for one, other in zip(found.one, found.other, strict=True)
-        ],
-        "the place in the data": [
-            is_lost or (one.inputs != other.inputs and not other.draws)
-            for is_lost, one, other in zip(is_misplaced, found.one, found.other, strict=True)
-        ],
-    }
-    return {
-        name: "" if all(by_rank) else f" of {name_ranks(rank for rank, lacks in enumerate(by_rank) if lacks)}"
-        for name, by_rank in signs.items()
-        if any(by_rank)
-    }
+def _save_of(unbroken: MeasuredRun) -> CaughtSave:
+    trial, break_at = unbroken.trial, unbroken.measure.break_at
+    if trial.outcome != "finished":
+        raise _NotResumed("the unbroken run did not finish", "Mend that, and compare again.")
+    if trial.steps <= break_at:
+        raise _NotResumed(
+            f"the training ended after {trial.steps} steps",
+            "Give a smaller resume_at. "
+            * (trial.steps > 1)
+            + "If it went on from a checkpoint of yours that is near its end, let it train for longer, or give it an "
+            "empty folder to save in.",
+        )
+    save: CaughtSave | None = next(unbroken.measure.read("save"), None)
+    if save is None and "cut" in unbroken.remarks:
+        raise _NotResumed(
+            f"no checkpoint was seen before this ended the measuring: {unbroken.remarks['cut']}", _SAVE_SOONER
+        )
+    if save is None:
+        raise _never_saved(unbroken)
+    return save
 
 
-def _finding(found: divergence.Divergence, lacking: dict[str, str], break_at: int) -> Finding:
-    listed = ", ".join(f"{name}{ranks}" for name, ranks in lacking.items())
-    why = f"The checkpoint of step {break_at} did not bring back {listed}." if lacking else "The cause is unknown."
-    is_expected = list(lacking) == ["the random state"]
-    return Finding(
-        "expected-difference" if is_expected else "explained-difference" if lacking else "unexplained-difference",
-        "warning" if is_expected else "error",
-        f"the {causes.WHAT[found.quantity]} from the unbroken run's in step {found.step}.\n{why}"
-        f"{causes.table(found.distances) if not lacking else ''}",
-        " ".join(map(_FIXES.__getitem__, lacking)) or "Look for state in plain attributes, which no checkpoint holds.",
-        locations=found.other[0].frames[:4],
-    )
+def _never_saved(unbroken: MeasuredRun) -> _NotResumed:
+    first, last = unbroken.measure.break_at, unbroken.trial.steps
+    return _NotResumed(f"it saved no checkpoint between the end of step {first} and step {last}", _SAVE_SOONER)
+
+
+def _judge(judged: _Judged, unbroken: MeasuredRun, resumed: MeasuredRun, save: CaughtSave) -> None:
+    trial, ranks = resumed.trial, len(resumed.trial.ranks)
+    if next(resumed.steps(), None) is None:
+        if not save.is_sure and trial.outcome == "failed":
+            judged.notes.append(f"No file was seen to hold the weights, from step {unbroken.measure.break_at} on.")
+        if not trial.ok:
+            judged.told = "fails" + f" on {ranks} ranks" * (ranks != len(unbroken.trial.ranks))
+            return
+        why = resumed.remarks.get("cut", "the resumed run took no step")
+        raise _NotResumed(why, "See its log, and the step or the epoch at which it takes up the training.")
+    judged.step = _resumed_after(unbroken, resumed, save)
+    if judged.step != save.step:
+        judged.notes.append(f"The resumed run did not read that. It went on from the weights of step {judged.step}.")
+    at = Break(unbroken, resumed, judged.step, has_outlook=judged.step == save.step)
+    if next(at.pairs(), None) is None:
+        raise _NotResumed(unbroken.remarks.get("cut", "a scaler skipped every step after the break"), "Raise steps.")
+    opening = ""
+    if ranks != len(unbroken.trial.ranks):
+        where = f"on {ranks} rank{'s' * (ranks > 1)}"
+        lacking, opening = at.lacking_on_other_ranks(), f"{where}, it does not go on from where it was"
+        judged.told = f"fails {where}" if lacking or not trial.ok else f"loads and trains {where}"
+        judged.notes.append(
+            "On another number of ranks the batches are others, so only loading and stepping are judged."
+        )
+    else:
+        judged.walked = walked = divergence.walk(at.pairs(), needs_equal_inputs=False)
+        lacking, found, count = at.lacking(walked.divergence), walked.divergence, walked.steps - judged.step
+        agrees = f"agrees for {count} step{'s' * (count != 1)}" + ", and fails" * (not trial.ok)
+        judged.told = f"parts from the unbroken run in step {found.step}" if found else agrees
+        if not found and walked.steps < unbroken.trial.steps:
+            judged.notes.append(f"The numbers were compared up to step {walked.steps} only.")
+    if lacking or judged.walked.divergence:
+        judged.finding = unrestored.finding(at, lacking, judged.walked.divergence, opening)
+        judged.reason = f"it lacks {' and '.join(lacking)}" if lacking else "an unexplained difference"
+
+
+def _resumed_after(unbroken: MeasuredRun, resumed: MeasuredRun, save: CaughtSave) -> int:
+    """Unless it was seen to read the checkpoint, only its weights can tell."""
+    if not save.paths or "read" in resumed.remarks:
+        return save.step
+    first = next(resumed.steps())
+    alike = [
+        ranks[0].number - 1
+        for ranks in unbroken.steps()
+        if ranks[0].number <= save.step + 1 and ranks[0].start.keys() & first[0].start
+        if unrestored.starts_alike(ranks, first)
+    ]
+    if alike and alike[0]:
+        return alike[-1]
+    if not save.is_sure:
+        raise _never_saved(unbroken)
+    path = _shown(save.paths[0])
+    why = f"the second run did not load {path}, which the first had saved after step {save.step}"
+    raise _NotResumed(why, _MAKE_IT_LOAD)
+
+
+def _with(outcome: verdicts.Outcome, judged: _Judged) -> verdicts.Outcome:
+    if (finding := judged.finding) is None:
+        return outcome
+    row = outcome.row
+    if finding.severity == "error":
+        row = Row("resumed", "failed", judged.reason)
+    elif row.verdict == "passed":
+        row = Row("resumed", "undecided" if finding.kind == "undecided" else "differs", judged.reason)
+    return verdicts.Outcome(row, (*outcome.findings, finding))
+
+
+def _shown(path: str) -> str:
+    relative = os.path.relpath(path)
+    return path if relative.startswith(os.pardir) else relative

@@ -41,7 +41,7 @@ def outline(comparison: Comparison) -> list[Block]:
         Findings(comparison.findings),
         *filter(None, [curves.image(comparison)]),
         *(Text(note, "quiet") for note in comparison.notes),
-        *(Text(f"Not watched under DDP: {gap}", "warn") for gap in (ddp.unwatched if ddp else ())),
+        *(Text(f"Not watched under DDP: {gap}", "warn") for gap in (ddp.unwatched if ddp else comparison._gaps)),
         *(files.blocks(ddp.files) if ddp else ()),
         *runs,
     ]

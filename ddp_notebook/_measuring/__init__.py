@@ -1,8 +1,10 @@
 """A rank's part in a comparison. Unlike a probe, it may change the run, and remarks on it when it does."""
 
 from ddp_notebook._frameworks import FRAMEWORKS
+from ddp_notebook._measuring.checkpoints import CheckpointCatcher, CheckpointPlanter
 from ddp_notebook._measuring.log import StepLog
 from ddp_notebook._measuring.noise import NoiseTape
+from ddp_notebook._measuring.progress import ProgressMeasurer
 from ddp_notebook._measuring.steps import CollectiveMeasurer, StepMeasurer
 from ddp_notebook._measuring.switching_off import LayerSwitch
 from ddp_notebook._measuring.tapes import Playing, Recording
@@ -17,8 +19,10 @@ def install(measure: Measure) -> None:
     StepMeasurer(log).start()
     if collectives.is_up:
         CollectiveMeasurer(log).start()
-    if measure.role in ("unbroken", "resumed"):
-        for framework in FRAMEWORKS:
+    if measure.break_at:
+        progress = ProgressMeasurer(log).start()
+        (CheckpointCatcher if measure.role == "unbroken" else CheckpointPlanter)(log, progress).start()
+        for framework in FRAMEWORKS if measure.breaks_trainers else ():
             framework.break_training(
                 str(measure.file("checkpoint", role="unbroken")),
                 None if measure.role == "resumed" else lambda: steps.count == measure.break_at,

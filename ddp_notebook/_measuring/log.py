@@ -24,8 +24,7 @@ class StepLog(Listener):
         self.layouts: set[int] = set()  # digests of the names and shapes of the models that have run
         self.is_in_pass = self.is_collated_anew = False
         self._remarks: dict[str, str] = {}
-        self._random: int | None = None
-        self._has_drawn = False
+        self._random: tuple[int, ...] | None = None
 
     def say_why_down(self, reason: str) -> None:
         self.remark("cut", f"measuring failed with {reason}")
@@ -44,11 +43,11 @@ class StepLog(Listener):
             self._remarks[sort] = text
             self.write("remarks", pickle.dumps((sort, text)))
 
-    def look_for_draws(self) -> int:
-        """A digest of the generators' states. If the code has drawn in this step, that becomes the step's `draws`."""
-        before, self._random = self._random, _random_state()
-        self._has_drawn |= before not in (None, self._random)
-        self.step.draws = self._random if self._has_drawn else 0
+    def look_for_draws(self) -> tuple[int, ...]:
+        """Digests of the generators' states. If the code has drawn in this step, they become the step's `draws`."""
+        before, self._random = self._random, _random_states()
+        self.step.generators |= {at for at, state in enumerate(before or ()) if state != self._random[at]}
+        self.step.draws = self._random if self.step.generators else ()
         return self._random
 
     @batches.entering.hear
@@ -66,7 +65,7 @@ class StepLog(Listener):
     def finish_step(self) -> None:
         self.step.is_collated_anew = self.is_collated_anew
         self.write("steps", pickle.dumps(self.step))
-        self.step, self._has_drawn = MeasuredStep(), False
+        self.step = MeasuredStep()
 
 
 class Measurer(Listener):
@@ -85,9 +84,9 @@ class Measurer(Listener):
         self._log.stand_down(reason)
 
 
-def _random_state() -> int:
-    """Changes when torch, Python or NumPy draws a number from its global generator."""
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+def _random_states() -> tuple[int, ...]:
+    """Of the global generators of torch, the GPU, Python and NumPy."""
+    gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else ()
     numpy = sys.modules.get("numpy.random")
-    held = [bytes(state.tolist()) for state in states], random.getstate(), numpy and pickle.dumps(numpy.get_state())
-    return zlib.crc32(repr(held).encode())
+    others = repr(random.getstate()).encode(), pickle.dumps(numpy and numpy.get_state())
+    return tuple(map(zlib.crc32, (bytes(torch.get_rng_state().tolist()), bytes(gpu), *others)))

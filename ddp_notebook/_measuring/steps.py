@@ -24,6 +24,7 @@ from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.steps import steps
 
 _STEPS_WITH_LAYERS, _MOST_OUTPUTS = 64, 20_000
+_STEPS_BEFORE_A_BREAK = 200  # that are kept, since a resumed run may go back to one
 _Pending = tuple[torch.Tensor, torch.Tensor, int]
 
 
@@ -37,11 +38,10 @@ class CollectiveMeasurer(Measurer):
 class StepMeasurer(Measurer):
     def __init__(self, log: StepLog) -> None:
         super().__init__(log)
-        self._has_a_break = self._measure.role in ("unbroken", "resumed")
         self._trained: weakref.WeakKeyDictionary[Any, Trained] = weakref.WeakKeyDictionary()
         self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._schedulings = 0
-        self._wants_an_input = self._is_past_the_break = False
+        self._wants_an_input = False
         self._outputs: list[tuple[int, str, _Pending]] = []
 
     def install(self) -> None:
@@ -57,7 +57,7 @@ class StepMeasurer(Measurer):
         if type(module).__name__ == "OptimizedModule":
             self._on_compile()
         step = self._log.step
-        if len(forward.running) == 1 and not self._has_a_break and id(module) not in self._roots:
+        if len(forward.running) == 1 and not self._measure.break_at and id(module) not in self._roots:
             self._roots[id(module)] = module
             share_start(self._log, module)
         if not self._log.is_in_pass and torch.is_grad_enabled() and next(module.parameters(), None) is not None:
@@ -121,12 +121,12 @@ class StepMeasurer(Measurer):
         if trained is None or not trained.is_current(optimizer):
             trained = self._trained[optimizer] = Trained(log, optimizer)
             step.start = trained.weights(optimizer)
+        elif self._measure.break_at:
+            step.start = trained.weights(optimizer)
         step.lr = tuple(float(group.get("lr") or 0) for group in optimizer.param_groups)
         step.optimizer, step.schedulings = type(optimizer).__name__, self._schedulings
-        break_at = 0 if self._measure.role == "resumed" else self._measure.break_at
-        if self._has_a_break and steps.count >= break_at and not self._is_past_the_break:
-            self._is_past_the_break = steps.is_first(optimizer) or not steps.count
-            step.state, step.start = _state(optimizer), step.start or trained.weights(optimizer)
+        if self._measure.break_at:
+            step.state = _state(optimizer)
         if not steps.has_closure:
             step.gradients = trained.gradients(optimizer)
 
@@ -146,8 +146,12 @@ class StepMeasurer(Measurer):
             name = paths.get(key) or kind
             step.layers[name] = kind, _add(_read(sums), step.layers.get(name, (kind, None))[1])
         self._outputs.clear()
+        break_at = self._measure.break_at if self._measure.role == "unbroken" else 0
+        if 1 < steps.count < break_at - _STEPS_BEFORE_A_BREAK:
+            log.step = MeasuredStep()
+            return
         log.finish_step()
-        if steps.count >= MOST_STEPS:
+        if steps.count >= break_at + MOST_STEPS:
             log.cut(f"at most {MOST_STEPS:,} steps are compared")
 
 

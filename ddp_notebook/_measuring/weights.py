@@ -20,7 +20,7 @@ from ddp_notebook._taps import definitions
 class Trained:
     def __init__(self, log: StepLog, optimizer: torch.optim.Optimizer) -> None:
         self._log = log
-        self._places = {id(parameter): place for place, parameter in enumerate(_parameters(optimizer))}
+        self._places = {id(parameter): place for place, parameter in enumerate(parameters(optimizer))}
         holders: dict[int, nn.Module] = {}
         for root in definitions.roots():
             if places := [self._places[id(p)] for p in root.parameters() if id(p) in self._places]:
@@ -37,7 +37,7 @@ class Trained:
             self.layers |= {id(m): (prefix + definitions.bare(name)).rstrip(".") for name, m in root.named_modules()}
 
     def is_current(self, optimizer: torch.optim.Optimizer) -> bool:
-        return len(_parameters(optimizer)) == len(self._places)
+        return len(parameters(optimizer)) == len(self._places)
 
     def gradients(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return self._fold((name, self._joined(each, each.grad)) for name, each in self._named(optimizer))
@@ -56,7 +56,7 @@ class Trained:
         )
 
     def _named(self, optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:
-        trained = [(place, p) for place, p in enumerate(_parameters(optimizer)) if p.requires_grad]
+        trained = [(place, p) for place, p in enumerate(parameters(optimizer)) if p.requires_grad]
         return [(self._names.get(id(parameter), f"parameter {place}"), parameter) for place, parameter in trained]
 
     def _joined(self, parameter: torch.Tensor, part: torch.Tensor | None) -> torch.Tensor | None:
@@ -107,5 +107,5 @@ def _kind(root: nn.Module) -> str:
     return type(inner).__name__.removeprefix("FSDP")
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+def parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -24,7 +24,8 @@ class Measure:
     ranks: int = 0  # whose batches it takes
     switches_off: tuple[str, ...] = ()  # of `dropout` and `BatchNorm`
     keeps_noise: bool = True  # for one process to be given; otherwise a draw explains a difference
-    break_at: int = 0  # the step after which a checkpoint is saved, or was
+    break_at: int = 0  # the step from which on a checkpoint is looked for
+    breaks_trainers: bool = False  # a Trainer is told to save there, and to resume
 
     def file(self, name: str, rank: int = 0, role: Role | None = None) -> Path:
         return Path(self.folder, f"{role or self.role}-{rank}-{name}")
@@ -33,6 +34,24 @@ class Measure:
         with contextlib.suppress(FileNotFoundError, EOFError), open(self.file(name, rank, role), "rb") as file:
             while True:
                 yield pickle.load(file)
+
+
+class CaughtSave(NamedTuple):
+    """What an unbroken run has saved after a step."""
+
+    step: int
+    paths: tuple[
+        str, ...
+    ]  # written since that step, first the one with the weights; none for a Trainer that was told to
+    is_sure: bool  # that they hold the weights
+    files: Mapping[str, Any]  # the state of each path that the run had changed by then
+
+
+class Outlook(NamedTuple):
+    """What a run holds for later steps, at the end of the first step after a break."""
+
+    rates: tuple[tuple[float, ...], ...]  # for each scheduler, those that it is about to give
+    scaler: Mapping[str, Any]
 
 
 class Sums(NamedTuple):
@@ -69,8 +88,9 @@ class MeasuredStep:
     rows: int = 0
     is_collated_anew: bool = False  # the ranks' samples were made into one batch, which may be padded differently
     layers: dict[str, tuple[str, Sums]] = field(default_factory=dict)  # the class and the output of each, in order
-    draws: int = 0  # a digest of the generators' states, if the code drew from one
-    random_start: int = 0
+    draws: tuple[int, ...] = ()  # a digest of each generator's state, if the code drew from one
+    generators: set[int] = field(default_factory=set)  # the places of those that it drew from
+    random_start: tuple[int, ...] = ()
 
     # On rank 0. Each is folded into a few numbers.
     gradients: Mapping[str, Any] = field(default_factory=dict)
@@ -79,5 +99,6 @@ class MeasuredStep:
     buffers: Mapping[str, Any] = field(default_factory=dict)
 
     # Beside a break.
+    indices: int = 0  # a digest of its batch's, where a loader tells them
     state: tuple[float, ...] = ()  # the optimizer's
     loss_scale: float = 0.0

@@ -65,7 +65,8 @@ class Comparison(Result):
 
     @property
     def _gaps(self) -> tuple[str, ...]:
-        return self.trials["ddp"]._gaps if "ddp" in self.trials else ()
+        watched = (trial for name, trial in self.trials.items() if name not in ("single", "dp"))
+        return tuple(dict.fromkeys(gap for trial in watched for gap in trial._gaps))
 
     def undo(self) -> None:
         """Put back the files that the DDP run changed. Those of the other runs were put back before it."""

@@ -73,7 +73,8 @@ class Origin:
     form: Form = "expression"
     cell: int | None = None  # the execution count of the cell that made the call
     steps: int | None = None  # the options of that name
-    resume_at: int | None = None
+    resume_at: int | None = None  # the step after which a comparison resumed
+    resumed: "Origin | None" = None  # the call with its `resume_args`
     earlier: tuple[str, ...] = ()  # the cells that live ranks had run to their end before this one
     process: tuple[str, int] = field(default_factory=lambda: (THIS_PROCESS, os.getpid()))
 

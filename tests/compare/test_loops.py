@@ -253,13 +253,6 @@ def test_a_resumed_run_is_held_against_the_unbroken_one(build, lacking, tmp_path
     assert contents() == before
 
 
-def test_only_a_trainer_can_be_resumed():
-    comparison = compare(loop, resume_at=2)
-    assert (comparison.ok, comparison.steps) == (False, 0)
-    with pytest.raises(ValueError, match="below steps"):
-        compare(loop, resume_at=4, steps=4)
-
-
 def test_batch_norm_is_named_where_the_losses_happen_to_agree():
     def train():
         torch.manual_seed(0)
