@@ -40,6 +40,7 @@ OWN_BUFFERS = _field("torch.nn:Module._buffers", "reading a module's tensors", s
 OWN_MODULES = _field("torch.nn:Module._modules", "reading a module's layers")
 UNSAVED_BUFFERS = _field("torch.nn:Module._non_persistent_buffers_set", "comparing only saved buffers")
 CLIP_WITH_NORM = Name("torch.nn.utils.clip_grad:_clip_grads_with_norm_", "seeing gradients clipped")
+INIT_OPTIMIZER_STATE = Name("torch.distributed.checkpoint.state_dict:_init_optim_state", "counting only real steps")
 SPARSE_VALUES = Name("torch:Tensor._values", "reading sparse gradients")
 SWAP_MEMORY = Name("torch:UntypedStorage._swap_data_ptr_", "sharing a target's tensors between ranks", optional=True)
 NEXT_BATCH = Name(f"{_LOADER}.__next__", "seeing batches")

@@ -1,6 +1,7 @@
 """The files and the cell that start a trial's ranks again under torchrun."""
 
 import ast
+import dataclasses
 import json
 import math
 import re
@@ -84,12 +85,19 @@ class RanksProgram:
         for name, ranks, skipped in ((SCRIPT, size, 0), (second, second_size, taken)):
             watch = [f"hold_against_first({kind!r}, is_first={name == SCRIPT}, first_step={skipped + 1})"]
             watch += [] if taken else [f"share_batches({size})"]
+            watch += [f"hand_over_files({taken + 1}, is_first={name == SCRIPT})"] if origin.resumed else []
             watch += [f"stop_after({origin.steps - skipped})"] if origin.steps and not self._is_module else []
             watch = [f"{snippets.CHECKS}.{line}" for line in watch]
-            watch += [self._breaking(taken, is_resumed=name == second)] if taken else []
-            scripts[name] = self._script(ranks, watch, "")
-        scripts[f"{snippets.CHECKS}.py"] = excerpts.checks(["hold_against_first", "share_batches", "stop_after"])
+            watch += [self._breaking(taken, is_resumed=name == second)] if taken and not origin.resumed else []
+            scripts[name] = (self._resumed() if name == _RESUMED else self)._script(ranks, watch, "")
+        sharing = "hand_over_files" if origin.resumed else "share_batches"
+        scripts[f"{snippets.CHECKS}.py"] = excerpts.checks(["hold_against_first", sharing, "stop_after"])
         return scripts, snippets.TWO_RUNS.format(ranks=size, script=SCRIPT, second_ranks=second_size, second=second)
+
+    def _resumed(self) -> "RanksProgram":
+        """With `resume_args` added."""
+        origin, subject = self.origin.resumed or self.origin, self.subject.resumed or self.subject
+        return dataclasses.replace(self, origin=origin, subject=subject)
 
     def _breaking(self, step: int, *, is_resumed: bool) -> str:
         files, run = call_of(self.origin, self.subject)

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ddp_notebook._errors import WrongCall
@@ -30,6 +30,7 @@ class Subject:
     cell: str = ""  # a cell's body, in place of a target
     dropped: tuple[str, ...] = ()  # the shell escapes and magics that were taken out of it
     folder: str = ""  # where a script stands in the reproduction, with a slash at its end
+    resumed: "Subject | None" = None  # a function's, with a comparison's `resume_args`
 
     @property
     def words(self) -> Words:
@@ -38,10 +39,21 @@ class Subject:
     @property
     def code(self) -> str:
         """Code that uses all that the run used."""
-        return self.cell or "\n".join(f"({text})" for text in (self.target, *self.args, *self.kwargs.values()) if text)
+        own = self.cell or "\n".join(f"({text})" for text in (self.target, *self.args, *self.kwargs.values()) if text)
+        return f"{own}\n{self.resumed.code}" if self.resumed else own
 
 
 def find(origin: Origin, shell: Any) -> Subject:
+    found = _found(origin, shell)
+    if origin.resumed is None or not found.target:
+        return found
+    args = [_named(value, found.namespace) for value in origin.resumed.args[len(origin.args) :]]
+    changed = {name: value for name, value in origin.resumed.kwargs.items() if value != origin.kwargs.get(name)}
+    kwargs = {name: _named(value, found.namespace) for name, value in changed.items()}
+    return replace(found, resumed=replace(found, args=[*found.args, *args], kwargs={**found.kwargs, **kwargs}))
+
+
+def _found(origin: Origin, shell: Any) -> Subject:
     if origin.form == "script":
         return Subject((), {})
     if shell is None or origin.cell is None or not any(shell.history_manager.input_hist_parsed):

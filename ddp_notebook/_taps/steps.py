@@ -42,6 +42,7 @@ class StepTap(Tap):
         self.limit: int | None = None  # the `count` at which the trial is to end
         self._depth = self._earlier = self._engines = 0
         self._scaling: tuple[object, bool] | None = None
+        self._is_muted = False
         self._first: Callable[[], object] = lambda: None
         self._others: collections.Counter[int] = collections.Counter()
 
@@ -64,18 +65,23 @@ class StepTap(Tap):
         register_optimizer_step_post_hook(torch_compiler.disable_hook(self._after, lambda: None))
         listeners.wrap((torch.amp.GradScaler, "step"), self._on_scaled_step)
         listeners.wrap(names.DEEPSPEED_STEP, self._on_engine_step)
+        listeners.wrap(names.INIT_OPTIMIZER_STATE, self._muted)
 
     @run.cell_began.hear
     def count_afresh(self) -> None:
         self._earlier, self._first = self.total, lambda: None
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        if self._is_muted:
+            return
         self._depth = _steps_under_way() + self._engines if self._depth else 1  # a step that raised leaves it too high
         if not self.is_nested:
             self.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         self.before.send(optimizer)
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
+        if self._is_muted:
+            return
         self._depth = _steps_under_way() + self._engines if self._depth != 1 else 1
         is_counted = not self.is_nested and self._count(optimizer)
         self.after.send(optimizer)
@@ -116,6 +122,14 @@ class StepTap(Tap):
         self._depth, self._scaling = 1, (engine, not engine.was_step_applied())
         self._after(optimizer)
         return result
+
+    def _muted(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A distributed checkpoint steps an optimizer at a rate of 0, only to give it a state to load into."""
+        self._is_muted = True
+        try:
+            original(*args, **kwargs)
+        finally:
+            self._is_muted = False
 
     def _count(self, optimizer: object) -> bool:
         self.calls += 1

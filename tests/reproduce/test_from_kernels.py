@@ -256,6 +256,25 @@ def test_cell_on_live_ranks_brings_the_cells_before_it(kernel):
     assert "Verified" in (told := kernel.run("%ddp_repro live --verify").text), told
 
 
+def test_difference_of_a_loop_that_resumes_by_its_own_code_is_verified(kernel):
+    kernel.run("""
+def forgets(rank, start=None):
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    if start:
+        model.load_state_dict(torch.load(start))
+    for _ in range(4):
+        optimizer.zero_grad()
+        model(torch.ones(2) + rank).square().sum().backward()
+        optimizer.step()
+        if rank == 0:
+            torch.save(model.state_dict(), "last.pt")
+""")
+    kernel.run("%ddp_compare --resume-at 2 --steps 4 --resume-args \"start='last.pt'\" forgets")
+    assert "Verified" in (told := kernel.run("%ddp_repro own --verify").text), told
+
+
 def test_difference_of_a_resumed_run_is_verified(kernel):
     kernel.run("""
 import lightning as L

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -45,6 +47,30 @@ def share_batches(ranks: int) -> None:
 
     torch.utils.data.DataLoader.__iter__ = batches  # type: ignore[assignment]
     torch.nn.functional.dropout = lambda tensor, *args, **kwargs: tensor
+
+
+def hand_over_files(step: int, *, is_first: bool) -> None:
+    """The first run works in a copy of this folder. The second starts on that, as it was when this step was taken."""
+    stepped: list[Any] = []
+
+    def copy(name: str) -> None:
+        notes(f"{name}-{os.environ['RANK']}").touch()
+        while len(list(notes("").glob(f"{name}-*"))) < int(os.environ["WORLD_SIZE"]):
+            time.sleep(0.01)
+        if os.environ["RANK"] == "0":
+            shutil.copytree(".", notes("partial"), symlinks=True).rename(notes(name))
+        while not notes(name).exists():
+            time.sleep(0.01)
+
+    def count(optimizer: Any, *_: Any) -> None:
+        stepped.append(optimizer)
+        if optimizer is stepped[0] and stepped.count(optimizer) == step:
+            copy("second")
+
+    if is_first:
+        copy("first")
+        register_optimizer_step_post_hook(count)
+    os.chdir(notes("first" if is_first else "second"))
 
 
 def hold_against_first(kind: str, *, is_first: bool, first_step: int = 1) -> None:
