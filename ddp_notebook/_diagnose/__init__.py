@@ -36,9 +36,9 @@ class Diagnosis:
 
     def findings(self, outcome: Outcome, lost: Sequence[Finding] = ()) -> tuple[Finding, ...]:
         """Root cause first. A fault's consequences, such as the mismatch that follows a crash, are not repeated."""
-        parted = find_desync(self.history, final=outcome != "running")
-        explained = parted.involved if parted and parted.is_certain else frozenset()
-        inquiry = Inquiry(self._faults, outcome, parted, lost, explained)
+        desync = find_desync(self.history, final=outcome != "running")
+        explained = desync.involved if desync and desync.is_certain else frozenset()
+        inquiry = Inquiry(self._faults, outcome, desync, lost, explained)
         for kind, fault in self._faults.items():
             if not inquiry.is_ruled_out(fault):
                 inquiry.found[kind] = [

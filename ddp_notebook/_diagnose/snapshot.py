@@ -13,11 +13,11 @@ _BEATS_TO_SHOW_A_WAIT = 2
 def ranks(history: History, *, final: bool) -> list[Rank]:
     """Without what only the caller knows: node, seconds, log and value."""
     found = find_desync(history, final=final)
-    parted = {(call.channel, call.number) for call in found.calls.values()} if found else set()
+    mismatched = {(call.channel, call.number) for call in found.calls.values()} if found else set()
     awaited = stall.awaited(history, _BEATS_TO_SHOW_A_WAIT)
     activities = {id(absent): _waiting_for(history, absent) for absent in {id(a): a for a in awaited.values()}.values()}
     return [
-        _rank(rank, record, activities[id(awaited[rank])] if rank in awaited else "", parted)
+        _rank(rank, record, activities[id(awaited[rank])] if rank in awaited else "", mismatched)
         for rank, record in enumerate(history.ranks)
     ]
 
@@ -36,7 +36,7 @@ def _waiting_for(history: History, absent: list[int]) -> str:
     return f"waiting for {name_ranks(absent)}{wording.at(stall.position(history.ranks[absent[0]]))}" if absent else ""
 
 
-def _rank(rank: int, record: RankHistory, activity: str, parted: set[CallId]) -> Rank:
+def _rank(rank: int, record: RankHistory, activity: str, mismatched: set[CallId]) -> Rank:
     state = _state(record, bool(activity))
     frames = record.failure.frames[::-1] if record.failure else stall.position(record)
     if record.exited and record.exited.last and record.has_died:
@@ -58,7 +58,7 @@ def _rank(rank: int, record: RankHistory, activity: str, parted: set[CallId]) ->
                 call.operation,
                 call.tensors,
                 next(iter(record.at(call.site)), None),
-                (call.channel, call.number) in parted,
+                (call.channel, call.number) in mismatched,
             )
             for call in record.recent
         ),

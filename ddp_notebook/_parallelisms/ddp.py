@@ -196,8 +196,8 @@ class Ddp(Parallelism):
         model = self._by_wrapper.get(id(ddp))
         if model is None or not torch.is_grad_enabled():
             return
-        hooks = [getattr(hook, "__name__", "") for hook, _ in names.DDP_COMM_HOOKS.of(ddp)]
-        if hooks and not model.may_drift and any("localSGD" in name for name in hooks):
+        hooks = [getattr(hook, "__module__", "") for hook, _ in names.DDP_COMM_HOOKS.of(ddp)]
+        if not model.may_drift and local_sgd.HOOKS in hooks:
             training.let_drift(model, local_sgd.DRIFTS)
         settling.send(model)
         model.bare_site = 0

@@ -4,6 +4,7 @@ from ddp_notebook._frameworks.base import loaded
 from ddp_notebook._parallelisms.base import Claims, Parallelism
 from ddp_notebook._parallelisms.models import training
 
+HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook"
 DRIFTS = "under local SGD, replicas rightly drift between averagings"
 
 

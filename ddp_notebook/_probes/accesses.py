@@ -7,13 +7,14 @@ import stat
 import sys
 import threading
 import time
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch.distributed as dist
 
 from ddp_notebook import _remote
 from ddp_notebook._code import frames
-from ddp_notebook._diagnose.faults.races import Accessed, AccessedInBulk, kind_of
+from ddp_notebook._diagnose.faults.races import Accessed, AccessedInBulk, checksum, kind_of
 from ddp_notebook._files import guard
 from ddp_notebook._files.caches import Caches
 from ddp_notebook._protocol import outbox
@@ -25,8 +26,17 @@ from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
 
 _MOST = {"read": 512, "old": 128, "write": 512, "lock": 64}  # reports; `old` is for files from before the rank began
-_MOST_FOR_A_FILE, _MOST_SEEN, _MOST_KINDS = 16, 8, 4096
+_MOST_FOR_A_FILE, _MOST_SEEN, _MOST_KINDS, _MOST_PATHS = 16, 8, 4096, 65_536
 _CODE = (".py", ".pyc", ".so")
+
+
+@dataclass
+class _Unreported:
+    """What becomes an `AccessedInBulk` at the end."""
+
+    first: int
+    last: int
+    paths: set[int] | None
 
 
 class Accesses(Listener):
@@ -41,7 +51,7 @@ class Accesses(Listener):
         self._seen: tuple[int, set[str]] = -1, set()  # since that collective, others' new files that it has found
         self._claims: collections.deque[str] = collections.deque(maxlen=4)  # what it has made, and only one rank could
         self._latest: dict[tuple[str, str], Accessed] = {}  # of each file that it has opened too often to report
-        self._in_bulk: dict[tuple[str, Literal["read", "write"]], tuple[int, int]] = {}
+        self._in_bulk: dict[tuple[str, Literal["read", "write"]], _Unreported] = {}
 
     def rests_on(self) -> list[Listener]:
         return [*super().rests_on(), collectives]
@@ -56,8 +66,9 @@ class Accesses(Listener):
         while self._latest:
             outbox.post(self._latest.popitem()[1])
         while self._in_bulk:
-            key, span = self._in_bulk.popitem()
-            outbox.post(AccessedInBulk(self._host, *key, *span))
+            key, each = self._in_bulk.popitem()
+            paths = None if each.paths is None else frozenset(each.paths)
+            outbox.post(AccessedInBulk(self._host, *key, each.first, each.last, paths))
 
     @calls.synchronising.hear
     def _on_wait(self, *arguments: object) -> None:
@@ -130,11 +141,11 @@ class Accesses(Listener):
         path = os.path.realpath(name)
         is_one_too_many = self._counts[sort] >= _MOST[sort]
         if is_one_too_many and how == "read":  # most often of a data set, so this must be quick
-            return self._sum_up(kind_of(path), how)
+            return self._sum_up(kind_of(path), path, how)
         if self._caches.hold(path) or _remote.is_ours(path):
             return None
         if is_one_too_many or not _is_main():
-            return self._sum_up(kind_of(path) if _is_main() else path, how) if how == "write" else None
+            return self._sum_up(kind_of(path) if _is_main() else path, path, how) if how == "write" else None
         if how == "write":
             self._own.add(path)
             files.saving.send()
@@ -152,10 +163,17 @@ class Accesses(Listener):
         self._counts.update([sort, (how, path)])
         return outbox.send(event)
 
-    def _sum_up(self, kind: str, how: Literal["read", "write"]) -> None:
-        if (kind, how) in self._in_bulk or len(self._in_bulk) < _MOST_KINDS:
-            now = collectives.entered_by_all
-            self._in_bulk[kind, how] = self._in_bulk.get((kind, how), (now, now))[0], now
+    def _sum_up(self, kind: str, path: str, how: Literal["read", "write"]) -> None:
+        if (kind, how) not in self._in_bulk and len(self._in_bulk) == _MOST_KINDS:
+            return
+        now = collectives.entered_by_all
+        each = self._in_bulk.setdefault((kind, how), _Unreported(now, now, set()))
+        each.last = now
+        self._counts[how, "in bulk"] += 1
+        if each.paths is not None and self._counts[how, "in bulk"] <= _MOST_PATHS:
+            each.paths.add(checksum(path))
+        else:
+            each.paths = None
 
     def _is_old(self, name: str) -> bool:
         try:

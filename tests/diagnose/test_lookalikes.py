@@ -271,18 +271,18 @@ def test_a_native_read_of_safetensors_can_race():
     assert "reads weights" in only(run(job), "file-race").message
 
 
-@pytest.mark.parametrize("is_ordered", [True, False])
-def test_files_past_the_limit_are_unwatched_only_if_a_race_is_possible(folder, is_ordered):
+@pytest.mark.parametrize(("is_ordered", "first", "may_race"), [(True, 0, False), (False, 520, False), (False, 0, True)])
+def test_files_past_the_limit_are_unwatched_only_if_a_race_is_possible(folder, is_ordered, first, may_race):
     def job(rank):
         for number in range(520 * (rank == 0)):
             (folder / f"{number}.txt").write_text("")
         if is_ordered:
             dist.barrier()
-        for number in range(520, 1100):
+        for number in range(1100, first + 512, -1):
             with contextlib.suppress(FileNotFoundError):
                 (folder / f"{number}.txt").read_text()
 
-    assert ["*.txt" in note for note in run(job).unwatched] == [True] * (not is_ordered)
+    assert ["*.txt" in note for note in run(job).unwatched] == [True] * may_race
 
 
 @pytest.mark.parametrize("is_shared", [True, False])

@@ -1,4 +1,4 @@
-"""`broken-tie`: parameters that were one, and that torch parted before training."""
+"""`broken-tie`: parameters that were one, and that torch separated before training."""
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.suspicions import Suspected, Suspicion
@@ -11,7 +11,9 @@ class BrokenTie(Suspicion):
 
     def word(self, event: Suspected, frames: tuple[Location, ...]) -> tuple[Severity, str, str]:
         first, *others = event.names
-        where = f"\nThey were parted{wording.at(frames)}.{wording.quote(frames)}" if event.sites[0] and frames else ""
+        where = (
+            f"\nThey were separated{wording.at(frames)}.{wording.quote(frames)}" if event.sites[0] and frames else ""
+        )
         return (
             "error",
             f"{event.listing} were one tied parameter, and are now trained apart.{where}",

@@ -197,7 +197,7 @@ def _is_implied(channel: Channel) -> bool:
 
 
 def _last_agreed(history: History, found: Desync) -> str:
-    """The branch that parted the ranks lies after this line."""
+    """The branch on which the ranks differ lies after this line."""
     rank, call = min(found.calls.items())
     before = waiting.call_at(history, rank, (call.channel, call.number - 1))
     if before is None or history.ledger.absent((before.channel, before.number)):

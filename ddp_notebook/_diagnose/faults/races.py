@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import zlib
 from collections.abc import Iterator
 from typing import Literal
 
@@ -35,11 +36,21 @@ class AccessedInBulk(Event, tag="AccessedInBulk", frozen=True):
     how: Literal["read", "write"]
     first: int  # this many collectives of the default group came before the first, and before the last
     last: int
+    paths: frozenset[int] | None  # their checksums; None if there were too many
+
+    def may_race_with(self, other: "AccessedInBulk") -> bool:
+        if "write" not in (self.how, other.how) or self.last < other.first or other.last < self.first:
+            return False
+        return self.paths is None or other.paths is None or not self.paths.isdisjoint(other.paths)
 
 
 def kind_of(path: str) -> str:
     """Stands for all the files in its folder that have its extension."""
     return os.path.join(os.path.dirname(path), "*" + os.path.splitext(path)[1])
+
+
+def checksum(path: str) -> int:
+    return zlib.crc32(os.fsencode(path))
 
 
 class FileRace(Fault):
@@ -64,7 +75,7 @@ class FileRace(Fault):
     def find(self, inquiry: Inquiry) -> list[Finding]:
         if kind := next(self._in_doubt(), None):
             note = (
-                f"Several ranks had {kind} open between the same collectives, and one was writing. That was in another "
+                f"Several ranks may have had {kind} open at once, while one was writing. That was in another "
                 "thread, or among more files than are followed, so it is not known whether they raced."
             )
             self.history.notes[note] = self.history.unwatched[note] = None
@@ -93,11 +104,11 @@ class FileRace(Fault):
         for (host, path, (after, _)), by_rank in self._together.items() if every else ():
             for key in every.keys() & {(host, path), (host, kind_of(path))}:
                 hows = {rank: event.how for rank, event in by_rank.items() if event.how != "lock"}
-                every[key] += [(rank, AccessedInBulk(*key, how, after, after)) for rank, how in hows.items()]
+                paths = frozenset([checksum(path)])
+                every[key] += [(rank, AccessedInBulk(*key, how, after, after, paths)) for rank, how in hows.items()]
         for key, events in self._in_bulk.items():
-            for (rank, one), (peer, other) in itertools.product(events, set(every[key])):
-                is_together = one.first <= other.last and other.first <= one.last
-                if rank != peer and is_together and "write" in (one.how, other.how) and key[1] not in self._locks:
+            for (rank, one), (peer, other) in itertools.product(events, every[key]):
+                if rank != peer and one.may_race_with(other) and key[1] not in self._locks:
                     yield key[1]
 
     def _finding(self, path: str, by_rank: dict[int, Accessed]) -> Finding:

@@ -137,7 +137,7 @@ class UnwrappedDivergence(Fault):
         drifts, has_steady, judged = [], False, set()
         for copies, evidence in _replicas(table):
             judged |= {copy.parameter.name for copy in copies.values()}
-            if moment := _parting(copies):
+            if moment := _first_difference(copies):
                 drifts.append(_UnwrappedDrift(*moment, evidence, copies))
             else:
                 has_steady = True
@@ -169,15 +169,15 @@ class UnwrappedDivergence(Fault):
 
 
 def _may_be_replicas(copies: Copies) -> bool:
-    return not any(copy.is_linked_to(frozenset(copies)) for copy in copies.values()) and bool(_parting(copies))
+    return not any(copy.is_linked_to(frozenset(copies)) for copy in copies.values()) and bool(_first_difference(copies))
 
 
 def _alike_among_slices(table: list[Copies]) -> list[str]:
-    """Whole layers that began equal and parted, in a model whose other layers began apart."""
+    """Whole layers that began equal and drifted, in a model whose other layers began apart."""
     linked = [copies for copies in table if all(copy.is_linked_to(frozenset(copies)) for copy in copies.values())]
     apart = {_layer(copies[min(copies)]) for copies in linked if not _agree(copies, 1, "before")}
-    parted = (copies[min(copies)] for copies in linked if apart and _parting(copies))
-    return [copy.parameter.name for copy in parted if _layer(copy) not in apart]
+    drifted = (copies[min(copies)] for copies in linked if apart and _first_difference(copies))
+    return [copy.parameter.name for copy in drifted if _layer(copy) not in apart]
 
 
 def _replicas(table: list[Copies]) -> Iterator[tuple[Copies, Evidence]]:
@@ -263,7 +263,7 @@ def _agree(copies: Copies, number: int, column: str) -> bool:
     return len({copy.read(number, column) for copy in copies.values()}) == 1
 
 
-def _parting(copies: Copies) -> tuple[int, str] | None:
+def _first_difference(copies: Copies) -> tuple[int, str] | None:
     """When they first differed, unless they were equal again later, which shows that it is meant."""
     if any(copy.reports.is_mixed for copy in copies.values()):
         return None
