@@ -8,10 +8,10 @@ from typing import Any, Literal
 import msgspec
 import torch
 
-from ddp_notebook._diagnose.faults.divergence import Tracked, Weights
+from ddp_notebook._diagnose.faults.divergence import Tracked, Unreduced, Weights
 from ddp_notebook._diagnose.faults.non_finite import NonFinite
 from ddp_notebook._parallelisms import training
-from ddp_notebook._parallelisms.base import Model, Share, Unreduced
+from ddp_notebook._parallelisms.base import Model, Share
 from ddp_notebook._probes import backlog, digests, optimizers
 from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._probes.gradients import Gradients
