@@ -65,9 +65,9 @@ def _explain(
     job = OutsideJob(path.absolute().name, notes=notes)
     if logs:
         job.sources.append("its log" if len(logs) == 1 else count(len(logs), "log"))
-        sifting.sift(job, reading.read(logs, on_progress), logs, has_dumps=bool(dumps))
+        sifting.Sifting(job, reading.read(logs, on_progress), logs).run(has_dumps=bool(dumps))
         if must_show_something and not (
-            job.size or job.findings or job.oom_kill or (job.blank and job.blank.locations)
+            job.size or job.findings or job.oom_kill or (job.blank and job.blank.traceback)
         ):
             return None
     if dumps:

@@ -1,6 +1,7 @@
 """Turns a printed exception into the `Failure` that a watched rank would have sent."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ddp_notebook._code import syntax
@@ -9,6 +10,7 @@ from ddp_notebook._diagnose.faults.left_waiting import Waiting
 from ddp_notebook._findings import Finding, Location
 from ddp_notebook._post_mortem import stacks
 from ddp_notebook._post_mortem.job import OutsideJob
+from ddp_notebook._post_mortem.logs.forms import NATIVE, Printer
 from ddp_notebook._post_mortem.logs.tracebacks import PrintedError
 from ddp_notebook._protocol.events import Event, Failure, Thread
 from ddp_notebook._stacks import failures
@@ -29,8 +31,15 @@ _LONGEST_MESSAGE = 8000
 _NO_GRADIENT = re.compile(r"Parameter(s| indices) which did not receive grad for rank \d+: (.*)")
 _READY_TWICE = re.compile(r"Parameter at index (\d+)(?: with name (\S+))? has been marked")
 _NAMES_ITS_RANK = re.compile(r"did not receive grad for rank (\d{1,5}):")
+_OF_NCCL = r"nccl(System|Internal|UnhandledCuda)Error"
 # What a live trial finds with its probes, and a log shows only by the error that it led to.
 _KNOWN = (
+    (
+        _OF_NCCL,
+        "exception",
+        "NCCL failed by itself, which is more often the network, a GPU or their setup than your code. Run the job with "
+        "NCCL_DEBUG=WARN for its reason, and see `dmesg` for Xid errors.",
+    ),
     (
         r"DDP expects same model|appears not to match (sizes|strides)",
         "model-mismatch",
@@ -56,7 +65,7 @@ class LoggedFailure:
     error: PrintedError
     failure: Failure
     thread: Thread
-    file: int
+    printer: Printer
     rank: int | None
 
     @property
@@ -77,14 +86,25 @@ class LoggedFailure:
         reports = self.failure.type.endswith((*_REPORTS, "SignalException", "CalledProcessError"))
         return self.is_launchers and not (reports or self.failure.disconnected or "Rendezvous" in self.failure.type)
 
+    @property
+    def is_nccls(self) -> bool:
+        """NCCL says this much of a fault in a link, a GPU or a peer."""
+        return bool(re.search(_OF_NCCL, self.failure.message))
+
+    def is_native_beside(self, traced: Collection[int | None]) -> bool:
+        """C++ throws again as a process ends, so its errors count only for a rank that has no traceback."""
+        return self.failure.type == NATIVE and self.rank is not None and self.rank not in traced and None not in traced
+
     def folded(self) -> "LoggedFailure":
         return replace(self, failure=replace(self.failure, disconnected=True))
 
 
-def describe(error: PrintedError, file: int, rank: int | None, written_at: float, assertion: str) -> LoggedFailure:
+def describe(
+    error: PrintedError, printer: Printer, rank: int | None, written_at: float, assertion: str
+) -> LoggedFailure:
     first = _unwound(error, written_at)
     message = "\n".join(first.message).strip()[:_LONGEST_MESSAGE]
-    if first.worker:
+    if first.worker and "ray::" not in first.worker:
         message += f" ({failures.raised_in(first.worker)})"
     if assertion and "device-side assert" in message:
         headline, newline, rest = message.partition("\n")
@@ -93,7 +113,7 @@ def describe(error: PrintedError, file: int, rank: int | None, written_at: float
     parts = re.split(r"(?m)^(?=  File |\S)", "\n".join(error.lines) + "\n") if error.lines else []
     failure = Failure(first.type, message, "".join(failures.folded(parts)), thread.users, _is_disconnection(first))
     named = _NAMES_ITS_RANK.search(message)
-    return LoggedFailure(error, failure, thread, file, int(named[1]) if rank is None and named else rank)
+    return LoggedFailure(error, failure, thread, printer, int(named[1]) if rank is None and named else rank)
 
 
 def _is_disconnection(error: PrintedError) -> bool:

@@ -11,6 +11,7 @@ from ddp_notebook._post_mortem.job import MOST_RANKS
 from ddp_notebook._post_mortem.logs import endings
 from ddp_notebook._post_mortem.logs.tracebacks import PrintedError, TracebackReader
 
+NATIVE = "a C++ exception"
 _LONGEST_QUOTE = 200
 # As strsignal words them, for srun and for shells.
 _SIGNALS = {
@@ -54,7 +55,7 @@ class WatchdogTimeout:
     frames: list[Location] = field(default_factory=list)  # innermost first
 
 
-@dataclass
+@dataclass(eq=False)
 class ReportedExit:
     printer: Printer
     position: int
@@ -72,6 +73,8 @@ class LogFacts:
     position: int = 0  # of the line that is being read
     printers: dict[tuple[int, str, int | None], Printer] = field(default_factory=dict)
     timeouts: dict[tuple[Printer, int], WatchdogTimeout] = field(default_factory=dict)  # by rank in the group
+    timed_out: set[int] = field(default_factory=set)  # ranks of which no more than that is said
+    asked: set[int] = field(default_factory=set)  # ranks that have begun to say where they are
     idle: set[int] = field(default_factory=set)  # ranks that heard of a timeout, with nothing of their own pending
     exits: collections.deque[ReportedExit] = field(default_factory=lambda: collections.deque(maxlen=2 * MOST_RANKS))
     signalled: set[int] = field(default_factory=set)  # the processes that a launcher told to end
@@ -118,32 +121,46 @@ def code_of(signal_words: str) -> int:
 
 @_form(
     "Watchdog caught",
-    r"\[Rank (\d{1,5})\] Watchdog caught collective operation timeout: WorkNCCL\((?:SeqNum=(\d{1,18}), )?OpType=(\w+)"
-    r"(?:, NumelIn=(\d{1,18}), NumelOut=(\d{1,18}))?",
+    r"\[Rank (\d{1,5})\] Watchdog caught collective operation timeout(?:: WorkNCCL\((?:SeqNum=(\d{1,18}), )?"
+    r"(?:OpType=(\w+),(?: NumelIn=(\d{1,18}), NumelOut=(\d{1,18}),)?)?)?",
 )
 def _timed_out(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
+    """A line that is cut or wrapped still shows that much."""
     elements = (int(found[4]), int(found[5])) if found[4] else None
     key = printer, int(found[1])
-    if key not in facts.timeouts or not facts.timeouts[key].is_own:
-        facts.timeouts[key] = WatchdogTimeout(facts.position, int(found[2] or 0), found[3], elements)
+    earlier = facts.timeouts.get(key)
+    if not (earlier and earlier.operation):
+        group = earlier.group if earlier and earlier.is_own else None
+        facts.timeouts[key] = WatchdogTimeout(facts.position, int(found[2] or 0), found[3] or "", elements, group)
 
 
-@_form("Watchdog caught", rf"{_GROUP}.{{0,60}}(?:detected by watchdog|terminated with exception|Timeout at NCCL work)")
+@_form("by watchdog", rf"{_GROUP}.{{0,60}}detected by watchdog at work(?: sequence id)?: (\d{{1,18}})\b.")
+@_form("at NCCL work", rf"{_GROUP} Timeout at NCCL work: (\d{{1,18}}),")
+@_form("Watchdog caught", rf"{_GROUP}.{{0,60}}terminated with exception: \[Rank \d+\] Watchdog caught()")
 def _named_its_group(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
-    if (timeout := facts.timeouts.get((printer, int(found[3])))) and timeout.group is None:
+    timeout = facts.timeouts.setdefault((printer, int(found[3])), WatchdogTimeout(facts.position, int(found[4] or 0)))
+    if timeout.group is None or not timeout.is_own:
         timeout.group = "0" if found[2] == "default_pg" else found[1]
 
 
+@_form("dump signal", r"Rank (\d{1,5})\] Observed flight recorder dump signal")
+def _was_asked(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
+    facts.asked.add(int(found[1]))
+
+
 @_form(
-    "ast enqueued NCCL work",
-    rf"{_GROUP}.{{0,200}}Last enqueued NCCL work: (-?\d{{1,18}}), last completed NCCL work: (-?\d{{1,18}})",
+    "dump signal",
+    r"Rank (\d{1,5})\] Received a dump signal (?:due to a collective timeout )?from +(?:rank (\d{1,5}))?.{0,200}"
+    r"Last enqueued NCCL work: (-?\d{1,18}), last completed NCCL work: (-?\d{1,18})\.",
 )
 def _heard_of_a_timeout(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
-    rank, enqueued, completed = int(found[3]), int(found[4]), max(int(found[5]), 0)
+    """Only the default group says this, and it says nothing of the rank's other groups."""
+    rank, enqueued, completed = int(found[1]), int(found[3]), max(int(found[4]), 0)
+    if found[2] or "this local rank" in found[0]:
+        facts.timed_out.add(int(found[2] or rank))
     if enqueued > completed:
-        facts.timeouts.setdefault(
-            (printer, rank), WatchdogTimeout(facts.position, completed + 1, group="0", is_own=False)
-        )
+        pending = WatchdogTimeout(facts.position, completed + 1, group="0", is_own=False)
+        facts.timeouts.setdefault((printer, rank), pending)
     else:
         facts.idle.add(rank)
 
@@ -164,7 +181,7 @@ def _gave_its_stack(facts: LogFacts, printer: Printer, found: re.Match[str]) -> 
 @_form("what():", r"what\(\):()\s+(?!.*[Ww]atchdog)(.+)")
 def _threw_in_native_code(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     rank = int(found[1]) if found[1] and printer.rank is None else None
-    error = PrintedError(facts.position, type="C++ exception", message=[found[2]], rank=rank)
+    error = PrintedError(facts.position, type=NATIVE, message=[found[2]], rank=rank)
     facts.native.setdefault((printer, rank), error)
 
 

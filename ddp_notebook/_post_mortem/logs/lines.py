@@ -31,7 +31,7 @@ _LABELLED_LINE = re.compile(rf"\n(?:{_TIME})?((?:{_LABELS}){{1,4}})([^\n]*)")
 # torch itself puts this before its own messages and a rank's traceback. It may follow an unfinished line.
 _RANK = re.compile(r"\[rank(\d{1,5})\]: ?")
 _RANKED_LINE = re.compile(r"(\[rank\d{1,5}\]:)([^\n]*)")
-_WRAPPED = re.compile(r"(?<=operation timeout:)\s+(?=WorkNCCL)")
+_WRAPPED = re.compile(r"operation timeout:\s+WorkNCCL")
 
 
 class LogLine(NamedTuple):
@@ -59,7 +59,10 @@ def blocks(file: TextIO, cues: Collection[str], on_read: Callable[[int], None]) 
             yield LogBlock(_parted([label + rest for label, rest in skipped.items()]), (), is_sampled=True)
             skipped = {}
         if not is_routine:
-            yield LogBlock(_parted(_WRAPPED.sub(" ", text).removesuffix("\n").split("\n")), present | earlier)
+            yield LogBlock(
+                _parted(_WRAPPED.sub("operation timeout: WorkNCCL", text).removesuffix("\n").split("\n")),
+                present | earlier,
+            )
         earlier = present
 
 

@@ -53,7 +53,6 @@ def _require_room(size: int, files: Sequence[Path]) -> None:
 
 def _take(facts: LogFacts, file: int, block: lines.LogBlock) -> None:
     forms = [form for cue in FORMS if cue in block.cues for form in FORMS[cue]]
-    has_cue = any(cue in block.cues for cue in tracebacks.CUES)
     for label, rank, text in block.lines:
         facts.position += 1
         printer = facts.printers.get((file, label, None)) or _printer(facts, file, label, None)
@@ -64,10 +63,12 @@ def _take(facts: LogFacts, file: int, block: lines.LogBlock) -> None:
             printer.tail.clear()
         printer.lines += 1 + block.is_sampled
         printer.tail.append((facts.position, text[:_WIDEST]))
+        is_known = False
         for pattern, reader in forms:
             if found := pattern.search(text):
                 reader(facts, printer, found)
-        printer.tracebacks.read(facts.position, text, has_cue=has_cue, stands_for_many=block.is_sampled)
+                is_known = True
+        printer.tracebacks.read(facts.position, text, is_known=is_known, stands_for_many=block.is_sampled)
 
 
 def _printer(facts: LogFacts, file: int, label: str, rank: int | None) -> Printer:

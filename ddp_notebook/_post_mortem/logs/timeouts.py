@@ -22,12 +22,18 @@ def by_rank(facts: LogFacts, who: Identities) -> dict[int, WatchdogTimeout]:
         (in_group, each.number) for (printer, in_group), each in facts.timeouts.items() if printer.rank is not None
     }
     found: dict[int, WatchdogTimeout] = {}
+    # A rank whose rank in the group is its own is in the default group, or in a copy of it that a peer has named.
+    groups = {
+        each.number: each.group for (own, rank), each in facts.timeouts.items() if own.rank == rank and each.group
+    }
     for (printer, in_group), timeout in sorted(facts.timeouts.items(), key=lambda item: not item[1].is_own):
         if printer.rank is not None or (in_group, timeout.number) not in named:
             rank = in_group if (own := who.of_printer(printer)) is None else own
             if timeout.group is None and rank == in_group:
-                timeout.group = _DEFAULT_GROUP
+                timeout.group = groups.get(timeout.number, _DEFAULT_GROUP)
             found.setdefault(rank, timeout)
+    for rank in facts.timed_out - found.keys():
+        found[rank] = WatchdogTimeout(facts.position, 0)
     return found
 
 
@@ -38,7 +44,7 @@ def least_size(timeouts: Mapping[int, WatchdogTimeout]) -> int:
     return max((size for size, rest in sizes if not rest and size <= MOST_RANKS), default=0)
 
 
-def add(
+def tell(
     job: OutsideJob, timeouts: Mapping[int, WatchdogTimeout], facts: LogFacts, written_at: float, *, to_ledger: bool
 ) -> None:
     if timeouts and facts.is_thinned:

@@ -10,15 +10,18 @@ from typing import Literal
 
 from ddp_notebook._findings import Location
 
-CUES = ("most recent call", 'File "', "Fatal Python error")
+CUES = ("most recent call", 'File "', "Fatal Python error", "OutOfMemoryError")
 _HEADING = re.compile(r"Traceback \(most recent call last\)")
 _FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9})(?:,? in (\S+))?')
 _RICH_FRAME = re.compile(r"│ (\S+):(\d{1,9}) in ?(\S*)")
 _RICH_SOURCE = re.compile(r"│ ❱ +\d+ [│ ]*(.*?) *│?$")
-_RAISED = re.compile(r"((?:[\w<>]+\.)*[A-Za-z_]\w*)(?:\((\w+)\))?(?:: ?(.*))?")
-_SURELY_RAISED = re.compile(
-    r"(?<![\w.])((?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception|Exit|Interrupt))(?:\((\w+)\))?(?:: ?(.*))?$"
-)
+_RAISED = re.compile(r"((?:[\w<>]{1,99}\.){0,20}[A-Za-z_]\w{0,99})(?:: ?(.*))?")
+_NAME = r"(?:\w{1,99}\.){0,20}(?:[A-Z]\w{0,99}?)?(?:Error|Exception|Exit|Interrupt)"
+_SURELY_RAISED = re.compile(rf"(?<![\w.])({_NAME}(?:\(\w+\))?)(?:: ?(.*))?$")
+# Python prints the name, the colon and the message one by one, so a peer's words may come between them.
+_GLUED = re.compile(r"((?:\w{1,99}\.){0,20}[A-Z]\w{1,99}?Error)(?!\()(?:[.: ]*\w*Error)*[.: ]*(.*)")
+_BARE = re.compile(r"[ >]{0,8}(?:\w{1,99}\.){0,20}[A-Z]\w{1,99}Error: ")
+_REPEATED = re.compile(r"(.{6,200}?)\1+(.*)")
 _FATAL = re.compile(r"Fatal Python error: (Segmentation fault|Aborted|Bus error|Illegal instruction|Floating.point)")
 _SPAWNED = re.compile(r"-- Process (\d{1,5}) terminated with the following error")
 _CHAINED = re.compile(r"(During handling of the above exception)|The above exception was the direct cause")
@@ -45,6 +48,7 @@ class PrintedError:
     is_raised_from: bool = False  # and not merely while `earlier` was handled
     worker: str = ""  # the message with which a DataLoader or DataParallel raised it again
     rank: int | None = None  # where the text around it says so
+    is_headless: bool = False
     went_on: bool = False  # its printer carried on with its routine, so it was caught
 
 
@@ -60,37 +64,52 @@ class TracebackReader:
         self._routine: set[str] = set()
         self._after: collections.Counter[str] = collections.Counter()
 
-    def read(self, position: int, text: str, *, has_cue: bool, stands_for_many: bool = False) -> None:
-        if has_cue and self._begins(position, text):
+    def read(self, position: int, text: str, *, is_known: bool, stands_for_many: bool) -> None:
+        """`is_known` says that the line is a library's or a launcher's."""
+        if ("Traceback" in text or "Process" in text or "Fatal" in text) and self._is_heading(position, text):
             return
+        if self._state != "frames" and ('File "' in text or "Error" in text):
+            self._open_without_heading(position, text)
         if self._last and self._state == "frames":
             self._read_frame(self._last, text)
-        elif self._last and self._state != "outside":
-            self._read_after(self._last, text, _LINES_TO_GO_ON if stands_for_many else 1)
-        if text and self._state != "frames":
+            return
+        if self._last and self._state != "outside":
+            self._read_after(self._last, text, 0 if is_known else _LINES_TO_GO_ON if stands_for_many else 1)
+        if text:
             self._before.append(text)
 
-    def _begins(self, position: int, text: str) -> bool:
-        if spawned := "-- Process" in text and _SPAWNED.search(text):
+    def _is_heading(self, position: int, text: str) -> bool:
+        last, headings = self._last, len(_HEADING.findall(text))
+        if spawned := _SPAWNED.search(text):
             self.next_rank = int(spawned[1])
-            return True
-        if fatal := "Fatal" in text and _FATAL.search(text):
+        elif fatal := _FATAL.search(text):
             self._open(PrintedError(position, "crash", type=fatal[1]))
-            return True
-        if headings := "Traceback" in text and _HEADING.findall(text):
-            last = self._last
-            if last and self._state == "frames" and last.kind != "crash" and not last.type:
-                self._others += len(headings)  # processes that share a label are printing at once
-            elif last and "Original Traceback" in text and self._state == "message":
-                last.worker, last.type, last.message, self._state = "\n".join(last.message), "", [], "frames"
-                last.lines.append("Original Traceback (most recent call last):")
-            else:
-                self._open(self._announced(position, text))
-                self._others = len(headings) - 1
-            return True
-        if self._state == "outside" and _FRAME.search(text) and not self.found and not self._before[-1]:
-            self._open(PrintedError(position))  # a piece that was pasted without its first lines
-        return False
+        elif not headings:
+            return False
+        elif last and self._state == "frames" and not last.type and not last.is_headless:
+            self._others += headings  # processes that share a label are printing at once
+        elif last and "Original Traceback" in text and self._state == "message":
+            self._read_original(last)
+        else:
+            self._open(self._announced(position, text))
+            self._others = headings - 1
+        return True
+
+    def _read_original(self, error: PrintedError) -> None:
+        """The exception was raised again, from another thread or process, and its text is the first traceback."""
+        error.worker, error.type, error.message, self._state = "\n".join(error.message), "", [], "frames"
+        error.lines.append("Original Traceback (most recent call last):")
+
+    def _open_without_heading(self, position: int, text: str) -> None:
+        """People paste a traceback's end, or its last line alone. Or a peer is still printing its own."""
+        if self._state == "message" and not self._others:
+            return
+        frame = _FRAME.search(text)
+        if (frame and ", in " in frame[0]) or _BARE.match(text):
+            shared = list(self._last.frames) if self._last and self._others and frame else []
+            self._open(PrintedError(position, frames=shared, is_headless=True))
+            self._others = max(0, self._others - 1)
+            self._margin = 0 if frame else len(text) - len(text.lstrip(" >"))
 
     def _announced(self, position: int, text: str) -> PrintedError:
         error = PrintedError(position, lines=["Traceback (most recent call last):"], rank=self.next_rank)
@@ -109,51 +128,58 @@ class TracebackReader:
 
     def _open(self, error: PrintedError) -> None:
         """Of many tracebacks, the first that may be fatal and the last are kept."""
-        self._routine = (
-            {_shape(line) for line in self._before if line[:1] != " "} - {""}
-            if self._state == "outside"
-            else self._routine
-        )
+        if self._state == "outside":
+            self._routine = {_shape(line) for line in self._before if line[:1] != " "} - {""}
         self._last, self._state, self._chain, self._margin = error, "frames", None, 0
         self._after.clear()
         self.found.append(error)
         if len(self.found) > 4 * _MOST_KEPT:
-            lesser = (each for each in self.found[:-1] if each.went_on or each.kind in ("thread", "harmless"))
+            lesser = (each for each in self.found[:-1] if each.went_on or each.kind != "raised" or not each.type)
             self.found.remove(next(lesser, self.found[-_MOST_KEPT]))
 
     def _read_frame(self, error: PrintedError, text: str) -> None:
-        if frame := _FRAME.search(text) or _RICH_FRAME.search(text):
-            self._margin = max(0, frame.start() - (2 if frame.re is _FRAME else 0))
-            place = Location(frame[1], int(frame[2]), "", frame[3] or "")
-            is_a_peers = self._others and any((f.file, f.line) == (place.file, place.line) for f in error.frames)
-            if not is_a_peers:
-                error.frames[_MOST_LINES // 2 :] = [*error.frames[_MOST_LINES // 2 :][-20:], place]
-                self._keep(
-                    error, f'  File "{place.file}", line {place.line}' + f", in {place.function}" * bool(frame[3])
-                )
-            return
         own = text[self._margin :]
-        if error.kind == "crash":
+        glued = _GLUED.match(own) if error.kind != "crash" else None
+        if not glued and (frame := _FRAME.search(text) or _RICH_FRAME.search(text)):
+            if not error.frames or not own[: max(0, frame.start() - self._margin)].strip():
+                self._margin = max(0, frame.start() - (2 if frame.re is _FRAME else 0))
+            self._add_frame(error, Location(frame[1], int(frame[2]), "", frame[3] or ""))
+        elif error.kind == "crash":
             self._state = "outside" if error.frames else "frames"  # the other threads follow
         elif "│" in own or own.startswith("╰"):
             if (source := _RICH_SOURCE.search(own)) and error.frames:
                 self._add_source(error, source[1])
-        elif raised := self._raised(error, own, text):
-            error.type, error.message = raised[2] or raised[1], [raised[3] or ""]
-            self._keep(error, raised[0])
+        elif raised := self._raised(error, own, text) or glued:
+            said = [raised[1], raised[2] or ""]
+            error.type, *error.message = map(_once, said) if self._others or raised is glued else said
+            self._keep(error, ": ".join(filter(None, (error.type, *error.message))))
             self._state = "message"
+            if "RayTaskError" in error.type:
+                self._read_original(error)
+        elif error.is_headless and error.frames and error.frames[-1].source and own[:1].strip():
+            self._state = "outside"  # a stack that was printed for another reason
         elif own.strip(" ^~") and error.frames and (own[0] == " " or _shape(own) not in self._routine):
-            self._add_source(error, own.strip())
+            self._add_source(error, _once(own.strip()) if self._others or error.is_headless else own.strip())
 
     def _raised(self, error: PrintedError, own: str, text: str) -> re.Match[str] | None:
-        if own[:1] in ("", " ") or not error.frames or _OF_A_LIBRARY.match(own):
+        if own[:1] in ("", " ") or _OF_A_LIBRARY.match(own):
             return None
-        found = _SURELY_RAISED.match(own)
-        if not found and (other := _RAISED.fullmatch(own)) and _shape(own) not in self._routine:
+        if (found := _SURELY_RAISED.match(own)) or not error.frames:
+            return found
+        if not error.is_headless and (other := _RAISED.fullmatch(own)) and _shape(own) not in self._routine:
             name = other[1].rpartition(".")[2]
-            found = other if name[:1].isupper() != name.isupper() or ("." in other[1] and other[3]) else None
+            if name[:1].isupper() != name.isupper() or ("." in other[1] and other[2]):
+                return other
         # A margin may vary in width, and a progress bar may come first.
-        return found or (_SURELY_RAISED.search(text) if error.frames[-1].source and ": " in text else None)
+        is_possible = error.frames[-1].source and ": " in text and not _GLUED.match(own)
+        return _SURELY_RAISED.search(text) if is_possible else None
+
+    def _add_frame(self, error: PrintedError, frame: Location) -> None:
+        is_shared = self._others or error.is_headless
+        if not (is_shared and any((each.file, each.line) == (frame.file, frame.line) for each in error.frames)):
+            error.frames.append(frame)
+            del error.frames[_MOST_LINES // 2 : -_MOST_LINES // 2]
+            self._keep(error, f'  File "{frame.file}", line {frame.line}, in {frame.function}'.removesuffix(", in "))
 
     def _add_source(self, error: PrintedError, source: str) -> None:
         if not error.frames[-1].source:
@@ -164,7 +190,7 @@ class TracebackReader:
         own = text[self._margin :]
         if chain := _CHAINED.search(text):
             self._chain, self._state = chain, "after"
-        elif _OF_A_LIBRARY.search(text) or (not own.strip() and any(error.message)):
+        elif not weight or _OF_A_LIBRARY.search(text) or (not own.strip() and any(error.message)):
             self._state = "after"
         elif own.strip():
             shape = _shape(own)
@@ -187,3 +213,9 @@ class TracebackReader:
 def _shape(line: str) -> str:
     """Alike for the lines that a loop prints in each step."""
     return _NOT_A_LETTER.sub("", line[:200])[:24]
+
+
+def _once(text: str) -> str:
+    """What several processes printed at the same moment."""
+    found = _REPEATED.match(text)
+    return found[1] + found[2] if found and found[1].strip(found[1][0]) else text
