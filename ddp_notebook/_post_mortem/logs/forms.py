@@ -37,9 +37,9 @@ class Printer:
     label: str
     rank: int | None
     tail: collections.deque[tuple[int, str]]
+    tracebacks: TracebackReader
     lines: int = 0
     ranks: set[int] = field(default_factory=set)  # that have printed under this label
-    tracebacks: TracebackReader = field(default_factory=TracebackReader)
     entry: "ReportedExit | None" = None  # of torchrun's summary, while it is being read
     host: str = ""
 

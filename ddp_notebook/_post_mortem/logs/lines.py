@@ -14,7 +14,7 @@ from typing import NamedTuple, TextIO
 _BLOCK = 2**16
 _BLOCKS_READ_WHOLE = 32  # at the end of a file, where each rank's last lines are wanted
 _LONGEST_LINE = 2**13
-_MOST_PENDING = 50_000
+_MOST_PASSED, _MOST_PRINTERS = 1024, 200_000
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\^\[\[[\d;]*m|\x00+")
 _TIME = r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,:+Z-]*\]?:? "
 _LABELS = "|".join(
@@ -27,10 +27,12 @@ _LABELS = "|".join(
     )
 )
 _LABEL = re.compile(rf"(?:{_TIME})?((?:{_LABELS}){{0,4}})(?:{_TIME}(?=\[))?")
-_LABELLED_LINE = re.compile(rf"\n(?:{_TIME})?((?:{_LABELS}){{1,4}})([^\n]*)")
+_LABEL_ALONE = re.compile(rf"\n(?:{_TIME})?((?:{_LABELS}){{1,4}})")
+_LABELLED_LINE = re.compile(rf"{_LABEL_ALONE.pattern}([^\n]*)")
 # torch itself puts this before its own messages and a rank's traceback. It may follow an unfinished line.
 _RANK = re.compile(r"\[rank(\d{1,5})\]: ?")
-_RANKED_LINE = re.compile(r"(\[rank\d{1,5}\]:)([^\n]*)")
+_RANK_ALONE = re.compile(r"\[rank\d{1,5}\]:")
+_RANKED_LINE = re.compile(rf"({_RANK_ALONE.pattern})([^\n]*)")
 _WRAPPED = re.compile(r"operation timeout:\s+WorkNCCL")
 
 
@@ -47,23 +49,46 @@ class LogBlock(NamedTuple):
 
 
 def blocks(file: TextIO, cues: Collection[str], on_read: Callable[[int], None]) -> Iterator[LogBlock]:
-    skipped: dict[str, str] = {}
+    letters = {cue: set(cue) for cue in cues}
+    alphabet = set("".join(cues))
+    passed = _PassedBlocks()
     earlier: set[str] = set()
     for text, is_near_the_end in _with_notice_of_the_end(_texts(file, on_read)):
-        present = {cue for cue in cues if cue in text}
+        held = {letter for letter in alphabet if letter in text}  # one letter is found far faster than a word
+        present = {cue for cue in cues if letters[cue] <= held and cue in text}
         is_routine = not (present or earlier or is_near_the_end)
         if is_routine:
-            skipped.update(_LABELLED_LINE.findall("\n" + text))
-            skipped.update(_RANKED_LINE.findall(text))
-        if skipped and (not is_routine or len(skipped) > _MOST_PENDING):
-            yield LogBlock(_parted([label + rest for label, rest in skipped.items()]), (), is_sampled=True)
-            skipped = {}
+            passed.add(text)
+        if passed.count >= (_MOST_PASSED if is_routine else 1):
+            yield LogBlock(_parted(passed.last_lines()), (), is_sampled=True)
+            passed = _PassedBlocks()
         if not is_routine:
-            yield LogBlock(
-                _parted(_WRAPPED.sub("operation timeout: WorkNCCL", text).removesuffix("\n").split("\n")),
-                present | earlier,
-            )
+            lines = _WRAPPED.sub("operation timeout: WorkNCCL", text).removesuffix("\n").split("\n")
+            yield LogBlock(_parted(lines), present | earlier)
         earlier = present
+
+
+class _PassedBlocks:
+    """Keeps the block in which each printer last appears."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._last: dict[str, tuple[int, str]] = {}
+
+    def add(self, text: str) -> None:
+        self.count += 1
+        printers = _RANK_ALONE.findall(text)
+        if len(printers) < text.count("\n"):
+            printers += _LABEL_ALONE.findall("\n" + text)
+        if len(self._last) < _MOST_PRINTERS:
+            self._last.update(dict.fromkeys(printers, (self.count, text)))
+
+    def last_lines(self) -> list[str]:
+        found: dict[str, str] = {}
+        for _, text in sorted(set(self._last.values())):
+            found.update(_LABELLED_LINE.findall("\n" + text))
+            found.update(_RANKED_LINE.findall(text))
+        return [label + rest for label, rest in found.items()]
 
 
 def _texts(file: TextIO, on_read: Callable[[int], None]) -> Iterator[str]:

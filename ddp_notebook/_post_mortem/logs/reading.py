@@ -76,5 +76,6 @@ def _printer(facts: LogFacts, file: int, label: str, rank: int | None) -> Printe
     label = label if len(facts.printers) < _MOST_LABELS else ""
     if (file, label, rank) not in facts.printers:
         height = _LONG_TAIL if len(facts.printers) < _FEW_PRINTERS else _SHORT_TAIL
-        facts.printers[file, label, rank] = Printer(file, label, rank, collections.deque(maxlen=height))
+        reader = tracebacks.TracebackReader(is_one_process=rank is not None or "]:" in label or "pid=" in label)
+        facts.printers[file, label, rank] = Printer(file, label, rank, collections.deque(maxlen=height), reader)
     return facts.printers[file, label, rank]

@@ -53,7 +53,8 @@ class PrintedError:
 
 
 class TracebackReader:
-    def __init__(self) -> None:
+    def __init__(self, *, is_one_process: bool) -> None:
+        self._is_one_process = is_one_process
         self.found: list[PrintedError] = []
         self.next_rank: int | None = None
         self._last: PrintedError | None = None
@@ -128,6 +129,8 @@ class TracebackReader:
 
     def _open(self, error: PrintedError) -> None:
         """Of many tracebacks, the first that may be fatal and the last are kept."""
+        if self._last and self._is_one_process and not self._chain and not self._routine.isdisjoint(self._after):
+            self._last.went_on = True
         if self._state == "outside":
             self._routine = {_shape(line) for line in self._before if line[:1] != " "} - {""}
         self._last, self._state, self._chain, self._margin = error, "frames", None, 0
@@ -151,7 +154,8 @@ class TracebackReader:
                 self._add_source(error, source[1])
         elif raised := self._raised(error, own, text) or glued:
             said = [raised[1], raised[2] or ""]
-            error.type, *error.message = map(_once, said) if self._others or raised is glued else said
+            is_tangled = self._others or raised is glued
+            error.type, *error.message = (_once(part.lstrip(": ")) for part in said) if is_tangled else said
             self._keep(error, ": ".join(filter(None, (error.type, *error.message))))
             self._state = "message"
             if "RayTaskError" in error.type:
