@@ -1,10 +1,10 @@
-"""Each example in docs/faults.md causes its fault, and its fix mends it."""
+"""Each example in docs/faults.md causes its fault, is told what the page quotes, and is mended by its fix."""
 
 import re
 from pathlib import Path
 
 import pytest
-from manual import ENTRIES, MANUAL, OPTIONS, example
+from manual import ENTRIES, MANUAL, OPTIONS, QUOTES, example
 from trials import assert_healthy, run
 
 from ddp_notebook._diagnose.faults import IGNORABLE
@@ -24,6 +24,8 @@ def in_a_folder(tmp_path, monkeypatch):
 def test_the_example_causes_the_fault_and_the_fix_mends_it(kind):
     faulty = tried(kind, "-", **OPTIONS.get(kind, {}))
     assert [finding.kind for finding in faulty.findings] == [kind], str(faulty)
+    said = f"**{faulty.findings[0].severity.title()}.** {faulty.findings[0].message}"
+    assert all(part in said for part in QUOTES[kind].replace("\n> ", " ").split(" … ")), said
     assert_healthy(tried(kind, "+"))
 
 

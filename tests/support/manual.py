@@ -7,6 +7,7 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "faults.md").read_text()
 _IN_A_CELL = re.search(r"```python\n(import .*?)```", MANUAL, re.DOTALL)[1]
 PREAMBLE = _IN_A_CELL.replace("rank = ", 'dist.init_process_group("gloo")\nrank = ', 1)
 ENTRIES = dict(re.findall(r"### `([\w-]+)`\n\n```diff\n(.*?)```", MANUAL, re.DOTALL))
+QUOTES = dict(re.findall(r"### `([\w-]+)`\n\n```\w+\n[^`]*```\n\n> (.*?)\n\n", MANUAL, re.DOTALL))
 OPTIONS = {"nothing-ran": {"steps": 2}, "stall": {"timeout": 4}}
 
 
