@@ -50,3 +50,16 @@ def pytest_runtest_setup(item):
         pytest.skip("this torch runs FSDP2 only on GPUs")
     if not hasattr(torch.jit, "trace") and re.search(r"\[(script\]|TorchScript)", item.name):
         pytest.skip("this torch has no TorchScript")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """For the tests whose names and sources do not show that they use FSDP2."""
+    import torch
+
+    try:
+        return (yield)
+    except AssertionError as error:
+        if torch.__version__ < "2.7" and "'Stream' object has no attribute 'record_event'" in str(error):
+            pytest.skip("this torch runs FSDP2 only on GPUs")
+        raise

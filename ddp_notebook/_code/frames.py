@@ -123,7 +123,7 @@ def users() -> tuple[Location, ...]:
 
 def callers() -> Iterator[FrameType]:
     """Those that are not ours, innermost first."""
-    return (frame for frame in outward(sys._getframe(1)) if not sources.is_ours(frame.f_code.co_filename))
+    return (frame for frame in outward(sys._getframe(1)) if not is_plumbing(frame.f_code.co_filename))
 
 
 def runs_users_code(frame: FrameType) -> bool:

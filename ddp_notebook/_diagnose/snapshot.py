@@ -87,7 +87,8 @@ def _last_stack(record: RankHistory, state: RankState) -> Stack | None:
     if record.has_died and record.exited and record.exited.last and record.exited.last.frames:
         return Stack(record.exited.last.name, record.exited.last.frames, moment="died")
     if record.has_died or (record.exited and state == "stopped" and not record.threads):
-        return Stack("main", stall.position(record)[::-1], moment="last seen")
+        frames = stall.position(record) or record.at(record.recent[-1].site if record.recent else 0)
+        return Stack("main", frames[::-1], moment="last seen")
     return None
 
 

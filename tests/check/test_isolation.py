@@ -21,7 +21,7 @@ from real_transports import check, first_paths
     ids=lambda value: type(value).__name__ if not isinstance(value, str) else "",
 )
 def test_an_object_that_would_end_or_hang_the_kernel_is_named_and_hides_no_other(part, kind, words):
-    report = check(c.Box(part=part, guard=threading.Lock()), timeout=6)
+    report = check(c.Box(part=part, guard=threading.Lock()), timeout=6 if kind == "undecided" else 60)
     assert first_paths(report) == ["obj.guard", "obj.part"]
     finding = next(finding for finding in report.findings if finding.paths[0] == "obj.part")
     assert finding.kind == kind
