@@ -29,6 +29,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class MagicsState:
     shell: Any
     last: Report | Trial | Comparison | Estimate | None = None
+    loaded: tuple[int, Any] = (0, None)  # the last cell that loaded or attached, and its result
     ranks: LiveRanks | None = None  # they would end if nothing held them
 
 

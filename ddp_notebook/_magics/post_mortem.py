@@ -3,7 +3,9 @@
 from typing import Any
 
 import ddp_notebook
+from ddp_notebook import _display
 from ddp_notebook._api import flags
+from ddp_notebook._code import sources
 from ddp_notebook._magics.base import Magics, magic, parser_of
 
 _LOAD = parser_of("%ddp_load PATH")
@@ -20,7 +22,7 @@ class PostMortem(Magics):
         %ddp_load trial.json         a saved result, or a recording's folder
         """
         with self._reading(local_ns) as scope:
-            return self._hand_over(ddp_notebook.load(flags.path_among(_LOAD, scope.words(line))))
+            return self._show(ddp_notebook.load(flags.path_among(_LOAD, scope.words(line))))
 
     @magic(_ATTACH)
     def ddp_attach(self, line: str, local_ns: dict[str, Any] | None = None) -> Any:
@@ -30,4 +32,9 @@ class PostMortem(Magics):
         """
         with self._reading(local_ns) as scope:
             words = [str(scope.names.get(word, word)) for word in scope.words(line)]
-            return self._hand_over(ddp_notebook.attach(flags.pid_among(_ATTACH, words)))
+            return self._show(ddp_notebook.attach(flags.pid_among(_ATTACH, words)))
+
+    def _show(self, result: Any) -> Any:
+        self._notebook.loaded = sources.cell_number() or 0, result
+        _display.show(result)
+        return result

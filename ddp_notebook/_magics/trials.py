@@ -40,10 +40,13 @@ class Trials(Magics):
         """Show this kernel's newest trial, comparison or check again, as when the page has lost its output."""
         with self._reading(local_ns) as scope:
             _LAST.read(scope.words(line))
-            if (result := self._newest(scope)) is None:
+            cell, result = self._notebook.loaded
+            if (ran := self._newest(scope)) is not None and (ran._origin.cell or 0) >= cell:
+                cell, result = ran._origin.cell, ran
+            if result is None:
                 raise WrongCall(
                     "This kernel has no result. Any on the page is from before it started: run that cell again."
                 )
-        _display.show_notes([f"The newest result is that of In[{result._origin.cell}]."], "quiet")
+        _display.show_notes([f"The newest result is that of In[{cell}]."], "quiet")
         _display.show(result)
         return result

@@ -97,7 +97,7 @@ def read(job: OutsideJob, files: Sequence[Path], on_progress: Callable[[float], 
         try:
             dumps.take(rank, _decode(file))
         except (EOFError, json.JSONDecodeError, _CutShort):
-            job.notes.append(f"{file.name} is cut short, so rank {rank} counts as one that left no dump.")
+            job.notes.append(f"{file.name} is cut short or damaged, so rank {rank} counts as one that left no dump.")
             job.size = max(job.size, rank + 1)
         except (
             pickle.UnpicklingError,
@@ -113,7 +113,7 @@ def read(job: OutsideJob, files: Sequence[Path], on_progress: Callable[[float], 
                 f"{file} is damaged, or is no Flight Recorder dump: {error}. Move it out of the folder."
             ) from error
     if not dumps.ranks:
-        raise WrongCall(f"{files[0]} is truncated, and no other dump is whole. Copy the dumps again.")
+        raise WrongCall(f"{files[0]} is truncated or damaged, and no other dump is whole. Copy the dumps again.")
     dumps.tell()
 
 
