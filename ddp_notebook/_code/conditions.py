@@ -10,7 +10,7 @@ Path = tuple[str, ...]  # a variable, and then its attributes or keys
 _LEAVING = (ast.Continue, ast.Break, ast.Return)
 
 
-def deciding(filename: str, line: int) -> Iterator[tuple[int, set[Path]]]:
+def deciding(filename: str, line: int, *, directly: bool = False) -> Iterator[tuple[int, set[Path]]]:
     """For each test on which the line depends: its line, and what it reads, itself or through assignments."""
     around = syntax.around(filename, line)
     tests = [node for node in around if isinstance(node, ast.If)]
@@ -25,16 +25,32 @@ def deciding(filename: str, line: int) -> Iterator[tuple[int, set[Path]]]:
     ]
     for test in tests:
         read = set(_paths(test.test, ast.Load))
-        while more := set().union(*(loads for stores, loads in bindings if stores & read)) - read:
+        while not directly and (more := set().union(*(loads for stores, loads in bindings if stores & read)) - read):
             read |= more
         yield test.lineno, read
 
 
-def read(path: Path, variables: Mapping[str, object]) -> object:
-    """None if it is not there. None of the user's code runs."""
-    value = variables.get(path[0])
+def read_by(filename: str, line: int) -> set[Path]:
+    """The statement that holds the line, without its blocks."""
+    return set(filter(None, map(_path, syntax.references(filename, line))))
+
+
+def lines_that_set(filename: str, name: str) -> list[int]:
+    """A variable, an attribute or a key of that name, to something other than None."""
+    return [
+        node.lineno
+        for node in ast.walk(syntax.parse(filename))
+        if isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.NamedExpr))
+        if getattr(node.value, "value", node.value) is not None
+        if any(path[-1] == name for path in _paths(node, ast.Store))
+    ]
+
+
+def read(path: Path, variables: Mapping[str, object], missing: object = None) -> object:
+    """None of the user's code runs."""
+    value = variables.get(path[0], missing)
     for step in path[1:]:
-        value = value.get(step) if type(value) is dict else inspect.getattr_static(value, step, None)
+        value = value.get(step, missing) if type(value) is dict else inspect.getattr_static(value, step, missing)
     return value
 
 

@@ -61,6 +61,10 @@ def adopt_cells(cells: Mapping[str, tuple[str, str]]) -> None:
         linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
 
 
+def adopted() -> list[str]:
+    return list(_adopted)
+
+
 def locate(filename: str, line: int, function: str = "") -> Location:
     return Location(cell_name(filename) or filename, line, linecache.getline(filename, line).strip(), function)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ddp_notebook._diagnose import tensors
-from ddp_notebook._diagnose.faults import FAULTS, stall
+from ddp_notebook._diagnose.faults import FAULTS, stall, wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry, Replay
 from ddp_notebook._diagnose.state.desync import find_desync
 from ddp_notebook._diagnose.state.history import Asked, History
@@ -55,6 +55,7 @@ def replay_of(kind: str) -> Replay:
 
 def excuse_waits_on_the_limit(history: History) -> None:
     """A rank that needs a peer which was ended after its `steps` has had its last step too, and is at no fault."""
+    _excuse_the_cut(history)
     ended = {rank for rank, record in enumerate(history.ranks) if record.has_reached_limit}
     if not ended or history.ledger.clash or any(record.has_died for record in history.ranks):
         return
@@ -65,6 +66,32 @@ def excuse_waits_on_the_limit(history: History) -> None:
         for rank in (rank for rank in waiting if not history.has_outstayed(rank)):
             history.ranks[rank].has_reached_limit, history.ranks[rank].waits_on_the_limit = True, True
             history.ranks[rank].raised.clear()
+
+
+def _excuse_the_cut(history: History) -> None:
+    """Where a smoke test's short epoch may be what has failed, the trial ends there, and says that it cannot tell."""
+    if history.is_ended_by_cut or not history.asked.steps:
+        return
+    raised = [record.failure for record in history.ranks if record.failure and not record.failure.disconnected]
+    desync = find_desync(history, final=False)
+    if desync:
+        quits = (history.ranks[rank].quit(desync.call_id[0]) for rank in desync.left)
+        raised += [call.handling for call in (*desync.calls.values(), *quits) if call and call.handling]
+    if raised and all(failure.may_be_ours for failure in raised):
+        first, where = raised[0], wording.at(raised[0].frames[::-1])
+        what = f"The code raised {first.type}{where}" + "".join(
+            f" ({line[:200]})" for line in first.message.splitlines()[:1]
+        )
+        why = "It may only be that the smoke test cut its loaders short"
+    elif not raised and history.life.has_cut_ranks_apart and desync:
+        what, why = "The ranks went separate ways", "The smoke test could not cut their loaders short alike"
+    else:
+        return
+    history.is_ended_by_cut = True
+    history.unwatched[f"{what}. {why}, so nothing after that was tried. A trial without steps would tell."] = None
+    for record in history.ranks:
+        record.has_reached_limit = record.waits_on_the_limit = True
+        record.raised.clear()
 
 
 def is_deadlocked(history: History) -> bool:

@@ -4,7 +4,7 @@ import re
 import signal
 from collections.abc import Callable, Iterable, Sequence
 
-from ddp_notebook._display import files, screen
+from ddp_notebook._display import files, life, screen
 from ddp_notebook._display.blocks import Block, Findings, Headline, Section, Table, Text, Tone, Verbatim
 from ddp_notebook._display.wording import alike, clip, duration, size, span
 from ddp_notebook._findings import Location, count, spans
@@ -108,6 +108,7 @@ def setting(trial: Trial) -> str:
 def details(trial: Trial) -> list[Block]:
     return [
         *(_rank_table(trial) if trial.ranks else ()),
+        *life.blocks(trial),
         *(Text(f"Not watched: {gap}", "warn") for gap in trial.unwatched),
         *(Text(line, "warn") for note in trial._to_do for line in note.splitlines()),
         *(Text(note, "quiet") for note in trial.notes if note not in (*trial.unwatched, *trial._to_do)),

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ddp_notebook._files import calls, stores
+from ddp_notebook._files.gates import ExitGate
 from ddp_notebook._files.journal import Remark
 from ddp_notebook._files.keeping import FileOperation, Keeper, StoreClosed
 from ddp_notebook._files.plan import GuardPlan
@@ -100,7 +101,7 @@ class CallListener:
     def _serve(self) -> None:
         poller, desk = select.poll(), self._desk.fileno()
         poller.register(desk, select.POLLIN)
-        listeners: set[int] = set()
+        listeners: dict[int, ExitGate] = {}
         has_kept = False  # which takes the waiting events too
         try:
             while True:
@@ -112,11 +113,11 @@ class CallListener:
                 ready = dict(poller.poll(seconds and seconds * 1000))
                 with self._lock:
                     has_kept = False
-                    for listener in listeners & ready.keys():
+                    for listener in listeners.keys() & ready.keys():
                         if not ready[listener] & select.POLLIN:
                             poller.unregister(listener)
                         elif call := seccomp.receive(listener):
-                            has_kept |= self._answer(call)
+                            has_kept |= self._answer(call, listeners[listener])
                     has_events = self._inotify in ready and not has_kept
                     if is_due or has_events:
                         self._look(has_events=has_events)
@@ -129,7 +130,7 @@ class CallListener:
                         self._has_unfiltered = bool(self._entered())
                     for listener in received:
                         os.set_inheritable(listener, False)
-                        listeners.add(listener)
+                        listeners[listener] = ExitGate(self._keeper.plan.scratch, int(word))
                         poller.register(listener, select.POLLIN)
         finally:
             for listener in listeners:  # from now on a held call fails, and none gets through unheard
@@ -150,13 +151,17 @@ class CallListener:
             keeper.authorship.is_watching = False
             self._looked = time.monotonic()
 
-    def _answer(self, call: seccomp.HeldCall) -> bool:
+    def _answer(self, call: seccomp.HeldCall, gate: ExitGate) -> bool:
         """Returns whether a file was kept for it."""
         assert self._keeper
-        operation = None
+        operation, may_pass = None, True
         try:
-            if call.kind == "connect":
-                self._note(calls.connection(call))
+            if call.kind == "start":
+                may_pass = gate.lets_start(call.thread, lambda: call.text("path"))
+            elif call.kind == "connect":
+                if connected := calls.connection(call):
+                    may_pass = gate.lets_connect(call.thread, connected[0], has_peers=bool(self._keeper.plan.machine))
+                self._note(connected if may_pass else None)
             else:
                 operation = calls.operation(call)
         except (OSError, OverflowError) as error:
@@ -164,7 +169,9 @@ class CallListener:
                 "/mem"
             ):  # it has asked not to be read
                 self._entered().remark(Remark("unheard", f"{_name_of(call.thread)}: its calls could not be read"))
-        if operation and operation.kind in ("remove", "rename") and any(map(self._spares, operation[1:3])):
+        if not may_pass:
+            call.end(errno.EPERM)
+        elif operation and operation.kind in ("remove", "rename") and any(map(self._spares, operation[1:3])):
             call.end()
         elif operation is None or self._keeper.ignores(operation):
             call.go_on()

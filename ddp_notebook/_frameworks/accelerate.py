@@ -14,6 +14,10 @@ _MARK = "_is_accelerate_prepared"
 class Accelerate(Framework):
     packages = {"accelerate": "accelerate"}
     launchers = ("accelerate.accelerator:Accelerator",)
+    loaders_that_read_ahead = {
+        "accelerate.data_loader:DataLoaderShard": "end_of_dataloader",
+        "accelerate.data_loader:DataLoaderDispatcher": "end_of_dataloader",
+    }
 
     def hear_of_gpu_features(self, on_feature: Callable[[str], None]) -> None:
         def build(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
     from ddp_notebook._training.steps import Batch, TrainingLog
 
-BRIEF_BATCHES = 2  # of validation under `steps=`, as in Lightning's own sanity check
-
 Explain = Callable[[], tuple[str, str]]  # why no step was taken, and the fix
 Piece = tuple[str, Any]  # what to append to an object's name, and the value that it leads to
 FirstBatch = tuple["torch.nn.Module", tuple[Any, ...], Mapping[str, Any]]
@@ -40,11 +38,17 @@ class Budget(Protocol):
 
     limit: int | None
 
-    @property
-    def is_spent(self) -> bool: ...
-
     def training(self, trainer: object, explain_idleness: Explain) -> contextlib.AbstractContextManager[None]:
-        """Inside, the Trainer ends the training itself. `explain_idleness` is asked if it takes no step."""
+        """Inside, the Trainer asks `ends_epoch` after each step. `explain_idleness` is asked if it takes none."""
+
+    def ends_epoch(self) -> bool:
+        """Whether it must now evaluate, save and end its epoch. It raises where the trial is to stop at this step."""
+
+    def run_epoch(self, epoch: Callable[[], object]) -> bool:
+        """False if the epoch was left for want of steps. The Trainer must then end its training."""
+
+    def stop_trainer(self) -> None:
+        """For a Trainer that ends its training early, with no `run_epoch`. Nothing that follows it will run."""
 
 
 class Decisions(NamedTuple):
@@ -95,6 +99,8 @@ class Framework:
 
     # The modules whose `rank_zero_only` reads a variable once, on import.
     rank_readers: Mapping[str, str] = MappingProxyType({})
+    # Classes that stay a batch ahead of the loop, each with the attribute that is true at their last.
+    loaders_that_read_ahead: Mapping[str, str] = MappingProxyType({})
 
     def hazards(self, imported: frozenset[str]) -> Iterable[tuple[str, str]]:
         """Messages for `environment`, each with its fix."""

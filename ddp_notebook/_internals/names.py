@@ -45,6 +45,7 @@ SPARSE_VALUES = Name("torch:Tensor._values", "reading sparse gradients")
 SWAP_MEMORY = Name("torch:UntypedStorage._swap_data_ptr_", "sharing a target's tensors between ranks", optional=True)
 NEXT_BATCH = Name(f"{_LOADER}.__next__", "seeing batches")
 NEXT_INDICES = Name(f"{_LOADER}._next_index", "seeing which samples are read")
+INDICES_TO_COME = _field(f"{_LOADER}._sampler_iter", "skipping to a loader's last batch")
 FETCH = Name("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch", "seeing random augmentations")
 
 # Storages, pickling and settings.
@@ -143,7 +144,7 @@ LIGHTNING_LAYER_SYNC = _field(f"{_CONNECTOR}:_AcceleratorConnector._layer_sync",
 LIGHTNING_STRATEGY_PRECISION = _field("lightning.pytorch.strategies:Strategy._precision_plugin", _JOINING)
 LIGHTNING_STRATEGY_IO = _field("lightning.pytorch.strategies:Strategy._checkpoint_io", _JOINING)
 LIGHTNING_RESULTS = _field("lightning.pytorch.loops:_TrainingEpochLoop._results", _JOINING, spare=[])
-LIGHTNING_LOADERS = _field("lightning.pytorch.loops:_EvaluationLoop._combined_loader", "a brief validation", spare=None)
+HUGGING_FACE_EPOCH = Name("transformers.trainer:Trainer._run_epoch", "beginning the next epoch", optional=True)
 LIGHTNING_SAVED_AT = _field("lightning.pytorch.callbacks:ModelCheckpoint._last_global_step_saved", "saving", spare=0)
 TRAINER_BATCH_SIZE = _field("transformers:Trainer._train_batch_size", _JOINING, spare=None)
 RICH_REDIRECT = Name("rich.live:Live._enable_redirect_io", "logs beside a progress bar", optional=True)

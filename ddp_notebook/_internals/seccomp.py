@@ -56,6 +56,8 @@ HEARD = {
     "futimesat": SystemCall("date", "folder path", 261),
     "utimensat": SystemCall("date", "folder path times flags", 280, 88),
     "connect": SystemCall("connect", "socket address length", 42, 203),
+    "execve": SystemCall("start", "path", 59, 221),
+    "execveat": SystemCall("start", "folder path", 322, 281),
 }
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC  # an open with any of these can change a file
 

@@ -96,7 +96,7 @@ class BestCheckpoints(Listener):
         return is_telling and any(math.isclose(value, each, rel_tol=1e-5) for each in self._results(passing))  # type: ignore[arg-type]
 
     def _results(self, passing: LoaderPass) -> Iterator[float]:
-        samples, whole = (passing.division.share, passing.division.size) if passing.division else (1, 1)
+        samples, whole = passing.samples, passing.division.size if passing.division else 1
         for count, total, last in self._taken.values():
             weighted = (total - last) * passing.batch_size + last * (samples - passing.batch_size * (count - 1))
             for above, below in itertools.product((total, weighted), (1, count, samples, whole)):

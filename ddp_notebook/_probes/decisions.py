@@ -90,7 +90,7 @@ class Metrics(Listener):
         if torch_distributed.reduction_name(exchange.arguments["reduce_op"]) not in ("SUM", "AVG", ""):
             return
         small = [tensor for tensor in exchange.given if is_plain(tensor) and tensor.numel() <= _LARGEST_SUM]
-        matches = [(tensor.detach() == division.share).any() for tensor in small]
+        matches = [(tensor.detach() == passing.samples).any() for tensor in small]
         is_counted = Reading(matches, lambda: any(map(bool, matches)))
         event = Padded(counted, division.size, (threads.site(exchange.stack), *passing.sites))
         backlog.after([is_counted], self, lambda: outbox.post(event) if is_counted.value else None)

@@ -19,6 +19,7 @@ from ddp_notebook._protocol.events import Event
 from ddp_notebook._stacks import threads
 
 MAX_INDICES, MAX_DIGESTS = 4096, 16  # kept from the start of a pass
+_TELLING_BATCH = 4  # samples, which no two shuffles of a stream begin with by chance
 _MADE = (DataLoader, DistributedSampler)
 
 _serials: dict[int, int] = {}
@@ -43,14 +44,21 @@ class LoaderPass:
         self.workers = loader.num_workers if is_stream else 0
         self.board = augmenting.Board(loader.num_workers, is_for_shuffles=self.plan.shuffled is None)
         self.division, self.length = shards.division(loader), shards.length(loader)
-        self.batch_size = 0
+        self.batch_size, self.is_a_large_batch = 0, (loader.batch_size or 0) >= _TELLING_BATCH
+        self.samples = self.division.share if self.division else 0  # that it gives
+        self.in_order: int | None = None  # of `indices`, before a smoke test skipped to the last batch
+        self.follows: LoaderPass | None = None  # it is the next epoch, of which a smoke test sees only the start
         self.unheard = ""  # an attribute of the data set that has changed since its workers started
 
     def is_full(self) -> bool:
         return len(self.batches) == MAX_DIGESTS and (len(self.indices) >= MAX_INDICES or not self.ordered)
 
-    def add(self, batch: object) -> None:
+    def add(self, batch: object, *, has_skipped: bool) -> None:
         self.fetched += 1
+        if has_skipped and self.in_order is None:
+            self.in_order = len(self.indices)
+            while len(self.ordered) > 1:
+                self.ordered.popleft()
         if len(self.batches) < MAX_DIGESTS:
             self.batches.append(digests.of_batch(batch))
             if self.workers > 1:
@@ -64,6 +72,8 @@ class LoaderPass:
 
     def has_trained(self) -> bool:
         """One batch that was only looked at, or validation, does not count."""
+        if self.follows and self.follows.has_trained():
+            return self.fetched > 0 and (self.trained > 0 or not self.is_exhausted)
         return self.trained >= (1 if self.is_exhausted and self.fetched == 1 else 2)
 
     def events(self, model: CallId) -> Iterator[Event]:
@@ -93,6 +103,9 @@ class LoaderPass:
             self.workers,
             tuple(len(sums.value[0]) if sums.value else 0 for sums in self.rows) if self.workers else (),
             self.unheard,
+            self.in_order,
+            is_only_begun=self.follows is not None,
+            is_a_large_batch=self.is_a_large_batch,
         )
 
 

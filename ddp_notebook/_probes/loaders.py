@@ -21,6 +21,7 @@ from ddp_notebook._taps import calls, listeners
 from ddp_notebook._taps.batches import Iteration, batches
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
 
 _MAX_PASSES = 4  # reported for each line that iterates, and each model
 _MAX_OPEN = 8
@@ -44,6 +45,7 @@ class Loaders(Listener):
         self.evaluated: LoaderPass | None = None  # it has given its last batch, and nothing was trained since it began
         self._open: list[LoaderPass] = []
         self._fetched: list[LoaderPass] = []  # since the last backward pass
+        self._trained_at: dict[int, LoaderPass] = {}  # by its site, under `steps`
         self._feeding: list[LoaderPass] = []
         self._reported: collections.Counter[tuple[int, CallId]] = collections.Counter()
 
@@ -60,6 +62,8 @@ class Loaders(Listener):
             if passing.model is None or len(passing.model[0].members) == 1:  # with no wrapper, it is known only later
                 passing.model = model.data
             passing.trained += 1
+            if steps.limit is not None and steps.count < steps.limit:
+                self._trained_at[passing.site] = passing
             if passing.is_full() and passing.trained >= MAX_DIGESTS:
                 self._close(passing)
 
@@ -102,6 +106,9 @@ class Loaders(Listener):
             before, now = self._counts.get(loader, {}), shards.counts(loader.dataset)
             passing.unheard = next((name for name, count in now.items() if before.get(name) == count - 1), "")
             self._counts[loader] = now
+        if steps.limit is not None and steps.count >= steps.limit and torch.is_grad_enabled():
+            passing.follows = self._trained_at.pop(passing.site, None)
+            passing.model = passing.follows and passing.follows.model
         over = [old for old in self._open if old.site == passing.site and old.trained and old.is_exhausted]
         idle = [old for old in self._open if not old.trained] or self._open
         for old in over or idle[: len(self._open) >= _MAX_OPEN]:
@@ -136,6 +143,7 @@ class Loaders(Listener):
         if torch.is_grad_enabled():
             self._fetched = [*(other for other in self._fetched[-_MAX_OPEN:] if other is not passing), passing]
         if passing in self._open:
-            passing.add(batch)
-            if passing.fetched == passing.length and not passing.trained:
+            passing.add(batch, has_skipped=iteration.is_cut)
+            if (passing.fetched == passing.length or iteration.is_cut) and not passing.trained:
+                passing.samples = iteration.samples if iteration.is_cut else passing.samples
                 self.evaluated = passing

@@ -42,6 +42,7 @@ class Failure:
     frames: tuple[Location, ...] = ()
     disconnected: bool = False  # it only says that a peer went away
     missing_module: str = ""
+    may_be_ours: bool = False  # a smoke test's short epoch may have caused it
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ class Counted(Frequent, tag="Counted", frozen=True):
 
 class ReachedLimit(Event, tag="Sufficed", frozen=True):
     """The rank has taken the steps that it was asked to. What it does from here on is our doing, and no evidence."""
+
+    is_after_trainer: bool = False  # its Trainer has ended by its own means, so it owes its peers no collective
 
 
 class Idle(Event, tag="Idle", frozen=True):

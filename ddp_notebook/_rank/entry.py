@@ -18,6 +18,7 @@ from typing import NamedTuple, NoReturn
 
 from ddp_notebook import _frameworks, _json, _measuring, _probes, _sizing
 from ddp_notebook._diagnose.faults.missing_name import Unsupported
+from ddp_notebook._findings import Location
 from ddp_notebook._internals import interpreter, lookup, operators, torch_compiler
 from ddp_notebook._internals.lookup import MissingName
 from ddp_notebook._payload import inbound, outbound, settings, targets, tensors
@@ -28,6 +29,7 @@ from ddp_notebook._protocol import codec, outbox, wire
 from ddp_notebook._protocol.events import Debugging, Interrupted, Phase, ReachedLimit, Returned, Started
 from ddp_notebook._rank import debugger, gpus, process, running, spawning, values
 from ddp_notebook._rank.group import DefaultGroup
+from ddp_notebook._rank.smoke_test import SmokeTest
 from ddp_notebook._rank.step_limit import StepLimit
 from ddp_notebook._stacks import dumps, failures, reporting, threads
 from ddp_notebook._stacks import tensors as held_tensors
@@ -57,7 +59,8 @@ class RankProcess:
         self._interruptible = True
         self._leaving = threading.Lock()
         self._stopping = self._expects_stop = False
-        self._limit = StepLimit(launch.steps)
+        self._limit = StepLimit(launch.steps, cuts_epoch=launch.cuts_epoch)
+        self._smoke_test: SmokeTest | None = None
         self._children: children.ChildSteps | None = None
         self._must_end_by = math.inf
 
@@ -118,6 +121,7 @@ class RankProcess:
             spawns = spawning.Spawns(launch, group, self._scratch, self._wait, lambda e: self._leave(self._fail(e)))
             call = dataclasses.replace(call, target=functools.partial(_run_script, spawns, script))
         value = running.run(call, unpacked.framework_objects, launch, device, self._limit)
+        self._end_if_refused(tuple)
         self._finish_watching(failed=False)
         try:
             with self._gpus.as_they_are():
@@ -132,6 +136,9 @@ class RankProcess:
         limit = self._limit
         limit.before_ending, limit.on_overrun = self._before_ending, self._end_in_place
         StepCount().start()
+        if self._launch.cuts_epoch:
+            watch = self._launch.watch and self._launch.strategy == "ddp"
+            self._smoke_test = SmokeTest(limit, self._scratch, self._end_after_training, watch=watch).start()
         limit.start()
         for framework in _frameworks.FRAMEWORKS:
             framework.count_steps(limit, is_quiet=self._launch.is_quiet)
@@ -140,15 +147,24 @@ class RankProcess:
     def _wait(self, wait: Callable[[], object]) -> None:
         collectives.after_returning(self._launch.nprocs, wait)
 
-    def _before_ending(self) -> None:
+    def _before_ending(self, is_after_trainer: bool) -> None:
         self._finish_watching(failed=False)
-        outbox.send(ReachedLimit())
+        outbox.send(ReachedLimit(is_after_trainer))
         self._must_end_by = time.monotonic() + _SECONDS_TO_UNWIND
 
     def _end_in_place(self, why: str = "The code went on after its last step") -> NoReturn:
         """Without exit handlers, which would wait for the very work that is being ended."""
         outbox.note(f"{why}, so the trial ended it where it stood.")
         outbox.send(Returned("None"))
+        os._exit(0)
+
+    def _end_if_refused(self, where: Callable[[], tuple[Location, ...]]) -> None:
+        if self._smoke_test and self._smoke_test.after_training.notice_refusal(where):
+            self._end_after_training()
+
+    def _end_after_training(self) -> NoReturn:
+        """From any thread, where the code would start a program or send something."""
+        outbox.send(ReachedLimit(), Returned("None"))
         os._exit(0)
 
     def _finish_watching(self, *, failed: bool) -> None:
@@ -162,6 +178,7 @@ class RankProcess:
     def _fail(self, error: BaseException) -> int:
         self._interruptible = False
         threads.pin_main_stack(error)
+        self._end_if_refused(lambda: threads.stacks_at(error).threads[0].users)
         if self._limit.has_ended:
             if isinstance(error, Exception) and not failures.is_disconnection(error):
                 print(*failures.whole_traceback(error), sep="", end="", file=sys.stderr)
@@ -249,6 +266,7 @@ class RankProcess:
                     outbox.send(ReachedLimit())
                     self._end_in_place("A process that the code started has taken the last step")
                 else:
+                    self._end_if_refused(threads.of_main)
                     self._pulse.beat()
         except (EOFError, OSError):  # the supervisor is gone
             os.killpg(0, signal.SIGKILL)

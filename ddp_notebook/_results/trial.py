@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal, SupportsIndex, get_args
 
 from ddp_notebook import _json
 from ddp_notebook._errors import WrongCall
@@ -22,6 +22,8 @@ RankState = Literal[
     "starting", "running", "waiting", "debugging", "finished", "failed", "killed", "stopped", "lost", "unknown"
 ]
 Outcome = Literal["running", "finished", "failed", "deadlocked", "timed-out", "stopped", "unknown"]
+Stage = Literal["steps", "last-batch", "epoch-end", "evaluation", "save", "next-epoch"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,8 @@ class Trial(Result):
     _to_do: tuple[str, ...] = ()  # those of `notes` that ask something of the user
     _turned_off: tuple[str, ...] = ()  # those of `unwatched` that the caller chose
     nnodes: int = 1  # machines, real or pretend, with the same number of ranks on each
+    lived: tuple[Stage, ...] = ()  # what a smoke test got through
+    unreached: tuple[Location, ...] = ()  # the user's collectives, saves and loads that a smoke test did not run
 
     @property
     def ok(self) -> bool:

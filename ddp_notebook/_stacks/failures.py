@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from ddp_notebook._code import frames, syntax
@@ -24,6 +24,8 @@ _PEER_IS_GONE = re.compile(
 _FRAME = re.compile(r'^\s+File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _CLEANUP_FUNCTIONS = ("__exit__", "__aexit__")
 
+is_suspect: Callable[[BaseException], bool] = lambda error: False  # a smoke test says which may be of its own making  # noqa: E731
+
 
 def describe(error: BaseException) -> Failure:
     message = _text(_own_part(error) or error)
@@ -39,6 +41,7 @@ def describe(error: BaseException) -> Failure:
         frames=threads.thread("", places).users,
         disconnected=is_disconnection(error),
         missing_module=(error.name or "") if isinstance(error, ModuleNotFoundError) else "",
+        may_be_ours=is_suspect(error),
     )
 
 

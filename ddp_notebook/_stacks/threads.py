@@ -19,6 +19,7 @@ from ddp_notebook._code.frames import (
     reading_other_threads,
     users_places,
 )
+from ddp_notebook._findings import Location
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Site, Stacks, Thread
 
@@ -44,6 +45,17 @@ def site_of(key: tuple[Place, ...]) -> int:
         outbox.post(Site(number, tuple(sources.locate(*entry) for entry in reversed(key))))
         _sites[key] = number
     return number
+
+
+def places_seen() -> set[Place]:
+    """Those of every site so far."""
+    return {entry for key in list(_sites) for entry in key}
+
+
+def of_main() -> tuple[Location, ...]:
+    """The user's frames in the main thread, outermost first, from any thread."""
+    with reading_other_threads():
+        return thread("main", map(place, reversed(main_stack()))).users
 
 
 def thread(name: str, places: Iterable[Place]) -> Thread:

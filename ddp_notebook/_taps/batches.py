@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
@@ -17,6 +17,13 @@ class Iteration:
     """Stands for one pass over a loader, for as long as its iterator lives. Listeners key weakly by it."""
 
     was_read = False  # in this process
+    # The rest is for `_taps/cuts.py`.
+    rest: Literal["all", "last", "none"] = "all"  # which of the batches to come it is to give
+    given = samples = 0  # to the loop so far
+    is_cut = False  # some were left out
+    has_real_end = False  # the last batch that it gave is the loader's own last
+    is_wrapped = False  # another loader reads it ahead, and hands its batches on
+    loader: Callable[[], Any] = staticmethod(lambda: None)  # None if it is not known
 
 
 class BatchTap(Tap):
@@ -37,6 +44,7 @@ class BatchTap(Tap):
         self.count = 0
         self.seconds = 0.0  # that the main thread has spent in loaders
         self.current: Iteration | None = None  # whose loader's code is running
+        self.wrapping: Iteration | None = None  # the next pass to begin is this one
         self._main = threading.main_thread().ident
         self._iterations: weakref.WeakKeyDictionary[Any, Iteration] = weakref.WeakKeyDictionary()
         self._starting: Iteration | None = None  # workers are forked, and handed indices, before `iter` returns
@@ -53,7 +61,8 @@ class BatchTap(Tap):
         patching.wrap((DataLoader, "__len__"), lambda own, loader: own(loader) if (n := length(loader)) is None else n)
 
     def _on_iter(self, original: Callable[..., Any], loader: Any) -> Any:
-        self.began.send(iteration := Iteration(), loader)
+        iteration, self.wrapping = self.wrapping or Iteration(), None
+        self.began.send(iteration, loader)
         self._starting = iteration
         try:
             iterator = self._inside(iteration, original, loader)

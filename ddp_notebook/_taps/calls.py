@@ -51,6 +51,11 @@ checkpoint_loading = CallTap(
 checkpoint_saving = CallTap(
     "after", "torch.distributed.checkpoint.default_planner:DefaultSavePlanner.set_up_planner"
 ).signal
+saved = CallTap(
+    "after", "torch.serialization:save", Name("safetensors.torch:serialize_file", optional=True), breaks_graphs=False
+).signal
+loading = CallTap("before", "torch.serialization:load", "safetensors.torch:load_file", breaks_graphs=False).signal
+joining = CallTap("before", "torch.distributed.algorithms.join:Join.__enter__").signal
 emptied = CallTap("after", "torch.nn:Module.to_empty").signal
 compiling = CallTap("before", "torch:compile").signal
 scheduled = CallTap("after", "torch.optim.lr_scheduler:LRScheduler.step").signal

@@ -31,6 +31,7 @@ class StepTap(Tap):
     works_in_children = True
 
     def __init__(self) -> None:
+        self.nearing: Signal[[Optimizer]] = Signal(self)  # a step that is inside no other, which a scaler may yet skip
         self.before: Signal[[Optimizer]] = Signal(self)  # each optimizer's step
         self.after: Signal[[Optimizer]] = Signal(self)
         self.counted: Signal[[]] = Signal(self)  # a step of the loop, after `after`
@@ -59,6 +60,11 @@ class StepTap(Tap):
     def is_first(self, optimizer: object) -> bool:
         return optimizer is self._first()
 
+    @property
+    def has_first(self) -> bool:
+        """If not, the next optimizer to step becomes the first."""
+        return self._first() is not None
+
     def install(self) -> None:
         note = "The step tap stood down for an optimizer step that is compiled with fullgraph=True."
         register_optimizer_step_pre_hook(torch_compiler.disable_hook(self._before, lambda: outbox.unwatched(note)))
@@ -77,6 +83,7 @@ class StepTap(Tap):
         self._depth = _steps_under_way() + self._engines if self._depth else 1  # a step that raised leaves it too high
         if not self.is_nested:
             self.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            self.nearing.send(optimizer)
         self.before.send(optimizer)
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
@@ -95,6 +102,7 @@ class StepTap(Tap):
     def _on_scaled_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
         if self._engines or not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kw)
+        self.nearing.send(getattr(optimizer, "optimizer", optimizer))
         calls, self._scaling = self.calls, (scaler, False)
         try:
             result = original(scaler, optimizer, *args, **kw)

@@ -73,6 +73,8 @@ class Running:
             notes=(*self._blank.notes, *snapshot.notes(loop.history)),
             steps=min(record.steps for record in loop.history.ranks),
             unwatched=(*self._blank.unwatched, *loop.history.unwatched),
+            lived=loop.history.life.stages,
+            unreached=loop.history.life.unreached,
             _prompt=loop.prompts.open,
         )
 

@@ -30,6 +30,7 @@ from ddp_notebook._diagnose.faults.separate_copies import SeparateCopies
 from ddp_notebook._diagnose.faults.stale_gradient import StaleGradient
 from ddp_notebook._diagnose.faults.stale_optimizer import StaleOptimizer
 from ddp_notebook._diagnose.faults.stall import Stall
+from ddp_notebook._diagnose.faults.uneven import UnevenData
 from ddp_notebook._diagnose.faults.unloaded import UnloadedState
 from ddp_notebook._diagnose.faults.unreplicated import UnreplicatedInput
 from ddp_notebook._diagnose.faults.unsaved import UnsavedState
@@ -70,6 +71,7 @@ FAULTS: tuple[type[Fault], ...] = (
     Feeding,
     DroppedData,
     RepeatedData,
+    UnevenData,
     UnsyncedMetric,
     SameRandomness,
     CountedPadding,
@@ -86,7 +88,7 @@ IGNORABLE = (
     *("nothing-ran", "replica-divergence", "same-randomness", "separate-copies", "stale-optimizer", "stale-shuffle"),
     *("unloaded-state", "unsynced-metric", "unused-parameter", "wrong-device"),
     *("broken-tie", "optimizer-divergence", "stale-gradient", "unreplicated-input"),
-    *("misused-collective", "unsaved-state", "ignored-no-sync"),
+    *("misused-collective", "unsaved-state", "ignored-no-sync", "uneven-data"),
     *("data-alias", "lost-write", "not-split", "shared-write"),
     *("expected-difference", "explained-difference", "unexplained-difference"),
 )

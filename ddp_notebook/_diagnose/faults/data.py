@@ -1,5 +1,6 @@
 """`duplicate-data` and `stale-shuffle`: training loaders that give ranks, or epochs, the same thing."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
@@ -15,8 +16,9 @@ from ddp_notebook._protocol.events import Event
 
 Pair = tuple[tuple[int, int], tuple[int, int]]  # two samples, each as its rank and its position there
 _CHANCE = 1e-5
-_NO_COINCIDENCE = 12  # indices; two honest shuffles of so many agree once in 479 million times
 _CAME_TOGETHER = "\nBefore that they differed. Did every rank load one rank's random state, or set the same seed?"
+_NO_COINCIDENCE = math.factorial(12)  # orders; two honest shuffles agree once in so many times
+_FINE_IN_ONE_EPOCH = "It is fine if the job takes its last step within the first epoch."
 _SAMPLER = (
     "    sampler = DistributedSampler(dataset)\n    loader = DataLoader(dataset, batch_size, sampler=sampler)\n"
     "Call sampler.set_epoch(epoch) before each epoch."
@@ -42,6 +44,9 @@ class Epoch(Event, tag="Epoch", frozen=True):
     workers: int = 0  # for a stream; they give its batches in turn
     sizes: tuple[int, ...] = ()  # with workers, how many of `rows` each batch has
     unheard: str = ""  # an attribute of the data set that has changed since its persistent workers started
+    in_order: int | None = None  # of `indices`, before a smoke test skipped to the last batch
+    is_only_begun: bool = False  # a smoke test ended before its first step
+    is_a_large_batch: bool = False  # enough for one to show an order
 
 
 Epochs = Mapping[int, Epoch]  # by rank
@@ -56,7 +61,7 @@ class RepeatedData(Collecting[Epoch]):
         passes: dict[tuple[CallId, int], dict[int, Epoch]] = {}
         for rank, heard in enumerate(self.heard):
             counts: dict[CallId, int] = {}
-            for epoch in heard:
+            for epoch in (epoch for epoch in heard if not epoch.is_only_begun):
                 counts[epoch.model] = counts.get(epoch.model, 0) + 1
                 passes.setdefault((epoch.model, counts[epoch.model]), {})[rank] = epoch
         feeding = inquiry.state_of(Feeding)
@@ -65,7 +70,10 @@ class RepeatedData(Collecting[Epoch]):
             for epochs in passes.values()
         )
         duplicate = next(filter(None, duplicates), None) or _same_inputs(history, feeding, self.heard)
-        return [finding for finding in (duplicate, _stale(history, self.heard)) if finding]
+        stale = _stale(history, self.heard)
+        if stale and history.life.is_cycled and any(epoch.is_only_begun for epoch in itertools.chain(*self.heard)):
+            stale = dataclasses.replace(stale, severity="warning", fix=f"{stale.fix}\n{_FINE_IN_ONE_EPOCH}")
+        return [finding for finding in (duplicate, stale) if finding]
 
 
 def _same_inputs(history: History, feeding: Feeding, epochs: list[list[Epoch]]) -> Finding | None:
@@ -234,19 +242,22 @@ def _stale(history: History, by_rank: list[list[Epoch]]) -> Finding | None:
 
 
 def _repeats(epochs: list[Epoch]) -> bool:
-    first, length = epochs[0], min(len(epoch.indices) for epoch in epochs)
+    first, length = epochs[0], min(len(epoch.indices[: epoch.in_order]) for epoch in epochs)
     if any(epoch.unheard for epoch in epochs):
         return True
     if not first.indices:
         heads = {epoch.batches[: min(len(each.batches) for each in epochs)] for epoch in epochs}
-        return first.shuffled and len(epochs) > len(heads) == 1 and len(set(*heads)) > 1
+        is_telling = len(set(first.batches)) > 1 and first.is_a_large_batch and all(first.batches)
+        return first.shuffled and len(epochs) > len(heads) == 1 and (is_telling or len(set(*heads)) > 1)
     if first.indices == tuple(sorted(first.indices)) and not first.settings:
         return False
     if len(epochs) < 2 or not first.shuffled or len({epoch.indices[:length] for epoch in epochs}) > 1:
         return False
     if len({epoch.dataset for epoch in epochs}) > 1 and len({epoch.batches[:1] for epoch in epochs}) > 1:
         return False  # one order over new data each time
-    return len({e.settings for e in epochs}) == 1 and length > 1 if first.settings else length >= _NO_COINCIDENCE
+    if first.settings:
+        return len({e.settings for e in epochs}) == 1 and length > 0 and len(first.indices) > 1
+    return math.perm(first.share[0] if first.share else max(first.indices) + 1, min(length, 12)) >= _NO_COINCIDENCE
 
 
 def _settings(epoch: Epoch, *names: str) -> str:

@@ -29,6 +29,8 @@ class Desync:
 
 def find_desync(history: History, *, final: bool) -> Desync | None:
     """Where the ranks went separate ways, if that is proven. With `final`, no more will be heard from them."""
+    if history.is_ended_by_cut:
+        return None
     book = history.ledger
     if book.clash:
         return Desync("clash", book.clash, book.open[book.clash])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from ddp_notebook._diagnose.state.ledger import Ledger
+from ddp_notebook._diagnose.state.life import Life
 from ddp_notebook._diagnose.state.pace import Pace
 from ddp_notebook._diagnose.state.timings import Timings
 from ddp_notebook._findings import Finding, Location
@@ -103,7 +104,8 @@ class History:
     def __init__(self, size: int, asked: Asked | None = None) -> None:
         self.asked = asked or Asked()
         self.ranks = [RankHistory() for _ in range(size)]
-        self.ledger = Ledger()
+        self.ledger, self.life = Ledger(), Life(size)
+        self.is_ended_by_cut = False  # what ended the ranks may be a smoke test's own doing
         self.notes: dict[str, None] = {}
         self.unwatched: dict[str, None] = {}
         self.wanted: events.WantsRanks | None = None
@@ -112,6 +114,7 @@ class History:
         self.is_frozen = False
         self.is_stopped_in_pdb = False
         self._failures = 0
+        self._limits: set[bool] = set()  # of the ranks that were ended, whether that was after their Trainer
 
     def go_on_from(self, earlier: "History") -> None:
         self.ledger, self.unwatched = earlier.ledger, earlier.unwatched
@@ -176,6 +179,7 @@ class History:
                 self.looked_for_gpus = event
             case _:
                 self._add_rare(record, event)
+                self.life.add(rank, event)
         return ()
 
     def _add_rare(self, record: RankHistory, event: events.Event) -> None:
@@ -206,6 +210,7 @@ class History:
                 record.profile = event
             case events.ReachedLimit():
                 record.has_reached_limit = True
+                self._limits.add(event.is_after_trainer)
             case events.Destroying():
                 record.destroyed.append(event)
             case events.GaveUp():
@@ -228,7 +233,7 @@ class History:
     def has_outstayed(self, rank: int) -> bool:
         """It has taken all of its `steps` inside a Trainer, so whatever it still waits for is none of our doing."""
         record = self.ranks[rank]
-        return self.asked.steps is not None and record.counted >= self.asked.steps and not record.has_reached_limit
+        return self._limits == {True} and record.counted >= (self.asked.steps or 0) and not record.has_reached_limit
 
     def found(self) -> list[Finding]:
         """The findings that ranks made themselves, each once."""

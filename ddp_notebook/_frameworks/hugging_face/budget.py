@@ -1,11 +1,10 @@
-"""Ends `Trainer.train` after a budget of steps, with a brief evaluation and one checkpoint."""
+"""Has `Trainer.train` evaluate, save and end its epoch at the last step. It goes by its own counts."""
 
 import functools
-import itertools
 from typing import Any
 
-from ddp_notebook._frameworks.base import BRIEF_BATCHES, Budget
-from ddp_notebook._internals import patching
+from ddp_notebook._frameworks.base import Budget
+from ddp_notebook._internals import names, patching
 
 
 def install(budget: Budget, *, is_quiet: bool) -> None:
@@ -20,49 +19,42 @@ def _install(budget: Budget, is_quiet: bool, module: Any) -> None:
         with budget.training(trainer, functools.partial(_idleness, trainer)):
             if budget.limit is None:
                 return original(trainer, *args, **kwargs)
-            trainer.get_eval_dataloader = functools.partial(_brief_loader, trainer, trainer.get_eval_dataloader)
             trainer.add_callback(ending := _ending(module, budget))
             try:
                 return original(trainer, *args, **kwargs)
             finally:
                 trainer.remove_callback(ending)
-                del trainer.get_eval_dataloader
 
+    def run_epoch(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if not budget.run_epoch(lambda: original(trainer, *args, **kwargs)):
+            trainer.control.should_training_stop = True
+
+    if budget.limit is not None:
+        patching.wrap(names.HUGGING_FACE_EPOCH, run_epoch)
     patching.wrap((module.Trainer, "train"), train)
     for method in ("init_hf_repo", "push_to_hub") if is_quiet else ():
         patching.replace((module.Trainer, method), lambda *args, **kwargs: None)
 
 
 def _ending(module: Any, budget: Budget) -> Any:
-    class EndAfterSteps(module.TrainerCallback):  # type: ignore[misc]
+    class EndTheEpoch(module.TrainerCallback):  # type: ignore[misc]
+        has_ended = False
+
         def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
-            if budget.is_spent:
-                control.should_training_stop = True
+            if budget.ends_epoch():
+                control.should_epoch_stop = self.has_ended = True
                 control.should_log = args.logging_strategy != "no"
                 control.should_evaluate = args.eval_strategy != "no"
                 control.should_save = args.save_strategy != "no"
 
         def on_epoch_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
-            if budget.is_spent:
+            if self.has_ended:
                 control.should_log = control.should_evaluate = control.should_save = False
+                if not (names.HUGGING_FACE_EPOCH.is_there or control.should_training_stop):
+                    control.should_training_stop = True
+                    budget.stop_trainer()
 
-    return EndAfterSteps()
-
-
-def _brief_loader(trainer: Any, make: Any, eval_dataset: Any = None) -> Any:
-    """The data set is cut, not the loader, so that the Trainer's counts of samples stay true."""
-    import torch
-
-    whole = trainer.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-    whole = trainer.eval_dataset if whole is None else whole
-    size = BRIEF_BATCHES * trainer.args.eval_batch_size * trainer.args.world_size
-    if whole is None:
-        return make(eval_dataset)
-    vars(trainer).pop("_eval_dataloaders", None)
-    if isinstance(whole, torch.utils.data.IterableDataset) or not hasattr(whole, "__len__"):
-        return make(whole.take(size) if hasattr(whole, "take") else list(itertools.islice(whole, size)))
-    rows = range(min(size, len(whole)))
-    return make(whole.select(rows) if hasattr(whole, "select") else torch.utils.data.Subset(whole, rows))
+    return EndTheEpoch()
 
 
 def _idleness(trainer: Any) -> tuple[str, str]:

@@ -1,11 +1,11 @@
-"""Ends `Trainer.fit` after a budget of steps, with a brief validation and one checkpoint."""
+"""Has `Trainer.fit` validate, save and end its epoch at the last step. It goes by its own counts."""
 
 import functools
 import importlib
 import os
 from typing import Any
 
-from ddp_notebook._frameworks.base import BRIEF_BATCHES, Budget
+from ddp_notebook._frameworks.base import Budget
 from ddp_notebook._frameworks.lightning.names import PACKAGES
 from ddp_notebook._internals import names, patching
 
@@ -23,9 +23,14 @@ def install(budget: Budget) -> None:
             ending = _ending(importlib.import_module(package), budget)
             trainer.callbacks.append(ending)
             try:
-                return original(trainer, *args, **kwargs)
+                with patching.wrap((type(trainer.fit_loop), "advance"), run_epoch):
+                    return original(trainer, *args, **kwargs)
             finally:
                 trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback is not ending]
+
+    def run_epoch(original: Any, loop: Any) -> None:
+        if not budget.run_epoch(lambda: original(loop)):
+            raise StopIteration  # which ends the loop over epochs
 
     for package, spawned in zip(PACKAGES, names.LIGHTNING_SPAWNED_FIT, strict=True):
         patching.wrap(f"{package}.trainer.trainer:Trainer.fit", functools.partial(fit, package, False))
@@ -42,11 +47,6 @@ def _make_room(trainer: Any, steps: int) -> None:
             loop.epoch_loop.max_steps = max(trainer.max_steps, trainer.global_step + room)
         for timer in _timers(trainer):
             timer.load_state_dict({"time_elapsed": {"train": -timer.time_elapsed()}})  # which it adds to its own count
-    if trainer.limit_val_batches:
-        is_count = isinstance(trainer.limit_val_batches, int)
-        trainer.limit_val_batches = min(trainer.limit_val_batches, BRIEF_BATCHES) if is_count else BRIEF_BATCHES
-    # An earlier fit has counted the batches of its loaders, which it would use again.
-    names.LIGHTNING_LOADERS.put(loop.epoch_loop.val_loop, None)
 
 
 def _timers(trainer: Any) -> list[Any]:
@@ -55,23 +55,30 @@ def _timers(trainer: Any) -> list[Any]:
 
 
 def _ending(lightning: Any, budget: Budget) -> Any:
-    class EndAfterSteps(lightning.Callback):  # type: ignore[misc]
+    class EndTheEpoch(lightning.Callback):  # type: ignore[misc]
+        owes_a_save = False
+
         def on_train_batch_end(self, trainer: Any, *_: object) -> None:
-            if budget.is_spent:
-                trainer.should_stop = True
-                trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+            if budget.ends_epoch():
+                trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = self.owes_a_save = True
+                trainer.val_check_batch = float("inf")  # which validates after the last batch
                 if trainer.check_val_every_n_epoch is not None:
                     trainer.check_val_every_n_epoch = 1
 
-        def on_train_end(self, trainer: Any, *_: object) -> None:
+        def on_train_epoch_start(self, trainer: Any, *_: object) -> None:
             """For a ModelCheckpoint whose turn would have come later."""
             savers = [c for c in trainer.checkpoint_callbacks if getattr(c, "save_top_k", 0) and c.dirpath]
             is_saved = any(names.LIGHTNING_SAVED_AT.of(saver) == trainer.global_step for saver in savers)
-            if budget.is_spent and savers and not is_saved:
-                name = f"trial-step={trainer.global_step}{savers[0].FILE_EXTENSION}"
-                trainer.save_checkpoint(os.path.join(savers[0].dirpath, name), savers[0].save_weights_only)
+            if self.owes_a_save and savers and not is_saved:
+                path = os.path.join(savers[0].dirpath, f"trial-step={trainer.global_step}{savers[0].FILE_EXTENSION}")
+                trainer.save_checkpoint(path, savers[0].save_weights_only)
+                for saver in savers:
+                    saver.best_model_path = saver.best_model_path or path
+            self.owes_a_save = False
 
-    return EndAfterSteps()
+        on_train_end = on_train_epoch_start
+
+    return EndTheEpoch()
 
 
 def _idleness(trainer: Any, budget: Budget) -> tuple[str, str]:
