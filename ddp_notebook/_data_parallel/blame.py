@@ -13,7 +13,7 @@ from ddp_notebook._data_parallel import holders, lines
 from ddp_notebook._data_parallel.holders import Reference
 from ddp_notebook._data_parallel.strays import Stray
 from ddp_notebook._findings import Finding, Location, a
-from ddp_notebook._internals import torch_cuda
+from ddp_notebook._internals import names, torch_cuda
 from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._pretend_gpus import operations
 from ddp_notebook._pretend_gpus.operations import describe
@@ -40,11 +40,11 @@ class Blame:
     def reference(self, tensor: torch.Tensor) -> Reference | None:
         """Among the attributes that lead to `tensor`, the one that the running code went through."""
         codes = [frame.f_code for frame in lines.inside_replica()]
-        names = {name for code in codes for name in code.co_names}
+        named = {name for code in codes for name in code.co_names}
 
         def likelihood(reference: Reference) -> tuple[bool, bool, int]:
             running = getattr(_function_of(reference.through), "__code__", None) in codes
-            return running, reference.attribute.rpartition(".")[2] in names, -len(reference.path)
+            return running, reference.attribute.rpartition(".")[2] in named, -len(reference.path)
 
         return max(self._held.get(id(torch_cuda.memory_of(tensor)), []), key=likelihood, default=None)
 
@@ -85,7 +85,7 @@ class Blame:
 
 def needs_cpu(operation: str) -> Finding:
     used = lines.here()
-    if operation == "_pack_padded_sequence":
+    if operation == names.PACK_SEQUENCES.attribute:
         error = "'lengths' argument should be a 1D CPU int64 tensor"
         message = (
             "pack_padded_sequence needs its lengths on the CPU, and DataParallel moves every tensor argument to a "

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ddp_notebook._internals import names
 from ddp_notebook._internals import torch_data_parallel as private
 from ddp_notebook._training import batches
 
@@ -59,7 +60,7 @@ def attributes(root: nn.Module) -> Iterator[tuple[str, Any]]:
         of_class = {name: value for base in type(module).__mro__ for name, value in vars(base).items()}
         shared = {name: value for name, value in of_class.items() if isinstance(value, (torch.Tensor, list, dict))}
         for name, value in (shared | private.plain_attributes(module)).items():
-            if not name.startswith("__") and name != "_trainer":
+            if not name.startswith("__") and name != names.LIGHTNING_TRAINER.attribute:
                 yield f"{paths[id(module)]}.{name}", value
 
 

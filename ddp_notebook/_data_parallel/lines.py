@@ -14,6 +14,7 @@ import torch
 from ddp_notebook._code import sources
 from ddp_notebook._code.frames import locate, runs_users_code
 from ddp_notebook._findings import Location
+from ddp_notebook._internals import names
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
@@ -45,7 +46,7 @@ def format_error(error: BaseException) -> str:
     shown = [
         sources.locate(f.filename, f.lineno or 0, f.name)
         for f in frames
-        if f.name not in ("_call_impl", "_wrapped_call_impl")
+        if f.name not in (names.MODULE_CALL.attribute, names.MODULE_WRAPPED_CALL.attribute)
     ]
     lines = [f"  {at}, in {at.function}\n    {at.source}\n" for at in shown]
     return "".join(["Traceback (most recent call last):\n", *lines, *traceback.format_exception_only(error)])

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ddp_notebook._data_parallel import lines
 from ddp_notebook._data_parallel.devices import place
 from ddp_notebook._findings import Location
-from ddp_notebook._internals import torch_cuda
+from ddp_notebook._internals import names, torch_cuda
 from ddp_notebook._pretend_gpus import operations
 from ddp_notebook._pretend_gpus.operations import Place, tensors_in
 
@@ -82,7 +82,7 @@ class Strays(TorchFunctionMode):
         return operations.with_tensors((args, kwargs), lambda t: t.to(self.home) if id(t) in strays else t)
 
     def _mend_cpu_only(self, name: str, args: Any, kwargs: Any) -> Any:
-        position = {"numpy": 0, "__array__": 0, "_pack_padded_sequence": 1}.get(name)
+        position = {"numpy": 0, "__array__": 0, names.PACK_SEQUENCES.attribute: 1}.get(name)
         if position is None or place(args[position]) is None:
             return args
         if name != "numpy" or not kwargs.get("force"):

@@ -1,5 +1,6 @@
 """accelerate."""
 
+import inspect
 import os
 import weakref
 from collections.abc import Callable
@@ -28,6 +29,20 @@ class Accelerate(Framework):
             original(*args, **kwargs)
 
         patching.wrap("accelerate.accelerator:Accelerator.__init__", build)
+
+    def hear_of_device_choices(self, on_choice: Callable[[str], None]) -> None:
+        has_chosen = False  # the first such object does so for the process
+
+        def build(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            nonlocal has_chosen
+            if not has_chosen:
+                has_chosen = True
+                if not inspect.signature(original).bind(*args, **kwargs).arguments.get("cpu"):
+                    on_choice("accelerate")
+            original(*args, **kwargs)
+
+        for kind in ("accelerate.accelerator:Accelerator", "accelerate.state:PartialState"):
+            patching.wrap(f"{kind}.__init__", build)
 
     def use_the_ranks(self, *, may_spawn: bool) -> None:
         """A model that the notebook prepared for one process is marked as done, and would never be wrapped in DDP."""

@@ -132,6 +132,9 @@ class Framework:
     def hear_of_gpu_features(self, on_feature: Callable[[str], None]) -> None:
         """Of what the code asks for and the framework would silently drop on the CPU."""
 
+    def hear_of_device_choices(self, on_choice: Callable[[str], None]) -> None:
+        """Of code that leaves it to the framework, which would take a GPU if there were one. It is given its name."""
+
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         """Makes every Trainer keep to the budget. With `is_quiet`, it publishes nothing."""
 

@@ -16,6 +16,14 @@ class Fabric(Framework):
         "lightning_fabric.utilities.rank_zero": "RANK",
     }
 
+    def hear_of_device_choices(self, on_choice: Callable[[str], None]) -> None:
+        def choose(original: Callable[[], str]) -> str:
+            on_choice("Lightning")
+            return original()
+
+        for name in names.LIGHTNING_CHOOSE_DEVICE:
+            patching.wrap(name, choose)
+
     def use_the_ranks(self, *, may_spawn: bool) -> None:
         """Of a DDP strategy's launchers, Lightning's too, only "popen" accepts processes that others have started."""
 

@@ -132,6 +132,12 @@ LIGHTNING_LAUNCHERS = tuple(
     Name(f"{package}.strategies.ddp:DDPStrategy._configure_launcher", "running in the trial's ranks")
     for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
 )
+_CHOOSING = "giving a script pretend GPUs"
+LIGHTNING_CHOOSE_DEVICE = (
+    *_lightning("trainer.connectors.accelerator_connector:_AcceleratorConnector._choose_auto_accelerator", _CHOOSING),
+    Name("lightning.fabric.connector:_Connector._choose_auto_accelerator", _CHOOSING),
+    Name("lightning_fabric.connector:_Connector._choose_auto_accelerator", _CHOOSING),
+)
 LIGHTNING_START_METHOD = _field(
     "lightning.pytorch.strategies:DDPStrategy._start_method", "telling how it starts ranks", spare="", optional=True
 )
@@ -163,6 +169,22 @@ REGISTER_BUILTIN = Name("torch.jit._builtins:_register_builtin", "TorchScript", 
 
 # Pretend GPUs.
 PRETENDING = "pretend GPUs"
+CHOOSE_DEVICE = Name("torch.cuda:_exchange_device", PRETENDING)
+DEVICE_INDEX = Name("torch.cuda:_get_device_index", PRETENDING)
+CUDA_HAS_STARTED = Name("torch.cuda:_initialized", PRETENDING)
+ACCELERATOR = Name("torch._C:_get_accelerator", PRETENDING)
+CLEAR_WORKSPACES = Name("torch._C:_cuda_clearCublasWorkspaces", PRETENDING, optional=True)  # in CUDA builds
+IDLE_WITHOUT_CUDA = tuple(  # users' code calls these
+    Name(f"torch.cuda{path}", PRETENDING, optional=True)
+    for path in (
+        ":_sleep",
+        ".memory:_record_memory_history",
+        ".memory:_dump_snapshot",
+        ".memory:_set_allocator_settings",
+    )
+)
+PACK_SEQUENCES = Name("torch:_pack_padded_sequence", PRETENDING)
+PAD_SEQUENCES = Name("torch:_pad_packed_sequence", PRETENDING)
 THREAD_BODY = Name("threading:Thread._bootstrap_inner", PRETENDING)
 SCRIPT_FUNCTION = Name("torch.jit:ScriptFunction.__call__", PRETENDING, optional=True)
 SCRIPT_METHOD = Name("torch:ScriptMethod.__call__", PRETENDING, optional=True)
@@ -199,8 +221,17 @@ TRANSFORMERS_ATTENTION = Name(
 SCATTER = Name("torch.nn.parallel.scatter_gather:Scatter", PRETENDING)
 GATHER = Name("torch.nn.parallel.scatter_gather:Gather", PRETENDING)
 REPLICATE_TENSORS = Name("torch.nn.parallel.replicate:_broadcast_coalesced_reshape", PRETENDING)
-IS_REPLICA = Name("torch.nn:Module._is_replica", "watching DataParallel", on_instances=True)
-REPLICA_PARAMETERS = Name("torch.nn:Module._former_parameters", "watching DataParallel", on_instances=True)
+
+# DataParallel.
+_REHEARSING = "watching DataParallel"
+IS_REPLICA = _field("torch.nn:Module._is_replica", _REHEARSING)
+REPLICA_PARAMETERS = _field("torch.nn:Module._former_parameters", _REHEARSING)
+FLAT_WEIGHTS = tuple(_field(f"torch.nn:RNNBase._flat_weight{end}", _REHEARSING) for end in ("s", "_refs", "s_names"))
+MODULE_WRAPPED_CALL = Name("torch.nn:Module._wrapped_call_impl", "short tracebacks", optional=True)
+COMPILED_MODULE = _field("torch._dynamo:OptimizedModule._orig_mod", _REHEARSING)
+COMPILED_FUNCTION = _field("types:FunctionType._torchdynamo_orig_callable", _REHEARSING)
+LIGHTNING_DEVICE = _field("lightning.pytorch:LightningModule._device", _REHEARSING)
+LIGHTNING_TRAINER = _field("lightning.pytorch:LightningModule._trainer", _REHEARSING)
 
 # Estimates.
 _SIZING = "estimates"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -167,6 +168,12 @@ def rename_backend(group: dist.ProcessGroup, backend: str) -> None:
 
 def uses_nccl(group: dist.ProcessGroup) -> bool:
     return "cuda:nccl" in names.GROUP_TABLES.value.pg_backend_config.get(group, "")
+
+
+def is_new_nccl(backend: str) -> bool:
+    """Whether this name stands for the backend that `"nccl"` is from torch 2.15 on."""
+    is_default = torch.__version__ >= "2.15" and os.environ.get("TORCH_DIST_USE_NCCL2") != "0"
+    return is_default if backend == "nccl" else backend != "nccl-legacy"
 
 
 def finished_work(result: object) -> Any:

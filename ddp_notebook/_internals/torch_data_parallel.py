@@ -8,8 +8,8 @@ from torch import nn
 
 from ddp_notebook._internals import names
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-_BOOKKEEPING = ("_former_parameters", "_is_replica", "_flat_weights", "_flat_weight_refs", "_flat_weights_names")
+_REGISTRIES = (names.OWN_PARAMETERS, names.OWN_BUFFERS, names.OWN_MODULES)
+_BOOKKEEPING = (names.REPLICA_PARAMETERS, names.IS_REPLICA, *names.FLAT_WEIGHTS)
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -18,9 +18,8 @@ def is_replica(module: nn.Module) -> bool:
 
 def is_compiled(value: object) -> bool:
     """Whether `torch.compile` returned this module or function."""
-    return "_orig_mod" in getattr(value, "_modules", ()) or "_torchdynamo_orig_callable" in getattr(
-        value, "__dict__", ()
-    )
+    is_a_module = names.COMPILED_MODULE.attribute in getattr(value, names.OWN_MODULES.attribute, ())
+    return is_a_module or names.COMPILED_FUNCTION.attribute in getattr(value, "__dict__", ())
 
 
 def replica_parameters(replica: nn.Module, recurse: bool) -> Iterator[tuple[str, torch.Tensor]]:
@@ -32,11 +31,12 @@ def replica_parameters(replica: nn.Module, recurse: bool) -> Iterator[tuple[str,
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """What DataParallel hands to every replica as it is, hooks included."""
-    return {name: value for name, value in vars(module).items() if name not in _REGISTRIES + _BOOKKEEPING}
+    torchs = {name.attribute for name in _REGISTRIES + _BOOKKEEPING}
+    return {name: value for name, value in vars(module).items() if name not in torchs}
 
 
 def tell_replica_its_device(replica: nn.Module, device: torch.device) -> None:
     """Lightning's own DP strategy, which 2.0 removed, kept `self.device` right on replicas in this way."""
     for module in replica.modules():
-        if "_device" in vars(module) and hasattr(module, "training_step"):
-            vars(module)["_device"] = device
+        if names.LIGHTNING_DEVICE.attribute in vars(module) and hasattr(module, "training_step"):
+            vars(module)[names.LIGHTNING_DEVICE.attribute] = device

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
-from ddp_notebook._internals import patching
+from ddp_notebook._internals import names, patching
+from ddp_notebook._internals.lookup import Name
 from ddp_notebook._pretend_gpus import marks
 from ddp_notebook._pretend_gpus.gaps import NeedsRealCuda
 from ddp_notebook._pretend_gpus.mode import Pretence
@@ -35,6 +36,12 @@ def modules() -> tuple[Any, ...]:
     return tuple(filter(None, (sys.modules.get(f"torch.{name}") for name in paths)))
 
 
+def replace_private(name: Name, value: object) -> None:
+    """Also in those of `modules` that have imported it."""
+    patching.replace(name, value)
+    patching.replace_in(modules(), **{name.attribute: value})
+
+
 def choose_devices(mode: Pretence) -> None:
     """The part that also holds where a real GPU stands behind them."""
     devices = mode.devices
@@ -58,9 +65,10 @@ def choose_devices(mode: Pretence) -> None:
         device_count=devices.count,
         **dict.fromkeys(("current_device", "current_device_index", "current_device_idx"), current_device),
         **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), set_device),
-        **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), devices.choose),
         device_index=lambda device: torch.cuda.device(-1 if device is None else device),
     )
+    for name in (names.CHOOSE_DEVICE, names.EXCHANGE_DEVICE):
+        patching.replace(name, devices.choose)
     patching.replace((torch.cuda.device, "__init__"), name_device)
     patching.replace_in((torch.distributed, torch.distributed.distributed_c10d), is_nccl_available=lambda: True)
 
@@ -91,14 +99,13 @@ def install(mode: Pretence) -> None:
     moments = {"current": now, "peak": most}
     patching.replace_in(
         modules(),
-        **dict.fromkeys(("init", "_lazy_init"), devices.start),
+        init=devices.start,
         is_initialized=lambda: devices.is_started,
         synchronize=lambda device=None: devices.start(),
         current_accelerator=lambda check_available=False: cuda,
         get_device_properties=properties,
         get_arch_list=lambda: ["sm_80"],
         **dict.fromkeys(("is_bf16_supported", "is_tf32_supported", "can_device_access_peer"), lambda *_, **__: True),
-        _initialized=True,  # only then does checkpointing keep the generators' states
         is_current_stream_capturing=lambda: False,
         **dict.fromkeys(("memory_allocated", "memory_reserved", "memory_cached", "device_memory_used"), now),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved", "max_memory_cached"), most),
@@ -119,15 +126,8 @@ def install(mode: Pretence) -> None:
         get_allocator_backend=lambda: "native",
         **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"), lambda *_, **__: 0),
         **dict.fromkeys(("empty_cache", "empty_host_cache", "ipc_collect", "reset_accumulated_memory_stats"), nothing),
-        **dict.fromkeys(("set_per_process_memory_fraction", "set_sync_debug_mode", "_sleep"), nothing),
-        **dict.fromkeys(("_record_memory_history", "_dump_snapshot", "_set_allocator_settings"), nothing),
-        **dict.fromkeys(
-            (
-                "CUDAGraph",
-                "graph",
-            ),
-            _CudaGraph,
-        ),
+        **dict.fromkeys(("set_per_process_memory_fraction", "set_sync_debug_mode"), nothing),
+        **dict.fromkeys(("CUDAGraph", "graph"), _CudaGraph),
         graph_pool_handle=lambda: (0, 1),
         make_graphed_callables=lambda callables, *_, **__: callables,
     )
@@ -140,8 +140,12 @@ def install(mode: Pretence) -> None:
     patching.replace((torch.backends.cudnn, "is_acceptable"), lambda tensor: False)
     patching.replace_in((torch.version,), cuda=torch.version.cuda or "12.4")
     logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in record.msg)
-    patching.replace_in((torch._C,), _get_accelerator=lambda check=False: cuda)
-    patching.replace((torch._C, "_cuda_clearCublasWorkspaces"), nothing, create=True)
+    replace_private(names.CUDA_START, devices.start)
+    patching.replace(names.CUDA_HAS_STARTED, True)  # only then does checkpointing keep the generators' states
+    patching.replace(names.ACCELERATOR, lambda check=False: cuda)
+    patching.replace(names.CLEAR_WORKSPACES, nothing, create=True)
+    for name in names.IDLE_WITHOUT_CUDA:
+        replace_private(name, nothing)
 
 
 class _Zeros(dict[str, int]):

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ddp_notebook._code import frames
-from ddp_notebook._internals import torch_cuda
+from ddp_notebook._internals import names, torch_cuda
 from ddp_notebook._pretend_gpus import marks, operations
 from ddp_notebook._pretend_gpus.devices import CPU, Devices, named
 from ddp_notebook._pretend_gpus.gaps import run_operation
@@ -38,7 +38,7 @@ class Pretence(TorchFunctionMode):
         self._handlers: dict[object, Handler] = {}
         self._by_name: dict[str, Handler] = {
             **dict.fromkeys(operations.READS_NO_DEVICE, _untouched),
-            **dict.fromkeys(("device", "_parse_to"), _naming_devices),
+            **dict.fromkeys(("device", names.PARSE_TO.attribute), _naming_devices),
             **dict.fromkeys(("numpy", "__array__"), self._to_numpy),
             "get:device": lambda _, args, __: self.device_of(args[0]),
             "get:is_cuda": lambda _, args, __: self.device_of(args[0]).type == "cuda",
@@ -52,7 +52,7 @@ class Pretence(TorchFunctionMode):
             "set_": self._set,
             "__repr__": self._show,
             "pin_memory": self._pin,
-            "_pack_padded_sequence": self._pack,
+            names.PACK_SEQUENCES.attribute: self._pack,
             "is_pinned": lambda _, args, __: getattr(marks.of(args[0]), "is_pinned", False),
         }
 
@@ -243,7 +243,7 @@ class Pretence(TorchFunctionMode):
     def _pack(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.is_strict and (gpu := marks.gpu_of(args[1])) is not None:
             raise RuntimeError(f"'lengths' argument should be a 1D CPU int64 tensor, but got 1D cuda:{gpu} Long tensor")
-        return self._compute("_pack_padded_sequence", run_operation, func, args, kwargs)
+        return self._compute(names.PACK_SEQUENCES.attribute, run_operation, func, args, kwargs)
 
     def _pin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         tensor: torch.Tensor = args[0]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddp_notebook._code import frames
 from ddp_notebook._internals import names, operators, patching, torch_cuda, torch_distributed
 from ddp_notebook._pretend_gpus import gloo, marks
 from ddp_notebook._pretend_gpus.devices import CPU
@@ -43,8 +44,10 @@ class ProcessGroupNCCL:
 
 
 class _Group:
-    def __init__(self, store: dist.Store, *, takes_cpu: bool) -> None:
+    def __init__(self, store: dist.Store, *, takes_cpu: bool, is_new: bool) -> None:
         self.store, self.takes_cpu = dist.PrefixStore("pretend", store), takes_cpu
+        self.is_new = is_new  # it follows the rules of torch 2.15's backend
+        self.bound: int | None = None  # the one GPU that it takes tensors from
         self.claimed: set[int] = set()
 
 
@@ -54,7 +57,7 @@ class Nccl:
         self._groups: dict[str, _Group] = {}
         self._messages = gloo.Messages()
         gloo.hear_of_factors()
-        self._is_bound = False  # the default group was given its device
+        self._is_bound = False  # the default group has a device
         c10d = dist.distributed_c10d  # a build without NCCL has neither its default timeout nor its class
         patching.replace_in((c10d,), default_pg_nccl_timeout=c10d.default_pg_nccl_timeout or dist.default_pg_timeout)
         for module in (dist, c10d) if not hasattr(dist, "ProcessGroupNCCL") else ():
@@ -82,18 +85,29 @@ class Nccl:
         call = inspect.signature(original).bind(*args, **kwargs)
         asked, device = call.arguments["backend"], call.arguments.pop("device_id", None)
         backends = torch_cuda.backends_of(asked)
-        if backends.get("cuda") != "nccl":
+        if not backends.get("cuda", "").startswith("nccl"):
             return original(*call.args, **call.kwargs)
         call.arguments.update(backend=dist.Backend("gloo"), backend_options=None)
         made, store = original(*call.args, **call.kwargs)
         if isinstance(made, dist.ProcessGroup):
             torch_cuda.rename_backend(made, asked)
-            self._groups[made.group_name] = _Group(store, takes_cpu="cpu" in backends)
+            known = _Group(store, takes_cpu="cpu" in backends, is_new=torch_cuda.is_new_nccl(backends["cuda"]))
+            self._groups[made.group_name] = known
+            self._is_bound |= device is not None or known.is_new
             if device is not None:
-                self._is_bound = True
+                known.bound = device.index
                 self.mode.on_arrival(device.index, "named")
                 self._claim(made, device.index)
+            elif known.is_new and frames.users():  # the trial's ready group must leave CUDA for the code to start
+                self._claim(made, self._bound_gpu(known))
         return made, store
+
+    def _bound_gpu(self, group: _Group) -> int:
+        """The new backend goes by the local rank, whichever GPU is current."""
+        if group.bound is None:
+            self.mode.devices.start()
+            group.bound = int(os.environ.get("LOCAL_RANK", os.environ["RANK"])) % self.mode.devices.count()
+        return group.bound
 
     def _on_split(
         self, original: Any, parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, *_: Any, **__: Any
@@ -127,7 +141,7 @@ class Nccl:
     def _on_barrier(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         options = kwargs.get("opts", args[0] if args else None)
         if isinstance(options, dist.BarrierOptions):
-            if options.device_ids and group.group_name in self._groups:
+            if options.device_ids and (known := self._groups.get(group.group_name)) and not known.is_new:
                 self.mode.on_arrival(self.mode.devices.require(options.device_ids[0]), "named")
                 self._claim(group, options.device_ids[0])
             options.device, options.device_ids = CPU, []
@@ -159,7 +173,7 @@ class Nccl:
                 return proceed()
             if not self._admit(group, tensors := list(tensors_in(list(arguments.values())))):
                 return proceed()
-            _refuse_as_nccl_does(operator, arguments, tensors)
+            _refuse_as_nccl_does(operator, arguments, tensors, is_new=self._groups[group.group_name].is_new)
             if "tag" in arguments:
                 return self._messages.pass_on(operator, arguments, proceed)
             try:
@@ -189,6 +203,14 @@ class Nccl:
         known, me = self._groups[group.group_name], os.environ["RANK"]
         if gpu in known.claimed:
             return
+        if known.is_new and gpu != self._bound_gpu(known):
+            raise RuntimeError(
+                f"ProcessGroupNCCL is bound to device cuda:{known.bound} but an operation was issued on cuda:{gpu}"
+            )
+        if known.bound not in (None, gpu):
+            raise dist.DistBackendError(
+                f"Tensor found on device cuda:{gpu} but backend constrained to cuda:{known.bound}"
+            )
         known.store.set(f"used by {me}", "")
         name = f"{os.environ.get('GROUP_RANK', 0)} {self.mode.devices.names()[gpu]} {len(known.claimed)}"
         if (owner := known.store.compare_set(f"gpu {name}", "", me).decode()) != me:
@@ -198,7 +220,9 @@ class Nccl:
         known.claimed.add(gpu)
 
 
-def _refuse_as_nccl_does(operator: str, arguments: dict[str, Any], tensors: list[torch.Tensor]) -> None:
+def _refuse_as_nccl_does(
+    operator: str, arguments: dict[str, Any], tensors: list[torch.Tensor], *, is_new: bool
+) -> None:
     if operator == "recv_any_source_":
         raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
     if any(tensor.is_sparse for tensor in tensors):
@@ -209,7 +233,8 @@ def _refuse_as_nccl_does(operator: str, arguments: dict[str, Any], tensors: list
         and not first.permute(sorted(range(first.dim()), key=first.stride, reverse=True)).is_contiguous()
     ):
         raise ValueError("Tensors for P2P must be non-overlapping and dense")
-    for tensor in tensors_in([arguments[name] for name in _CONTIGUOUS.get(operator, ())]):
+    in_place = ("tensors",) if is_new and "tag" in arguments else _CONTIGUOUS.get(operator, ())
+    for tensor in tensors_in([arguments[name] for name in in_place]):
         if not any(tensor.is_contiguous(memory_format=each) for each in _FORMATS):
             raise ValueError("Tensors must be contiguous")
     if "reduce_op" in arguments:

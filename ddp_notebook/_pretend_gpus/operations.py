@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ddp_notebook._internals import names
+
 Place = int | None  # a GPU's index; None for the CPU
 
 
@@ -37,7 +39,7 @@ _DRAWS = re.compile(
     r"|multinomial|binomial|gumbel_softmax|scaled_dot_product_attention|multi_head_attention_forward|lstm|gru|rnn_\w+"
     r"|_standard_gamma|_sample_dirichlet|fractional_max_pool\w+|__call__"
 )
-SECOND_RESULT_ON_CPU = _names("_pack_padded_sequence _pad_packed_sequence")
+SECOND_RESULT_ON_CPU = frozenset({names.PACK_SEQUENCES.attribute, names.PAD_SEQUENCES.attribute})
 # These read an argument's shape or values on the host, or copy between devices by design.
 _ANY_MIX = (
     MOVES

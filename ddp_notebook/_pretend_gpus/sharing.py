@@ -29,7 +29,7 @@ def install(mode: Pretence) -> None:
         return {(found[0][0][0].device, dtype): found for (_, dtype), found in groups}
 
     wrap(names.GROUP_BY_DEVICE, group)
-    patching.replace_in(answers.modules(), _get_device_index=lambda *args, **kwargs: real.index)
+    answers.replace_private(names.DEVICE_INDEX, lambda *args, **kwargs: real.index)
     wrap((torch.cuda, "get_rng_state"), get_state)
     wrap((torch.cuda, "set_rng_state"), set_state)
     stream, generator = torch.Stream, torch.Generator

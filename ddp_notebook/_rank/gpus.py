@@ -73,6 +73,8 @@ class _None(Gpus):
         if self._may_pretend:
             patching.wrap(names.CUDA_START, self._on_start)
             fused.hear_of_uses(_start_again)
+            for framework in _frameworks.FRAMEWORKS:
+                framework.hear_of_device_choices(self._leave_the_cpu)
 
     def on_failure(self, error: BaseException) -> None:
         if demands.is_for_gpus(error, self._questions):
@@ -97,11 +99,15 @@ class _None(Gpus):
         if not self._has_looked and frames.runs_users_code(next(frames.callers())):
             self._has_looked = True
             outbox.send(LookedForGpus(frames.users()))
-            if not self._may_pretend or not outbox.is_open():
-                return
-            if self._is_script and not steps.total:  # a function's objects are on the CPU, where the notebook made them
-                _start_again()
-            outbox.note('The code asked for a GPU and got none, so its GPU branch was not tried. Use device="pretend".')
+            if self._may_pretend:
+                self._leave_the_cpu("The code")
+
+    def _leave_the_cpu(self, asker: str) -> None:
+        if not outbox.is_open():
+            return
+        if self._is_script and not steps.total:  # a function's objects are on the CPU, where the notebook made them
+            _start_again()
+        outbox.note(f'{asker} asked for a GPU and got none, so its GPU branch was not tried. Use device="pretend".')
 
 
 class _Some(Gpus):

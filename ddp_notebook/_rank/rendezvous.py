@@ -34,7 +34,9 @@ class Rendezvous:
         """Raises where the real `init_process_group` would raise, or wait in vain."""
         self._calls += 1
         for part in str(asked.get("backend") or "gloo").lower().split(","):
-            if (backend := part.rpartition(":")[2]) not in dist.Backend.backend_list:
+            backend = part.rpartition(":")[2]
+            # Asking for one registers it, if it is a plug-in.
+            if backend not in dist.Backend.backend_list and not dist.is_backend_available(backend):
                 raise ValueError(f'torch has no backend "{backend}". Use "nccl" for GPUs, or "gloo" for the CPU.')
         has_store, url = asked.get("store") is not None, urlsplit(asked.get("init_method") or "env://")
         given = {name for name in ("rank", "world_size") if asked.get(name, -1) != -1} | parse_qs(url.query).keys()

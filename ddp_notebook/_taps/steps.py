@@ -46,6 +46,8 @@ class StepTap(Tap):
         self._is_muted = False
         self._first: Callable[[], object] = lambda: None
         self._others: collections.Counter[int] = collections.Counter()
+        self._captured: list[object] | None = None  # the optimizers that have stepped in the graph being captured
+        self._graphs: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
 
     @property
     def count(self) -> int:
@@ -72,6 +74,10 @@ class StepTap(Tap):
         listeners.wrap((torch.amp.GradScaler, "step"), self._on_scaled_step)
         listeners.wrap(names.DEEPSPEED_STEP, self._on_engine_step)
         listeners.wrap(names.INIT_OPTIMIZER_STATE, self._muted)
+        if hasattr(graph := torch.cuda.CUDAGraph, "replay"):  # pretend GPUs have no graphs
+            listeners.wrap((graph, "capture_begin"), self._on_capture)
+            listeners.wrap((graph, "capture_end"), self._on_captured)
+            listeners.wrap((graph, "replay"), self._on_replay)
 
     @run.cell_began.hear
     def count_afresh(self) -> None:
@@ -83,7 +89,7 @@ class StepTap(Tap):
         self._depth = _steps_under_way() + self._engines if self._depth else 1  # a step that raised leaves it too high
         if not self.is_nested:
             self.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-            self.nearing.send(optimizer)
+            self._near(optimizer)
         self.before.send(optimizer)
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
@@ -102,7 +108,7 @@ class StepTap(Tap):
     def _on_scaled_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
         if self._engines or not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kw)
-        self.nearing.send(getattr(optimizer, "optimizer", optimizer))
+        self._near(getattr(optimizer, "optimizer", optimizer))
         calls, self._scaling = self.calls, (scaler, False)
         try:
             result = original(scaler, optimizer, *args, **kw)
@@ -139,8 +145,32 @@ class StepTap(Tap):
         finally:
             self._is_muted = False
 
+    def _on_capture(self, original: Callable[..., None], graph: object, *args: Any, **kwargs: Any) -> None:
+        original(graph, *args, **kwargs)
+        self._captured = self._graphs[graph] = []
+
+    def _on_captured(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._captured = None
+        original(*args, **kwargs)
+
+    def _on_replay(self, original: Callable[..., None], graph: object) -> None:
+        """A CUDA graph takes its steps when it is replayed, with no Python, and not when it is captured."""
+        for optimizer in (stepped := self._graphs.get(graph, ())):
+            self._near(optimizer)
+        original(graph)
+        for optimizer in stepped:
+            if self._count(optimizer):
+                self.counted.send()
+
+    def _near(self, optimizer: Any) -> None:
+        if self._captured is None:
+            self.nearing.send(optimizer)
+
     def _count(self, optimizer: object) -> bool:
         self.calls += 1
+        if self._captured is not None:
+            self._captured.append(optimizer)
+            return False
         if optimizer is not self._first():
             self._others[id(optimizer)] += 1
             if self._first() is not None and self._others[id(optimizer)] < _STEPS_TO_HAND_OVER:

@@ -203,3 +203,27 @@ def test_flex_attention_gives_what_torchs_own_gives_and_trains():
 
     [(output, is_finite)] = values(run(train, device="pretend", nprocs=1))
     torch.testing.assert_close((output, is_finite), (attend(q, k, documents), True))
+
+
+CHOICES = {
+    "accelerate": ("accelerate.Accelerator({}).device", "cpu=True"),
+    "lightning": ("lightning.Trainer(barebones=True, {}).strategy.root_device", "accelerator='cpu', devices=2"),
+    "transformers": ("transformers.TrainingArguments('out', {}).device", "use_cpu=True"),
+}
+
+
+@pytest.mark.parametrize("library", CHOICES)
+def test_a_script_that_lets_a_library_choose_gets_gpus_unless_it_names_the_cpu(folder, library):
+    pytest.importorskip(library)
+    choice, on_the_cpu = CHOICES[library]
+    for options, device, expected in (("", "pretend", "cuda:1"), (on_the_cpu, "cpu", "cpu")):
+        Path("train.py").write_text(f"import {library}\nprint('chose', {choice.format(options)})")
+        trial = run("train.py", device="auto")
+        assert (trial.ok, trial.device, f"chose {expected}" in trial.ranks[1].log) == (True, device, True), str(trial)
+
+
+def test_a_function_that_lets_a_library_choose_keeps_the_cpu_and_a_note_says_so():
+    accelerate = pytest.importorskip("accelerate")
+    trial = run(lambda: accelerate.Accelerator().device.type, device="auto")
+    assert values(trial) == ["cpu", "cpu"]
+    assert any("GPU branch was not tried" in note for note in trial.notes)

@@ -7,6 +7,7 @@ import torch
 from gpus import is_simulated, two_gpus
 
 import ddp_notebook as dn
+from ddp_notebook._internals import torch_cuda
 
 pytestmark = pytest.mark.slow
 real = [pytest.mark.gpu, pytest.mark.skipif(is_simulated, reason="the simulator is no oracle for these")]
@@ -131,6 +132,8 @@ NCCL = {
     "a mean of truths": ("dist.all_reduce(ones(2).bool(), dist.ReduceOp.AVG)", "TypeError"),
     "a cpu tensor with no backend named": ("dist.all_reduce(torch.ones(2))", "RuntimeError"),
 }
+if torch_cuda.is_new_nccl("nccl"):
+    NCCL["a message is its memory"] = ("(dist.recv if rank else dist.send)(turned, 1 - rank)", "ValueError")
 SCRIPT = """
 import os, torch, torch.distributed as dist
 torch.cuda.set_device(gpu := torch.device("cuda", int(os.environ["LOCAL_RANK"])))

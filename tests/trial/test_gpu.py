@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import two_gpus
+from gpus import simulated, two_gpus
 from trials import assert_healthy, only, replica, run, values
 
 pytestmark = pytest.mark.gpu
@@ -81,3 +81,11 @@ def test_a_library_that_starts_cuda_on_import_does_not_spoil_the_ranks(folder, m
     probe = "import torch; from ddp_notebook._processes import template as t; print(t._first_to_start_cuda({}))"
     command = [sys.executable, "-c", probe.format(["json", "eager_cuda", "csv"])]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "eager_cuda\n"
+
+
+@simulated
+def test_ranks_can_use_gpus_that_only_the_driver_can_count():
+    """As under MIG, where counting them starts CUDA."""
+    code = "import torch, ddp_notebook as dn; dn.trial(lambda: torch.ones(1).cuda(), device='cuda').assert_ok()"
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | {"SIM_MIG": "1"}, capture_output=True)
+    assert not done.returncode, done.stderr

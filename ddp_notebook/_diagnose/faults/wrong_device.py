@@ -10,10 +10,13 @@ from ddp_notebook._protocol.events import Event, Failure
 
 How = Literal["default", "named", "loaded"]
 
-_ON_THE_CPU = r"No backend type associated with device type cpu|Tensors must be CUDA and dense"
+_ON_THE_CPU = (
+    r"No backend type associated with device type cpu|Tensors must be CUDA and dense|NCCL requires CUDA tensors"
+)
 _MIXED = (
     r"Duplicate GPU detected|Expected all tensors to be on the same device|and weight type .* should be the same"
     r"|Tensor found on device cuda:\d+ but backend constrained|indices should be either on cpu or on the same device"
+    r"|NCCL is bound to device|Expected tensor on cuda:\d+ but found|Multiple Ranks are using the same GPU"
 )
 _NCCL = "NCCL, which takes only a GPU's"
 _OWN_GPU = '    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))'
@@ -83,7 +86,7 @@ class WrongDevice(Collecting[PutOnGpu | LeftBehind | GlobalRankAsGpu]):
         on_cpu = {
             rank: failure
             for rank, failure in failures.items()
-            if re.search(r"\bcpu\b|be CUDA", failure.message) and not _is_nccls(failure)
+            if re.search(r"\bcpu\b|(be|requires) CUDA", failure.message) and not _is_nccls(failure)
         }
         if on_cpu:
             inquiry.explained |= set(on_cpu)
@@ -130,7 +133,8 @@ class WrongDevice(Collecting[PutOnGpu | LeftBehind | GlobalRankAsGpu]):
         )
         raised = failure.frames[::-1] if failure else ()
         if failure:
-            said = next(line for line in failure.message.splitlines() if re.search(_MIXED, line))
+            lines = failure.message.splitlines() or [""]
+            said = next((line for line in lines if re.search(_MIXED, line)), lines[-1])
             message += f"\nThat ends{wording.at(raised)} in {failure.type}: {said}"
         return Finding(
             "wrong-device",

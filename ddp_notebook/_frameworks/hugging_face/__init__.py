@@ -32,6 +32,14 @@ class HuggingFace(Framework):
     def count_steps(self, budget: Budget, *, is_quiet: bool) -> None:
         budgets.install(budget, is_quiet=is_quiet)
 
+    def hear_of_device_choices(self, on_choice: Callable[[str], None]) -> None:
+        def settle(original: Callable[[Any], None], arguments: Any) -> None:
+            if not arguments.use_cpu:
+                on_choice("transformers")
+            original(arguments)
+
+        patching.wrap("transformers.training_args:TrainingArguments.__post_init__", settle)
+
     def tell_of_decisions(self, decisions: Decisions) -> None:
         def steer(original: Callable[..., None], control: object, flag: str, value: object) -> None:
             if value is True and flag.startswith("should_"):

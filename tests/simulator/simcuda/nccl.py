@@ -74,6 +74,8 @@ class _Collective:
         """Its Work blocks the host, on a GPU too."""
         if self.name in ("send", "recv_"):
             raise RuntimeError("gloo cannot send a CUDA tensor: writev: Bad address")
+        if "gather" in self.name and "coalesced" in self.name:
+            raise RuntimeError("gloo's coalesced gathers crash on CUDA tensors (pytorch issue 152645)")
         result = self.op.redispatch(CPU_KEYS, *hosted)
         return (args[0], result[-1]) if isinstance(result, tuple) else result
 

@@ -29,7 +29,7 @@ def install():
     vars(torch.cuda).update(
         _lazy_init=_start,
         _is_in_bad_fork=lambda: _is_bad_fork,
-        _device_count_nvml=count,
+        _device_count_nvml=(lambda: -1) if "SIM_MIG" in os.environ else count,  # NVML cannot count such GPUs
         _exchange_device=_exchange,
         _maybe_exchange_device=_exchange,
         synchronize=stream.synchronize,
@@ -39,6 +39,7 @@ def install():
         **dict.fromkeys(("Stream", "current_stream", "default_stream"), _Stream),
         **{name: _idle() for name in ("set_stream", "empty_cache", "reset_peak_memory_stats")},
         **{f"{peak}memory_{kind}": lambda *_: 0 for peak in ("", "max_") for kind in ("reserved", "allocated")},
+        CUDAGraph=_Graph,
     )
     for module in (torch.cuda, torch.cuda.random):
         vars(module).update(
@@ -93,7 +94,9 @@ def _set_device(index):
     if index >= 0:
         _start()
         if index >= count():
-            raise torch.AcceleratorError("CUDA error: invalid device ordinal")
+            error = torch.AcceleratorError("CUDA error: invalid device ordinal")
+            error.error_code = 101
+            raise error
         native.sim_set(index)
 
 
@@ -116,6 +119,19 @@ class _Stream:
 
     def synchronize(self):
         stream.synchronize()
+
+
+class _Graph:
+    """Unlike CUDA's, it does the work while it captures, and none when it is replayed."""
+
+    def capture_begin(self):
+        stream.is_capturing = True
+
+    def capture_end(self):
+        stream.is_capturing = False
+
+    def replay(self):
+        pass
 
 
 def _move_storage(storage, device, non_blocking=False):
