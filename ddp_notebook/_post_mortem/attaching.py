@@ -14,7 +14,7 @@ from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import Finding, Location, name_ranks
 from ddp_notebook._post_mortem import processes, py_spy, stacks, verdict
 from ddp_notebook._post_mortem.job import OutsideJob
-from ddp_notebook._protocol.events import Stacks, Thread
+from ddp_notebook._protocol.events import Exited, Stacks, Thread
 from ddp_notebook._results.trial import Trial
 
 _LOOKS, _PAUSE = 4, 0.8
@@ -23,18 +23,18 @@ _POLLS = ("init_process_group", "new_group", "monitored_barrier")
 
 
 @dataclass(frozen=True)
-class _Look:
+class _StackSample:
     threads: list[py_spy.SpiedThread]
     wakings: int  # of the main thread so far
 
     @property
-    def place(self) -> list[tuple[str, int]]:
-        return [(frame.filename, frame.line) for frame in self.threads[0].frames]
+    def place(self) -> tuple[tuple[str, int], ...]:
+        return tuple((frame.filename, frame.line) for frame in self.threads[0].frames)
 
 
 def explain(pid: int, on_progress: Callable[[float], None]) -> Trial:
     running = processes.find(pid)
-    looks: dict[int, list[_Look]] = {rank: [] for rank in running.ranks}
+    looks: dict[int, list[_StackSample]] = {rank: [] for rank in running.ranks}
     started = time.monotonic()
     with ThreadPoolExecutor(8) as pool:
         for number in range(_LOOKS):
@@ -46,10 +46,13 @@ def explain(pid: int, on_progress: Callable[[float], None]) -> Trial:
         raise WrongCall(f"py-spy cannot read the ranks of process {pid}. To see why, run: py-spy dump --pid {pid}")
     span = f"{time.monotonic() - started:.0f} s"
     job = OutsideJob(f"process {pid}", [f"its stacks, {_LOOKS} times in {span}"], running.size, is_running=True)
+    moving = [rank for rank, own in looks.items() if any(look.place != own[0].place for look in own)]
+    passed = {look.place for rank in moving for look in looks[rank]}  # so no rank is held there
     for rank, own in looks.items():
         if own:
-            _add_rank(job, rank, running.ranks[rank], own)
-    moving = [rank for rank, own in looks.items() if any(look.place != own[0].place for look in own)]
+            _add_rank(job, rank, running.ranks[rank], own, may_wait=own[0].place not in passed)
+    for rank in running.finished:
+        job.add(rank, Exited(0))
     job.blank = Finding(
         "undecided",
         "warning",
@@ -64,14 +67,16 @@ def explain(pid: int, on_progress: Callable[[float], None]) -> Trial:
     return verdict.reach(job)
 
 
-def _look_at(process: psutil.Process) -> _Look | None:
+def _look_at(process: psutil.Process) -> _StackSample | None:
     with contextlib.suppress(psutil.Error):
         if (threads := py_spy.threads(process.pid)) and threads[0].frames:
-            return _Look(threads, process.num_ctx_switches().voluntary)
+            return _StackSample(threads, process.num_ctx_switches().voluntary)
     return None
 
 
-def _add_rank(job: OutsideJob, rank: int, process: psutil.Process, looks: list[_Look]) -> None:
+def _add_rank(
+    job: OutsideJob, rank: int, process: psutil.Process, looks: list[_StackSample], *, may_wait: bool
+) -> None:
     workers: list[Thread] = []
     folder, began, has_gpu = "", 0.0, False
     with contextlib.suppress(psutil.Error, OSError):
@@ -87,11 +92,11 @@ def _add_rank(job: OutsideJob, rank: int, process: psutil.Process, looks: list[_
     threads += [_thread(each.thread_name or "a thread", each, folder, began) for each in others]
     job.add(rank, Stacks(tuple(threads)), Stacks(tuple(workers), of_workers=True))
     job.site(rank, threads[0].users)
-    if operation := _held_in(looks, stacks.collective_in(threads[0].frames), has_gpu=has_gpu):
+    if may_wait and (operation := _held_in(looks, stacks.collective_in(threads[0].frames), has_gpu=has_gpu)):
         job.add_wait_in(rank, threads[0], "waits", operation)
 
 
-def _held_in(looks: list[_Look], collective: str, *, has_gpu: bool) -> str:
+def _held_in(looks: list[_StackSample], collective: str, *, has_gpu: bool) -> str:
     """A quick loop is at one line most of the time too. But gloo lets a waiting thread sleep, and CUDA has it spin."""
     if len(looks) < 2 or any(look.place != looks[0].place for look in looks):
         return ""

@@ -22,6 +22,7 @@ Numbering = Callable[[psutil.Process], int | None]
 class RunningJob:
     ranks: Mapping[int, psutil.Process]
     size: int
+    finished: tuple[int, ...] = ()
 
 
 def find(pid: int) -> RunningJob:
@@ -35,42 +36,50 @@ def find(pid: int) -> RunningJob:
     # From the most telling to the least: a scheduler's number may be that of a launcher.
     numberings: tuple[Numbering, ...] = (_local_rank, functools.cache(_spawned_as), _rank)
     for number_of in numberings:
-        root, own = start, number_of(start)
-        while own is not None and number_of(root) == own and (parent := root.parent()):
-            root = parent
-        job = _job_of(start) if own is not None else None
-        found: dict[int, psutil.Process] = {}
-        for process in _from_the_top(root):
-            is_ours = job is None or _job_of(process) == job
-            if is_ours and is_python(process) and (number := number_of(process)) is not None:
-                first = found.setdefault(number, process)
-                if first != process and first not in process.parents():
-                    raise WrongCall(
-                        f"More than one job runs below process {root.pid}. Name one of its ranks, such as {first.pid}."
-                    )
-        if found and number_of is _local_rank:
-            if (
-                0 not in found
-                and is_python(root)
-                and not any("TORCHELASTIC_RUN_ID" in _variables(p) for p in found.values())
-            ):
-                found[0] = root  # Lightning's first rank starts the others
-            found = _numbered_in_the_job(found)
-        if found:
-            sizes = [_number(process, _SIZES) or 0 for process in found.values() if number_of is not numberings[1]]
-            return RunningJob(dict(sorted(found.items())), max(max(found) + 1, *sizes, 0))
+        if found := _numbered_near(start, number_of):
+            if number_of is _local_rank:
+                return _with_local_ranks(found)
+            return RunningJob(found, max(max(found) + 1, _size(found) if number_of is _rank else 0))
     raise WrongCall(
         f"Process {pid} ({start.name()}) is not a rank of a distributed job, and has started none. Give the id of "
         "torchrun or of a rank, on a machine that runs some: `pgrep -af python` lists them."
     )
 
 
-def _numbered_in_the_job(by_local_rank: dict[int, psutil.Process]) -> dict[int, psutil.Process]:
-    ranks = {_number(process, _RANKS[:1]): process for process in by_local_rank.values()}
-    if None not in ranks and len(ranks) == len(by_local_rank):
-        return {rank: process for rank, process in ranks.items() if rank is not None}
-    node = max(_number(process, ("NODE_RANK", "GROUP_RANK")) or 0 for process in by_local_rank.values())
-    return {node * len(by_local_rank) + local_rank: process for local_rank, process in by_local_rank.items()}
+def _numbered_near(start: psutil.Process, number_of: Numbering) -> dict[int, psutil.Process]:
+    """Those below `start`, or below its launcher if it has a number itself."""
+    root, own = start, number_of(start)
+    while own is not None and number_of(root) == own and (parent := root.parent()):
+        root = parent
+    found: dict[int, psutil.Process] = {}
+    for process in _from_the_top(root):
+        is_of_the_job = own is None or _job_of(process) == _job_of(start)
+        if is_of_the_job and is_python(process) and (number := number_of(process)) is not None:
+            first = found.setdefault(number, process)
+            if first != process and first not in process.parents():
+                raise WrongCall(f"Several jobs run below process {root.pid}. Name a rank of one, such as {first.pid}.")
+    return dict(sorted(found.items()))
+
+
+def _with_local_ranks(found: dict[int, psutil.Process]) -> RunningJob:
+    local_rank, some = next(iter(found.items()))
+    variables, size = _variables(some), _size(found)
+    is_torchruns = "TORCHELASTIC_RUN_ID" in variables
+    if local_rank and not is_torchruns and "NODE_RANK" in variables and (parent := some.parent()):
+        found = {0: parent} | found  # Lightning's first rank starts the others, and sets no RANK
+    ranks = [_number(process, ("RANK",)) for process in found.values()]
+    if None in ranks or len(set(ranks)) < len(ranks):
+        first = (_number(some, ("NODE_RANK",)) or 0) * len(found)
+    else:
+        first = max(0, (ranks[0] or 0) - local_rank)
+    # torchrun ends the job when a rank fails, so one that is missing has finished.
+    here = range((_number(some, ("LOCAL_WORLD_SIZE",)) or 0) * is_torchruns)
+    finished = tuple(first + each for each in here if each not in found)
+    return RunningJob({first + each: found[each] for each in found}, max(size, first + max(found) + 1), finished)
+
+
+def _size(found: Mapping[int, psutil.Process]) -> int:
+    return max(_number(process, _SIZES) or 0 for process in found.values())
 
 
 def _from_the_top(root: psutil.Process) -> Iterator[psutil.Process]:

@@ -69,8 +69,8 @@ def origin_of(frames: Sequence[Location]) -> Origin:
     if any("/distributed/checkpoint/" in frame.file or frame.file.endswith("_state_dict_utils.py") for frame in frames):
         return "state"
     for frame in reversed(frames):
-        if frame.file.endswith("parallel/distributed.py") and frame.function in _OF_DDP:
-            return _OF_DDP[frame.function]
+        if frame.file.endswith("parallel/distributed.py") and (origin := _OF_DDP.get(frame.function.split(".")[-1])):
+            return origin
     return "gradients" if frames and frames[-1].file.endswith(_OF_BACKWARD) else "user"
 
 

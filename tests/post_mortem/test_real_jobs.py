@@ -78,11 +78,12 @@ def test_attach_tells_progress_from_a_hang_and_leaves_the_job_running(folder):
         Path("go on").touch()
         wait_for(lambda: len(list(folder.glob("hang *"))) == 3, 200)
         worker = next(child for rank in job.children() for child in rank.children())
+        wait_for(lambda: all(each.status() == psutil.STATUS_SLEEPING for each in (worker, *job.children())))
         trial = dn.attach(worker.pid)
         assert gist(trial) == ("stall", (1,), [4, 17, 15, 18])
         assert "DataLoader worker" in trial.findings[0].message
         assert [rank.state for rank in trial.ranks] == ["waiting", "running", "waiting"]
-        assert "ranks 0, 2\n" in str(trial).partition("Stacks")[2]
+        assert "ranks 0, 2:\n" in str(trial).partition("Stacks")[2]
         assert all(each.status() != psutil.STATUS_STOPPED for each in job.children(recursive=True))
 
 
@@ -100,6 +101,7 @@ def test_a_gloo_timeout_is_explained_alike_from_the_log_and_from_the_dumps(folde
 def test_ranks_are_found_from_any_of_them_and_two_jobs_are_kept_apart():
     def start(port, rank):
         variables = {"MASTER_PORT": port, "RANK": str(4 + rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "8"}
+        variables["LOCAL_WORLD_SIZE"] = "3"
         command = [sys.executable, "-c", "print(flush=True); input()"]
         return subprocess.Popen(command, env=variables | {"TORCHELASTIC_RUN_ID": "x"}, stdin=-1, stdout=-1)
 
@@ -114,11 +116,12 @@ def test_ranks_are_found_from_any_of_them_and_two_jobs_are_kept_apart():
         )
         trial = dn.attach(ranks[0].pid)
         assert [finding.kind for finding in trial.findings] == ["undecided"]
-        assert "no stack of ranks 0-3, 6-7" in trial.notes[0]
+        assert "no stack of ranks 0-3, 7" in trial.notes[0]
+        assert trial.ranks[6].state == "finished"
 
 
 def test_a_rank_that_spins_at_one_line_waits_only_if_it_has_a_gpu():
-    spinning = attaching._Look([py_spy.SpiedThread([py_spy.SpiedFrame("main", "train.py", 9)], active=True)], 0)
+    spinning = attaching._StackSample([py_spy.SpiedThread([py_spy.SpiedFrame("main", "train.py", 9)], active=True)], 0)
     assert attaching._held_in([spinning] * 4, "", has_gpu=True)
     assert not attaching._held_in([spinning] * 4, "backward", has_gpu=False)
 

@@ -79,7 +79,8 @@ class LeftWaiting(Fault):
             return self._mismatch(odd, f"Deadlock: {who} {'wait' if is_live else 'waited'} in different collectives")
         if held and (late := sorted(set(waits) - held)):
             return self._stall(late)
-        return self._undecided([], "No rank is known to have stayed away, so the cause does not show.", _NETWORK)
+        busy = " GPUs that are only busy look the same." * is_live
+        return self._undecided([], f"No rank is known to have stayed away, so no cause shows.{busy}", _NETWORK)
 
     def _odd_ones_out(self) -> list[int]:
         """None unless it is clear that the ranks wait for each other: a dead link would also hold up other groups."""
