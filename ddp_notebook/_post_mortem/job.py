@@ -46,10 +46,11 @@ class OutsideJob:
     def world(self) -> Channel:
         return Channel("group", ((0, max(self.size, 1) - 1),))
 
-    def add_wait_in(self, rank: int, thread: Thread, how: Waiting, operation: str = "") -> None:
+    def add_wait_in(
+        self, rank: int, thread: Thread, how: Waiting, operation: str = "", absent: tuple[int, ...] | None = None
+    ) -> None:
         """For a wait that only a stack shows."""
         operation = operation or stacks.collective_in(thread.frames)
         site, origin = self.site(rank, thread.users), stacks.origin_of(thread.frames)
-        self.add(
-            rank, Waited(Called(self.world(), 0, operation, stacks.primitive(operation), site, origin=origin), how)
-        )
+        call = Called(self.world(), 0, operation, stacks.primitive(operation), site, origin=origin)
+        self.add(rank, Waited(call, how, absent))

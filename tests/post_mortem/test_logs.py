@@ -31,6 +31,7 @@ IN_A_WORKER = (
 DURING = "\nDuring handling of the above exception, another exception occurred:\n\n"
 ASSERTION = "Loss.cu:250: nll_kernel: block: [0,0,0], thread: [3,0,0] Assertion `t < n_classes` failed.\n"
 NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77\nncclSystemError: System call failed."
+NO_ID = "DistBackendError: [5] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d,"
 SIGNAL = (
     "[rank{0}]:[E1229 03:14:08.1 ProcessGroupNCCL.cpp:1746] [PG ID 0 PG GUID 0(default_pg) Rank {0}] Received a dump "
     "signal due to a collective timeout from  rank 0 and we will try our best to dump the debug info. Last enqueued "
@@ -182,6 +183,19 @@ LOGS = {
         steps() + watchdog(0) + watchdog(1).replace("timing out.", "timing out. [repeated 2x across cluster]"),
         ("undecided", [], None, "RAY_DEDUP_LOGS"),
     ),
+    "its error names who is missing": (
+        by(5, waiting(f"{NO_ID} but store->get('0') got error: Socket Timeout", "barrier")),
+        ("stall", [0], 35, "timed out in barrier"),
+    ),
+    "a barrier names who is missing": (
+        by(0, waiting("RuntimeError: [Rank 0]: Ranks 3 failed to pass monitoredBarrier in 9 ms", "monitored_barrier")),
+        ("stall", [3], 35, "monitored_barrier"),
+    ),
+    "the watchdog itself is stuck": (
+        each([0, 1], watchdog) + by(2, "[PG 0 Rank 2] ProcessGroupNCCL's watchdog got stuck for 480 seconds without"),
+        ("stall", [2], None, "HEARTBEAT"),
+    ),
+    "a download timed out": (by(1, traceback("OSError: Operation timed out")), ("exception", [1], 31, "OSError")),
     "gloo timed out": (
         each([0, 3], waiting(TIMED_OUT)) + by(1, waiting()) + summary({0: 1, 1: 1, 3: 1}, [2]),
         ("stall", [2], 35, "timed out in all_reduce"),

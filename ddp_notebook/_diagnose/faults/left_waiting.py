@@ -73,7 +73,7 @@ class LeftWaiting(Fault):
         if away:
             why = f"Nothing here shows what became of {name_ranks(away)}."
             return self._undecided(away, why, _OTHER_RANKS.format(name_ranks(away)))
-        if held and (odd := self._odd_ones_out()):
+        if held and (odd := self._odd_ones_out(in_a_ring=any(held.intersection(each or ()) for each in absences))):
             others = sorted(set(waits) - set(odd))
             who = f"{name_ranks(odd)} and {name_ranks(others)}" if others else name_ranks(odd)
             return self._mismatch(odd, f"Deadlock: {who} {'wait' if is_live else 'waited'} in different collectives")
@@ -82,10 +82,10 @@ class LeftWaiting(Fault):
         busy = " GPUs that are only busy look the same." * is_live
         return self._undecided([], f"No rank is known to have stayed away, so no cause shows.{busy}", _NETWORK)
 
-    def _odd_ones_out(self) -> list[int]:
+    def _odd_ones_out(self, *, in_a_ring: bool) -> list[int]:
         """None unless it is clear that the ranks wait for each other: a dead link would also hold up other groups."""
         waits = self._waits
-        if any(wait.absent for wait in waits.values()):
+        if in_a_ring:
             return wording.odd_ranks({rank: wait.call.channel for rank, wait in waits.items()})
         calls = {rank: wait.call for rank, wait in waits.items() if wait.call.primitive not in _ONE_TO_ONE}
         groups = wording.sides({rank: call.channel.group for rank, call in calls.items()}).values()

@@ -30,10 +30,17 @@ GPU_ASSERTION = "It is most often an index or a label out of range. A trial with
 _LONGEST_MESSAGE = 8000
 _NO_GRADIENT = re.compile(r"Parameter(s| indices) which did not receive grad for rank \d+: (.*)")
 _READY_TWICE = re.compile(r"Parameter at index (\d+)(?: with name (\S+))? has been marked")
-_NAMES_ITS_RANK = re.compile(r"did not receive grad for rank (\d{1,5}):")
+_NAMES_ITS_RANK = re.compile(r"(?:did not receive grad for rank |^\[)(\d{1,5})(?::|\] is setting up NCCL)")
+_NAMES_THE_ABSENT = re.compile(r"ncclUniqueId from \[(\d{1,5})\]|Ranks? ([\d, ]+) failed to pass monitoredBarrier")
 _OF_NCCL = r"nccl(System|Internal|UnhandledCuda)Error"
 # What a live trial finds with its probes, and a log shows only by the error that it led to.
 _KNOWN = (
+    (
+        r"watchdog got stuck",
+        "stall",
+        "A call to CUDA never returned, or held Python's lock for minutes. See `dmesg` for Xid errors. If a step is "
+        "only that slow, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.",
+    ),
     (
         _OF_NCCL,
         "exception",
@@ -71,6 +78,14 @@ class LoggedFailure:
     @property
     def how(self) -> Waiting:
         return "timed out" if _TIMED_OUT.search(self.failure.message) else "was cut off"
+
+    @property
+    def absent(self) -> tuple[int, ...] | None:
+        """The ranks that it says it waited for, unless it numbers them within a smaller group."""
+        own, found = (pattern.search(self.failure.message) for pattern in (_NAMES_ITS_RANK, _NAMES_THE_ABSENT))
+        if not found or (own and int(own[1]) != self.rank):
+            return None
+        return tuple(map(int, re.findall(r"\b\d{1,5}\b", found[1] or found[2])))
 
     @property
     def is_launchers(self) -> bool:
@@ -120,7 +135,9 @@ def _is_disconnection(error: PrintedError) -> bool:
     text = "\n".join(error.message)
     if _CANNOT_LISTEN.search(text):
         return False
-    own = error.type.endswith(_OF_THE_STORE) or failures.says_a_peer_is_gone(text) or bool(_FOLLOWS.search(text))
+    is_torchs = error.type == NATIVE or error.type.endswith(("RuntimeError", "DistBackendError", "DistError"))
+    own = is_torchs and (failures.says_a_peer_is_gone(text) or bool(_FOLLOWS.search(text)))
+    own |= error.type.endswith(_OF_THE_STORE)
     return own or bool(error.is_raised_from and error.earlier and _is_disconnection(error.earlier))
 
 

@@ -120,7 +120,7 @@ def code_of(signal_words: str) -> int:
 
 
 @_form(
-    "Watchdog caught",
+    "] Watchdog",
     r"\[Rank (\d{1,5})\] Watchdog caught collective operation timeout(?:: WorkNCCL\((?:SeqNum=(\d{1,18}), )?"
     r"(?:OpType=(\w+),(?: NumelIn=(\d{1,18}), NumelOut=(\d{1,18}),)?)?)?",
 )
@@ -136,7 +136,7 @@ def _timed_out(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
 
 @_form("by watchdog", rf"{_GROUP}.{{0,60}}detected by watchdog at work(?: sequence id)?: (\d{{1,18}})\b.")
 @_form("at NCCL work", rf"{_GROUP} Timeout at NCCL work: (\d{{1,18}}),")
-@_form("Watchdog caught", rf"{_GROUP}.{{0,60}}terminated with exception: \[Rank \d+\] Watchdog caught()")
+@_form("] Watchdog", rf"{_GROUP}.{{0,60}}terminated with exception: \[Rank \d+\] Watchdog caught()")
 def _named_its_group(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     timeout = facts.timeouts.setdefault((printer, int(found[3])), WatchdogTimeout(facts.position, int(found[4] or 0)))
     if timeout.group is None or not timeout.is_own:
@@ -165,7 +165,7 @@ def _heard_of_a_timeout(facts: LogFacts, printer: Printer, found: re.Match[str])
         facts.idle.add(rank)
 
 
-@_form("Watchdog caught", r"Stack trace of the failed collective:|#(\d+) (\S+) from (\S+):(\d{1,9})$")
+@_form("] Watchdog", r"Stack trace of the failed collective:|#(\d+) (\S+) from (\S+):(\d{1,9})$")
 def _gave_its_stack(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     if not found[1]:
         own = (timeout for (whose, _), timeout in reversed(facts.timeouts.items()) if whose is printer)
@@ -178,6 +178,7 @@ def _gave_its_stack(facts: LogFacts, printer: Printer, found: re.Match[str]) -> 
     "terminated with exception",
     r"Rank (\d{1,5})\] .{0,40}watchdog thread terminated with exception: (?!.*Watchdog caught)(.+)",
 )
+@_form("got stuck", r"Rank (\d{1,5})\] (ProcessGroupNCCL's watchdog got stuck for \d+ ?seconds)")
 @_form("what():", r"what\(\):()\s+(?!.*[Ww]atchdog)(.+)")
 def _threw_in_native_code(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     rank = int(found[1]) if found[1] and printer.rank is None else None
@@ -309,7 +310,7 @@ def _placed_a_ray_worker(facts: LogFacts, printer: Printer, found: re.Match[str]
     facts.ray_ranks[int(found[1])] = int(found[2])
 
 
-@_form("Watchdog caught", r"Watchdog caught.*\[repeated \d+x across cluster\]")
+@_form("] Watchdog", r"Watchdog caught.*\[repeated \d+x across cluster\]")
 @_form("Timed out waiting", r"Timed out waiting.*\[repeated \d+x across cluster\]")
 def _left_out_repeats(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     facts.is_thinned = True

@@ -33,7 +33,8 @@ _LABELLED_LINE = re.compile(rf"{_LABEL_ALONE.pattern}([^\n]*)")
 _RANK = re.compile(r"\[rank(\d{1,5})\]: ?")
 _RANK_ALONE = re.compile(r"\[rank\d{1,5}\]:")
 _RANKED_LINE = re.compile(rf"({_RANK_ALONE.pattern})([^\n]*)")
-_WRAPPED = re.compile(r"operation timeout:\s+WorkNCCL")
+_TIMEOUT = "Watchdog caught collective operation timeout: WorkNCCL"  # long enough for an editor to wrap
+_WRAPPED = re.compile(_TIMEOUT.replace(" ", r"\s+"))
 
 
 class LogLine(NamedTuple):
@@ -63,7 +64,7 @@ def blocks(file: TextIO, cues: Collection[str], on_read: Callable[[int], None]) 
             yield LogBlock(_parted(passed.last_lines()), (), is_sampled=True)
             passed = _PassedBlocks()
         if not is_routine:
-            lines = _WRAPPED.sub("operation timeout: WorkNCCL", text).removesuffix("\n").split("\n")
+            lines = _WRAPPED.sub(_TIMEOUT, text).removesuffix("\n").split("\n")
             yield LogBlock(_parted(lines), present | earlier)
         earlier = present
 

@@ -70,7 +70,7 @@ class Sifting:
                 tails[rank] += printer.tail
         job.logs = {rank: "".join(f"{text}\n" for _, text in sorted(tail)) for rank, tail in tails.items()}
         job.nodes = {rank: each.host for rank, each in self._exits.by_rank.items() if each.host}
-        named = (each.rank for each in self._printed if each.rank is not None)
+        named = (rank for each in self._printed if each.rank is not None for rank in (each.rank, *(each.absent or ())))
         for rank in (*tails, *self._exits.by_rank, *self._timeouts, *facts.idle, *named):
             job.add(rank)
         job.heard -= facts.asked - facts.idle  # the log ends before they answer
@@ -129,7 +129,7 @@ class Sifting:
             if each.rank is not None:
                 job.add(each.rank, *failures.reducers_events(job, each.rank, failure), Raised(failure, "run"))
                 if each.failure.disconnected:
-                    job.add_wait_in(each.rank, each.thread, each.how)
+                    job.add_wait_in(each.rank, each.thread, each.how, absent=each.absent)
         for alike in list(apart.values())[:_MOST_FINDINGS]:
             ranks = sorted(each.rank for each in alike if each.rank is not None)
             job.findings.append(failures.finding_of(alike[0].failure, ranks))

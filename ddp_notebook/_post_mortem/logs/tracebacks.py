@@ -25,7 +25,8 @@ _REPEATED = re.compile(r"(.{6,200}?)\1+(.*)")
 _FATAL = re.compile(r"Fatal Python error: (Segmentation fault|Aborted|Bus error|Illegal instruction|Floating.point)")
 _SPAWNED = re.compile(r"-- Process (\d{1,5}) terminated with the following error")
 _CHAINED = re.compile(r"(During handling of the above exception)|The above exception was the direct cause")
-_HARMLESS = re.compile(r"Exception ignored|--- Logging error ---|\b[WIV]\d{4} \d\d:\d\d:\d\d|\b(WARNING|INFO|DEBUG)\b")
+_HARMLESS = re.compile(r"Exception ignored|--- Logging error ---")
+_AS_A_WARNING = re.compile(r"\b[WIV]\d{4} \d\d:\d\d:\d\d|\b(WARNING|INFO|DEBUG)\b")
 _IN_A_THREAD = re.compile(r"Exception in thread ")
 # What libraries log while a process ends is neither part of its exception, nor a sign that it went on.
 _OF_A_LIBRARY = re.compile(
@@ -120,11 +121,14 @@ class TracebackReader:
                 self.found.remove(earlier)
             error.lines[:0] = [*earlier.lines[-_MOST_LINES // 2 :], "", self._chain.string[self._chain.start() :], ""]
             error.position, error.kind, error.rank = earlier.position, earlier.kind, earlier.rank
+            error.went_on = bool(_AS_A_WARNING.search(text))
             error.earlier, error.is_raised_from = earlier, not self._chain[1]
         elif _IN_A_THREAD.search(self._before[-1]):
             error.kind = "thread"
-        elif _HARMLESS.search(text) or re.search("Exception ignored|--- Logging error", self._before[-1]):
+        elif _HARMLESS.search(self._before[-1]):
             error.kind = "harmless"
+        else:
+            error.went_on = bool(_AS_A_WARNING.search(text))
         return error
 
     def _open(self, error: PrintedError) -> None:
