@@ -1,6 +1,6 @@
 """Says why the ranks part from one process, where the numbers show it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from statistics import fmean
 from typing import NamedTuple
 
@@ -54,8 +54,10 @@ EXPECTED = {
 }
 
 
-def of(found: Divergence, *, has_more_rows: bool) -> Cause:
-    """With `has_more_rows`, one process was given larger batches than its code asked for."""
+def of(found: Divergence, *, has_more_rows: bool, parts: Set[str]) -> Cause:
+    """With `has_more_rows`, one process was given larger batches than its code asked for. One rank has each part."""
+    if cause := _of_experts(found, parts):
+        return cause
     if found.quantity == "lr":
         return _of_rates(found, has_more_rows)
     if found.quantity == "weights":
@@ -137,6 +139,20 @@ def of_layers(found: Divergence) -> Cause | None:
         "has the statistics of one shard only.",
         "Reduce those sums over the ranks with torch.distributed.nn.functional.all_reduce, or check that the layer "
         "takes the right dimension for the batch, as with batch_first=True.",
+    )
+
+
+def _of_experts(found: Divergence, parts: Set[str]) -> Cause | None:
+    ranks, within = len(found.other), min(10 * divergence.tolerance(found.one[0]), _APART)
+    if not found.factor or not found.distances or not found.distances.keys() <= parts:
+        return None
+    if divergence.gap(found.factor, ranks) > within:
+        return None
+    return Cause(
+        "experts' gradients that are not averaged",
+        f"The gradients of the parameters that each rank has to itself are those of one process times a constant "
+        f"factor, {ranks}. An expert gets the sum from all ranks' losses, where the other gradients are averaged.",
+        "Divide the experts' gradients by the world size before the step.",
     )
 
 

@@ -73,7 +73,9 @@ def in_one_step(one: Ranks, other: Ranks) -> Divergence | None:
     one = (_named_alike(one[0], other[0]), *one[1:])
     # A loss that is zero but for rounding, such as the mean of a norm's output, has no scale of its own.
     is_apart = abs(loss(one) - loss(other)) > tolerance(one[0]) * max(abs(loss(one)), _norm(one) / 100, 1e-7)
-    return _Judge().in_gradients(one, other) or (Divergence("loss", one, other) if is_apart else None)
+    if found := _Judge().in_gradients(one, other):
+        return dataclasses.replace(found, quantity="loss" if is_apart else "gradient")
+    return Divergence("loss", one, other) if is_apart else None
 
 
 def weighted(steps: Ranks, weights: Sequence[float]) -> MeasuredStep:

@@ -14,7 +14,7 @@ from ddp_notebook._compare import causes, divergence
 from ddp_notebook._compare.causes import Cause
 from ddp_notebook._compare.divergence import Divergence, Ranks
 from ddp_notebook._compare.runs import MeasuredRun, Runs
-from ddp_notebook._compare.verdicts import Parity
+from ddp_notebook._compare.verdicts import Parity, not_compared
 from ddp_notebook._findings import Finding
 from ddp_notebook._protocol.measures import Loss, Measure, MeasuredStep
 from ddp_notebook._results.comparison import Difference
@@ -38,6 +38,10 @@ class MeasuredModule:
     def parity(self, strategy: str) -> Parity:
         one, other = _first_step(self.run("single")), _first_step(self.run(strategy))
         loss = divergence.loss(other) if other else None
+        runs = self.run("single"), self.run(strategy)
+        if strategy != "single" and not (one and other) and all(run.trial.ok for run in runs):
+            why = next((run.remarks["cut"] for run in runs if "cut" in run.remarks), "no loss was measured")
+            return not_compared(f"The numbers were not compared with the single device's, since {why}.")
         if strategy == "single" or not (one and other and self.run(strategy).trial.ok):
             return Parity(notes=("The numbers were not compared, since a run failed.",), loss=loss)
         if not (found := divergence.in_one_step(one, other)):
@@ -94,11 +98,12 @@ class MeasuredModule:
             if min(weights) >= -1e-3 and abs(sum(weights) - 1) < 1e-2 and is_their_sum(found.one, weights):
                 return found, causes.EXPECTED["uneven shards"]
         found = dataclasses.replace(found, other=shares)
-        return found, causes.of_layers(found) or causes.unknown(found)
+        # Our loss is a mean, which may agree where the outputs do not.
+        return found, causes.of_layers(dataclasses.replace(found, quantity="loss")) or causes.unknown(found)
 
 
 def _of_statistics(one: Ranks, other: Ranks) -> Parity:
-    """The mean of a normalised output has no gradient, so only its buffers show that BatchNorm saw one share."""
+    """The gradients may agree, so that only its buffers show that BatchNorm saw one share."""
     apart = divergence.distances(one[0].buffers, other[0].buffers, floor=1e-3)
     within = divergence.tolerance(one[0])
     if not (norms := {name: gap for name, gap in apart.items() if gap > within and name.endswith("running_mean")}):

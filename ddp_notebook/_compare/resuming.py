@@ -112,7 +112,7 @@ def _judge(judged: _Judged, unbroken: MeasuredRun, resumed: MeasuredRun, save: C
     judged.step = _resumed_after(unbroken, resumed, save)
     if judged.step != save.step:
         judged.notes.append(f"The resumed run did not read that. It went on from the weights of step {judged.step}.")
-    at = Break(unbroken, resumed, judged.step, has_outlook=judged.step == save.step)
+    at = Break(unbroken, resumed, judged.step, has_forecast=judged.step == save.step)
     if next(at.pairs(), None) is None:
         raise _NotResumed(unbroken.remarks.get("cut", "a scaler skipped every step after the break"), "Raise steps.")
     opening = ""
@@ -127,12 +127,13 @@ def _judge(judged: _Judged, unbroken: MeasuredRun, resumed: MeasuredRun, save: C
         judged.walked = walked = divergence.walk(at.pairs(), needs_equal_inputs=False)
         lacking, found, count = at.lacking(walked.divergence), walked.divergence, walked.steps - judged.step
         agrees = f"agrees for {count} step{'s' * (count != 1)}" + ", and fails" * (not trial.ok)
+        agrees += f", and lacks {', '.join(lacking)}" * bool(lacking)
         judged.told = f"parts from the unbroken run in step {found.step}" if found else agrees
         if not found and walked.steps < unbroken.trial.steps:
             judged.notes.append(f"The numbers were compared up to step {walked.steps} only.")
     if lacking or judged.walked.divergence:
         judged.finding = unrestored.finding(at, lacking, judged.walked.divergence, opening)
-        judged.reason = f"it lacks {' and '.join(lacking)}" if lacking else "an unexplained difference"
+        judged.reason = f"it lacks {', '.join(lacking)}" if lacking else "an unexplained difference"
 
 
 def _resumed_after(unbroken: MeasuredRun, resumed: MeasuredRun, save: CaughtSave) -> int:

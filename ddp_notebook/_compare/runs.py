@@ -1,9 +1,9 @@
 """The runs that a comparison asks for, and what a measured one leaves."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from ddp_notebook._compare.divergence import Ranks
 from ddp_notebook._protocol.measures import Measure
@@ -39,7 +39,8 @@ class MeasuredRun:
         return sorted(self.remarks.keys() & set(self.measure.switches_off))
 
     def steps(self) -> Iterator[Ranks]:
-        return zip(*(self.measure.read("steps", rank) for rank in self._processes), strict=False)
+        steps = zip(*(self.measure.read("steps", rank) for rank in self._processes), strict=False)
+        return map(_with_all_parts, steps) if self.measure.parts else steps
 
     def as_written(self, runs: Runs) -> Trial:
         """Its own trial, unless measuring has changed the run, or may have."""
@@ -51,3 +52,11 @@ class MeasuredRun:
     @property
     def _processes(self) -> range:
         return range(len(self.trial.ranks) if self.trial.strategy == "ddp" else 1)
+
+
+def _with_all_parts(ranks: Ranks) -> Ranks:
+    joined: dict[str, Any] = {
+        field: {name: folded for step in ranks for name, folded in getattr(step, field).items()}
+        for field in ("start", "weights", "gradients")
+    }
+    return (replace(ranks[0], **joined), *ranks[1:])

@@ -8,7 +8,7 @@ from ddp_notebook._compare import causes, divergence
 from ddp_notebook._compare.divergence import Divergence, Ranks, gap
 from ddp_notebook._compare.runs import MeasuredRun
 from ddp_notebook._findings import Finding, name_ranks
-from ddp_notebook._protocol.measures import MeasuredStep, Outlook
+from ddp_notebook._protocol.measures import MeasuredStep, ScheduleForecast
 
 Lacking = dict[str, str]  # each thing, and words for the ranks that lack it
 _RANDOM, _PLACE = "the random state", "the place in the data"
@@ -31,7 +31,7 @@ class Break:
     unbroken: MeasuredRun
     resumed: MeasuredRun
     step: int
-    has_outlook: bool  # the unbroken run's is from this step
+    has_forecast: bool  # the unbroken run's is from this step
 
     def pairs(self) -> Iterator[tuple[Ranks, Ranks]]:
         rest = itertools.dropwhile(lambda ranks: ranks[0].number <= self.step, self.unbroken.steps())
@@ -48,22 +48,26 @@ class Break:
         """Where the runs have not parted, only what is sure to differ."""
         firsts = self._firsts()
         by_rank = [[(one[rank], other[rank]) for one, other in firsts] for rank in range(len(firsts[0][0]))]
-        outlooks = [self._outlooks(rank) for rank in range(len(by_rank))]
+        forecasts = [self._forecasts(rank) for rank in range(len(by_rank))]
         buffers = found and found.step == firsts[0][0][0].number and found.distances.keys() & found.one[0].buffers
-        fed = [self._feeding(rank, pairs[0], found) for rank, pairs in enumerate(by_rank)]
+        misfed = enumerate(zip(*self._misfed(found) or (), strict=True))
+        fed = [self._feeding(rank, one, other, has_parted=bool(found)) for rank, (one, other) in misfed]
         weights = any(not starts_alike(one, other) for one, other in firsts) or (buffers and not any(fed))
         is_lost = _has_other_state if found else _is_emptied
         return _named(
             {
-                "the weights": [bool(found and weights)],
+                "the weights": [
+                    bool(found and (weights or any(gap(one.size, other.size) > 1e-6 for one, other in pairs)))
+                    for pairs in by_rank
+                ],
                 "the optimizer": [any(itertools.starmap(is_lost, pairs)) for pairs in by_rank],
                 "the schedule": [
                     any(divergence.are_other_rates(one[0].lr, other[0].lr) for one, other in self.pairs())
-                    or _has_other_rates_ahead(*outlooks[0])
+                    or _has_other_rates_ahead(*forecasts[0])
                 ],
                 "the scaler": [
                     one.scaler != other.scaler or pairs[0][0].loss_scale != pairs[0][1].loss_scale
-                    for (one, other), pairs in zip(outlooks, by_rank, strict=True)
+                    for (one, other), pairs in zip(forecasts, by_rank, strict=True)
                 ],
                 _RANDOM: [_RANDOM in each for each in fed],
                 _PLACE: [_PLACE in each for each in fed],
@@ -77,32 +81,48 @@ class Break:
         shared = (len(set(own)) > 1 and len(set(now)) == 1 for own, now in zip(before, after, strict=False))
         return any(is_shared for at, is_shared in enumerate(shared) if at in (one[0].generators or {at}))
 
+    def repetition(self, found: Divergence | None) -> str:
+        for rank, (one, other) in enumerate(zip(*self._misfed(found) or (), strict=True)):
+            if one.inputs != other.inputs and (step := self._repeated_step(rank, other)):
+                return f" In step {one.number}, rank {rank} trains again on the batch of step {step}."
+        return ""
+
     def _firsts(self) -> list[tuple[Ranks, Ranks]]:
         """A pair for each optimizer."""
         pairs = self.pairs()
         first = next(pairs)
         return [first, *itertools.takewhile(lambda pair: pair[0][0].number == first[0][0].number, pairs)]
 
-    def _outlooks(self, rank: int) -> tuple[Outlook, Outlook]:
-        one, other = ([*run.measure.read("outlook", rank)] for run in (self.unbroken, self.resumed))
-        return (one[-1], other[-1]) if one and other and self.has_outlook else (Outlook((), {}),) * 2
+    def _forecasts(self, rank: int) -> tuple[ScheduleForecast, ScheduleForecast]:
+        one, other = ([*run.measure.read("forecast", rank)] for run in (self.unbroken, self.resumed))
+        return (one[-1], other[-1]) if one and other and self.has_forecast else (ScheduleForecast((), {}),) * 2
 
-    def _feeding(self, rank: int, first: tuple[MeasuredStep, MeasuredStep], found: Divergence | None) -> set[str]:
+    def _misfed(self, found: Divergence | None) -> tuple[Ranks, Ranks] | None:
+        """The first step with other inputs, unless the runs part sooner. Other inputs need not move the numbers."""
+        for one, other in self.pairs():
+            if any(own.inputs != now.inputs for own, now in zip(one, other, strict=True)):
+                return one, other
+            if found and one[0].number >= found.step:
+                return one, other
+        return None
+
+    def _repeated_step(self, rank: int, step: MeasuredStep) -> int:
+        """One from before the break that had these inputs, or 0."""
+        earlier = itertools.takewhile(lambda ranks: ranks[0].number <= self.step, self.unbroken.steps())
+        return next((ranks[0].number for ranks in earlier if ranks[rank].inputs == step.inputs), 0)
+
+    def _feeding(self, rank: int, one: MeasuredStep, other: MeasuredStep, *, has_parted: bool) -> set[str]:
         """Whether this rank's inputs or draws are others, and why."""
-        if not found:
-            return set()
-        one, other = first if first[0].inputs != first[1].inputs else (found.one[rank], found.other[rank])
-        moved = {
-            at for at, pair in enumerate(zip(one.random_start, other.random_start, strict=False)) if len({*pair}) > 1
-        }
+        states = enumerate(zip(one.random_start, other.random_start, strict=False))
+        moved = {at for at, (own, now) in states if own != now}
         random = {_RANDOM} if moved & one.generators else set()
         if one.inputs == other.inputs:
-            return random
-        if one.indices and other.indices:  # the same samples with other values have been augmented otherwise
-            return {_RANDOM} if one.indices == other.indices and moved else random | {_PLACE}
-        earlier = itertools.takewhile(lambda ranks: ranks[0].number <= self.step, self.unbroken.steps())
-        is_repeated = any(ranks[rank].inputs == other.inputs for ranks in earlier)
-        return random | {_PLACE} if is_repeated or not random else random
+            return random if has_parted else set()
+        if one.indices and other.indices and one.indices != other.indices:
+            return random | {_PLACE}
+        if one.indices and other.indices and moved:  # the same samples, augmented otherwise
+            return {_RANDOM} if has_parted else set()
+        return random | {_PLACE} if self._repeated_step(rank, other) or (has_parted and not random) else random
 
 
 def starts_alike(one: Ranks, other: Ranks) -> bool:
@@ -114,7 +134,8 @@ def finding(at: Break, lacking: Lacking, found: Divergence | None, opening: str 
     listed = ", ".join(f"{name}{ranks}" for name, ranks in lacking.items())
     why = f"The checkpoint of step {at.step} did not bring back {listed}." if lacking else "The cause is unknown."
     fix = " ".join(map(_FIXES.__getitem__, lacking)) or "Look for state in plain attributes, which no checkpoint holds."
-    harmless = {_RANDOM, "the scaler"} if found else {"the schedule", "the scaler"}
+    harmless = {_RANDOM, "the scaler"} if found else {_RANDOM, "the schedule", "the scaler"}
+    why += at.repetition(found) if _PLACE in lacking else ""
     is_expected = bool(lacking) and lacking.keys() <= harmless
     if _RANDOM in lacking and at.has_one_random_state():
         why += " All ranks restore one random state, where each had its own, so they now draw the same numbers."
@@ -149,7 +170,7 @@ def _has_other_state(one: MeasuredStep, other: MeasuredStep) -> bool:
     return len(one.state) != len(other.state) or max(map(gap, one.state, other.state), default=0) > 1e-5
 
 
-def _has_other_rates_ahead(one: Outlook, other: Outlook) -> bool:
+def _has_other_rates_ahead(one: ScheduleForecast, other: ScheduleForecast) -> bool:
     """A resumed run may build other schedulers, as when it leaves out a warm-up that is over."""
     pairs = zip(one.rates, other.rates, strict=True) if len(one.rates) == len(other.rates) else ()
     return any(divergence.are_other_rates(own[: len(now)], now[: len(own)]) for own, now in pairs)

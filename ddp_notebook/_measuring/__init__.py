@@ -1,7 +1,7 @@
 """A rank's part in a comparison. Unlike a probe, it may change the run, and remarks on it when it does."""
 
 from ddp_notebook._frameworks import FRAMEWORKS
-from ddp_notebook._measuring.checkpoints import CheckpointCatcher, CheckpointPlanter
+from ddp_notebook._measuring.checkpoints import SaveRestorer, SaveWatcher
 from ddp_notebook._measuring.log import StepLog
 from ddp_notebook._measuring.noise import NoiseTape
 from ddp_notebook._measuring.progress import ProgressMeasurer
@@ -21,7 +21,7 @@ def install(measure: Measure) -> None:
         CollectiveMeasurer(log).start()
     if measure.break_at:
         progress = ProgressMeasurer(log).start()
-        (CheckpointCatcher if measure.role == "unbroken" else CheckpointPlanter)(log, progress).start()
+        (SaveWatcher if measure.role == "unbroken" else SaveRestorer)(log, progress).start()
         for framework in FRAMEWORKS if measure.breaks_trainers else ():
             framework.break_training(
                 str(measure.file("checkpoint", role="unbroken")),

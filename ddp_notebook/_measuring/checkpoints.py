@@ -52,7 +52,7 @@ class _AtTheBreak(Measurer):
         return next(self._measure.read("save", role="unbroken"), None)
 
 
-class CheckpointCatcher(_AtTheBreak):
+class SaveWatcher(_AtTheBreak):
     """After each step it looks at what was written before that step, while all ranks stand still.
 
     Weights that were cast or compressed are not recognised. So until some are, it keeps the largest write as a guess.
@@ -93,7 +93,7 @@ class CheckpointCatcher(_AtTheBreak):
             self._arrive(f"looked-{steps.count}")
         self._wait(f"looked-{steps.count}")
         if (caught := self._caught()) and caught.step == steps.count - 1:
-            self._progress.write_outlook()
+            self._progress.write_forecast()
             if caught.is_sure:
                 self._patches.close()
                 self.rest()
@@ -130,7 +130,7 @@ class CheckpointCatcher(_AtTheBreak):
         self._log.write("save", pickle.dumps(save))
 
 
-class CheckpointPlanter(_AtTheBreak):
+class SaveRestorer(_AtTheBreak):
     """It remarks if the checkpoint is `read` before the first step."""
 
     _unread: frozenset[str] = frozenset()
@@ -144,11 +144,11 @@ class CheckpointPlanter(_AtTheBreak):
                 binary = [path for path in save.paths if _holds(path, [b"\0"], 2**16)]  # logs are read for other ends
                 for path in binary:
                     os.utime(path, ns=(0, save.files[path].modified))
-                self._log.write("planted", pickle.dumps(binary))
+                self._log.write("restored", pickle.dumps(binary))
         finally:
             self._arrive("ready")
         self._wait("ready")
-        self._unread = frozenset(next(self._measure.read("planted"), ()))
+        self._unread = frozenset(next(self._measure.read("restored"), ()))
 
     @files.opening.hear
     def _on_open(self, path: Any, mode: str | None, flags: int) -> None:
@@ -159,7 +159,7 @@ class CheckpointPlanter(_AtTheBreak):
     @steps.counted.hear
     def _after_step(self) -> None:
         self.rest()
-        self._progress.write_outlook()
+        self._progress.write_forecast()
         for path in self._unread:  # native code, as that of safetensors, shows only in the time of access
             if os.path.exists(path) and os.stat(path).st_atime_ns:
                 self._log.remark("read", path)

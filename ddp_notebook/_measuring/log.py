@@ -9,7 +9,7 @@ import zlib
 import torch
 
 from ddp_notebook._protocol import outbox
-from ddp_notebook._protocol.measures import Measure, MeasuredStep
+from ddp_notebook._protocol.measures import Measure, MeasuredStep, RankPart
 from ddp_notebook._taps.batches import batches
 from ddp_notebook._taps.listeners import Listener
 
@@ -22,6 +22,8 @@ class StepLog(Listener):
         self.measure, self.rank = measure, int(os.environ["RANK"])
         self.step = MeasuredStep()
         self.layouts: set[int] = set()  # digests of the names and shapes of the models that have run
+        self.parts: dict[int, list[RankPart]] = {}  # by the id of a divided parameter, those that this process has
+        self.divided_layers: set[int] = set()  # the ids of those that hold only such parameters, and of their parts
         self.is_in_pass = self.is_collated_anew = False
         self._remarks: dict[str, str] = {}
         self._random: tuple[int, ...] | None = None

@@ -3,14 +3,14 @@
 import pickle
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from ddp_notebook._code import frames
-from ddp_notebook._internals import torch_distributed, torch_modules
+from ddp_notebook._internals import patching, torch_distributed, torch_modules
 from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._measuring import joining
 from ddp_notebook._measuring.log import Measurer, StepLog
@@ -30,6 +30,22 @@ class NoiseTape(Measurer):
         super().__init__(log)
         self._has_begun, self._rows, self._bytes = False, 0, 0
         self._played: dict[str, Iterator[Any]] = {}
+
+    def install(self) -> None:
+        patching.when_imported("numpy.random", self._hear_numpy)
+
+    def _hear_numpy(self, module: Any) -> None:
+        """Its functions are the methods of one generator."""
+        for name, function in list(vars(module).items()):
+            if isinstance(getattr(function, "__self__", None), module.RandomState) and "state" not in name:
+                patching.wrap((module, name), self._on_numpy)
+
+    def _on_numpy(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.guarded(self._before_draw)()
+        drawn = original(*args, **kwargs)
+        if getattr(drawn, "ndim", 0) and drawn.dtype.kind in "fi":
+            self.guarded(lambda: self._on_draw(torch.from_numpy(drawn), "numpy", True))()
+        return drawn
 
     @calls.optimizer_built.hear
     def _on_optimizer(self, *_: object) -> None:

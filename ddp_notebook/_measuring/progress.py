@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ddp_notebook._internals import patching
 from ddp_notebook._measuring.log import Measurer, StepLog
-from ddp_notebook._protocol.measures import Outlook
+from ddp_notebook._protocol.measures import ScheduleForecast
 from ddp_notebook._taps import calls
 from ddp_notebook._taps.batches import Iteration, batches
 from ddp_notebook._taps.steps import steps
@@ -61,12 +61,12 @@ class ProgressMeasurer(Measurer):
     def _on_scaled_step(self, scaler: object, is_skipped: object) -> None:
         self._scaler = scaler
 
-    def write_outlook(self) -> None:
+    def write_forecast(self) -> None:
         schedulers = dict(self._schedulers)
         rates = tuple(_rates_ahead(scheduler) for scheduler in schedulers.values())
         self._schedulers = weakref.WeakValueDictionary(schedulers)  # without the copies that have just stepped
         scaler = self._scaler.state_dict() if isinstance(self._scaler, torch.amp.GradScaler) else {}
-        self._log.write("outlook", pickle.dumps(Outlook(rates, scaler)))
+        self._log.write("forecast", pickle.dumps(ScheduleForecast(rates, scaler)))
 
 
 def _rates_ahead(scheduler: Any) -> tuple[float, ...]:

@@ -1,7 +1,7 @@
 """Writes down each optimizer step: what went in, the loss, the gradients, the learning rate and the weights."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from ddp_notebook._internals import torch_cuda, torch_distributed, torch_modules
 from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._measuring import losses
 from ddp_notebook._measuring.log import Measurer, StepLog
-from ddp_notebook._measuring.weights import Trained, share_start
+from ddp_notebook._measuring.starting import share_start
+from ddp_notebook._measuring.weights import Trained, parameters
 from ddp_notebook._probes import digests
 from ddp_notebook._protocol.measures import MOST_STEPS, MeasuredStep, Sums
 from ddp_notebook._taps import calls
@@ -41,6 +42,7 @@ class StepMeasurer(Measurer):
         self._trained: weakref.WeakKeyDictionary[Any, Trained] = weakref.WeakKeyDictionary()
         self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._schedulings = 0
+        self._first_sizes: dict[int, float] = {}  # of each model's weights
         self._wants_an_input = False
         self._outputs: list[tuple[int, str, _Pending]] = []
 
@@ -60,6 +62,10 @@ class StepMeasurer(Measurer):
         if len(forward.running) == 1 and not self._measure.break_at and id(module) not in self._roots:
             self._roots[id(module)] = module
             share_start(self._log, module)
+        if len(forward.running) == 1 and not steps.calls and torch.is_grad_enabled():
+            size = _size(parameter for parameter in module.parameters() if parameter.requires_grad)
+            if self._first_sizes.setdefault(id(module), size) != size and step.losses:
+                self._log.remark("by hand", "the weights are updated by hand, and only an optimizer's steps are seen")
         if not self._log.is_in_pass and torch.is_grad_enabled() and next(module.parameters(), None) is not None:
             self._log.is_in_pass = self._wants_an_input = True
             state = self._log.look_for_draws()
@@ -78,7 +84,8 @@ class StepMeasurer(Measurer):
             return
         for tensor in [tensor for tensor in _tensors(output) if tensor.is_floating_point() and tensor.numel() > 1][:1]:
             self._log.step.is_rough |= tensor.element_size() < 4
-            if steps.count < _STEPS_WITH_LAYERS and len(self._outputs) < _MOST_OUTPUTS:
+            has_room = steps.count < _STEPS_WITH_LAYERS and len(self._outputs) < _MOST_OUTPUTS
+            if has_room and id(module) not in self._log.divided_layers:
                 self._outputs.append((id(module), type(module).__name__, _sums(tensor)))
 
     @backward.beginning.hear
@@ -126,7 +133,7 @@ class StepMeasurer(Measurer):
         step.lr = tuple(float(group.get("lr") or 0) for group in optimizer.param_groups)
         step.optimizer, step.schedulings = type(optimizer).__name__, self._schedulings
         if self._measure.break_at:
-            step.state = _state(optimizer)
+            step.state, step.size = _state(optimizer), _size(parameters(optimizer))
         if not steps.has_closure:
             step.gradients = trained.gradients(optimizer)
 
@@ -172,6 +179,13 @@ def _read(sums: _Pending) -> Sums:
 
 def _add(one: Sums, other: Sums | None) -> Sums:
     return Sums(one[0] + other[0], one[1] + other[1], one[2] + other[2]) if other else one
+
+
+def _size(tensors: Iterable[torch.Tensor]) -> float:
+    """Of this rank's part."""
+    parts = (torch_sharding.local(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor))
+    plain = (tensor for part in parts for tensor in _tensors(part))
+    return float(sum(_sums(each)[0].cpu() for each in plain if each.untyped_storage().nbytes()))  # FSDP frees some
 
 
 def _state(optimizer: torch.optim.Optimizer) -> tuple[float, ...]:

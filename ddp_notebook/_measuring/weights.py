@@ -3,8 +3,7 @@
 import array
 import collections
 import weakref
-import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -40,10 +39,10 @@ class Trained:
         return len(parameters(optimizer)) == len(self._places)
 
     def gradients(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        return self._fold((name, self._joined(each, each.grad)) for name, each in self._named(optimizer))
+        return self._fold_parameters(optimizer, lambda parameter: parameter.grad)
 
     def weights(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        return self._fold((name, self._joined(each, each)) for name, each in self._named(optimizer))
+        return self._fold_parameters(optimizer, lambda parameter: parameter)
 
     def buffers(self) -> dict[str, Any]:
         return self._fold(
@@ -53,7 +52,20 @@ class Trained:
             for path, module in root.named_modules()
             for name, buffer in torch_modules.saved_buffers(module).items()
             if buffer.is_floating_point() and not nn.parameter.is_lazy(buffer)
+            if id(module) not in self._log.divided_layers
         )
+
+    def _fold_parameters(
+        self, optimizer: torch.optim.Optimizer, take: Callable[[torch.Tensor], torch.Tensor | None]
+    ) -> dict[str, Any]:
+        named, parts = self._named(optimizer), self._log.parts
+        folded = self._fold((name, self._joined(each, take(each))) for name, each in named if id(each) not in parts)
+        with torch_cuda.without_modes():
+            for _, parameter in named:
+                for part in parts.get(id(parameter), ()):
+                    tensor, index = take(parameter), part.index if self._log.measure.ranks else ()
+                    folded[part.label] = array.array("f", fold(tensor if tensor is None else tensor[index]).tolist())
+        return folded
 
     def _named(self, optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:
         trained = [(place, p) for place, p in enumerate(parameters(optimizer)) if p.requires_grad]
@@ -68,7 +80,7 @@ class Trained:
     def _fold(self, tensors: Iterable[tuple[str, torch.Tensor | None]]) -> dict[str, Any]:
         folded = {}
         for name, tensor in tensors:
-            whole = _whole(self._log, tensor)
+            whole = gathered(self._log, tensor)
             if not self._log.rank:
                 with torch_cuda.without_modes():
                     folded[name] = fold(whole)
@@ -76,26 +88,7 @@ class Trained:
             return {name: array.array("f", each.tolist()) for name, each in folded.items()}
 
 
-def share_start(log: StepLog, root: nn.Module) -> None:
-    """Each shard may come from another seed, so the one process is given the weights that the ranks began with."""
-    own = {definitions.bare(name): p for name, p in root.named_parameters() if not nn.parameter.is_lazy(p)}
-    layout = zlib.crc32(ascii([(name, tuple(parameter.shape)) for name, parameter in own.items()]).encode())
-    file = log.measure.file(f"start-{layout}", role="ranks")
-    if layout in log.layouts:  # a copy of an earlier model, or its wrapper
-        return
-    log.layouts.add(layout)
-    if log.measure.role != "ranks":
-        for name, whole in torch.load(file, mmap=True).items() if file.exists() else ():
-            part = torch_sharding.local(own[name]).data
-            part.copy_(whole.view_as(part))
-    elif sharded := {name: p for name, p in own.items() if torch_sharding.is_distributed(p)}:
-        wholes = ((name, _whole(log, parameter)) for name, parameter in sharded.items())
-        kept = {name: whole.cpu() for name, whole in wholes if not log.rank}
-        if kept:
-            torch.save(kept, file)
-
-
-def _whole(log: StepLog, tensor: Any) -> Any:
+def gathered(log: StepLog, tensor: Any) -> Any:
     if not torch_sharding.is_distributed(tensor):
         return tensor
     log.remark("disturbed", "gathering the shards")

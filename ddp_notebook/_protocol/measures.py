@@ -13,6 +13,27 @@ BUCKETS = 251  # that a tensor is folded into: a prime, so that no usual row len
 
 
 @dataclass(frozen=True)
+class RankPart:
+    """A rank's own parameter, such as an expert's, and where one process has it."""
+
+    model: int  # in the order in which they first run
+    rank: int
+    name: str
+    whole: str  # the name of one process's parameter
+    dimension: int = 0
+    rows: tuple[int, int, int] | None = None  # the slice of that, along the dimension
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.dimension, slice(*self.rows)) if self.rows else ()
+
+    @property
+    def label(self) -> str:
+        rows = ":".join(map(str, self.rows or ())).removesuffix(":1")
+        return f"{self.whole}[{':, ' * self.dimension}{rows}]" if rows else self.whole
+
+
+@dataclass(frozen=True)
 class Measure:
     """Asks a run for its measures. One process takes the ranks' batches `joined`, or else `in turn`.
 
@@ -24,6 +45,7 @@ class Measure:
     ranks: int = 0  # whose batches it takes
     switches_off: tuple[str, ...] = ()  # of `dropout` and `BatchNorm`
     keeps_noise: bool = True  # for one process to be given; otherwise a draw explains a difference
+    parts: tuple[RankPart, ...] = ()  # of the parameters that are divided between the ranks
     break_at: int = 0  # the step from which on a checkpoint is looked for
     breaks_trainers: bool = False  # a Trainer is told to save there, and to resume
 
@@ -47,7 +69,7 @@ class CaughtSave(NamedTuple):
     files: Mapping[str, Any]  # the state of each path that the run had changed by then
 
 
-class Outlook(NamedTuple):
+class ScheduleForecast(NamedTuple):
     """What a run holds for later steps, at the end of the first step after a break."""
 
     rates: tuple[tuple[float, ...], ...]  # for each scheduler, those that it is about to give
@@ -92,7 +114,7 @@ class MeasuredStep:
     generators: set[int] = field(default_factory=set)  # the places of those that it drew from
     random_start: tuple[int, ...] = ()
 
-    # On rank 0. Each is folded into a few numbers.
+    # On rank 0, and each rank for its own parts. Each is folded into a few numbers.
     gradients: Mapping[str, Any] = field(default_factory=dict)
     start: Mapping[str, Any] = field(default_factory=dict)  # the weights before the first step
     weights: Mapping[str, Any] = field(default_factory=dict)
@@ -100,5 +122,6 @@ class MeasuredStep:
 
     # Beside a break.
     indices: int = 0  # a digest of its batch's, where a loader tells them
+    size: float = 0.0  # of this rank's own weights, before the step
     state: tuple[float, ...] = ()  # the optimizer's
     loss_scale: float = 0.0

@@ -26,7 +26,7 @@ def loss_of(output: Any) -> torch.Tensor:
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     chosen = named if isinstance(named, torch.Tensor) else output
     means = [
-        tensor.float().mean() if tensor.element_size() < 4 else tensor.mean()
+        _mean(tensor.float() if tensor.element_size() < 4 else tensor, is_a_loss=chosen is named)
         for tensor in batches.arrays(chosen)
         if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel()
     ]
@@ -36,6 +36,14 @@ def loss_of(output: Any) -> torch.Tensor:
             "Return a loss, or try a function that runs your own training step."
         )
     return sum(means[1:], means[0]) / len(means)
+
+
+def _mean(tensor: torch.Tensor, *, is_a_loss: bool) -> torch.Tensor:
+    """The mean of a normalised output is constant. So the gradient, and not the value, gets a term that bends."""
+    if is_a_loss or tensor.shape[1:].numel() == 1:
+        return tensor.mean()
+    bent = nn.functional.softplus(tensor).mean()
+    return tensor.mean() + (bent - bent.detach())
 
 
 def train(module: nn.Module, forward: Callable[..., Any], batch: Batch, count: int) -> TrainingLog:

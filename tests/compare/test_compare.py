@@ -210,7 +210,15 @@ def test_one_process_is_refused():
         ddp_notebook.compare(for_dp, nprocs=1)
 
 
-def test_batch_norm_as_the_last_layer_is_not_passed_as_the_same():
-    comparison = ddp_notebook.compare(nn.BatchNorm1d(4), (torch.randn(8, 4),), device="cpu")
-    assert {finding.kind for finding in comparison.findings} == {"expected-difference"}
-    assert comparison.first_difference.quantity == "weights"
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        (nn.BatchNorm1d(4), "expected-difference"),
+        (nn.BatchNorm1d(4, track_running_stats=False), "expected-difference"),
+        (nn.Sequential(nn.Linear(4, 4), Centred()), "explained-difference"),
+    ],
+)
+def test_a_last_layer_that_makes_the_mean_constant_is_not_passed_as_the_same(model, kind):
+    batch = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
+    comparison = compare(model, (batch,))
+    assert {finding.kind for finding in comparison.findings if not finding.transports} == {kind}, str(comparison)

@@ -1,5 +1,6 @@
 """Whole loops on several ranks, held against one process."""
 
+import random
 from pathlib import Path
 
 import language_models
@@ -110,28 +111,44 @@ def test_a_healthy_loop_agrees(fault, device):
     assert ("on pretend GPUs" in str(comparison).splitlines()[0]) == (device == "pretend")
 
 
-def diffuses(factor=1.0, by_numpy=False):
+def diffuses(factor=1.0, by="torch"):
     torch.manual_seed(0)
     data, model = torch.randn(32, 4), DistributedDataParallel(nn.Linear(4, 4))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     torch.manual_seed(1 + dist.get_rank())
     for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
-        noise = torch.tensor(numpy.random.randn(*batch.shape)).float() if by_numpy else torch.randn_like(batch)
-        times = torch.randint(1, 10, (len(batch), 1))
+        noise, times = torch.randn_like(batch), torch.randint(1, 10, (len(batch), 1))
+        if by == "numpy":
+            times = torch.from_numpy(numpy.random.choice(10, (len(batch), 1)))
+        elif by == "python":
+            times = torch.tensor([[random.random()] for _ in batch])
         optimizer.zero_grad()
         loss = (model(batch + noise * times / 10) - noise).square().mean()
         (loss * (factor if dist.get_world_size() > 1 else 1)).backward()
         optimizer.step()
 
 
-def test_noise_and_times_for_each_sample_are_joined_as_data():
-    healthy = compare(diffuses)
+@pytest.mark.parametrize("by", ["torch", pytest.param("numpy", marks=pytest.mark.slow)])
+def test_noise_and_times_for_each_sample_are_joined_as_data(by):
+    healthy = compare(diffuses, (1.0, by))
     assert (healthy.steps, healthy.findings) == (4, ()), str(healthy)
-    assert first(compare(diffuses, (0.5,))) == ("loss", 1)
+    assert first(compare(diffuses, (0.5, by))) == ("loss", 1)
 
 
-def test_a_loop_that_cannot_be_compared_is_undecided():
-    comparison = compare(diffuses, (1.0, True))
+def updates_by_hand():
+    model = DistributedDataParallel(nn.Linear(4, 4))
+    for _ in range(3):
+        model.zero_grad()
+        model(torch.ones(2, 4) + dist.get_rank()).square().mean().backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+
+
+@pytest.mark.parametrize(
+    "call", [(diffuses, (1.0, "python")), pytest.param((updates_by_hand,), marks=pytest.mark.slow)]
+)
+def test_a_loop_that_cannot_be_compared_is_undecided(call):
+    comparison = compare(*call)
     assert (comparison.steps, comparison.ok, first(comparison)) == (0, False, None)
     assert [finding.kind for finding in comparison.findings] == ["undecided"]
     assert "undecided under DDP" in comparison.summary

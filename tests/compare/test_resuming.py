@@ -95,7 +95,11 @@ def loop(rank, forgotten="", save=by_rename, resume=True, epochs=4):
             save({name: part.state_dict() for name, part in parts.items()} | {"epoch": epoch, "random": states})
 
 
-@pytest.mark.parametrize("save", [by_rename, compressed, in_the_background, in_new_folders])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("save", [by_rename, slow(compressed), slow(in_the_background), slow(in_new_folders)])
 def test_a_loop_is_resumed_from_its_next_save_however_that_is_written(save):
     comparison = compare(loop, ("", save))
     assert (comparison.steps, comparison.findings) == (4, ()), str(comparison)
@@ -105,13 +109,13 @@ def test_a_loop_is_resumed_from_its_next_save_however_that_is_written(save):
 @pytest.mark.parametrize(
     ("forgotten", "severity", "named"),
     [
-        ("weights", "error", "the weights."),
+        slow("weights", "error", "the weights."),
         ("optimizer", "error", "the optimizer."),
-        ("schedule", "error", "the schedule."),
-        ("slow schedule", "warning", "the schedule."),
-        ("scaler", "warning", "the scaler."),
-        ("place", "error", "the place in the data."),
-        ("random", "warning", "the random state."),
+        slow("schedule", "error", "the schedule."),
+        slow("slow schedule", "warning", "the schedule."),
+        slow("scaler", "warning", "the scaler."),
+        slow("place", "error", "the place in the data."),
+        slow("random", "warning", "the random state."),
         ("own random", "error", "the random state of rank 1. All ranks restore one random state"),
     ],
 )
@@ -119,6 +123,45 @@ def test_what_the_checkpoint_did_not_bring_back_is_named_and_nothing_else(forgot
     ((found, message),) = told(compare(loop, (forgotten,)))
     assert (found, message.startswith(f"The checkpoint of step 4 did not bring back {named}")) == (severity, True), (
         message
+    )
+
+
+@pytest.mark.slow
+def test_an_epoch_that_is_trained_twice_is_found_where_it_moves_no_number():
+    def repeats(rank):
+        torch.manual_seed(0)
+        data, model = torch.randn(16, 4), DistributedDataParallel(nn.Linear(4, 1))
+        loader, optimizer = DataLoader(data, 4, sampler=DistributedSampler(data)), torch.optim.SGD(model.parameters())
+        for epoch in range(torch.load("last.pt")[0] if os.path.exists("last.pt") else 0, 4):
+            loader.sampler.set_epoch(epoch)
+            for batch in loader:
+                (0 * model(batch)).sum().backward()
+                optimizer.step()
+            if rank == 0:
+                torch.save((epoch, model.state_dict()), "last.pt")
+
+    ((severity, message),) = told(compare(repeats, steps=4))
+    assert (severity, "In step 3, rank 0 trains again on the batch of step 1." in message) == ("error", True)
+
+
+@pytest.mark.slow
+def test_an_expert_that_only_rank_0_saves_is_named_with_its_rank():
+    def experts(rank):
+        torch.manual_seed(rank)
+        net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1, bias=False))
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["1.weight"])
+        model, optimizer = DistributedDataParallel(net), torch.optim.SGD(net.parameters(), 0.1)
+        if os.path.exists("last.pt"):
+            net.load_state_dict(torch.load("last.pt"))
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.ones(2, 4) + rank).square().mean().backward()
+            optimizer.step()
+            if rank == 0:
+                torch.save(net.state_dict(), "last.pt")
+
+    assert ("error", "The checkpoint of step 2 did not bring back the weights of rank 1.") in told(
+        compare(experts, steps=4)
     )
 
 
@@ -142,6 +185,7 @@ def test_a_loop_that_does_not_load_is_undecided_until_it_is_told_to():
     assert compare(loop, **options, resume_args={"resume": True}).steps == 4
 
 
+@pytest.mark.slow
 def test_on_another_number_of_ranks_only_loading_is_judged():
     healthy = compare(loop, resume_nprocs=1)
     assert (healthy.ok, healthy.steps, healthy.trials["resumed"].steps) == (True, 0, 4), str(healthy)

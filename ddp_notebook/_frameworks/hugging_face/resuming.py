@@ -12,7 +12,7 @@ _SAVE = """
 import transformers
 
 
-class SaveInTheMiddle(transformers.TrainerCallback):
+class SaveAtStep(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == {step}:
             self.usual, args.output_dir, control.should_save = args.output_dir, os.environ["NOTES"], True
@@ -22,7 +22,7 @@ class SaveInTheMiddle(transformers.TrainerCallback):
 
 
 def saving(trainer, *args, train=transformers.Trainer.train, **kwargs):
-    trainer.add_callback(SaveInTheMiddle())
+    trainer.add_callback(SaveAtStep())
     return train(trainer, *args, **kwargs)
 
 

@@ -13,7 +13,7 @@ _SAVE = """
 import {package} as rank_lightning
 
 
-class SaveInTheMiddle(rank_lightning.Callback):
+class SaveAtBatch(rank_lightning.Callback):
     has_saved = False
 
     def on_train_batch_end(self, trainer, *_):
@@ -24,7 +24,7 @@ class SaveInTheMiddle(rank_lightning.Callback):
 
 
 def saving(trainer, *args, fit=rank_lightning.Trainer.fit, **kwargs):
-    trainer.callbacks.append(SaveInTheMiddle())
+    trainer.callbacks.append(SaveAtBatch())
     return fit(trainer, *args, **kwargs)
 
 
