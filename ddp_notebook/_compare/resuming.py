@@ -65,7 +65,7 @@ def compare(title: str, runs: Runs, measure: Measure, steps: int | None) -> tupl
         f"{title}, resumed after step {judged.step}, {judged.told}",
         tuple(rows),
         steps=max(judged.walked.steps - judged.step, 0),
-        first_difference=found and Difference(found.step, found.quantity),
+        first_difference=Difference(found.step, found.quantity) if found else None,
         notes=tuple(judged.notes),
         _points=tuple(judged.walked.points),
     )
