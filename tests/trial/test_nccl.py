@@ -154,7 +154,7 @@ def test_a_ranks_last_wait_is_on_the_gpu_that_it_used():
     def compute(rank):
         dist.init_process_group("nccl")  # GPU 0 stays current
         torch.ones(1, device=rank)
-        torch.cuda.memory_reserved = lambda gpu: 2**21 * (gpu == rank)  # the simulator has no allocator
+        torch.cuda.memory_reserved = lambda gpu=None: 2**21 * (gpu == rank)  # the simulator has no allocator
         torch.cuda.synchronize = lambda gpu=None: print("waits for", gpu)
 
     assert [rank.log.partition("waits for")[2] for rank in run(compute, device="cuda").ranks] == [" 0\n", " 1\n"]
