@@ -10,7 +10,8 @@ _LEAST_SHARE = 0.01  # of the peak, for a holder to be shown
 
 
 def outline(estimate: Estimate) -> list[Block]:
-    assumed = [Text(note, "quiet") for note in estimate.notes if note not in estimate._waste]
+    others = [note for note in estimate.notes if note not in estimate._waste]
+    assumed = [Text(note, "warn" if note in estimate._unwatched else "quiet") for note in others]
     log = [Section("The end of its log", [Verbatim("", estimate.log)])] if estimate.log else []
     blocks: list[Block] = [_headline(estimate), Findings(estimate.findings)]
     if not estimate.peak:

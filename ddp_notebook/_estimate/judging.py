@@ -34,7 +34,12 @@ def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
         nprocs,
         options.nnodes,
         tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
-        (*waste, *_assumptions(done, world_size, gpu), *(note for note in trial.notes if note not in caveats)),
+        (
+            *waste,
+            *trial._gaps,
+            *_assumptions(done, world_size, gpu),
+            *(note for note in trial.notes if note not in caveats),
+        ),
         fullest.peak,
         fullest.reserved,
         dict.fromkeys(PARTS, 0) | dict(fullest.parts),
@@ -50,6 +55,7 @@ def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
         _is_whole=is_whole,
         _fits=fullest.refused is None,
         _waste=waste,
+        _unwatched=trial._gaps,
         _timeline=fullest.timeline,
     )
 
@@ -73,7 +79,7 @@ def _endings(done: SizedRun, world_size: int) -> Iterator[Finding]:
     if any(map(_leaves_it_open, told)):
         return
     if reasons or len(done.usages) < len(done.ranks):
-        gaps = " ".join(trial.unwatched).rstrip(".")
+        gaps = " ".join(trial._gaps).rstrip(".")
         yield _not_followed(next(iter(reasons.values()), f"a rank ended without its figures. {gaps}".strip(". ")), None)
     else:
         yield from _too_little(done, world_size)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ddp_notebook._results.estimate import Estimate, gib
 _MOST_RUNS = 14
 _CLOSE_ENOUGH = 0.02
 _LONGEST_LEAP = 2**16  # times the value that is known to fit
+_POWERS = tuple(2**n for n in range(40))
 _FLAT_RUNS = 3  # with one peak, after which the value is taken to have no bearing on it
 
 
@@ -71,9 +73,8 @@ def _next_value(tried: dict[int, Estimate]) -> int | None:
     (low, high), whole = _bracket(tried), {value: each for value, each in tried.items() if each._is_whole}
     value = _on_the_line(whole, low, high)
     if len(whole) < len(tried):
-        powers = [2**n for n in range(48) if low < 2**n < (high or 2**48) and 2**n not in tried]
-        if any(each > low and not each & (each - 1) for each in tried.keys() - whole.keys()):
-            powers = [power for power in powers if power < min(each for each in tried if each > low)]
+        ends = [value for value, each in tried.items() if value > low and (value in _POWERS or not each._fits)]
+        powers = [power for power in _POWERS if low < power < min(ends, default=math.inf)]
         return min(powers, key=lambda power: (power > value, abs(power - value)), default=None)
     step = max(int(low * _CLOSE_ENOUGH), 1)
     if high is None:

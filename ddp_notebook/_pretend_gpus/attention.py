@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from ddp_notebook._pretend_gpus.gaps import NeedsRealCuda
 
+needs_no_values = False  # an estimate wants the memory of a fused kernel, which makes no mask and keeps no scores
+
 
 def flash(
     q: Tensor,
@@ -27,6 +29,8 @@ def flash(
         raise NeedsRealCuda(f"flash-attn's {unknown[0]} has no stand-in")
     if not q.is_cuda or q.element_size() != 2:
         raise RuntimeError("FlashAttention takes only fp16 and bf16 tensors on a GPU")
+    if needs_no_values:
+        return _fused(*(tensor.transpose(1, 2) for tensor in (q, k, v)), causal).transpose(1, 2)
     queries, keys = q.size(1), k.size(1)
     left, right = (max(queries, keys) if size < 0 else size for size in window_size)
     allowed = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries + right * (not causal))
@@ -72,6 +76,8 @@ def flex(
     return_aux: Any = None,
 ) -> Any:
     """The user's functions are written for one score. They get all of them, with indices that broadcast."""
+    if needs_no_values and not return_lse and return_aux is None:
+        return _fused(query, key, value, block_mask is not None)
     key, value = (
         each.repeat_interleave(query.size(1) // each.size(1) if enable_gqa else 1, 1) for each in (key, value)
     )
@@ -91,3 +97,7 @@ def flex(
         return (output, scores.logsumexp(-1)) if return_lse else output
     extras = scores.logsumexp(-1) if return_aux.lse else None, scores.amax(-1) if return_aux.max_scores else None
     return output, sys.modules[type(return_aux).__module__].AuxOutput(*extras)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
+    return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal, enable_gqa=True)

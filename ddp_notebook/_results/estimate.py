@@ -79,8 +79,13 @@ class Estimate(Result):
     _is_whole: bool = False  # the program was followed to its steady steps, or to its end
     _fits: bool = True
     _waste: tuple[str, ...] = ()  # those of `notes`
+    _unwatched: tuple[str, ...] = ()  # likewise
     _timeline: tuple[Stretch, ...] = ()
     _origin: Any = field(default=None, compare=False, metadata=_json.UNSAVED)
+
+    @property
+    def _gaps(self) -> tuple[str, ...]:
+        return self._unwatched
 
 
 def gib(size: float) -> str:

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from ddp_notebook import _pretend_gpus
 from ddp_notebook._protocol.sizing import Sizing
 from ddp_notebook._sizing import checkpoints, kernels
+from ddp_notebook._sizing.loops import LoopExit
 from ddp_notebook._sizing.peers import AbsentPeers
 from ddp_notebook._sizing.reporting import UsageReporter
 from ddp_notebook._sizing.roles import Roles
@@ -21,4 +22,5 @@ def install(sizing: Sizing, store: dist.Store) -> None:
     kernels.install(sizing, pretence, trace)
     checkpoints.install(trace)
     AbsentPeers(sizing, store, trace, reporter.ask_for).start()
-    SkippingMode(trace).enter_every_thread()
+    LoopExit(trace).start()
+    SkippingMode(trace, sizing.capability).enter_every_thread()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ddp_notebook._internals import patching, torch_dispatch
-from ddp_notebook._pretend_gpus import answers, gaps
+from ddp_notebook._pretend_gpus import answers, attention, gaps
 from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._protocol.sizing import Sizing
 from ddp_notebook._sizing.trace import MemoryTrace
@@ -49,6 +49,7 @@ def install(sizing: Sizing, pretence: Pretence, trace: MemoryTrace) -> None:
         return max(sizing.capacity - torch.cuda.memory_allocated(), 0), sizing.capacity
 
     pretence.variants.append(variant)
+    attention.needs_no_values = True
     patching.wrap((torch.cuda, "get_device_properties"), properties)
     patching.replace_in(
         answers.modules(),

@@ -29,12 +29,13 @@ class Level(NamedTuple):
 
 class MemoryProfile:
     def __init__(self, trace: MemoryTrace) -> None:
-        self.trace, self.allocations = trace, trace.on_gpus()
-        ends = [(each.died, each) for each in self.allocations if each.died < math.inf]
-        self._events = sorted([*((each.born, each) for each in self.allocations), *ends], key=lambda event: event[0])
+        self.trace, everything = trace, trace.on_gpus()
+        self.allocations = [each for each in everything if not each.is_workspace]
+        ends = [(each.died, each) for each in everything if each.died < math.inf]
+        self._events = sorted([*((each.born, each) for each in everything), *ends], key=lambda event: event[0])
         self.levels: list[Level] = []
         held = dict.fromkeys(PARTS, 0)
-        for time, each in self._events:
+        for time, each in (event for event in self._events if not event[1].is_workspace):
             held[each.part] += each.size if time == each.born else -each.size
             if time == each.born:
                 self.levels.append(Level(sum(held.values()), tuple(held.values()), each))

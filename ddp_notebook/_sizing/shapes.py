@@ -69,6 +69,13 @@ def fill_of(operator: Any, key: Hashable, args: Any, kwargs: dict[str, Any], fil
     return _fills[key]
 
 
+def argument(operator: Any, args: Any, kwargs: dict[str, Any], name: str, otherwise: object) -> Any:
+    for number, parameter in enumerate(names.OPERATOR_SCHEMA.of(operator).arguments):
+        if parameter.name == name:
+            return args[number] if number < len(args) else kwargs.get(name, parameter.default_value)
+    return otherwise
+
+
 def with_forms(result: Any, change: Callable[[Form], Any]) -> Any:
     if isinstance(result, Form):
         return change(result)
@@ -88,13 +95,14 @@ def _ask(operator: Any, args: Any, kwargs: dict[str, Any]) -> Prediction:
         return Form(tensor.dtype, tensor.shape, tensor.stride(), size, numbers.get(id(tensor)))
 
     count = flop_counter.flop_registry.get(operator.overloadpacket)
+    is_causal = argument(operator, args, kwargs, "is_causal", False)  # half of the scores are never computed
     resized = [each for each, shape in zip(given, shapes, strict=True) if each.shape != shape]
     return Prediction(
         with_tensors(result, form),
         any(hollow.is_large(each.dtype, each.numel()) for each in (*made, *resized)),
         any(id(each.untyped_storage()) in memories for each in made),
         tuple(map(form, resized)),
-        int(count(*args, **kwargs, out_val=result)) if count else 0,
+        int(count(*args, **kwargs, out_val=result)) // (1 + is_causal) if count else 0,
     )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ddp_notebook._internals import names, patching, torch_cuda, torch_dispatch, torch_modules
 from ddp_notebook._pretend_gpus.operations import tensors_in
-from ddp_notebook._sizing import hollow, origins, shapes
+from ddp_notebook._sizing import hollow, origins, scratch, shapes
 from ddp_notebook._sizing.hollow import Unfollowed
 from ddp_notebook._sizing.shapes import Form, Prediction
 from ddp_notebook._sizing.trace import Allocation, MemoryTrace, at
@@ -42,9 +42,9 @@ class OperatorCall(NamedTuple):
 class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined]
     supports_higher_order_operators = True
 
-    def __init__(self, trace: MemoryTrace) -> None:
+    def __init__(self, trace: MemoryTrace, capability: int) -> None:
         super().__init__()
-        self._trace = trace
+        self._trace, self._capability = trace, capability
 
     def enter_every_thread(self) -> None:
         """For the rest of the process's life."""
@@ -70,7 +70,7 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         kwargs = kwargs or {}
         if torch_dispatch.is_faking():  # as DTensor does, to learn shapes
             return operator(*args, **kwargs)
-        if any(kind is not torch.Tensor for kind in types):  # a DTensor comes back with its shard
+        if any(map(_dispatches_itself, types)):  # a DTensor comes back with its shard
             return NotImplemented
         with torch_cuda.without_modes():
             treatment = _treatment(operator)
@@ -153,7 +153,10 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
             if not (held.is_hollow or held.is_made_up or hollow.is_large(tensor.dtype, tensor.numel())):
                 tensor.fill_(fill)
             held.is_made_up = True
-        return shapes.with_forms(prediction.result, functools.partial(self._make, call, fill))
+        result = shapes.with_forms(prediction.result, functools.partial(self._make, call, fill))
+        if (sizes := scratch.temporaries(call.operator, call.tensors)) and call.held[0].is_gpus():
+            self._trace.add_temporaries(sizes, like=self._held(next(tensors_in(result))))
+        return result
 
     def _make(self, call: OperatorCall, fill: bool, form: Form) -> torch.Tensor:
         if form.argument is not None:
@@ -203,6 +206,8 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
             is_short = call.tensors[0].element_size() < 4
             precision = "float16" if is_short else "tf32" if allows_tf32 else "float32"
             self._trace.steps[-1].operations[precision] += operations
+            if size := scratch.workspace(call.operator, self._capability):
+                self._trace.add_workspace(size)
 
     def _with_shapes_assumed(self, call: OperatorCall) -> OperatorCall:
         """A mask becomes indices, so that only `nonzero` has to assume anything."""
@@ -307,6 +312,10 @@ def _treatment(operator: Any) -> Treatment:
     return Treatment.PASS if schema.returns and not gives_tensors else Treatment.COMPUTE
 
 
+def _dispatches_itself(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 @functools.cache
 def _runs_here(operator: Any) -> bool:
     return torch_cuda.has_cpu_kernel(operator)
@@ -340,8 +349,5 @@ def _picks(call: OperatorCall) -> bool:
 
 
 def _choices(call: OperatorCall) -> int:
-    parameters = names.OPERATOR_SCHEMA.of(call.operator).arguments
-    given = {each.name: each.default_value for each in parameters} | call.kwargs
-    given |= {each.name: value for each, value in zip(parameters, call.args, strict=False)}
-    source, dimension = call.tensors[0], given.get("dim", -1)
+    source, dimension = call.tensors[0], shapes.argument(call.operator, call.args, call.kwargs, "dim", -1)
     return source.numel() if dimension is None or not source.dim() else source.size(dimension)

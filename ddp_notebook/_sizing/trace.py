@@ -42,6 +42,7 @@ class Allocation:
     is_float32: bool = False
     is_from_weights: bool = False  # and from no data
     is_bucket: bool = False  # of DDP
+    is_workspace: bool = False  # it is reserved, and is no tensor
 
     is_hollow: bool = False
     is_made_up: bool = False  # its values are not those of a real run
@@ -82,6 +83,7 @@ class MemoryTrace:
         self._devices, self.tick = devices, itertools.count(1).__next__
         self._alive: dict[int, Allocation] = {}
         self._ended: list[Allocation] = []
+        self._workspaces: set[tuple[bool, int]] = set()
         self.moment: Moment = "setup"
         self.module = ""
         self.layer: LayerCall | None = None
@@ -95,8 +97,7 @@ class MemoryTrace:
         return self._alive.get(id(memory)) or self.add(memory)
 
     def add(self, memory: torch.UntypedStorage) -> Allocation:
-        stream = streams.current_stream(self._devices.current).stream_id
-        made = Allocation(memory.nbytes(), self.tick(), self.moment, len(self.steps), stream)
+        made = Allocation(memory.nbytes(), self.tick(), self.moment, len(self.steps), self._stream())
         made.module, made.layer, made.attributes = self.module, self.layer, vars(memory)
         key = id(memory)
         made.watch, self._alive[key] = weakref.ref(memory, lambda _: self._end(key)), made
@@ -107,10 +108,20 @@ class MemoryTrace:
         before = self.of(memory)
         after = copy.copy(before)
         after.size, after.born, after.moment, after.step = memory.nbytes(), self.tick(), self.moment, len(self.steps)
-        after.stream = streams.current_stream(self._devices.current).stream_id
+        after.stream = self._stream()
         self._end(id(memory))
         self._alive[id(memory)] = after
         return after
+
+    def add_temporaries(self, sizes: list[int], like: Allocation) -> None:
+        made = [self._without_a_storage(size) for size in sizes]
+        for each in made:
+            each.part, each.place, each.died = like.part, like.place, self.tick()
+
+    def add_workspace(self, size: int) -> None:
+        if (user := (self.moment == "backward", self._stream())) not in self._workspaces:
+            self._workspaces.add(user)
+            self._without_a_storage(size).is_workspace = True
 
     def on_gpus(self) -> list[Allocation]:
         """All so far, oldest first."""
@@ -119,6 +130,14 @@ class MemoryTrace:
 
     def assume(self, text: str) -> None:
         self.assumptions[text] = None
+
+    def _without_a_storage(self, size: int) -> Allocation:
+        made = Allocation(size, self.tick(), self.moment, len(self.steps), self._stream(), is_on_gpu=True)
+        self._ended.append(made)
+        return made
+
+    def _stream(self) -> int:
+        return streams.current_stream(self._devices.current).stream_id
 
     def _end(self, key: int) -> None:
         ended = self._alive.pop(key)

@@ -1,0 +1,173 @@
+"""What an estimate can follow, what it cannot, and what it leaves behind."""
+
+import os
+import textwrap
+
+import pytest
+import torch
+from large_models import stack
+
+import ddp_notebook as dn
+from ddp_notebook import _cli
+
+OPENING = """import os, torch, torch.distributed as dist, large_models
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
+rank, world_size = dist.get_rank(), dist.get_world_size()
+model = large_models.stack(512, 2).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def step():
+    (loss := model(torch.randn(256, 512, device="cuda")).mean()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+"""
+
+
+def estimate(body, opening=OPENING, **options):
+    with open("train.py", "w") as file:
+        file.write(opening + textwrap.dedent(body))
+    return dn.estimate("train.py", **{"timeout": 200} | options)
+
+
+def kinds(result):
+    return [finding.kind for finding in result.findings]
+
+
+def test_groups_that_do_not_divide_512_ranks_are_the_users_error():
+    result = estimate("dist.new_subgroups(6)", nnodes=64)
+    assert kinds(result) == ["exception"]
+    assert result.findings[0].locations[0].source.startswith("dist.new_subgroups")
+
+
+def test_the_last_rank_of_many_gets_no_file():
+    result = estimate("for file in list(range(48))[rank::world_size] * 4: step()", nnodes=8)
+    assert (kinds(result), result.findings[0].ranks) == (["nothing-ran"], (63,))
+
+
+def test_what_the_first_rank_broadcasts_and_writes_reaches_the_last():
+    body = """
+        if not rank:
+            open("made.txt", "w").write("yes")
+        dist.barrier()
+        dist.broadcast_object_list(told := [None if rank else {"steps": 2}])
+        assert open("made.txt").read() == "yes"
+        for _ in range(told[0]["steps"]):
+            step()"""
+    estimate(body).assert_ok()
+    assert os.listdir() == ["train.py"]
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        ("assert step().item() < 0.5", "undecided"),
+        ("model[0].up.weight.unique()", "undecided"),
+        ("if not rank: dist.barrier()", "undecided"),
+        ("model(torch.randn(256, 511, device='cuda'))", "exception"),
+    ],
+)
+def test_a_failure_is_the_users_only_if_no_made_up_value_can_have_caused_it(body, kind):
+    result = estimate(body, nprocs=2)
+    assert (kinds(result), result.ok) == ([kind], False)
+
+
+def test_code_that_stays_on_the_cpu_is_not_said_to_fit():
+    assert kinds(dn.estimate(lambda: stack(512, 1)(torch.ones(1, 512)).sum().backward(), nprocs=1)) == ["undecided"]
+
+
+def test_an_endless_wait_is_undecided_at_its_line():
+    result = estimate("while step().item() > 0.5:\n    import time; time.sleep(99)", nprocs=1, timeout=2)
+    assert kinds(result) == ["undecided"]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_larger_than_memory_is_saved_and_loaded_without_its_weights():
+    body = """
+        torch.save({"weights": torch.empty(2**20, 2**16), "epoch": torch.tensor(3)}, "huge.pt")
+        assert os.path.getsize("huge.pt") < 2**20
+        loaded = torch.load("huge.pt", map_location="cuda")
+        assert loaded["epoch"].item() == 3
+        step()"""
+    result = estimate(body, nprocs=1)
+    assert result.ok, result
+    assert result.peak == pytest.approx(2**38, rel=0.001)
+
+
+@pytest.mark.slow
+def test_a_script_that_spawns_its_ranks():
+    body = """
+        import os, torch, large_models
+        def work(rank, world_size):
+            torch.cuda.set_device(rank)
+            torch.distributed.init_process_group("nccl", "tcp://127.0.0.1:29511", rank=rank, world_size=world_size)
+            large_models.train("ddp", 512, 2, steps=2)
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, (count := torch.cuda.device_count(),), nprocs=count)"""
+    result = estimate(body, opening="")
+    assert result.ok, result
+    assert result.traffic == pytest.approx(result.parts["parameters"], rel=0.01)
+
+
+def test_waits_for_each_layer_and_tiny_collectives_are_named():
+    body = """
+        for layer in model.modules():
+            layer.register_forward_hook(lambda layer, given, output: print(output.max().item()))
+        while True:
+            loss = step().detach()
+            for _ in range(120):
+                dist.all_reduce(loss)"""
+    result = estimate(body, nprocs=2)
+    assert result.ok, result
+    assert "waits for the GPU 9 times" in result.notes[0]
+    assert "120 small collectives" in result.notes[1]
+
+
+def attend(mask, dtype, dropout):
+    query = torch.randn(1, 8, 4096, 64, device="cuda", dtype=dtype, requires_grad=True)
+    mask = torch.ones(4096, 4096, dtype=torch.bool, device="cuda") if mask else None
+    optimizer = torch.optim.SGD([query], lr=0.1)
+    torch.nn.functional.scaled_dot_product_attention(query, query, query, mask, dropout).sum().backward()
+    optimizer.step()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mask", "dtype", "gpu", "keeps_scores"),
+    [
+        (False, torch.bfloat16, "H100", False),
+        (True, torch.float32, "H100", False),
+        (False, torch.float16, "T4", False),
+        (False, torch.bfloat16, "T4", True),
+    ],
+)
+def test_attention_keeps_its_scores_only_where_the_gpu_has_no_fused_kernel(mask, dtype, gpu, keeps_scores):
+    result = dn.estimate(attend, (mask, dtype, 0.1), nprocs=1, gpu=gpu)
+    assert (result.ok, result.peak > 8 * 4096 * 4096 * 2) == (True, keeps_scores), result
+
+
+def test_the_command_saves_its_result_and_exits_with_1_when_it_does_not_fit(capsys):
+    with open("train.py", "w") as file:
+        file.write(OPENING + "step()")
+    assert _cli.main(["estimate", "-n", "1", "--gpu", "0.01", "--json", "out.json", "-m", "train"]) == 1
+    assert "does not fit" in capsys.readouterr().out
+    assert kinds(dn.load("out.json")) == ["out-of-memory"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"gpu": "A100"}, "A100-40GB, A100-80GB"),
+        ({"gpu": "H1000"}, "Did you mean 'H100'"),
+        ({"gpu": -1}, "number of GiB"),
+        ({"gpu": True}, "number of GiB"),
+        ({"nprocs": 0}, "nprocs is a number"),
+        ({"nnodes": 10**6}, "up to 32,768 ranks"),
+        ({"largest": "batch_size"}, "Give gpu too"),
+        ({"largest": "batchsize", "gpu": "24GB"}, "Did you mean 'batch_size'"),
+        ({"largest": "rate", "gpu": "nvidia t4"}, "whole number"),
+    ],
+)
+def test_a_wrong_call_names_the_way_out(options, words):
+    with pytest.raises(ValueError, match=words):
+        dn.estimate(lambda batch_size=8, rate=0.1: None, **options)
