@@ -334,6 +334,7 @@ def test_a_nan_in_a_pipeline_is_put_down_to_its_stage(culprit):
     assert only(run(job), "non-finite").ranks == (culprit,)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its 1F1B schedule hangs on gloo")
 def test_the_stages_of_a_pipeline_may_read_the_same_batches():
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
