@@ -196,6 +196,10 @@ LOGS = {
         ("stall", [2], None, "HEARTBEAT"),
     ),
     "a download timed out": (by(1, traceback("OSError: Operation timed out")), ("exception", [1], 31, "OSError")),
+    "it does not compile": (
+        '  File "/home/ada/train.py", line 3\n    def main(\n            ^\nSyntaxError: never closed\n',
+        ("exception", [], 3, "SyntaxError"),
+    ),
     "gloo timed out": (
         each([0, 3], waiting(TIMED_OUT)) + by(1, waiting()) + summary({0: 1, 1: 1, 3: 1}, [2]),
         ("stall", [2], 35, "timed out in all_reduce"),
@@ -297,6 +301,16 @@ def test_interleaved_lines_are_parted_by_their_labels(load, label):
         trial = load(workers + "".join(label.format(rank) + left[rank].pop(0) for rank in order))
         assert gist(trial) == [("exception", (2,), [31, 60], "KeyError")]
         assert [rank.log for rank in trial.ranks] == list(texts.values())
+
+
+def test_an_endless_chain_of_exceptions_is_read(load):
+    because = "\nThe above exception was the direct cause of the following exception:\n\n"
+    assert gist(load(by(0, because.join([traceback()] * 1100)))) == [("exception", (0,), [31, 60], "KeyError")]
+
+
+def test_a_task_that_printed_one_line_is_a_rank(load):
+    text = "2: hello\n" + "".join(f"{rank}: {line}\n" for rank in (0, 1) for line in watchdog(rank).splitlines())
+    assert load(text).findings[0].ranks == (2,)
 
 
 def test_a_local_rank_is_not_taken_for_a_rank(load):

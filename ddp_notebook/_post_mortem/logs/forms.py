@@ -213,7 +213,7 @@ def _listed_its_exit(facts: LogFacts, printer: Printer, found: re.Match[str]) ->
 
 @_form("local_rank: ", r"traceback\s+: Traceback")
 def _listed_its_traceback(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
-    printer.tracebacks.next_rank = printer.entry and printer.entry.rank
+    printer.tracebacks.next_rank = printer.entry.rank if printer.entry else None
 
 
 @_form("local_rank: ", r"(?<!\S)(\S+\.py) FAILED$")

@@ -16,9 +16,11 @@ _RANKS_FILE = re.compile(r"(?i)(?<![a-z])(?<!node.)(?<!node)rank[-_.=]?(\d{1,5})
 class Identities:
     def __init__(self, facts: LogFacts, files: Sequence[Path]) -> None:
         self._facts, self._files = facts, files
-        self.has_launchers = any(each.local_rank is not None for each in facts.exits) or any(
+        self._has_launchers = any(each.local_rank is not None for each in facts.exits) or any(
             len(printer.ranks) > 1 for printer in facts.printers.values() if _TASK.fullmatch(printer.label)
         )
+        # A program may also number its own lines, but then no number comes twice.
+        self._has_tasks = any(_TASK.fullmatch(p.label) and (p.lines > 1 or p.ranks) for p in facts.printers.values())
         self._offsets: dict[object, set[int]] = {}  # by machine, its first rank
         for printer in facts.printers.values():
             machine, local_rank = self._place(printer)
@@ -40,7 +42,7 @@ class Identities:
             return reported.rank
         if reported.local_rank is not None:
             return self.of_local_rank(reported.printer, reported.local_rank)
-        return None if self.has_launchers else reported.task
+        return None if self._has_launchers else reported.task
 
     def of_local_rank(self, printer: Printer, local_rank: int) -> int | None:
         machine = self._place(printer)[0]
@@ -73,7 +75,6 @@ class Identities:
         if pid := _RAY.search(printer.label):
             return min(printer.ranks, default=self._facts.ray_ranks.get(int(pid[1])))
         if task := _TASK.fullmatch(printer.label):
-            is_label = printer.lines > 1 or bool(printer.ranks)  # and not a number that the program printed
-            return min(printer.ranks, default=int(task[1])) if is_label and not self.has_launchers else None
+            return min(printer.ranks, default=int(task[1])) if self._has_tasks and not self._has_launchers else None
         own_file = _RANKS_FILE.search(self._files[printer.file].name)
         return min(printer.ranks, default=int(own_file[1])) if own_file and not printer.label else None

@@ -64,7 +64,8 @@ class Sifting:
             yield failures.describe(error, printer, rank, self._written_at, self._facts.assertion)
 
     def _tell_of_ranks(self) -> None:
-        job, facts, tails = self._job, self._facts, collections.defaultdict(list)
+        job, facts = self._job, self._facts
+        tails: dict[int, list[tuple[int, str]]] = collections.defaultdict(list)
         for printer in facts.printers.values():
             if (rank := self._who.of_printer(printer)) is not None:
                 tails[rank] += printer.tail

@@ -107,7 +107,8 @@ class TracebackReader:
         if self._state == "message" and not self._others:
             return
         frame = _FRAME.search(text)
-        if (frame and ", in " in frame[0]) or _BARE.match(text):
+        is_faulthandlers = frame and f"line {frame[2]} in " in frame[0]
+        if (frame and not is_faulthandlers) or _BARE.match(text):
             shared = list(self._last.frames) if self._last and self._others and frame else []
             self._open(PrintedError(position, frames=shared, is_headless=True))
             self._others = max(0, self._others - 1)
@@ -122,7 +123,8 @@ class TracebackReader:
             error.lines[:0] = [*earlier.lines[-_MOST_LINES // 2 :], "", self._chain.string[self._chain.start() :], ""]
             error.position, error.kind, error.rank = earlier.position, earlier.kind, earlier.rank
             error.went_on = bool(_AS_A_WARNING.search(text))
-            error.earlier, error.is_raised_from = earlier, not self._chain[1]
+            is_long = len(earlier.lines) > _MOST_LINES // 2  # a loop that retries can chain without end
+            error.earlier, error.is_raised_from = (is_long and earlier.earlier) or earlier, not self._chain[1]
         elif _IN_A_THREAD.search(self._before[-1]):
             error.kind = "thread"
         elif _HARMLESS.search(self._before[-1]):
