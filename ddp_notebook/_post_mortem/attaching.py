@@ -45,12 +45,13 @@ def explain(pid: int, on_progress: Callable[[float], None]) -> Trial:
     if not any(looks.values()):
         raise WrongCall(f"py-spy cannot read the ranks of process {pid}. To see why, run: py-spy dump --pid {pid}")
     span = f"{time.monotonic() - started:.0f} s"
-    job = OutsideJob(f"process {pid}", [f"its stacks, {_LOOKS} times in {span}"], running.size, is_running=True)
+    job = OutsideJob("", [f"the stacks of process {pid}, {_LOOKS} times in {span}"], running.size, is_running=True)
     moving = [rank for rank, own in looks.items() if any(look.place != own[0].place for look in own)]
     passed = {look.place for rank in moving for look in looks[rank]}  # so no rank is held there
     for rank, own in looks.items():
         if own:
-            _add_rank(job, rank, running.ranks[rank], own, may_wait=own[0].place not in passed)
+            _add_rank(job, rank, running, own, may_wait=own[0].place not in passed)
+    job.title = os.path.basename(job.script) or "The job"
     for rank in running.finished:
         job.add(rank, Exited(0))
     job.blank = Finding(
@@ -75,13 +76,15 @@ def _look_at(process: psutil.Process) -> _StackSample | None:
 
 
 def _add_rank(
-    job: OutsideJob, rank: int, process: psutil.Process, looks: list[_StackSample], *, may_wait: bool
+    job: OutsideJob, rank: int, running: processes.RunningJob, looks: list[_StackSample], *, may_wait: bool
 ) -> None:
+    process = running.ranks[rank]
     workers: list[Thread] = []
     folder, began, has_gpu = "", 0.0, False
     with contextlib.suppress(psutil.Error, OSError):
         folder, began = process.cwd(), process.create_time() + 1  # which the system rounds down
-        for child in list(filter(processes.is_python, process.children()))[:_MOST_WORKERS]:
+        children = [child for child in process.children() if child not in running.ranks.values()]
+        for child in list(filter(processes.is_python, children))[:_MOST_WORKERS]:
             workers += [_thread(f"worker {child.pid}", each, folder, began) for each in py_spy.threads(child.pid)[:1]]
         has_gpu = any(
             os.path.realpath(file.path).startswith(("/dev/nvidia", "/dev/kfd"))

@@ -67,7 +67,7 @@ class _Dump(msgspec.Struct):
 
 class _NamelessUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it asks for {module[:60]}.{name[:60]}, and a dump holds only plain data")
+        raise ValueError(f"it asks for {module[:60]}.{name[:60]}, and a dump holds only plain data")
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def read(job: OutsideJob, files: Sequence[Path], on_progress: Callable[[float], 
         on_progress(index / len(by_rank))
         try:
             dumps.take(rank, _decode(file))
-        except (EOFError, json.JSONDecodeError, _CutShort):
+        except (EOFError, json.JSONDecodeError):
             job.notes.append(f"{file.name} is cut short or damaged, so rank {rank} counts as one that left no dump.")
             job.size = max(job.size, rank + 1)
         except (
@@ -115,10 +115,6 @@ def read(job: OutsideJob, files: Sequence[Path], on_progress: Callable[[float], 
     if not dumps.ranks:
         raise WrongCall(f"{files[0]} is truncated or damaged, and no other dump is whole. Copy the dumps again.")
     dumps.tell()
-
-
-class _CutShort(Exception):
-    pass
 
 
 def _by_rank(files: Sequence[Path]) -> dict[int, Path]:
@@ -145,7 +141,7 @@ def _decode(file: Path) -> _Dump:
         try:
             return msgspec.convert(_NamelessUnpickler(raw).load(), _Dump)
         except pickle.UnpicklingError as error:
-            raise error if raw.read(1) or "plain data" in str(error) else _CutShort from None
+            raise (error if raw.read(1) else EOFError()) from None
 
 
 class _Dumps:
@@ -243,8 +239,9 @@ class _Dumps:
                 number, entered = member.unfinished
             elif member.shows_completion or not member.calls:
                 continue
-            elif least + 1 in member.calls:
-                number, entered = least + 1, member.calls[least + 1]
+            elif max(member.calls) > least and (least in member.calls or least + 1 in member.calls):
+                number = min(each for each in member.calls if each > least)  # some calls take a number and no entry
+                entered = member.calls[number]
             elif undumped:
                 (number, entered), how = max(member.calls.items(), key=lambda item: item[0]), "was last seen"
             else:

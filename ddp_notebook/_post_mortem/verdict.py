@@ -17,7 +17,7 @@ from ddp_notebook._results.trial import Outcome, Rank, Trial
 # The name comes from a log, and goes into a command. A magic would run what stands in braces, even inside quotes.
 _PLAIN_SCRIPT = re.compile(r"(?!-)[\w./+-]+\.py")
 _GPU_SIZE = re.compile(r"total capac\w+ of ([\d.]+) GiB|([\d.]+) GiB total capacity")
-_FEW_RANKS = 8
+_FEW_RANKS, _LONGEST_QUOTE = 8, 200
 _OUTCOMES: dict[str, Outcome] = {"undecided": "unknown", "stall": "timed-out", "collective-mismatch": "deadlocked"}
 
 
@@ -29,6 +29,9 @@ def reach(job: OutsideJob) -> Trial:
         diagnosis.add(rank, left_waiting.Unheard())
     assert job.blank
     first, *others = endings.with_oom_kill(diagnosis.findings("failed", job.findings), job.oom_kill) or [job.blank]
+    if first.kind == "stall" and (said := job.logs.get(first.ranks[0] if first.ranks else -1, "").strip()):
+        last = said.rpartition("\n")[2].strip()[:_LONGEST_QUOTE]
+        first = replace(first, message=f"{first.message}\n\nThe last line of rank {first.ranks[0]} is:\n    {last}")
     waits = {rank: event for rank, event in job.events if isinstance(event, left_waiting.Waited)}
     ranks = snapshot.ranks(diagnosis.history, final=True)[: job.size]
     return Trial(

@@ -70,6 +70,17 @@ def test_dumps_give_the_collective_who_stayed_away_and_the_lines(load, ranks, ki
     assert line is None or line in [place.line for place in finding.locations]
 
 
+def test_gloo_shows_a_wait_only_by_a_rank_that_is_behind(load):
+    def gloo(*numbers):
+        return [entry(n) | {"profiling_name": "gloo:all_reduce", "state": "scheduled"} for n in numbers]
+
+    (finding,) = load(gloo(1, 2, 5), None, gloo(1, 2, 5), gloo(1, 2, 5)).findings
+    assert (finding.kind, finding.ranks, finding.locations[0].line) == ("undecided", (1,), 35)
+    (finding,) = load(gloo(1, 2, 5), None, gloo(1, 2), gloo(1, 2, 5)).findings
+    assert (finding.kind, finding.ranks) == ("stall", (2,))
+    assert "collective 5" in finding.message
+
+
 def test_dumps_may_be_json(load):
     trial = load(STUCK, DONE, write=lambda dump: json.dumps(dump, indent=1).encode("utf-8-sig"), ending=".json")
     assert "collective 103" in trial.findings[0].message
