@@ -1,6 +1,7 @@
-"""Which variables decide whether a line of the user's runs."""
+"""Which variables a line of the user's reads, and which decide whether it runs."""
 
 import ast
+import functools
 import inspect
 from collections.abc import Iterator, Mapping
 
@@ -17,17 +18,41 @@ def deciding(filename: str, line: int, *, directly: bool = False) -> Iterator[tu
     for holder in around:
         earlier = (node for node in ast.iter_child_nodes(holder) if isinstance(node, ast.If) and node.lineno < line)
         tests += [node for node in earlier if isinstance(node.body[-1], _LEAVING) and node not in tests]
+    for test in tests:
+        read = set(_paths(test.test, ast.Load))
+        yield test.lineno, read if directly else _with_sources(filename, line, read)
+
+
+@functools.lru_cache(maxsize=256)
+def taken_from(filename: str, source: int, line: int) -> set[Path]:
+    """What the line reads, itself or through assignments, of that which an earlier statement has set or added to."""
+    statements = [node for node in syntax.around(filename, source) if isinstance(node, ast.stmt)]
+    if not statements or line <= (statements[-1].end_lineno or 0):
+        return set()
+    methods = (node.func for node in ast.walk(statements[-1]) if isinstance(node, ast.Call))
+    made = set(_paths(statements[-1], ast.Store))
+    made.update(_path(method.value) for method in methods if isinstance(method, ast.Attribute))
+    made.discard(("self",))
+
+    def is_made(paths: set[Path]) -> bool:
+        return any(path[:end] in made for path in paths for end in range(1, len(path) + 1))
+
+    read = _with_sources(filename, line, read_by(filename, line))
+    return {path for path in read if is_made(_with_sources(filename, line, {path}, after=source))}
+
+
+def _with_sources(filename: str, line: int, read: set[Path], after: int = 0) -> set[Path]:
+    """And what was assigned to those variables, up to the line."""
+    around = syntax.around(filename, line)
     scope = around[0] if around and isinstance(around[0], ast.FunctionDef) else syntax.parse(filename)
     bindings = [
         (set(_paths(node, ast.Store)), set(_paths(node, ast.Load)))
         for node in ast.walk(scope)
-        if isinstance(node, (ast.Assign, ast.AnnAssign, ast.NamedExpr)) and node.lineno <= line
+        if isinstance(node, (ast.Assign, ast.AnnAssign, ast.NamedExpr)) and after < node.lineno <= line
     ]
-    for test in tests:
-        read = set(_paths(test.test, ast.Load))
-        while not directly and (more := set().union(*(loads for stores, loads in bindings if stores & read)) - read):
-            read |= more
-        yield test.lineno, read
+    while more := set().union(*(loads for stores, loads in bindings if stores & read)) - read:
+        read = read | more
+    return read
 
 
 def read_by(filename: str, line: int) -> set[Path]:

@@ -11,7 +11,6 @@ from ddp_notebook._probes import backlog
 from ddp_notebook._probes.accesses import Accesses
 from ddp_notebook._probes.augmenting import Augmenting
 from ddp_notebook._probes.broadcasts import Broadcasts
-from ddp_notebook._probes.checkpoints import BestCheckpoints
 from ddp_notebook._probes.clock import Clock
 from ddp_notebook._probes.copies import Copies
 from ddp_notebook._probes.decisions import Metrics
@@ -33,6 +32,7 @@ from ddp_notebook._probes.replicas import Replicas
 from ddp_notebook._probes.saves import Saves
 from ddp_notebook._probes.scalers import Scalers
 from ddp_notebook._probes.sequences import SplitSequences
+from ddp_notebook._probes.share_metrics import ShareMetrics
 from ddp_notebook._probes.ties import Ties
 from ddp_notebook._probes.unwrapped import UnwrappedWeights
 from ddp_notebook._protocol import outbox
@@ -68,7 +68,7 @@ PROBES: tuple[type[Listener], ...] = (
     Misuses,
     Accesses,
     Metrics,
-    BestCheckpoints,
+    ShareMetrics,
 )
 
 

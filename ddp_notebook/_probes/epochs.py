@@ -45,6 +45,7 @@ class LoaderPass:
         self.board = augmenting.Board(loader.num_workers, is_for_shuffles=self.plan.shuffled is None)
         self.division, self.length = shards.division(loader), shards.length(loader)
         self.batch_size, self.is_a_large_batch = 0, (loader.batch_size or 0) >= _TELLING_BATCH
+        self.is_a_share = self.division is not None or shards.is_dealt_out(loader)
         self.samples = self.division.share if self.division else 0  # that it gives
         self.in_order: int | None = None  # of `indices`, before a smoke test skipped to the last batch
         self.follows: LoaderPass | None = None  # it is the next epoch, of which a smoke test sees only the start

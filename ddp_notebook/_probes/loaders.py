@@ -129,6 +129,8 @@ class Loaders(Listener):
         if (passing := self._passes.get(iteration)) is None:
             return
         passing.is_exhausted = True
+        if passing.fetched and not passing.trained:
+            self.evaluated = passing
         # Nothing was trained on it, so it was validation, and what comes next is not its doing.
         self._fetched = [other for other in self._fetched if other is not passing or passing.trained]
         if not passing.fetched and passing in self._open and not self._has_told_of_an_empty_one:

@@ -95,6 +95,15 @@ def division(loader: Any) -> Division | None:
     return Division(sampler.rank, sampler.num_replicas, sampler.num_samples, len(sampler.dataset), outer, whole, own)
 
 
+def is_dealt_out(loader: Any) -> bool:
+    """Whether the ranks take its samples or batches in turn, by other means than a DistributedSampler."""
+    ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    step = (
+        loader.sampler.step if type(loader.sampler) is range else _attributes(loader.batch_sampler).get("num_processes")
+    )
+    return ranks > 1 and step == ranks
+
+
 def counts(dataset: object) -> dict[str, int]:
     """The whole numbers in a data set that its own code goes by."""
     return {

@@ -70,8 +70,8 @@ def _in_order(sampler: Any, places: range) -> list[Any]:
     return list(sampler[places.start : places.stop]) if type(sampler) in (list, range) else []
 
 
-def shuffle_on_demand() -> None:
-    """From now on torch's samplers give the same indices, but list a long epoch only if it is read far into.
+def shuffle_on_demand() -> patching.Patch:
+    """Until the result is closed, torch's samplers list a long epoch only if it is read far into. Its order stays.
 
     That rests on how torch shuffles, so each is first held against the original.
     """
@@ -79,10 +79,12 @@ def shuffle_on_demand() -> None:
     def examples() -> list[Any]:
         return [DistributedSampler(range(999), 3, 1, seed=5), RandomSampler(range(999), generator=_seeded(5))]
 
+    patches = patching.Patch()
     for ours, theirs, start in zip(examples(), examples(), (_start_of_share, _start_of_shuffle), strict=True):
         original = type(ours).__iter__
         if list(itertools.islice(start(original, ours), 32)) == list(itertools.islice(original(theirs), 32)):
-            patching.wrap((type(ours), "__iter__"), functools.partial(_if_long, start))
+            patches.enter_context(patching.wrap((type(ours), "__iter__"), functools.partial(_if_long, start)))
+    return patches
 
 
 def _if_long(start: Callable[..., Iterator[int]], original: Callable[[Any], Iterator[int]], sampler: Any) -> Any:

@@ -11,7 +11,7 @@ from ddp_notebook._diagnose.faults.exceptions import Aftermath, CleanupErrors, E
 from ddp_notebook._diagnose.faults.feeding import Feeding
 from ddp_notebook._diagnose.faults.left_waiting import LeftWaiting
 from ddp_notebook._diagnose.faults.lost_gradient import LostGradient, LostInBroadcast
-from ddp_notebook._diagnose.faults.metrics import CountedPadding, UnsyncedMetric
+from ddp_notebook._diagnose.faults.metrics import CountedPadding, PrintedShare, UnsyncedMetric
 from ddp_notebook._diagnose.faults.mismatch import CollectiveMismatch
 from ddp_notebook._diagnose.faults.missing_name import UnsupportedVersion
 from ddp_notebook._diagnose.faults.misused import MisusedCollective
@@ -73,6 +73,7 @@ FAULTS: tuple[type[Fault], ...] = (
     RepeatedData,
     UnevenData,
     UnsyncedMetric,
+    PrintedShare,
     SameRandomness,
     CountedPadding,
     StaleGradient,

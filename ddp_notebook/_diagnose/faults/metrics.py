@@ -30,6 +30,12 @@ class Decided(Event, tag="Decided", frozen=True):
     advice: str = ""  # a framework's
 
 
+class Printed(Event, tag="Printed", frozen=True):
+    """A number from this rank's share of a validation, after which nothing was reduced."""
+
+    sites: tuple[int, ...]
+
+
 class Padded(Event, tag="Padded", frozen=True):
     """A count of samples went into a sum over all ranks, with a DistributedSampler's padding in it."""
 
@@ -75,6 +81,32 @@ class UnsyncedMetric(Collecting[Decided]):
 def _is_unsynced(values: list[float | None]) -> bool:
     known = [value for value in values if value is not None and math.isfinite(value)]
     return None in values or (bool(known) and not math.isclose(min(known), max(known), rel_tol=1e-5, abs_tol=1e-8))
+
+
+class PrintedShare(Collecting[Printed]):
+    """Where every rank prints its own, nobody takes one for the whole."""
+
+    hears = (Printed,)
+    yields_to = (*UnsyncedMetric.yields_to, UnsyncedMetric)
+
+    def find(self, inquiry: Inquiry) -> list[Finding]:
+        ranks = [rank for rank, heard in enumerate(self.heard) if heard]
+        if len(ranks) != 1 or len(self.heard) < 2 or inquiry.outcome != "finished":
+            return []
+        stacks = [self.history.ranks[ranks[0]].at(site) for site in self.heard[ranks[0]][0].sites]
+        return [
+            Finding(
+                "unsynced-metric",
+                "warning",
+                f"Rank {ranks[0]} alone prints a metric, from its own share of the data{wording.at(stacks[0])}."
+                f"{wording.quote(stacks[0])}\nThe evaluation is divided between the ranks, and nothing was reduced, so "
+                "the number leaves out the others' samples.",
+                "Add up the metric's sum and its count over all ranks with dist.all_reduce, and print their ratio. It "
+                "is fine if one rank's share is enough for an estimate.",
+                ranks=tuple(ranks),
+                locations=wording.locations(stacks),
+            )
+        ]
 
 
 class CountedPadding(Collecting[Padded]):

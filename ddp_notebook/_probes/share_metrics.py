@@ -1,4 +1,4 @@
-"""Reports a save that depends on a number from one rank's share of a validation."""
+"""Reports a number from one rank's share of a validation that decides a save, or is printed."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from ddp_notebook._code import conditions, frames
-from ddp_notebook._diagnose.faults.metrics import Decided
+from ddp_notebook._diagnose.faults.metrics import Decided, Printed
 from ddp_notebook._internals import interpreter, patching
 from ddp_notebook._internals.torch_tensors import is_plain
 from ddp_notebook._probes.accesses import Accesses
@@ -15,7 +15,7 @@ from ddp_notebook._probes.epochs import LoaderPass
 from ddp_notebook._probes.loaders import Loaders
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
-from ddp_notebook._taps import callers, listeners, scalars
+from ddp_notebook._taps import callers, listeners, prints, scalars
 from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.batches import Iteration, batches
 from ddp_notebook._taps.collective import CollectiveCall
@@ -28,16 +28,18 @@ from ddp_notebook._taps.run import run
 _MOST_PLACES = 32
 
 
-class BestCheckpoints(Listener):
+class ShareMetrics(Listener):
     """A number is from the validation if it is a total or a mean of those that the code took from its tensors."""
 
-    name = "checkpoint"
+    name = "validation"
 
     def __init__(self) -> None:
         self._loaders = listeners.the(Loaders)
-        self._is_reduced = self._has_told = False
+        self._is_reduced = self._has_told = self._has_printed = False
         self._taken: dict[object, tuple[int, float, float]] = {}  # by instruction: how many, their sum and the last
         self._hearing: patching.Patch | None = None
+        self._loops: dict[tuple[str, str], int] = {}  # the line at which each function on the stack began the pass
+        self._printed: Printed | None = None  # held back, since the ranks' total may yet follow
 
     def rests_on(self) -> list[Listener]:
         return [*super().rests_on(), self._loaders, listeners.the(Accesses)]
@@ -45,8 +47,11 @@ class BestCheckpoints(Listener):
     @batches.began.hear
     def _on_pass(self, iteration: Iteration, loader: object) -> None:
         self._taken, self._is_reduced = {}, False
-        if backward.total and self._hearing is None and not (self._has_told or forward.is_compiled):
-            self._hearing = scalars.hearing(self._on_number)
+        self._loops = {(file, name): line for file, line, name in frames.users_places(callers.current())}
+        if backward.total and self._hearing is None and not self._has_told:
+            self._hearing = prints.hearing(self.guarded(self._on_print))
+            if not forward.is_compiled:
+                self._hearing.enter_context(scalars.hearing(self._on_number))
 
     @backward.beginning.hear
     def _on_backward(self, losses: object) -> None:
@@ -57,14 +62,18 @@ class BestCheckpoints(Listener):
         if self._hearing:
             self._hearing.close()
             self._hearing = None
+        if self._printed:
+            outbox.post(self._printed)
+            self._printed, self._has_printed = None, True
 
     @run.cell_began.hear
     def _on_cell(self) -> None:
-        self._has_told = False
+        self._has_told = self._has_printed = False
 
     @collectives.exchanging.hear
     def _on_collective(self, collective: CollectiveCall) -> None:
-        self._is_reduced |= "barrier" not in collective.primitive
+        if "barrier" not in collective.primitive:
+            self._is_reduced, self._printed = True, None
 
     def _on_number(self, instruction: object, number: float) -> None:
         if instruction in self._taken or len(self._taken) < _MOST_PLACES:
@@ -74,7 +83,7 @@ class BestCheckpoints(Listener):
     @files.saving.hear
     def _on_save(self) -> None:
         passing = self._loaders.evaluated
-        if not passing or not passing.division or self._is_reduced or self._has_told:
+        if not passing or not passing.is_a_share or self._is_reduced or self._has_told:
             return
         for frame in filter(frames.runs_users_code, callers.current()):
             file, variables = frame.f_code.co_filename, interpreter.variables(frame)
@@ -86,6 +95,26 @@ class BestCheckpoints(Listener):
                     outbox.post(Decided("checkpoint", "", 1, None, sites))
                     self._has_told = True
                     return
+
+    def _on_print(self) -> None:
+        passing = self._loaders.evaluated
+        if not passing or not passing.is_a_share or self._is_reduced or self._printed or self._has_printed:
+            return
+        for frame in filter(frames.runs_users_code, callers.current()):
+            file, line, name = frames.place(frame)
+            if (loop := self._loops.get((file, name))) is None:
+                continue
+            variables = {**frame.f_globals, **interpreter.variables(frame)}
+            values = [conditions.read(path, variables) for path in conditions.taken_from(file, loop, line)]
+            if any(self._is_a_metric(value, passing) or self._is_a_total(value) for value in values):
+                self._printed = Printed((threads.site_of(((file, line, name),)), *passing.sites))
+                return
+
+    def _is_a_total(self, value: object) -> bool:
+        """Of whole numbers, as the right answers are."""
+        if isinstance(value, torch.Tensor):
+            return is_plain(value) and value.numel() == 1
+        return type(value) is int and any(total == value for _, total, _ in self._taken.values())
 
     def _is_a_metric(self, value: object, passing: LoaderPass) -> bool:
         if isinstance(value, torch.Tensor):
