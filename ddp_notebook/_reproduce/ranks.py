@@ -69,7 +69,9 @@ class RanksProgram:
 
     def _one_run(self, kind: str) -> dict[str, str]:
         assertion = "" if self._hangs else assertions.name_for(kind)
-        bound = self.origin.steps if self.trial.outcome == "finished" and not self._is_module else None
+        needs_two_epochs = kind == "stale-shuffle" and "next-epoch" in self.trial.lived
+        is_bounded = self.trial.outcome == "finished" and not (self._is_module or needs_two_epochs)
+        bound = self.origin.steps if is_bounded else None
         watch = [f"rank_check = {snippets.CHECKS}.{assertion}()"] if assertion else []
         watch += [f"{snippets.CHECKS}.stop_after({bound}{', rank_check' * bool(assertion)})"] if bound else []
         files = {SCRIPT: self._script(len(self.trial.ranks), watch, "rank_check()\n" * bool(assertion))}

@@ -8,7 +8,7 @@ _IN_A_CELL = re.search(r"```python\n(import .*?)```", MANUAL, re.DOTALL)[1]
 PREAMBLE = _IN_A_CELL.replace("rank = ", 'dist.init_process_group("gloo")\nrank = ', 1)
 ENTRIES = dict(re.findall(r"### `([\w-]+)`\n\n```diff\n(.*?)```", MANUAL, re.DOTALL))
 QUOTES = dict(re.findall(r"### `([\w-]+)`\n\n```\w+\n[^`]*```\n\n> (.*?)\n\n", MANUAL, re.DOTALL))
-OPTIONS = {"nothing-ran": {"steps": 2}, "stall": {"timeout": 4}}
+OPTIONS = {"nothing-ran": {"steps": 2}, "uneven-data": {"steps": 3}, "stall": {"timeout": 4}}
 
 
 def example(kind, sign):

@@ -71,6 +71,16 @@ def stale_shuffle() -> Check:
     return check
 
 
+def uneven_data() -> Check:
+    passes = note_passes()
+
+    def check() -> None:
+        lengths = on_ranks(len(max(passes, key=lambda each: len(each[1]))[0]))
+        assert len(set(lengths)) == 1, f"uneven-data: the ranks' loaders have {lengths} batches"
+
+    return check
+
+
 def dropped_data() -> Check:
     passes = note_passes()
 
