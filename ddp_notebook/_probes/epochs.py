@@ -17,6 +17,7 @@ from ddp_notebook._probes.backlog import Reading
 from ddp_notebook._protocol.channels import CallId
 from ddp_notebook._protocol.events import Event
 from ddp_notebook._stacks import threads
+from ddp_notebook._taps.steps import steps
 
 MAX_INDICES, MAX_DIGESTS = 4096, 16  # kept from the start of a pass
 _TELLING_BATCH = 4  # samples, which no two shuffles of a stream begin with by chance
@@ -74,7 +75,8 @@ class LoaderPass:
     def has_trained(self) -> bool:
         """One batch that was only looked at, or validation, does not count."""
         if self.follows and self.follows.has_trained():
-            return self.fetched > 0 and (self.trained > 0 or not self.is_exhausted)
+            # A step with a closure, as Lightning's, is refused before its backward pass.
+            return self.trained > 0 or (steps.has_closure and self.fetched > 0 and not self.is_exhausted)
         return self.trained >= (1 if self.is_exhausted and self.fetched == 1 else 2)
 
     def events(self, model: CallId) -> Iterator[Event]:

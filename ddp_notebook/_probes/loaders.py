@@ -107,7 +107,7 @@ class Loaders(Listener):
             passing.unheard = next((name for name, count in now.items() if before.get(name) == count - 1), "")
             self._counts[loader] = now
         if steps.limit is not None and steps.count >= steps.limit and torch.is_grad_enabled():
-            passing.follows = self._trained_at.pop(passing.site, None)
+            passing.follows = self._trained_at.get(passing.site)
             passing.model = passing.follows and passing.follows.model
         over = [old for old in self._open if old.site == passing.site and old.trained and old.is_exhausted]
         idle = [old for old in self._open if not old.trained] or self._open

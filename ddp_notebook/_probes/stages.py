@@ -13,7 +13,6 @@ from ddp_notebook._diagnose.state.life import Cycled, Lived
 from ddp_notebook._protocol import outbox
 from ddp_notebook._results.trial import Stage
 from ddp_notebook._taps import calls
-from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.batches import Iteration
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.cuts import cuts
@@ -68,7 +67,7 @@ class Stages(Listener):
     @cuts.ran_out.hear
     def _on_running_out(self, iteration: Iteration) -> None:
         own = epoch_cut.passes.get(iteration)
-        self._is_evaluating |= bool(own and own.steps_before and own.backward_passes == backward.total)
+        self._is_evaluating |= bool(own and own.steps_before and not own.has_spanned_training)
 
     @forward.left.hear
     def _on_output(self, module: torch.nn.Module, output: object) -> None:

@@ -56,7 +56,7 @@ class AfterTraining:
 
     def _on_program(self, words: Any) -> None:
         if _is_part_of_training():
-            self._gate.leave_ticket("program")
+            self._let_pass("program")
         elif self._is_shut:
             words = [words] if isinstance(words, (str, bytes, os.PathLike)) else list(words)
             command = os.fsdecode(words[2] if words[1:2] == ["-c"] and words[0] == "/bin/sh" else (*words, "")[0])
@@ -72,7 +72,11 @@ class AfterTraining:
         if not (is_guarded() or _is_part_of_training()):
             self._end(f"connect to {name}")
         elif connects:
-            self._gate.leave_ticket("connection")
+            self._let_pass("connection")
+
+    def _let_pass(self, way: gates.Way) -> None:
+        if listening.is_heard and not get_worker_info():  # a worker needs no ticket
+            self._gate.leave_ticket(way)
 
     def _end(self, what: str) -> None:
         if os.getpid() != self._pid:  # the filter hears a child, and tells the rank

@@ -34,6 +34,8 @@ def may_be_from_the_cut(error: BaseException, amounts: CutAmounts) -> bool:
     walked = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in walked if frames.runs_users_code(frame)]
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in walked]
+    if isinstance(error, LookupError) and any(module.startswith("torch.utils.data") for module in modules):
+        return amounts.has_cut_another  # which may have been meant to label every sample
     if not own or any(module.startswith(_OF_ONE_BATCH) for module in modules):
         return False
     frame, line = own[-1]

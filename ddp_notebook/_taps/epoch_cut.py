@@ -4,6 +4,7 @@ It goes by counts of batches, backward passes and steps, which are alike on all 
 """
 
 import ast
+import collections
 import functools
 import inspect
 import os
@@ -16,7 +17,7 @@ import torch
 
 from ddp_notebook._code import frames, syntax
 from ddp_notebook._diagnose.faults.uneven import PassLength
-from ddp_notebook._diagnose.state.life import PassEnded
+from ddp_notebook._diagnose.state.life import PassBegan, PassCut
 from ddp_notebook._protocol import outbox
 from ddp_notebook._stacks import threads
 from ddp_notebook._taps import calls, samplers
@@ -29,7 +30,7 @@ from ddp_notebook._taps.steps import steps
 
 _BRIEF = 2  # batches of an evaluation, as in Lightning's own sanity check
 _MOST_AHEAD = 2  # batches that a loop is believed to read ahead. With more in hand, it has skipped some.
-_MOST_REPORTS = 32
+_MOST_REPORTS = 8  # for each line that iterates
 
 
 @dataclass
@@ -49,6 +50,10 @@ class LoopPass:
     is_training: bool = False
     is_over: bool = False
 
+    @property
+    def has_spanned_training(self) -> bool:
+        return backward.total > self.backward_passes or steps.count > self.steps_before
+
 
 @dataclass
 class CutAmounts:
@@ -56,6 +61,7 @@ class CutAmounts:
 
     batches: set[int] = field(default_factory=set)
     samples: set[int] = field(default_factory=set)
+    has_cut_another: bool = False  # pass than the training's, and that has ended
 
 
 class EpochCut(Tap):
@@ -70,7 +76,7 @@ class EpochCut(Tap):
         self._main = threading.main_thread().ident
         self._whole: weakref.WeakSet[object] = weakref.WeakSet()  # loaders whose epoch has ended by itself
         self._first_batches = 0  # that the training asked for before its first backward pass
-        self._reports = 0
+        self._reports: collections.Counter[int] = collections.Counter()
         self._has_joined = False
 
     def rests_on(self) -> list[Listener]:
@@ -82,6 +88,8 @@ class EpochCut(Tap):
             return
         if (own := self.passes.get(iteration)) is None:
             own = self.passes[iteration] = LoopPass(threads.site(), backward.total, steps.count)
+            if self._may_report(own):
+                outbox.post(PassBegan(own.site))
         if own.length is None and own.asked < _BRIEF and (loader := iteration.loader()) is not None:
             own.length = samplers.length(loader)
         own.asked += 1
@@ -89,7 +97,7 @@ class EpochCut(Tap):
         own.collectives_at = collectives.entered
         if iteration.rest != "all":
             return
-        if backward.total > own.backward_passes:
+        if own.has_spanned_training:
             self._end_training_in_time(iteration, own)
         elif own.steps_before and own.asked >= self._batches_that_show_no_training() and not _counts_its_batches(True):
             iteration.rest = "last"
@@ -109,7 +117,7 @@ class EpochCut(Tap):
 
     @backward.beginning.hear
     def _on_backward(self, losses: object) -> None:
-        if not backward.total:
+        if not (backward.total or steps.count):
             self._first_batches = max((own.asked for own in self.passes.values() if not own.is_over), default=1)
 
     @steps.counted.hear
@@ -118,7 +126,7 @@ class EpochCut(Tap):
             if own.is_over or steps.limit is None:
                 continue
             taken, left, fresh = steps.count - own.steps_before, steps.limit - steps.count, own.asked - own.stepped_at
-            own.pace = fresh if own.stepped_at else min(fresh, backward.total - own.backward_passes)
+            own.pace = fresh if own.stepped_at else min(fresh, backward.total - own.backward_passes or fresh)
             own.stepped_at = own.asked
             if not own.pace:  # several steps for a batch
                 own.wanted = own.asked + left * own.asked // taken
@@ -146,11 +154,13 @@ class EpochCut(Tap):
         if (own := self.passes.get(iteration)) is None or own.is_over:
             return
         own.is_over = True
-        own.is_training |= backward.total > own.backward_passes and torch.is_grad_enabled()
+        own.is_training |= own.has_spanned_training and torch.is_grad_enabled()
         self._note_counts(iteration, own) if iteration.is_cut else self._note_whole(iteration, own)
         own.has_collectives |= own.asked > 1 and iteration.is_wrapped and collectives.entered > own.collectives_at
-        if (own.is_training or own.has_collectives) and self._may_report():
-            outbox.post(PassEnded(iteration.is_cut, steps.count))
+        self.amounts.has_cut_another |= iteration.is_cut and not own.is_training
+        if (own.is_training or own.has_collectives) and self._may_report(own):
+            if iteration.is_cut:
+                outbox.post(PassCut(own.site, steps.count))
             self._report_length(iteration, own)
         if own.is_training:
             self.at_last_batch = None
@@ -168,7 +178,7 @@ class EpochCut(Tap):
 
     def _note_whole(self, iteration: Iteration, own: LoopPass) -> None:
         iteration.has_real_end = True
-        if backward.total > own.backward_passes and (loader := iteration.loader()) is not None:
+        if own.has_spanned_training and (loader := iteration.loader()) is not None:
             self._whole.add(loader)
 
     def _note_counts(self, iteration: Iteration, own: LoopPass) -> None:
@@ -180,9 +190,9 @@ class EpochCut(Tap):
         if own.length is not None and not (own.is_training and self._has_joined):
             outbox.post(PassLength(own.site, own.length, own.is_training, iteration.given != own.length))
 
-    def _may_report(self) -> bool:
-        self._reports += 1
-        return self._reports <= _MOST_REPORTS
+    def _may_report(self, own: LoopPass) -> bool:
+        self._reports[own.site] += 1
+        return self._reports[own.site] <= _MOST_REPORTS or (own.is_training and own.is_over and self.has_cut)
 
 
 def _left(own: LoopPass) -> float:

@@ -335,6 +335,52 @@ def test_a_collective_that_one_rank_alone_makes_after_the_epoch_is_found():
     assert "dist.all_reduce(totals)" in sources(only(run(lonely, steps=2), "collective-mismatch"))
 
 
+@slow
+def test_a_collective_that_one_rank_alone_makes_on_the_last_batch_is_found():
+    def lonely(rank):
+        model, optimizer = replica()
+        for batch in shared():
+            learn(model, optimizer, batch)
+            if rank == 0 and len(batch) < 8:
+                dist.all_reduce(batch)
+        dist.barrier()
+
+    assert "dist.all_reduce(batch)" in sources(only(run(lonely, steps=2), "collective-mismatch"))
+
+
+@slow
+def test_a_data_set_that_a_cut_pass_has_left_half_labelled_is_not_blamed():
+    class Labelled(Rows):
+        labels = None
+
+        def __getitem__(self, index):
+            return super().__getitem__(index) + (self.labels[index] if self.labels else 0)
+
+    def relabelling():
+        (model, optimizer), rows = replica(), Labelled(1000)
+        for _ in range(9):
+            for batch in DataLoader(rows, 8, sampler=range(999 - dist.get_rank(), -1, -2)):
+                learn(model, optimizer, batch)
+            rows.labels = torch.cat(collecting(DataLoader(Rows(1000), 8), model)).flatten().tolist()
+
+    trial = run(relabelling, steps=2)
+    assert_healthy(trial)
+    assert "IndexError" in trial.unwatched[0]
+
+
+@slow
+def test_one_line_that_trains_and_evaluates_in_turn_has_its_next_epoch_judged():
+    def by_phases(sets_epoch):
+        (model, optimizer), loaders = replica(), {"train": shared(), "val": shared(shuffle=False)}
+        for epoch, phase in itertools.product(range(9), loaders):
+            loaders[phase].sampler.set_epoch(epoch * sets_epoch)
+            for batch in loaders[phase]:
+                learn(model, optimizer, batch) if phase == "train" else model.module(batch)
+
+    assert_clean(run(by_phases, True, steps=3), 3)
+    only(run(by_phases, False, steps=3), "stale-shuffle")
+
+
 def test_a_failure_on_the_last_batch_is_the_users_and_says_so():
     def by_eights():
         model, optimizer = replica()

@@ -179,7 +179,7 @@ class History:
                 self.looked_for_gpus = event
             case _:
                 self._add_rare(record, event)
-                self.life.add(rank, event)
+                self.life.add(rank, event, record.at)
         return ()
 
     def _add_rare(self, record: RankHistory, event: events.Event) -> None:

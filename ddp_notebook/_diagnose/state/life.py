@@ -1,18 +1,26 @@
 """What a smoke test lived through, and where it cut the ranks' loaders."""
 
+from collections.abc import Callable
+
 from ddp_notebook._findings import Location
 from ddp_notebook._protocol.events import Event
 from ddp_notebook._results.trial import STAGES, Stage
+
+Loop = tuple[Location, ...]
 
 
 class Lived(Event, tag="Lived", frozen=True):
     stage: Stage
 
 
-class PassEnded(Event, tag="PassEnded", frozen=True):
-    """A pass over a loader that the ranks must end together, since it trains or has collectives."""
+class PassBegan(Event, tag="PassBegan", frozen=True):
+    site: int
 
-    is_cut: bool
+
+class PassCut(Event, tag="PassCut", frozen=True):
+    """The end of a pass over a loader that the ranks must leave together, since it trains or has collectives."""
+
+    site: int
     steps: int
 
 
@@ -31,16 +39,20 @@ class Life:
     def __init__(self, size: int) -> None:
         self.is_cycled = False
         self._stages: set[Stage] = set()
-        self._passes: list[list[PassEnded]] = [[] for _ in range(size)]
+        self._size = size
+        self._began: dict[Loop, set[int]] = {}  # the ranks that have read a loader there
+        self._cut_at: dict[Loop, dict[int, int]] = {}  # by rank, the step at which it was first cut
         self._ran: set[Location] = set()
         self._missed: set[Location] = set()
 
-    def add(self, rank: int, event: Event) -> None:
+    def add(self, rank: int, event: Event, at: Callable[[int], Loop]) -> None:
         match event:
             case Lived():
                 self._stages.add(event.stage)
-            case PassEnded():
-                self._passes[rank].append(event)
+            case PassBegan():
+                self._began.setdefault(at(event.site), set()).add(rank)
+            case PassCut():
+                self._cut_at.setdefault(at(event.site), {}).setdefault(rank, event.steps)
             case Cycled():
                 self.is_cycled = True
             case Covered():
@@ -58,10 +70,7 @@ class Life:
     @property
     def has_cut_ranks_apart(self) -> bool:
         """Whether a pass was cut on one rank, and not at the same point on another, as on one that has no loader."""
-        for number in range(max(map(len, self._passes))):
-            ends = [own[number] for own in self._passes if number < len(own)]
-            if (steps := {end.steps for end in ends if end.is_cut}) and (
-                len(steps) > 1 or len(ends) < len(self._passes)
-            ):
-                return True
-        return False
+        return any(
+            len(self._began.get(loop, ())) < self._size or len(set(steps.values())) > 1
+            for loop, steps in self._cut_at.items()
+        )
