@@ -20,6 +20,7 @@ from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.batches import Iteration, batches
 from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.collectives import collectives
+from ddp_notebook._taps.epoch_cut import epoch_cut
 from ddp_notebook._taps.files import files
 from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Listener
@@ -126,8 +127,9 @@ class ShareMetrics(Listener):
 
     def _results(self, passing: LoaderPass) -> Iterator[float]:
         samples, whole = passing.samples, passing.division.size if passing.division else 1
+        uncut = epoch_cut.amounts.batches | epoch_cut.amounts.samples  # the code may divide by the real lengths
         for count, total, last in self._taken.values():
             weighted = (total - last) * passing.batch_size + last * (samples - passing.batch_size * (count - 1))
-            for above, below in itertools.product((total, weighted), (1, count, samples, whole)):
+            for above, below in itertools.product((total, weighted), (1, count, samples, whole, *uncut)):
                 mean = above / max(below, 1)
                 yield from (mean, 100 * mean, 1 - mean, math.sqrt(abs(mean)), math.exp(min(mean, 700)))
