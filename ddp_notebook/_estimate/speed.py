@@ -7,7 +7,7 @@ from ddp_notebook._results.estimate import Bound, gib
 from ddp_notebook._results.usage import Exchange, Usage, Waste
 
 _PRECISIONS = {"float16": "16 bits", "tf32": "TF32", "float32": "float32"}
-_MOST_EXCHANGES = 8
+_MOST_EXCHANGES, _LEAST_SHARE = 8, 0.001
 _WASTE = {
     "reductions": "Gradients are all-reduced in {count} backward passes of each step{at}, where the last would do. Run "
     "the others under model.no_sync().",
@@ -28,7 +28,9 @@ def bounds(usage: Usage, gpu: GpuModel | None) -> tuple[Bound, ...]:
         for (precision, words), rate in zip(_PRECISIONS.items(), gpu.teraflops, strict=True)
         if (done := usage.operations.get(precision))
     ]
-    return (*arithmetic, *(_of_traffic(each, gpu) for each in usage.exchanges[:_MOST_EXCHANGES]))
+    least = sum(each.carried for each in usage.exchanges) * _LEAST_SHARE
+    traffic = [_of_traffic(each, gpu) for each in usage.exchanges if each.carried >= least]
+    return (*arithmetic, *traffic[:_MOST_EXCHANGES])
 
 
 def waste(found: Waste) -> str:

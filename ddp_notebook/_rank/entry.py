@@ -95,7 +95,7 @@ class RankProcess:
         if launch.measure:
             _measuring.install(launch.measure)
         if launch.sizing:
-            _sizing.install(launch.sizing, group.new_client())
+            _sizing.install(launch.sizing, group.new_client(), self._limit.end_if_spent)
         self._count_steps()
         for framework in _frameworks.FRAMEWORKS if launch.strategy == "ddp" else ():
             # A script's own spawn is stood in for.
@@ -164,6 +164,8 @@ class RankProcess:
 
     def _end_after_training(self) -> NoReturn:
         """From any thread, where the code would start a program or send something."""
+        if self._launch.sizing:
+            _probes.finish(failed=False)  # which has the figures written
         outbox.send(ReachedLimit(), Returned("None"))
         os._exit(0)
 

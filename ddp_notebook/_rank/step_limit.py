@@ -94,6 +94,11 @@ class StepLimit(Listener):
             self._epochs -= 1
         return True
 
+    def end_if_spent(self) -> None:
+        """Without waiting for the next step, unless a Trainer will end by its own means."""
+        if self.is_spent and not self._trainers:
+            self.end()
+
     def stop_trainer(self) -> None:
         self._has_stopped_a_trainer = True
 

@@ -1,5 +1,7 @@
 """A rank's part in an estimate: the program runs at its real size, on large tensors that have no content."""
 
+from collections.abc import Callable
+
 import torch.distributed as dist
 
 from ddp_notebook import _pretend_gpus
@@ -13,7 +15,7 @@ from ddp_notebook._sizing.skipping import SkippingMode
 from ddp_notebook._sizing.trace import MemoryTrace
 
 
-def install(sizing: Sizing, store: dist.Store) -> None:
+def install(sizing: Sizing, store: dist.Store, end_if_spent: Callable[[], None]) -> None:
     """After the pretend GPUs, and before the default group is made."""
     pretence = _pretend_gpus.current
     assert pretence is not None
@@ -22,5 +24,5 @@ def install(sizing: Sizing, store: dist.Store) -> None:
     kernels.install(sizing, pretence, trace)
     checkpoints.install(trace)
     AbsentPeers(sizing, store, trace, reporter.ask_for).start()
-    LoopExit(trace).start()
+    LoopExit(trace, end_if_spent).start()
     SkippingMode(trace, sizing.capability).enter_every_thread()

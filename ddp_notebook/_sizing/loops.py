@@ -9,12 +9,17 @@ import contextlib
 import functools
 import itertools
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
+
+import torch
+from torch import nn
 
 from ddp_notebook._code import frames, syntax
 from ddp_notebook._protocol.sizing import STEPS
 from ddp_notebook._sizing.trace import MemoryTrace, at
+from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.steps import steps
 
@@ -24,8 +29,14 @@ _LOOPS = (ast.For, ast.While)
 class LoopExit(Listener):
     name = "loop-exit"
 
-    def __init__(self, trace: MemoryTrace) -> None:
-        self._trace = trace
+    def __init__(self, trace: MemoryTrace, end_if_spent: Callable[[], None]) -> None:
+        self._trace, self._end_if_spent = trace, end_if_spent
+
+    @forward.entered.hear
+    def _on_entry(self, module: nn.Module, inputs: object) -> None:
+        """One more pass of training would show nothing new."""
+        if steps.count >= STEPS and len(forward.running) == 1 and module.training and torch.is_grad_enabled():
+            self._end_if_spent()
 
     @steps.counted.hear
     def _on_step(self) -> None:

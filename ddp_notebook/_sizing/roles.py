@@ -55,7 +55,9 @@ class Roles(Listener):
     @forward.entered.hear
     def _on_entry(self, module: nn.Module, inputs: object) -> None:
         trace, self.has_computed = self._trace, True
-        if module not in self._names:
+        if module not in self._names and forward.running[1:] and not any(True for _ in module.parameters()):
+            self._names[module] = trace.module  # it is made on the spot, and is no part of a model
+        elif module not in self._names:
             self._name_all_in(module)
         if len(forward.running) == 1 and trace.moment != "step":
             trace.moment = "forward"

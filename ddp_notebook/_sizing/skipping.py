@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ddp_notebook._internals import names, patching, torch_cuda, torch_dispatch, torch_modules
-from ddp_notebook._pretend_gpus.operations import tensors_in
+from ddp_notebook._internals import names, patching, torch_cuda, torch_dispatch, torch_modules, torch_sharding
+from ddp_notebook._pretend_gpus.operations import tensors_in, with_tensors
 from ddp_notebook._sizing import hollow, origins, scratch, shapes
 from ddp_notebook._sizing.hollow import Unfollowed
 from ddp_notebook._sizing.shapes import Form, Prediction
@@ -71,7 +71,10 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         if torch_dispatch.is_faking():  # as DTensor does, to learn shapes
             return operator(*args, **kwargs)
         if any(map(_dispatches_itself, types)):  # a DTensor comes back with its shard
-            return NotImplemented
+            if not _is_shard_by_shard(operator, args):
+                return NotImplemented
+            with torch_cuda.without_modes():
+                args = with_tensors(args, torch_sharding.local)
         with torch_cuda.without_modes():
             treatment = _treatment(operator)
             if treatment is Treatment.PASS:
@@ -310,6 +313,17 @@ def _treatment(operator: Any) -> Treatment:
         return Treatment.READ
     gives_tensors = any("Tensor" in str(each.type) for each in schema.returns)
     return Treatment.PASS if schema.returns and not gives_tensors else Treatment.COMPUTE
+
+
+def _is_shard_by_shard(operator: Any, args: Any) -> bool:
+    """For an optimizer's updates. DTensor would plan each of them anew in every step, which takes seconds."""
+    name = operator.overloadpacket.__name__
+    if not (name.startswith("_foreach_") and name.endswith("_")) or any(isinstance(arg, torch.Tensor) for arg in args):
+        return False
+    lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]
+    with torch_cuda.without_modes():
+        layouts = [[torch_sharding.is_distributed(t) and (t.placements, t.shape) for t in each] for each in lists]
+    return all(layouts[0]) and layouts.count(layouts[0]) == len(layouts)
 
 
 def _dispatches_itself(kind: Any) -> bool:
