@@ -1,5 +1,6 @@
 """The peak against a real run's, and what an estimate says when the GPU is too small."""
 
+import gc
 import random
 
 import pytest
@@ -33,6 +34,7 @@ def first_of_four_ranks(monkeypatch):
 
 def real_peak(**settings):
     """Every tensor is computed, and the CPU's allocator tells the profiler of every block."""
+    gc.collect()  # or it would hear of earlier tests' tensors being freed
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         train(device="cpu", steps=3, **settings)
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -57,8 +59,8 @@ def test_the_peak_is_that_of_a_real_run(seed, first_of_four_ranks):
         "accumulation": choose([1, 2]),
         "bucket_view": choose([False, True]),
     }
-    print(seed, settings, real := real_peak(**settings), peak := estimate(nprocs=4, **settings).peak)
-    assert peak == pytest.approx(real, rel=0.01), settings
+
+    assert estimate(nprocs=4, **settings).peak == pytest.approx(real_peak(**settings), rel=0.01), settings
 
 
 @pytest.mark.slow
