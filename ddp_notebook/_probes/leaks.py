@@ -28,6 +28,7 @@ _Sums = dict[str, torch.Tensor]  # by the parameter's name
 class _BackwardPass:
     site: int
     before: dict[int, _Sums]  # by the optimizer's number
+    reached: set[tuple[int, str]]  # the parameters in its graph, unless a wrapper puts others in their place
     after: dict[int, _Sums] = field(default_factory=dict)
     steps: dict[int, int] = field(default_factory=dict)  # the sites of the optimizers' steps that came straight after
 
@@ -54,7 +55,9 @@ class Leaks(Listener):
             self._passes = []
             self.rest(training.planned)
         else:
-            self._passes.append(_BackwardPass(callers.backward_site(), self._sums()))
+            leaves = [id(node.variable) for node in backward.leaves()]
+            reached = {(number, names[key]) for number, names in self._held.values() for key in leaves if key in names}
+            self._passes.append(_BackwardPass(callers.backward_site(), self._sums(), reached))
 
     @backward.ended.hear
     def _after_backward(self) -> None:
@@ -77,7 +80,8 @@ class Leaks(Listener):
             return
         sites = self._passes[start].site, site
         marks = [sums.get(number, {}) for each in self._passes[start:] for sums in (each.before, each.after)]
-        leaked = Reading((total for sums in marks for total in sums.values()), lambda: _leaked(marks))
+        reached = {name for holder, name in self._passes[start].reached if holder == number}
+        leaked = Reading((total for sums in marks for total in sums.values()), lambda: _leaked(marks, reached))
 
         def tell() -> None:
             outbox.post(Suspected("leaked", number, leaked.value, len(leaked.value), sites))
@@ -93,11 +97,12 @@ class Leaks(Listener):
         return found
 
 
-def _leaked(marks: list[_Sums]) -> tuple[str, ...]:
+def _leaked(marks: list[_Sums], reached: set[str]) -> tuple[str, ...]:
     """The first pass added to them, nothing touched them between passes, and the last added to them again."""
     rows = {name: [sums[name].item() if name in sums else 0.0 for sums in marks] for name in marks[-1]}
     return tuple(
         name
         for name, row in rows.items()
         if row[1] not in (0.0, row[0]) and row[1:-1:2] == row[2::2] and row[-2] != row[-1]
+        if name in reached or not row[0]  # otherwise DDP may only have averaged what was there
     )

@@ -221,6 +221,19 @@ def one_optimizer_accumulates_for_longer():
             optimizer.zero_grad()
 
 
+def a_gan_in_one_wrapper_accumulates():
+    both = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)])
+    both.forward = lambda batch, turn: both[turn](batch)
+    model, optimizers = replica(both, find_unused_parameters=True)[0], [sgd(part) for part in both]
+    for is_last in (False, True) * 3:
+        for turn, optimizer in enumerate(optimizers):
+            with contextlib.nullcontext() if is_last else model.no_sync():
+                model(torch.randn(8, 4), turn).square().mean().backward()
+            if is_last:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
 def a_loss_and_detached_targets_are_broadcast():
     model, optimizer = replica(nn.Linear(4, 4))
     for _ in range(3):
@@ -244,6 +257,7 @@ def a_compiled_model_gets_a_broadcast_tensor():
     [
         two_heads_share_a_body,
         one_optimizer_accumulates_for_longer,
+        a_gan_in_one_wrapper_accumulates,
         a_loss_and_detached_targets_are_broadcast,
         a_compiled_model_gets_a_broadcast_tensor,
     ],
