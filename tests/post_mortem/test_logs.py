@@ -284,7 +284,7 @@ def test_a_failure_is_found_in_the_middle_of_a_long_log(load, name):
 
 
 def test_a_rank_that_fell_silent_long_before_the_end_keeps_its_last_line(load):
-    trial = load(by(3, "evaluating") + in_bulk(each([0, 1, 2], watchdog)))
+    trial = load(in_bulk(by(3, "evaluating")) + each([0, 1, 2], watchdog))
     assert (trial.findings[0].ranks, trial.ranks[3].log) == ((3,), "evaluating\n")
     assert trial.findings[0].message.endswith("The last line of rank 3 is:\n    evaluating")
 

@@ -194,34 +194,34 @@ def _asserted_on_the_gpu(facts: LogFacts, printer: Printer, found: re.Match[str]
 # torchrun and other launchers.
 
 
-@_form("local_rank: ", r"host\s+: (\S+)$")
+@_form("(local_rank: ", r"host\s+: (\S+)$")
 def _listed_a_host(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     printer.host = found[1]
 
 
-@_form("local_rank: ", r"rank\s+: (\d{1,5}) \(local_rank: (\d{1,5})\)")
+@_form("(local_rank: ", r"rank\s+: (\d{1,5}) \(local_rank: (\d{1,5})\)")
 def _listed_a_rank(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     printer.entry = entry = facts.exit(printer, found, None)
     entry.rank, entry.local_rank, entry.host = int(found[1]), int(found[2]), printer.host
 
 
-@_form("local_rank: ", r"exitcode\s+: (-?\d{1,3}) \(pid: (\d{1,9})\)")
+@_form("(local_rank: ", r"exitcode\s+: (-?\d{1,3}) \(pid: (\d{1,9})\)")
 def _listed_its_exit(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     if printer.entry:
         printer.entry.code, printer.entry.pid = int(found[1]), int(found[2])
 
 
-@_form("local_rank: ", r"traceback\s+: Traceback")
+@_form("(local_rank: ", r"traceback\s+: Traceback")
 def _listed_its_traceback(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     printer.tracebacks.next_rank = printer.entry.rank if printer.entry else None
 
 
-@_form("local_rank: ", r"(?<!\S)(\S+\.py) FAILED$")
+@_form("(local_rank: ", r"(?<!\S)(\S+\.py) FAILED$")
 def _named_the_script(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     facts.script = facts.script or found[1]
 
 
-@_form("local_rank: ", r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,5}) \(pid: (\d{1,9})\)")
+@_form(") local_rank: ", r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,5}) \(pid: (\d{1,9})\)")
 def _saw_a_worker_fail(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     reported = facts.exit(printer, found, int(found[1]))
     reported.local_rank, reported.pid = int(found[2]), int(found[3])
@@ -261,7 +261,7 @@ def _was_signalled(facts: LogFacts, printer: Printer, found: re.Match[str]) -> N
     facts.end(endings.SIGNALLED, printer, found)
 
 
-@_form("anks ", r"rank \d+ n[rR]anks (\d{1,5})()")
+@_form("nranks ", r"rank \d+ nranks (\d{1,5})()")
 @_form("peer ranks", r"is connected to (\d{1,5}) peer (ranks)")
 @_form("MEMBER: ", r"MEMBER: \d+/(\d{1,5})()")
 @_form("clients joined", r"\d+/(\d{1,5}) clients joined()")
@@ -314,3 +314,7 @@ def _placed_a_ray_worker(facts: LogFacts, printer: Printer, found: re.Match[str]
 @_form("Timed out waiting", r"Timed out waiting.*\[repeated \d+x across cluster\]")
 def _left_out_repeats(facts: LogFacts, printer: Printer, found: re.Match[str]) -> None:
     facts.is_thinned = True
+
+
+# A program may print these in every step, so they are read only where a block is read anyway.
+WEAK_CUES = frozenset(cue for cue, forms in FORMS.items() if any(reader is _gave_the_size for _, reader in forms))

@@ -6,13 +6,14 @@ which keeps only each printer's last line.
 
 import collections
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TextIO
 
 _BLOCK = 2**16
-_BLOCKS_READ_WHOLE = 32  # at the end of a file, where each rank's last lines are wanted
+_BLOCKS_READ_WHOLE = 16  # at a file's start, which says how large the job is, and at its end, for the last lines
 _LONGEST_LINE = 2**13
 _MOST_PASSED, _MOST_PRINTERS = 1024, 200_000
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\^\[\[[\d;]*m|\x00+")
@@ -44,7 +45,7 @@ class LogLine(NamedTuple):
 
 
 class LogBlock(NamedTuple):
-    lines: Iterator[LogLine]
+    text: str
     cues: Collection[str]  # those that occur in it, or just before it
     is_sampled: bool = False  # it holds only the last line of each printer
 
@@ -54,18 +55,17 @@ def blocks(file: TextIO, cues: Collection[str], on_read: Callable[[int], None]) 
     alphabet = set("".join(cues))
     passed = _PassedBlocks()
     earlier: set[str] = set()
-    for text, is_near_the_end in _with_notice_of_the_end(_texts(file, on_read)):
+    for text, is_near_an_end in _with_notice_of_the_ends(_texts(file, on_read)):
         held = {letter for letter in alphabet if letter in text}  # one letter is found far faster than a word
         present = {cue for cue in cues if letters[cue] <= held and cue in text}
-        is_routine = not (present or earlier or is_near_the_end)
+        is_routine = not (present or earlier or is_near_an_end)
         if is_routine:
             passed.add(text)
         if passed.count >= (_MOST_PASSED if is_routine else 1):
-            yield LogBlock(_parted(passed.last_lines()), (), is_sampled=True)
+            yield LogBlock(passed.last_lines(), (), is_sampled=True)
             passed = _PassedBlocks()
         if not is_routine:
-            lines = _WRAPPED.sub(_TIMEOUT, text).removesuffix("\n").split("\n")
-            yield LogBlock(_parted(lines), present | earlier)
+            yield LogBlock(_WRAPPED.sub(_TIMEOUT, text), present | earlier)
         earlier = present
 
 
@@ -84,12 +84,12 @@ class _PassedBlocks:
         if len(self._last) < _MOST_PRINTERS:
             self._last.update(dict.fromkeys(printers, (self.count, text)))
 
-    def last_lines(self) -> list[str]:
+    def last_lines(self) -> str:
         found: dict[str, str] = {}
         for _, text in sorted(set(self._last.values())):
             found.update(_LABELLED_LINE.findall("\n" + text))
             found.update(_RANKED_LINE.findall(text))
-        return [label + rest for label, rest in found.items()]
+        return "".join(f"{label}{rest}\n" for label, rest in found.items())
 
 
 def _texts(file: TextIO, on_read: Callable[[int], None]) -> Iterator[str]:
@@ -106,8 +106,9 @@ def _from_docker(line: str) -> str:
     return line
 
 
-def _with_notice_of_the_end(texts: Iterator[str]) -> Iterator[tuple[str, bool]]:
+def _with_notice_of_the_ends(texts: Iterator[str]) -> Iterator[tuple[str, bool]]:
     held: collections.deque[str] = collections.deque()
+    yield from ((text, True) for text in itertools.islice(texts, _BLOCKS_READ_WHOLE))
     for text in texts:
         held.append(text)
         if len(held) > _BLOCKS_READ_WHOLE:
@@ -115,8 +116,8 @@ def _with_notice_of_the_end(texts: Iterator[str]) -> Iterator[tuple[str, bool]]:
     yield from ((text, True) for text in held)
 
 
-def _parted(lines: list[str]) -> Iterator[LogLine]:
-    for line in lines:
+def parted(text: str) -> Iterator[LogLine]:
+    for line in text.removesuffix("\n").split("\n") if text else ():
         found = _LABEL.match(line)
         assert found  # all of it is optional
         label, rest = found[1].strip(), line[found.end() :]

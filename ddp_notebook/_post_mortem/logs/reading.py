@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._post_mortem.logs import lines, tracebacks
-from ddp_notebook._post_mortem.logs.forms import FORMS, LogFacts, Printer
+from ddp_notebook._post_mortem.logs.forms import FORMS, WEAK_CUES, LogFacts, Printer
 
 MOST_BYTES = 4 * 2**30
-_CUES = (*FORMS, *tracebacks.CUES)
+_CUES = {*FORMS, *tracebacks.CUES} - WEAK_CUES
 _FEW_PRINTERS, _MOST_LABELS = 256, 20_000
 _LONG_TAIL, _SHORT_TAIL, _WIDEST = 200, 20, 600
 
@@ -52,8 +52,9 @@ def _require_room(size: int, files: Sequence[Path]) -> None:
 
 
 def _take(facts: LogFacts, file: int, block: lines.LogBlock) -> None:
-    forms = [form for cue in FORMS if cue in block.cues for form in FORMS[cue]]
-    for label, rank, text in block.lines:
+    cues = {*block.cues, *(cue for cue in WEAK_CUES if cue in block.text)}
+    forms = [form for cue in FORMS if cue in cues for form in FORMS[cue]]
+    for label, rank, text in lines.parted(block.text):
         facts.position += 1
         printer = facts.printers.get((file, label, None)) or _printer(facts, file, label, None)
         if rank is not None:
