@@ -75,10 +75,12 @@ def compare(
     resumed = _with_added((tuple(args), call.kwargs), resume_args, is_script=bool(origin.script))
     resumed_origin = origin if resume_args is None else calls.make(target, *resumed)[1]
     origin = dataclasses.replace(origin, steps=steps)
-    if seed is None:
+    again = dataclasses.replace(options, nprocs=resume_nprocs or nprocs)
+    if seed is None:  # a job that starts again draws other numbers, where nothing is seeded
         options = dataclasses.replace(options, seed=starts.choose(is_script=bool(origin.script), entropy=_ENTROPY))
+        again = dataclasses.replace(again, seed=starts.choose(is_script=bool(origin.script), entropy=_ENTROPY + 1))
     with _display.series(call.title) as series:
-        runs = _ShownRuns(target, (tuple(args), call.kwargs), options, origin, series, resumed, resume_nprocs)
+        runs = _ShownRuns(target, (tuple(args), call.kwargs), options, origin, series, resumed, again)
         if resume_at is None:
             comparison = _compare.compare(call, runs, series.say, options.ignore)
         else:
@@ -112,7 +114,7 @@ class _ShownRuns:
     origin: object
     series: _display.Series
     resumed: "Batch"  # the arguments of a resumed run
-    resumed_nprocs: int | None
+    resumed_options: Options
     device: str = ""  # of the first measured run, which may have asked for pretend GPUs
 
     @property
@@ -130,7 +132,7 @@ class _ShownRuns:
         if measure.ranks:
             changes |= {"nprocs": 1, "watch": False, "device": self.device or self.options.device}
         if measure.role == "resumed":
-            changes |= {"nprocs": self.resumed_nprocs or self.options.nprocs}
+            changes |= {"nprocs": self.resumed_options.nprocs, "seed": self.resumed_options.seed}
             changes |= {"device": "pretend"} if self.device == "pretend" else {}
             batch = self.resumed
         label = "one process" if measure.ranks else strategy if measure.role == "ranks" else measure.role

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from dataclasses import dataclass, field
 
 from ddp_notebook._compare import divergence, unrestored, verdicts
@@ -134,6 +135,17 @@ def _judge(judged: _Judged, unbroken: MeasuredRun, resumed: MeasuredRun, save: C
     if lacking or judged.walked.divergence:
         judged.finding = unrestored.finding(at, lacking, judged.walked.divergence, opening)
         judged.reason = f"it lacks {', '.join(lacking)}" if lacking else "an unexplained difference"
+    elif judged.step != save.step and _is_of_a_series(save):
+        newest = _shown(save.paths[0])
+        message = f"it goes on from step {judged.step}, though {newest} had been saved after step {save.step}."
+        fix = "Choose the newest checkpoint by its number. As text, 9 comes after 10."
+        judged.finding = Finding("expected-difference", "warning", message, fix)
+        judged.reason = "it loads an older checkpoint"
+
+
+def _is_of_a_series(save: CaughtSave) -> bool:
+    """Otherwise it may be kept for another end, as the best weights are."""
+    return [re.sub(r"\d+", "", path) for path in save.files].count(re.sub(r"\d+", "", save.paths[0])) > 1
 
 
 def _resumed_after(unbroken: MeasuredRun, resumed: MeasuredRun, save: CaughtSave) -> int:

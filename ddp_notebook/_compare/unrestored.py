@@ -19,7 +19,8 @@ _FIXES = {
     "the schedule": "Save and load the scheduler's state_dict(), or the count that the rate is worked out from. Build "
     "the scheduler before you load the optimizer. A Trainer saves the scheduler that it is given.",
     "the scaler": "Save and load the GradScaler's state_dict(), or let the Trainer own it.",
-    _RANDOM: "Seed each step from its number and the rank, or save and load every rank's own generators.",
+    _RANDOM: "Seed each step from its number and the rank, or save and load every rank's own generators. Seed "
+    "what is drawn once at the start, such as a split of the data.",
     _PLACE: "Go on with the epoch and the batch after those that were saved, and give the sampler that epoch. Batches "
     "that are drawn or shuffled at random need their generator back too. torchdata's StatefulDataLoader keeps its "
     "place. With Hugging Face, leave ignore_data_skip off.",
@@ -148,7 +149,7 @@ def finding(at: Break, lacking: Lacking, found: Divergence | None, opening: str 
     return Finding(
         "expected-difference" if is_expected else "explained-difference" if lacking else "unexplained-difference",
         "warning" if is_expected else "error",
-        f"{opening or 'the numbers agree so far, but may part later'}.\n{why}",
+        f"{opening or 'the numbers agree so far, but may differ later'}.\n{why}",
         fix,
         locations=next(at.resumed.steps())[0].frames[:4],
     )

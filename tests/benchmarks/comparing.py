@@ -1,11 +1,12 @@
 """Time of a comparison of 20 steps, over that of the same runs made as unwatched trials.
 
-python tests/benchmarks/comparing.py
+python tests/benchmarks/comparing.py [ROUNDS [DROPOUT...]]
 """
 
 import contextlib
 import io
 import statistics
+import sys
 import time
 
 import torch
@@ -14,7 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ddp_notebook as dn
 
-STEPS, ROUNDS = 20, 5
+STEPS = 20
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 5
 
 
 def train(world_size, layers, dropout):
@@ -42,7 +44,7 @@ def report(layers, dropout):
     runs = [{"strategy": "single"}, {"strategy": "dp"}, {"nprocs": 2}, {"nprocs": 1}] + [{"nprocs": 2}] * bool(dropout)
     rounds = []
     for _ in range(ROUNDS):
-        plain = [seconds(dn.trial, layers, dropout, watch=False, **options) for options in runs]
+        plain = [seconds(dn.trial, layers, dropout, watch=False, steps_only=True, **options) for options in runs]
         rounds.append((seconds(dn.compare, layers, dropout), sum(plain), sum(plain[2:4])))
     print(f"{layers} layers, dropout {dropout}: a comparison takes {statistics.median(r[0] for r in rounds):.2f} s")
     for index, baseline in ((1, "all of its runs"), (2, "two ranks and one process")):
@@ -52,5 +54,5 @@ def report(layers, dropout):
 
 if __name__ == "__main__":
     dn.trial(train, (1, 0.0), device="cpu", steps=1)
-    report(4, 0.0)
-    report(4, 0.1)
+    for dropout in map(float, sys.argv[2:] or (0.0, 0.1)):
+        report(4, dropout)

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import random
 import shutil
 import threading
 import time
@@ -27,8 +28,8 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def compare(target, args=(), **options):
-    before, options = contents(), {"resume_at": 2, "steps": 8} | options
-    comparison = dn.compare(target, args, nprocs=2, device="cpu", timeout=180, seed=UNSEEDED, **options)
+    before, options = contents(), {"resume_at": 2, "steps": 8, "seed": UNSEEDED} | options
+    comparison = dn.compare(target, args, nprocs=2, device="cpu", timeout=180, **options)
     assert contents() == before
     return comparison
 
@@ -163,6 +164,32 @@ def test_an_expert_that_only_rank_0_saves_is_named_with_its_rank():
     assert ("error", "The checkpoint of step 2 did not bring back the weights of rank 1.") in told(
         compare(experts, steps=4)
     )
+
+
+@pytest.mark.slow
+def test_an_older_checkpoint_and_an_unseeded_split_are_warned_of():
+    def numbered(rank, splits):
+        data = torch.arange(64.0).view(16, 4) / 64
+        if splits:
+            data = data[torch.tensor(random.sample(range(16), 8))]
+        torch.manual_seed(0)
+        model = DistributedDataParallel(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if found := sorted(Path().glob("*.pt")):
+            model.load_state_dict(torch.load(found[-1]))
+        for step in range(1, 14):
+            optimizer.zero_grad()
+            model(next(iter(DataLoader(data[rank::2], 4)))).square().mean().backward()
+            optimizer.step()
+            if rank == 0:
+                torch.save(model.state_dict(), f"{step}.pt")
+
+    (older,) = compare(numbered, (False,), resume_at=10, steps=12).findings
+    assert "from step 9, though 10.pt" in older.message
+    random.seed()
+    torch.seed()
+    split = compare(numbered, (True,), steps=4, seed=None)
+    assert ("warning", "The checkpoint of step 2 did not bring back the random state.") in told(split), str(split)
 
 
 def test_a_real_checkpoint_where_the_loop_looks_is_unharmed():
