@@ -27,7 +27,7 @@ def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
     growing = max(done.usages, key=lambda each: each.growth.per_step if each.growth else -1, default=fullest)
     findings += fitting.growth(growing, gpu)
     caveats = launch.place_here(options).caveats  # of a trial, and not true of an estimate
-    waste = tuple(map(speed.waste, fullest.waste))
+    waste = tuple(map(speed.waste, fullest.waste if fullest.steps else ()))
     shown = next((rank for each in endings for rank in each.ranks if rank in done.ranks), fullest.rank)
     return Estimate(
         trial.target,

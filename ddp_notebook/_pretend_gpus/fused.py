@@ -102,6 +102,8 @@ def _adam(
     decay: float,
     *flags: bool,
 ) -> None:
+    if attention.needs_no_values:  # the real kernel makes no copies
+        return
     (gradient, weight, mean, square), (is_decoupled, corrects_bias) = (tensor.data for tensor in tensors), flags
     gradient = gradient.float() if is_decoupled else gradient.float() + decay * weight
     mean.lerp_(gradient.to(mean.dtype), 1 - betas[0])

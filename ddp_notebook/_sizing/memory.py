@@ -4,14 +4,13 @@ import bisect
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ddp_notebook._code import frames
 from ddp_notebook._results.estimate import PARTS, Holder, Moment, Stretch
 from ddp_notebook._results.usage import Growth, Request
 from ddp_notebook._sizing import allocator
-from ddp_notebook._sizing.roles import GraphMarker
 from ddp_notebook._sizing.trace import Allocation, MemoryTrace, located
 
 _MOST_POINTS, _MOST_HOLDERS = 160, 8
@@ -87,7 +86,7 @@ class MemoryProfile:
         named = [("setup", setup), *((titles[step], stretches[step]) for step in sorted(stretches))]
         return tuple(_stretch(title, levels) for title, levels in named if levels)
 
-    def growth(self, graphs: Iterable[GraphMarker]) -> Growth | None:
+    def growth(self, kept: Mapping[int, frames.Place | None]) -> Growth | None:
         """What one line makes in each of the last steps, and is still there at the end of them all."""
         last = len(self.trace.steps) - 1
         steps, end = range(last - _STEPS_OF_GROWTH + 1, last + 1), self.trace.steps[-1].began
@@ -98,7 +97,6 @@ class MemoryProfile:
             if each.step in steps and each.died > end and each.part not in PARTS[:3]:
                 left[each.place][each.step] += each.size
         rates = {place: min(sizes[step] for step in steps) for place, sizes in left.items()}
-        kept = {marker.step: marker.place for marker in graphs}
         keeps_graphs = all(step in kept for step in (steps[0] - 1, *steps))
         if sum(rates.values()) < _LEAST_GROWTH and not keeps_graphs:
             return None

@@ -46,6 +46,7 @@ class AbsentPeers(Listener):
     def install(self) -> None:
         names.FAKE_BACKEND.require()
         patching.wrap(names.NEW_GROUP, self._on_new_group, below=True)
+        patching.wrap(names.FSDP1_GATHER_STATE_INFO, _with_state_for_all)
         for waiting in ((dist.Work, "wait"), names.END_COALESCING):
             listeners.wrap(waiting, self._on_wait)
         for operator in operators.collectives():
@@ -214,6 +215,15 @@ class AbsentPeers(Listener):
                 return False
             key = self._store.get(state).decode()
         return not any(self._store.check([each]) for each in chain)
+
+
+def _with_state_for_all(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Under FSDP1 a rank has optimizer state for only some parameters. Its absent peers must have the others'."""
+    gathered = original(*args, **kwargs)
+    for by_name in gathered:
+        if known := next((info for info in by_name.values() if info.tensors), None):
+            by_name.update({name: known for name, info in by_name.items() if not info.tensors})
+    return gathered
 
 
 @functools.cache

@@ -78,7 +78,7 @@ class UsageReporter(Listener):
             timeline=profile.timeline(),
             peaks_after=savings.peaks_after(profile, self._world_size, roles.layers()),
             layers=", ".join(roles.layers()),
-            growth=profile.growth(roles.graphs),
+            growth=profile.growth(roles.kept_graphs),
             exchanges=traffic.exchanges(step, self._ranks_per_node),
             operations=dict(+step.operations),
             waste=tuple(traffic.waste(step)),

@@ -41,7 +41,8 @@ class Roles(Listener):
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._layer_depth = 0
-        self.graphs: weakref.WeakSet[GraphMarker] = weakref.WeakSet()
+        self._graphs: weakref.WeakSet[GraphMarker] = weakref.WeakSet()
+        self.kept_graphs: dict[int, frames.Place | None] = {}  # by step, those alive at the end of the latest
         self.has_computed = False
 
     def install(self) -> None:
@@ -81,7 +82,7 @@ class Roles(Listener):
         trace, self.has_computed = self._trace, True
         trace.moment, trace.steps[-1].passes = "backward", trace.steps[-1].passes + 1
         for node in filter(None, (getattr(loss, "grad_fn", None) for loss in losses)):
-            self.graphs.add(node.metadata.setdefault(__name__, GraphMarker(len(trace.steps), origins.caller().place)))
+            self._graphs.add(node.metadata.setdefault(__name__, GraphMarker(len(trace.steps), origins.caller().place)))
 
     @backward.ended.hear
     def _after_backward(self) -> None:
@@ -107,6 +108,7 @@ class Roles(Listener):
     @steps.counted.hear
     def _on_step(self) -> None:
         self._trace.steps.append(StepTally(self._trace.tick()))
+        self.kept_graphs = {marker.step: marker.place for marker in self._graphs}
 
     def _name_all_in(self, model: nn.Module) -> None:
         self._models.add(model)

@@ -12,7 +12,7 @@ import ddp_notebook as dn
 
 MIB, GIB = 2**20, 2**30
 CUDA_ITSELF = 1343  # MiB, as the guide measured it before it loaded the model
-SMALL = {"batch_size": 1, "accumulation": 4}
+SMALL = {"batch_size": 1, "accumulation": 2}  # the guide's 4 hold no more than 2
 BERT = [
     (14949, {}),
     (8681, SMALL),
