@@ -246,6 +246,7 @@ AUTOGRAD_NODE = Name("torch._C:_current_autograd_node", _SIZING)
 NONZERO_TAKES_ALL = Name("torch.fx.experimental._config:meta_nonzero_assume_all_nonzero", _SIZING)
 FAKE_BACKEND = Name("torch.testing._internal.distributed.fake_pg:FakeProcessGroup", _SIZING)  # its import registers it
 FSDP1_GATHER_STATE_INFO = Name("torch.distributed.fsdp._optim_utils:_allgather_state_info", _SIZING)
+TRUNCATED_NORMAL = Name("torch.nn.init:_no_grad_trunc_normal_", _SIZING)
 READ_RECORD = Name("torch._C:PyTorchFileReader.get_storage_from_record", _SIZING)
 WRITE_RECORD = Name("torch._C:PyTorchFileWriter.write_record", _SIZING)
 

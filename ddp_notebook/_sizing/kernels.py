@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddp_notebook._internals import patching, torch_dispatch
+from ddp_notebook._internals import names, patching, torch_dispatch
 from ddp_notebook._pretend_gpus import answers, attention, gaps
 from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._protocol.sizing import Sizing
@@ -48,6 +48,7 @@ def install(sizing: Sizing, pretence: Pretence, trace: MemoryTrace) -> None:
     def free_and_total(device: object = None) -> tuple[int, int]:
         return max(sizing.capacity - torch.cuda.memory_allocated(), 0), sizing.capacity
 
+    patching.replace(names.TRUNCATED_NORMAL, _draw_once)
     pretence.variants.append(variant)
     attention.needs_no_values = True
     patching.wrap((torch.cuda, "get_device_properties"), properties)
@@ -60,6 +61,12 @@ def install(sizing: Sizing, pretence: Pretence, trace: MemoryTrace) -> None:
     torch_dispatch.replace_composite(_aten.scaled_dot_product_attention.default, functools.partial(_attend, sizing))
     if hasattr(_aten, "_fused_rms_norm_backward"):  # from torch 2.9
         torch_dispatch.replace_composite(_aten.rms_norm.default, _rms_norm)
+
+
+def _draw_once(tensor: Tensor, mean: float, std: float, low: float, high: float, generator: Any = None) -> Tensor:
+    """Newer versions of torch draw again until every value is in range, which made-up ones never are."""
+    with torch.no_grad():
+        return tensor.normal_(mean, std, generator=generator).clamp_(low, high)
 
 
 def _dropout(tensor: Tensor, share: float, is_training: bool) -> Any:

@@ -15,6 +15,7 @@ from ddp_notebook._sizing.shapes import Form, Prediction
 from ddp_notebook._sizing.trace import Allocation, MemoryTrace, at
 
 _PICKS = ("topk", "argmax", "argmin", "max", "min", "sort", "multinomial")  # their integers are indices
+_MOST_READS = 20_000  # at one line in one step
 _DENSE = (None, torch.strided)
 _STATE = ("parameters", "gradients", "optimizer")
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
@@ -260,8 +261,11 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         caller, trace = origins.caller(), self._trace
         if any(each.is_gpus() for each in held):
             trace.steps[-1].waits[caller.place] += 1
+        is_made_up = any(each.is_made_up for each in held)
+        if is_made_up and trace.steps[-1].waits[caller.place] > _MOST_READS:
+            raise Unfollowed(f"it keeps reading a made-up value{at(caller.place)}, as if waiting for another")
         is_torchs_own = caller.module.startswith("torch.") and caller.module not in _READERS
-        if not trace.doubt and not is_torchs_own and any(each.is_made_up for each in held):
+        if not trace.doubt and not is_torchs_own and is_made_up:
             trace.doubt = f"it has read a made-up value{at(caller.place)}"
 
     def _resize(self, call: OperatorCall) -> torch.Tensor:

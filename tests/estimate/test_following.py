@@ -72,6 +72,10 @@ def test_a_failure_is_the_users_only_if_no_made_up_value_can_have_caused_it(body
     assert (kinds(result), result.ok) == ([kind], False)
 
 
+def test_an_initialiser_that_draws_until_its_values_are_in_range_ends():
+    estimate("torch.nn.init.trunc_normal_(model[0].up.weight, 0, 0.02, -0.04, 0.04)\nstep()", nprocs=1).assert_ok()
+
+
 def test_code_that_stays_on_the_cpu_is_not_said_to_fit():
     assert kinds(dn.estimate(lambda: stack(512, 1)(torch.ones(1, 512)).sum().backward(), nprocs=1)) == ["undecided"]
 

@@ -62,6 +62,11 @@ def main(lab):
     save(notebook, "steps.png", widget)
     notebook.close()
 
+    notebook = lab.notebook(*code_cells("12_will_it_fit.ipynb", 3), **looks)
+    output = [notebook.run(index) for index in range(3)][-1]
+    save(notebook, "estimate.png", output.locator(".dn"))
+    notebook.close()
+
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, browsers.jupyterlab(folder) as lab:
