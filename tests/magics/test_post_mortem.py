@@ -31,5 +31,5 @@ def test_a_log_gets_a_trials_widget_once_with_its_text_as_text(kernel, tmp_path)
 )
 def test_a_wrong_line_gets_one_sentence(kernel, line, words):
     cell = kernel.run(line, may_raise=True)
-    assert words in cell.text + cell.error
-    assert "Traceback" not in cell.text + cell.error
+    assert words in cell.text
+    assert "Traceback" not in cell.text

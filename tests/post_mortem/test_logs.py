@@ -375,7 +375,7 @@ def test_a_log_past_the_limit_is_refused_unread(tmp_path, load, monkeypatch):
         dn.load(tmp_path / "huge.log")
     monkeypatch.setattr(reading, "MOST_BYTES", 2**20)
     with pytest.raises(ValueError, match="more than"):
-        load(gzip.compress(b"\n" * 2**21), "packed.log.gz")
+        load(gzip.compress((b"x" * 1023 + b"\n") * 2**11), "packed.log.gz")
 
 
 def test_what_cannot_be_read_is_named(tmp_path, load):
