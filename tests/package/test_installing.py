@@ -9,12 +9,6 @@ import pytest
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-USE = """
-import pathlib, sys, threading, ddp_notebook as dn
-assert pathlib.Path(dn.__file__).is_relative_to(sys.argv[1])
-assert dn.check({"guard": threading.Lock()}, transport="pickle").findings[0].paths == ("obj['guard']",)
-assert dn.trial(lambda: __import__("ddp_notebook").__file__, nprocs=1).ranks[0].value == dn.__file__
-"""
 
 
 def files_of(package):
@@ -38,6 +32,5 @@ def test_a_wheel_built_from_a_git_url_works_outside_the_checkout(tmp_path):
     installed = files_of(target / "ddp_notebook")
     assert installed == files_of(source / "ddp_notebook")
     assert {".js", ".css"} <= {file.suffix for file in installed}
-    subprocess.run(
-        [sys.executable, "-c", USE, target], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}, check=True
-    )
+    questions = [sys.executable, ROOT / "tests/support/six_questions.py"]
+    subprocess.run(questions, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}, check=True)
