@@ -50,7 +50,7 @@ if __name__ == "__main__":
     Path("train.py").write_text(PROGRAM)
     Path("slurm-7.out").write_text(LOG)
     expect("It won't pickle:", report := dn.check({"guard": threading.Lock()}), "unpicklable")
-    assert "guard" in report._repr_mimebundle_()["text/html"]
+    assert "guard" in report.graph().source
     expect("It hangs:", dn.trial("train.py", ["hang"], nprocs=2, timeout=120), "collective-mismatch")
     expect("It trains differently:", dn.compare("train.py", ["scale"], nprocs=2, steps=3), "explained-difference")
     expect("Will it fit?", dn.estimate("train.py", ["size"], gpu="T4"), "out-of-memory")
