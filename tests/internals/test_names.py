@@ -72,6 +72,8 @@ for name in names.every():
 @pytest.mark.parametrize("name", [name for name in names.every() if not name.optional], ids=repr)
 def test_the_name_is_there_and_says_what_it_serves(name):
     pytest.importorskip(name.module.partition(".")[0])
+    if name is names.AUTORELOADER:
+        pytest.importorskip(name.module)  # IPython 7's does not import from Python 3.12 on
     assert name.serves
     assert name.owner is not None if name.on_instances else name.is_there
 

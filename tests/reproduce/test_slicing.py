@@ -125,6 +125,10 @@ def test_import_keeps_only_the_names_in_use():
     assert texts(found) == ["import sys as system", "from math import *", "a = system.maxsize + pi"]
 
 
+@pytest.mark.skipif(
+    "getoutput" not in TransformerManager().transform_cell("names = !ls"),
+    reason="IPython 7 cannot assign a shell escape from Python 3.12 on",
+)
 def test_timed_code_is_unwrapped_and_shell_escapes_are_taken_out():
     found = sliced(["!touch nothing", "names = !ls", "model = names"])
     assert texts(found) == ["names = None", "model = names"]

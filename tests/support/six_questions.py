@@ -30,7 +30,7 @@ for epoch in range(9):
         optimizer.step()
         if fault == "hang" and dist.get_rank() == 0:
             dist.barrier()
-    if fault == "save":
+    if fault == "save" and dist.get_rank() == 0:
         torch.save(model.state_dict(), "no-such-folder/last.pt")
 """
 LOG = """[rank1]: Traceback (most recent call last):
