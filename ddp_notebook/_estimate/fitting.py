@@ -6,7 +6,7 @@ from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._estimate.hardware import GpuModel
 from ddp_notebook._findings import Finding, Location, count
 from ddp_notebook._results.estimate import Moment, Saving, gib
-from ddp_notebook._results.usage import Change, Request, Usage
+from ddp_notebook._results.usage import Change, MemoryRequest, Usage
 
 _LEAST_SAVING = 0.02  # of the peak
 _MOST_TOLD = 4
@@ -107,7 +107,7 @@ def _advice(saving: Saving, peak: int, room: int) -> str:
     return f"{saving.change}, to save about {gib(peak - saving.peak)}{enough}: {saving.how}."
 
 
-def _when(request: Request) -> str:
+def _when(request: MemoryRequest) -> str:
     return _MOMENTS[request.moment].format(request.step)
 
 

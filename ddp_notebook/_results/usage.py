@@ -14,7 +14,7 @@ Change = Literal[
 
 
 @dataclass(frozen=True)
-class Request:
+class MemoryRequest:
     """One allocation."""
 
     size: int
@@ -58,8 +58,8 @@ class Usage:
     peak: int = 0
     reserved: int = 0
     parts: Mapping[str, int] = field(default_factory=dict)
-    at_peak: Request | None = None
-    refused: Request | None = None  # the first for which there is no room
+    at_peak: MemoryRequest | None = None
+    refused: MemoryRequest | None = None  # the first for which there is no room
     holders: tuple[Holder, ...] = ()
     timeline: tuple[Stretch, ...] = ()
     peaks_after: Mapping[str, int] = field(default_factory=dict)  # by `Change`

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ddp_notebook._code import frames
 from ddp_notebook._results.estimate import PARTS, Holder, Moment, Stretch
-from ddp_notebook._results.usage import Growth, Request
+from ddp_notebook._results.usage import Growth, MemoryRequest
 from ddp_notebook._sizing import allocator
 from ddp_notebook._sizing.trace import Allocation, MemoryTrace, located
 
@@ -110,8 +110,10 @@ class MemoryProfile:
         return [level for level in self.levels[start:end] if level.allocation.moment != "setup"]
 
 
-def request(allocation: Allocation) -> Request:
-    return Request(allocation.size, allocation.moment, allocation.step, allocation.module, located(allocation.place))
+def request(allocation: Allocation) -> MemoryRequest:
+    return MemoryRequest(
+        allocation.size, allocation.moment, allocation.step, allocation.module, located(allocation.place)
+    )
 
 
 def _highest(levels: Sequence[Level]) -> Level:
