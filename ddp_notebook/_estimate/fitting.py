@@ -9,6 +9,7 @@ from ddp_notebook._results.estimate import Moment, Saving, gib
 from ddp_notebook._results.usage import Change, MemoryRequest, Usage
 
 _LEAST_SAVING = 0.02  # of the peak
+_SAFE_SHARE = 0.8  # of the room, which leaves the allocator some for its broken blocks
 _MOST_TOLD = 4
 _SOON = 10_000  # steps; growth that fills the GPU later than this may be a buffer that has an end
 _MOMENTS: dict[Moment, str] = {
@@ -103,7 +104,7 @@ def growth(usage: Usage, gpu: GpuModel | None) -> list[Finding]:
 
 
 def _advice(saving: Saving, peak: int, room: int) -> str:
-    enough = ", which is enough" * (saving.peak <= 0.95 * room)
+    enough = ", which is enough" * (saving.peak <= _SAFE_SHARE * room)
     return f"{saving.change}, to save about {gib(peak - saving.peak)}{enough}: {saving.how}."
 
 

@@ -24,7 +24,7 @@ def bounds(usage: Usage, gpu: GpuModel | None) -> tuple[Bound, ...]:
     gpu = gpu or hardware.USUAL
     name = gpu.speeds_of or gpu.name
     arithmetic = [
-        Bound(f"arithmetic in {words}", f"{done / 1e12:,.3g} TFLOP", done / rate / 1e12, f"{name}, {rate:g} TFLOP/s")
+        Bound(f"arithmetic in {words}", _teraflop(done), done / rate / 1e12, f"{name}, {rate:g} TFLOP/s")
         for (precision, words), rate in zip(_PRECISIONS.items(), gpu.teraflops, strict=True)
         if (done := usage.operations.get(precision))
     ]
@@ -35,6 +35,10 @@ def bounds(usage: Usage, gpu: GpuModel | None) -> tuple[Bound, ...]:
 
 def waste(found: Waste) -> str:
     return _WASTE[found.kind].format(count=f"{found.count:,}", at=f" at {found.location}" if found.location else "")
+
+
+def _teraflop(operations: int) -> str:
+    return f"{operations / 1e12:{',.0f' if operations >= 1e14 else '.3g'}} TFLOP"
 
 
 def _of_traffic(exchange: Exchange, gpu: GpuModel) -> Bound:
