@@ -55,6 +55,6 @@ def _holders(estimate: Estimate) -> Section:
         "part": [Text(each.part) for each in shown],
         "module": [Text(clip(each.module, 50), code=True) for each in shown],
         "made at": [Text(clip(str(each.location or ""), 200)) for each in shown],
-        "": [Text(clip(each.location.source if each.location else "", 60), code=True) for each in shown],
+        "": [Text(clip(each.location.source if each.location else "", 40), code=True) for each in shown],
     }
     return Section(f"What holds most at the peak, on rank {estimate.rank}", [Table.of_columns(columns)], open=True)
