@@ -34,15 +34,10 @@ def statement(filename: str, line: int) -> str:
 
 def references(filename: str, line: int) -> list[ast.expr]:
     """The names, attributes and items in the statement that holds the line, without its blocks, from left to right."""
-    nodes = parts(filename, line)
+    holders = [node for node in around(filename, line) if isinstance(node, ast.stmt)]
+    nodes = (node for holder in holders[-1:] for part in _heads(holder) for node in ast.walk(part))
     found: list[ast.expr] = [node for node in nodes if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript))]
     return sorted(found, key=lambda node: (node.lineno, node.col_offset, node.end_col_offset))
-
-
-def parts(filename: str, line: int) -> Iterator[ast.AST]:
-    """Of the statement that holds the line, without its blocks."""
-    holders = [node for node in around(filename, line) if isinstance(node, ast.stmt)]
-    return (node for holder in holders[-1:] for part in _heads(holder) for node in ast.walk(part))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -37,6 +37,11 @@ _KNOWN_OTHERS = re.compile(
 )
 _LIBRARIES = ("torch.distributed", "torch.serialization", "safetensors", "accelerate", "lightning", "deepspeed")
 _HINT = re.compile(r"save|load|barrier|gather|reduce|broadcast|scatter|all_to_all|send|recv|wait_for_everyone")
+_CALL = re.compile(
+    rf"(torch|dcp)\.(save|load)\(|dist\.\w+\(|torch\.distributed|safetensors|\.({'|'.join(sorted(_SAVES | _OTHERS))})\("
+)
+_IS_TRAINING = re.compile("torch|accelerate|lightning|transformers")
+_MOST_CHARACTERS = 200_000  # of files in which nothing was seen to run
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
@@ -91,15 +96,27 @@ class Coverage(Listener):
 def _find(seen: Collection[Place], namespaces: Mapping[str, Mapping[str, Any]]) -> list[Spot]:
     """`seen` are lines that have run, and `namespaces` the globals of some of their files."""
     modules = {file: vars(each) for each in list(sys.modules.values()) if (file := _users_file(each))}
-    namespaces = {**modules, **namespaces}
     lines = {(file, line) for file, line, _ in seen}
-    others = (file for file in (*modules, *sources.adopted()) if _HINT.search("".join(linecache.getlines(file))))
+    among = _worth_reading({file for file, _ in lines}, [*sources.adopted(), *modules])
+    namespaces = {**modules, **namespaces}
     spots = []
-    for file, function, node in _reachable({file for file, _ in lines}.union(others), seen):
+    for file, function, node in _reachable(among, seen):
         if isinstance(node, ast.Call) and (sort := _sort(node.func, file, namespaces)):
             has_run = any((file, line) in lines for line in range(node.lineno, (node.end_lineno or 0) + 1))
             spots.append(Spot(sources.locate(file, node.lineno, function), sort == "save", has_run))
     return spots
+
+
+def _worth_reading(running: set[str], others: list[str]) -> set[str]:
+    """Parsing a whole checkout would take longer than the smoke test."""
+    texts = {file: "".join(linecache.getlines(file)) for file in (*running, *others)}
+    chosen = {file for file in running if sources.cell_name(file) or _IS_TRAINING.search(texts[file])}
+    room = _MOST_CHARACTERS
+    for file in others:
+        if file not in chosen and len(texts[file]) <= room and _CALL.search(texts[file]):
+            chosen.add(file)
+            room -= len(texts[file])
+    return chosen
 
 
 def _users_file(module: object) -> str:

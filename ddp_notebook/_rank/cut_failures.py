@@ -17,7 +17,7 @@ import torch
 
 from ddp_notebook._code import conditions, frames, syntax
 from ddp_notebook._internals import interpreter
-from ddp_notebook._taps.cuts import EndOfCutPass
+from ddp_notebook._taps.cuts import is_our_end
 from ddp_notebook._taps.epoch_cut import CutAmounts
 
 _MISSING = object()
@@ -29,7 +29,7 @@ _CONTAINERS = (list, tuple, dict, set)
 
 
 def may_be_from_the_cut(error: BaseException, amounts: CutAmounts) -> bool:
-    if isinstance(error, EndOfCutPass) or isinstance(error.__cause__, EndOfCutPass):
+    if is_our_end(error) or is_our_end(error.__cause__):
         return True
     walked = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in walked if frames.runs_users_code(frame)]

@@ -14,11 +14,11 @@ from ddp_notebook._taps import samplers
 from ddp_notebook._taps.batches import Iteration, batches
 from ddp_notebook._taps.listeners import Signal, Tap
 
-_END = object()
+_END, _EARLY = object(), "the smoke test has ended this loader early"
 
 
-class EndOfCutPass(StopIteration):
-    """It comes sooner than the loader's own would."""
+def is_our_end(error: BaseException | None) -> bool:
+    return isinstance(error, StopIteration) and error.value is _EARLY
 
 
 class CutTap(Tap):
@@ -84,7 +84,7 @@ class CutTap(Tap):
         if iteration.rest == "all":
             return original(iterator)
         if iteration.rest == "none":
-            raise EndOfCutPass if iteration.is_cut else StopIteration
+            raise StopIteration(_EARLY) if iteration.is_cut else StopIteration
         iteration.rest = "none"
         if not self._skip(iteration, iterator):
             return original(iterator)

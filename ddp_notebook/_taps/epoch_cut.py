@@ -216,7 +216,7 @@ def _counts_its_batches(through_generators: bool) -> bool:
 def _calls_next_bare(file: str, line: int) -> bool:
     if any(isinstance(node, ast.Try) and node.handlers for node in syntax.around(file, line)[-3:]):
         return False
-    made = (node for node in syntax.parts(file, line) if isinstance(node, ast.Call))
+    made = (node for node in ast.walk(syntax.parse(file)) if isinstance(node, ast.Call) and node.lineno == line)
     return any(isinstance(call.func, ast.Name) and call.func.id == "next" and len(call.args) == 1 for call in made)
 
 

@@ -292,6 +292,18 @@ def test_a_loop_that_goes_by_steps_ends_well(loop):
 
 
 @slow
+def test_an_end_that_the_loop_does_not_expect_is_not_its_fault():
+    def by_a_method():
+        (model, optimizer), batches = replica(), iter(shared())
+        for _ in range(50):
+            learn(model, optimizer, batches.__next__())
+
+    trial = run(by_a_method, steps=3)
+    assert_healthy(trial)
+    assert "raised StopIteration" in trial.unwatched[0]
+
+
+@slow
 def test_a_joined_rank_whose_data_ends_sooner_evaluates_as_briefly_as_its_peer():
     def uneven(rank):
         model, optimizer = replica()
