@@ -58,7 +58,7 @@ class Copies(Listener):
     def _before_step(self, optimizer: Optimizer, shares: Sequence[Share]) -> None:
         if self._site is not None or self._is_understood or not has_peers():
             return
-        is_left_out = not shares and not training.knows_every_wrapper
+        is_left_out = not shares and collectives.has_exchanged  # as when it steps copies of a wrapped model's weights
         if is_left_out or any(len(r[0].members) > 1 for s in shares for r in (s.among, s.model.data, s.model.ranks)):
             self._is_understood = True  # a wrapper joins it to other ranks
             return
