@@ -109,7 +109,7 @@ def _rows(batch: object) -> int:
     """Its samples, going by its first part."""
     while isinstance(batch, (Mapping, list, tuple)) and batch:
         first = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
-        if not (isinstance(first, (Mapping, list, tuple)) or getattr(first, "ndim", 0)):
+        if not (isinstance(first, (Mapping, list, tuple)) or getattr(first, "ndim", False)):
             return len(batch)
         batch = first
     return len(batch) if getattr(batch, "ndim", 0) else 1  # type: ignore[arg-type]

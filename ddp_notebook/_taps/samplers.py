@@ -77,7 +77,8 @@ def shuffle_on_demand() -> patching.Patch:
     """
 
     def examples() -> list[Any]:
-        return [DistributedSampler(range(999), 3, 1, seed=5), RandomSampler(range(999), generator=_seeded(5))]
+        rows: Any = range(999)
+        return [DistributedSampler(rows, 3, 1, seed=5), RandomSampler(rows, generator=_seeded(5))]
 
     patches = patching.Patch()
     for ours, theirs, start in zip(examples(), examples(), (_start_of_share, _start_of_shuffle), strict=True):
