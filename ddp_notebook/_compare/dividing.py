@@ -26,7 +26,7 @@ def ways(measure: Measure, ranks: int) -> list[tuple[RankPart, ...]]:
             tuple(
                 part
                 for number, (one, *others) in enumerate(trees)
-                for part in _Division(number, in_blocks).parts(one, others, "")
+                for part in _Pairing(number, in_blocks).parts(one, others, "")
             )
             for in_blocks in (True, False)
         ]
@@ -36,7 +36,7 @@ def ways(measure: Measure, ranks: int) -> list[tuple[RankPart, ...]]:
 
 
 @dataclass(frozen=True)
-class _Division:
+class _Pairing:
     model: int
     in_blocks: bool
 
