@@ -144,6 +144,8 @@ class Accesses(Listener):
             return self._sum_up(kind_of(path), path, how)
         if self._caches.hold(path) or _remote.is_ours(path):
             return None
+        if how == "write" and not os.path.isdir(os.path.dirname(path)):  # it is about to fail
+            return None
         if is_one_too_many or not _is_main():
             return self._sum_up(kind_of(path) if _is_main() else path, path, how) if how == "write" else None
         if how == "write":

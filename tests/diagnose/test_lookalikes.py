@@ -272,6 +272,10 @@ def test_a_norm_that_is_gathered_as_columns_may_be_a_slice_and_is_unwatched():
     assert ["norm.weight" in note and "up." not in note for note in trial.unwatched] == [True]
 
 
+def test_a_save_into_a_missing_folder_is_no_race():
+    only(run(lambda: torch.save(0, "missing/last.pt")), "exception")
+
+
 def test_a_native_read_of_safetensors_can_race():
     safetensors = pytest.importorskip("safetensors.torch")
     safetensors.save_file({"a": torch.ones(1)}, "weights")

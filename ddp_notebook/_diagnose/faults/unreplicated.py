@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._diagnose.faults.base import Fault, Inquiry
 from ddp_notebook._diagnose.faults.divergence import ReplicaDivergence
+from ddp_notebook._diagnose.faults.non_finite import NonFiniteNumbers
 from ddp_notebook._diagnose.state.history import History
 from ddp_notebook._diagnose.state.matching import Matching
 from ddp_notebook._findings import Finding, name_ranks
@@ -45,6 +46,8 @@ class UnreplicatedInput(Fault):
         by_rank = self._first[max(self._first)]
         some = by_rank[min(by_rank)]
         if inquiry.state_of(ReplicaDivergence).was_apart_in(some.step):
+            return []
+        if not some.layer and inquiry.found.get(NonFiniteNumbers):  # one rank's NaN makes the gradients differ
             return []
         frames = self.history.ranks[min(by_rank)].at(some.site)
         ranks, places = tuple(sorted(by_rank)), wording.locations([frames])
