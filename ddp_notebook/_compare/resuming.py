@@ -31,7 +31,7 @@ class _NotResumed(Exception):
 @dataclass
 class _Judged:
     step: int  # after which the run was resumed
-    told: str = "could not be compared"
+    told: str = ""  # for the headline, once it has been resumed
     walked: Walk = field(default_factory=Walk)
     finding: Finding | None = None
     reason: str = ""
@@ -63,7 +63,7 @@ def compare(title: str, runs: Runs, measure: Measure, steps: int | None) -> tupl
         title,
         trials,
         verdicts.findings(outcomes),
-        f"{title}, resumed after step {judged.step}, {judged.told}",
+        f"{title}, resumed after step {judged.step}, {judged.told}" if judged.told else f"{title} was not resumed",
         tuple(rows),
         steps=max(judged.walked.steps - judged.step, 0),
         first_difference=Difference(found.step, found.quantity) if found else None,
@@ -129,7 +129,7 @@ def _judge(judged: _Judged, unbroken: MeasuredRun, resumed: MeasuredRun, save: C
         lacking, found, count = at.lacking(walked.divergence), walked.divergence, walked.steps - judged.step
         agrees = f"agrees for {count} step{'s' * (count != 1)}" + ", and fails" * (not trial.ok)
         agrees += f", and lacks {', '.join(lacking)}" * bool(lacking)
-        judged.told = f"parts from the unbroken run in step {found.step}" if found else agrees
+        judged.told = f"first differs from the unbroken run in step {found.step}" if found else agrees
         if not found and walked.steps < unbroken.trial.steps:
             judged.notes.append(f"The numbers were compared up to step {walked.steps} only.")
     if lacking or judged.walked.divergence:
