@@ -12,7 +12,7 @@ from ddp_notebook._code import frames, syntax
 from ddp_notebook._diagnose.state.life import Cycled, Lived
 from ddp_notebook._protocol import outbox
 from ddp_notebook._results.trial import Stage
-from ddp_notebook._taps import calls
+from ddp_notebook._taps import callers, calls
 from ddp_notebook._taps.batches import Iteration
 from ddp_notebook._taps.collectives import collectives
 from ddp_notebook._taps.cuts import cuts
@@ -78,8 +78,9 @@ class Stages(Listener):
 
     @calls.saved.hear
     def _on_save(self, *_: object) -> None:
-        self._finish_evaluating()
-        self._live("save")
+        if callers.innermost().f_globals.get("__name__") != "torch.storage":  # which is how any tensor is pickled
+            self._finish_evaluating()
+            self._live("save")
 
     @run.ended.hear
     def _on_end(self, failed: bool) -> None:

@@ -586,6 +586,16 @@ def test_a_failure_that_a_whole_epoch_would_have_too_is_the_users(after):
     assert only(run(lambda rank: job(rank, after=after), steps=3), "exception").locations[0].function == after.__name__
 
 
+def test_a_tensor_that_is_only_pickled_is_no_save():
+    def gathering():
+        model, optimizer = replica()
+        for batch in shared():
+            learn(model, optimizer, batch)
+            dist.all_gather_object([None, None], batch)
+
+    assert run(gathering, steps=2).lived == ("steps", "last-batch", "epoch-end")
+
+
 SCRIPT = """
 import torch, torch.distributed as dist
 from torch.distributed import all_gather_object
