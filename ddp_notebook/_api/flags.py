@@ -186,7 +186,7 @@ def _rank_list(word: str) -> list[int]:
 
 def _for_debugging_and_nodes(parser: Parser) -> Parser:
     add = parser.add_argument
-    add("--no-watch", dest="watch", action="store_false", help="turn off the probes that find faults")
+    add("--no-watch", dest="watch", action="store_false", help="turn off the checks that find faults")
     add("--pdb", action="store_true", help="open pdb where a rank raises")
     add("--nnodes", type=_machines, metavar="N", help="play this many machines on this one")
     add("--nodes", action="extend", nargs="+", metavar="PREFIX", help='a quoted command for each node, as "ssh gpu1"')

@@ -39,7 +39,7 @@ def _side_by_side(trial: Trial, group: str, members: list[Rank]) -> list[Block]:
     rows = []
     for number in numbers:
         first = bool(mismatches) and number == min(mismatches)
-        label = Text(str(number), "bad", "they part here") if first else Text(str(number), "quiet")
+        label = Text(str(number), "bad", "first difference") if first else Text(str(number), "quiet")
         rows.append([label, *(_cell(calls[ranks[0].rank], number) for ranks in shown)])
     head = [group if group == "point to point" else f"group: {group}", *(trials.name(trial, ranks) for ranks in shown)]
     blocks: list[Block] = [Table(head, rows, [row for row, number in enumerate(numbers) if number in mismatches])]

@@ -85,6 +85,6 @@ def _panel(
     if mark is not None:
         shapes += [
             f'<path d="M{x(mark):.1f} {_TOP}V{bottom}" stroke="{RED}" stroke-dasharray="2 2"/>',
-            f'<text x="{left + _WIDTH}" y="{_TOP - 8}" text-anchor="end" fill="{RED}">they part in step {mark}</text>',
+            f'<text x="{left + _WIDTH}" y="{_TOP - 8}" text-anchor="end" fill="{RED}">differ from step {mark}</text>',
         ]
     return shapes

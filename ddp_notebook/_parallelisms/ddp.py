@@ -149,10 +149,10 @@ class Ddp(Parallelism):
 
     def _follow(self, key: CallId, ddp: Any) -> None:
         if not all(map(torch_tensors.is_plain, ddp.module.parameters())):
-            why = "The probes of replicas and gradients stood down for a model with sharded or sparse weights."
+            why = "Replicas and gradients were not checked, for a model with sharded or sparse weights."
             return training.leave_out(why)
         if names.DDP_REDUCES_IN_PYTHON.of(ddp):  # for compiled autograd, which traces its forward and every hook
-            why = "The probes of replicas, gradients and data stood down under torch.compile's Python reducer."
+            why = "Replicas, gradients and data were not checked, under torch.compile's Python reducer."
             return training.leave_out(why)
         if not self._sees_forward:  # no sooner, since it would break the one graph that the Python reducer allows
             self._sees_forward = True

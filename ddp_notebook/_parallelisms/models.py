@@ -95,7 +95,7 @@ class Training(Tap):
 
     def let_drift(self, model: Model, why: str) -> None:
         model.may_drift = True
-        outbox.unwatched(f"The replica-divergence probe stood down: {why}.")
+        outbox.unwatched(f"The ranks' weights were not compared: {why}.")
 
     @collectives.explaining.hear
     def _explain(self, collective: CollectiveCall) -> None:

@@ -21,7 +21,7 @@ class ChildSteps:
 
     def report(self, own: int) -> None:
         if most := self._most():
-            outbox.unwatched("Processes that the code started trained by themselves, and no probe looked at them.")
+            outbox.unwatched("Processes that the code started trained by themselves, and were not checked.")
             outbox.post(Counted(max(most, own)))
 
     def forget(self) -> None:

@@ -230,7 +230,8 @@ class RankProcess:
                 self._wait_for_threads()
             reporting.watch_exit_handlers()
             interpreter.run_exit_handlers()
-            self._gpus.leave()
+            if not self._stopping:  # or its connection to the store has been broken
+                self._gpus.leave()
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     stream.flush()

@@ -95,7 +95,7 @@ class Listener:
             self._fall()
 
     def say_why_down(self, reason: str) -> None:
-        outbox.unwatched(f"The {self.name} probe stood down: {reason}.")
+        outbox.unwatched(f"The {self.name} check was switched off: {reason}.")
 
     def _install(self) -> None:
         for name in self.needs:
@@ -103,7 +103,7 @@ class Listener:
         self.install()
 
     def _fall_with(self, fallen: "Listener") -> None:
-        self.stand_down(f"it needs the {fallen.name} {'tap' if isinstance(fallen, Tap) else 'probe'}")
+        self.stand_down(f"it needs the {fallen.name} {'tracking' if isinstance(fallen, Tap) else 'check'}")
 
     def _fall(self) -> None:
         self._disconnect()
@@ -137,7 +137,7 @@ class Tap(Listener):
     """It starts with its first listener, so what nobody listens for is not patched."""
 
     def say_why_down(self, reason: str) -> None:
-        outbox.unwatched(f"The {self.name} tap stood down: {reason}.")
+        outbox.unwatched(f"The {self.name} tracking was switched off: {reason}.")
 
 
 class Signal(Generic[P]):

@@ -68,7 +68,7 @@ class StepTap(Tap):
         return self._first() is not None
 
     def install(self) -> None:
-        note = "The step tap stood down for an optimizer step that is compiled with fullgraph=True."
+        note = "An optimizer step that is compiled with fullgraph=True was neither counted nor checked."
         register_optimizer_step_pre_hook(torch_compiler.disable_hook(self._before, lambda: outbox.unwatched(note)))
         register_optimizer_step_post_hook(torch_compiler.disable_hook(self._after, lambda: None))
         listeners.wrap((torch.amp.GradScaler, "step"), self._on_scaled_step)

@@ -25,8 +25,8 @@ from ddp_notebook._trial.options import Options
 _SECONDS_FOR_ORPHANS = 0.5  # to be ended by a template or a supervisor, when no link will say that they have been
 _ALONE = "The script starts only one rank, so nothing that needs two was tried."
 _UNWATCHED = {
-    "ddp": "With watch=False, no probe looked at collectives, replicas, gradients or data.",
-    "single": "The probes compare ranks, so none looked at this one process.",
+    "ddp": "With watch=False, collectives, replicas, gradients and data were not checked.",
+    "single": "The checks compare ranks, so none was made of this one process.",
 }
 
 

@@ -69,7 +69,7 @@ def test_changes_stand_beside_the_versions_that_changed():
 def test_collectives_stand_side_by_side_and_the_parting_is_marked():
     assert ["group: default", "rank 0", "ranks 1-3"] in rows(deadlock())
     (marked,) = re.findall(r'<tr class="dn-marked">.*?</tr>', html(deadlock()))
-    assert re.search(r"14.*they part here.*broadcast.*line 21.*barrier.*line 22", marked)
+    assert re.search(r"14.*first difference.*broadcast.*line 21.*barrier.*line 22", marked)
 
 
 def test_identical_stacks_are_merged_and_library_frames_folded():

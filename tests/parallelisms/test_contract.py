@@ -109,4 +109,4 @@ def test_a_record_that_fails_says_so_and_the_training_goes_on(record):
     trial = run(job)
     assert values(trial) == [losses for losses, _ in values(run(train, BUILDERS[record.__name__], watch=False))]
     assert not trial.findings
-    assert f"The {record.name} probe stood down: LookupError: planted." in trial.unwatched
+    assert f"The {record.name} check was switched off: LookupError: planted." in trial.unwatched

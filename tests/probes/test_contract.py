@@ -74,4 +74,4 @@ def test_its_failure_is_reported_and_the_training_goes_on(probe, moment):
 
     trial = run(job, watch=False)
     assert values(trial) == [result for result, _ in values(run(watched, watch=False))]
-    assert f"The {probe.name} probe stood down: LookupError: planted." in trial.unwatched
+    assert f"The {probe.name} check was switched off: LookupError: planted." in trial.unwatched

@@ -51,7 +51,7 @@ def main(lab):
     notebook = lab.notebook(*code_cells("07_hang.ipynb", 2), RUNNING, **looks)
     notebook.run(0)
     widget = notebook.run(1).locator(".dn-live")
-    widget.get_by_text("they part here").wait_for()
+    widget.get_by_text("first difference").wait_for()
     save(notebook, "deadlock.png", widget)
     widget = notebook.start(2).locator(".dn-live")
     widget.get_by_role("log").get_by_text("epoch 2:").first.wait_for()

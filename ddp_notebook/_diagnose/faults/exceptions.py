@@ -104,7 +104,7 @@ _ADVICE = (
         "Choose the GPU by the local rank, which starts from 0 on each machine. A trial has one GPU for each rank, "
         "unless the machine has more.",
     ),
-    (r"^NameError", "Ranks get the notebook's variables that the code names when the trial starts. Define it first."),
+    (r"^NameError", "Check the name's spelling, and that it is defined before this line. In a notebook, run its cell."),
     (r"^ModuleNotFoundError", "Install the module, or put its folder on sys.path, where the ranks run."),
 )
 
