@@ -30,7 +30,7 @@ def flash(
     if not q.is_cuda or q.element_size() != 2:
         raise RuntimeError("FlashAttention takes only fp16 and bf16 tensors on a GPU")
     if needs_no_values:
-        return _fused(*(tensor.transpose(1, 2) for tensor in (q, k, v)), causal).transpose(1, 2)
+        return _fused(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal).transpose(1, 2)
     queries, keys = q.size(1), k.size(1)
     left, right = (max(queries, keys) if size < 0 else size for size in window_size)
     allowed = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries + right * (not causal))

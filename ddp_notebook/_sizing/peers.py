@@ -47,6 +47,7 @@ class AbsentPeers(Listener):
         names.FAKE_BACKEND.require()
         patching.wrap(names.NEW_GROUP, self._on_new_group, below=True)
         patching.wrap(names.FSDP1_GATHER_STATE_INFO, _with_state_for_all)
+        patching.wrap(names.FSDP1_STATE_KEYS, _with_keys_for_all)
         for waiting in ((dist.Work, "wait"), names.END_COALESCING):
             listeners.wrap(waiting, self._on_wait)
         for operator in operators.collectives():
@@ -215,6 +216,14 @@ class AbsentPeers(Listener):
                 return False
             key = self._store.get(state).decode()
         return not any(self._store.check([each]) for each in chain)
+
+
+def _with_keys_for_all(original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    """FSDP1 learns from the peers which parameters have optimizer state. All that are trained do."""
+    for key, weight in inspect.signature(original).bind(state_dict, *args, **kwargs).args[2].items():
+        if weight.requires_grad and state_dict["state"]:
+            state_dict["state"].setdefault(key, {})
+    return original(state_dict, *args, **kwargs)
 
 
 def _with_state_for_all(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

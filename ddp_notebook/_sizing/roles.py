@@ -113,7 +113,8 @@ class Roles(Listener):
     def _name_all_in(self, model: nn.Module) -> None:
         self._models.add(model)
         for path, module in model.named_modules():
-            self._names[module] = _NUMBER.sub("*", definitions.bare(f"{path}.")).rstrip(".") or type(module).__name__
+            name = _NUMBER.sub("*", definitions.bare(f"{path}.")).rstrip(".") or type(module).__name__
+            self._names[module] = f"model.{name}" if name.startswith("*") else name
             if isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential)):
                 kinds = collections.Counter(map(type, module.children()))
                 self._layers.update(child for child in module.children() if kinds[type(child)] > 1)

@@ -95,7 +95,7 @@ def test_too_large_a_model_names_the_line_its_whole_need_and_what_helps_most():
     assert (finding.kind, finding.locations[0].source) == ("out-of-memory", "loss.backward()")
     assert result.peak == pytest.approx(5 * weights_of(2048, 4), rel=0.01)
     assert all(saving.change in finding.fix for saving in result.savings[:2])
-    assert {each.module for each in result.holders if each.part == "optimizer"} == {"*.up", "*.down"}
+    assert {each.module for each in result.holders if each.part == "optimizer"} == {"model.*.up", "model.*.down"}
     with pytest.raises(AssertionError, match="out-of-memory"):
         result.assert_ok()
     assert dn.load(result.save("estimate.json")) == result
