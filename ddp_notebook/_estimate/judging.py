@@ -146,7 +146,8 @@ def _assumptions(done: SizedRun, world_size: int, gpu: GpuModel | None) -> Itera
     others = " The others were taken to be like them." * (len(done.ranks) < world_size)
     yield (
         f"{wording.sentence(name_ranks(done.ranks))} of {world_size:,} ran {count(steps, 'step')}, on large tensors "
-        f"that have no content.{others} A later batch with longer samples would need more."
+        f"that have no content.{others} A later batch with longer samples would need more, and so may code that "
+        "did not run, such as a save every 1,000 steps."
     )
     if 0 < steps < STEPS:
         yield f"The code ended after {count(steps, 'step')}. It takes {STEPS} to see whether memory grows."

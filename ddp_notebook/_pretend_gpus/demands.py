@@ -2,6 +2,7 @@
 
 import itertools
 import traceback
+import warnings
 from collections.abc import Callable
 from types import CodeType, FrameType
 
@@ -76,7 +77,9 @@ def _works_only_on_gpus(frame: FrameType) -> bool:
 
 def _raises(sample: Callable[[], object], error: BaseException) -> bool:
     try:
-        sample()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the sample is ours, and its warnings would end up in the user's log
+            sample()
     except Exception as refusal:
         return type(refusal) is type(error) and refusal.args == error.args
     return False

@@ -228,7 +228,8 @@ class RankProcess:
         with self._leaving:
             if code == 0:
                 self._wait_for_threads()
-            reporting.watch_exit_handlers()
+            if threading.current_thread() is threading.main_thread():  # in another, a sound handler may fail
+                reporting.watch_exit_handlers()
             interpreter.run_exit_handlers()
             if not self._stopping:  # or its connection to the store has been broken
                 self._gpus.leave()
