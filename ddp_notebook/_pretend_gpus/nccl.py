@@ -151,8 +151,9 @@ class Nccl:
         known = self._groups.pop(group.group_name, None)
         if known and known.claimed:
             known.store.set(f"left {os.environ['RANK']}", "")
+            members = dist.get_process_group_ranks(group)  # now, since a stop makes torch forget the group
             # It polls, since a wait inside the store would not hear the signal that stops a rank.
-            while not all(self._is_gone(known, rank) for rank in dist.get_process_group_ranks(group)):
+            while not all(self._is_gone(known, rank) for rank in members):
                 time.sleep(0.01)
         original(group)
 

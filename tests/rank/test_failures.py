@@ -114,6 +114,15 @@ def test_a_rank_that_dies_is_named_with_its_signal_or_code(die, words, code):
     assert ("die()" if code in (3, -signal.SIGSEGV, -signal.SIGABRT) else "dist.barrier()") in sources(finding)
 
 
+def test_an_exit_handler_that_we_run_outside_the_main_thread_is_not_blamed():
+    def train():
+        atexit.register(signal.signal, signal.SIGINT, signal.SIG_IGN)  # as Lightning's does
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        time.sleep(1000)
+
+    only(run(train, nprocs=1, timeout=1), "stall")
+
+
 def test_at_the_time_limit_every_stack_is_reported_and_cleanup_runs():
     def train(rank):
         atexit.register(print, "exit handler ran")
