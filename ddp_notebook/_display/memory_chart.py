@@ -64,7 +64,7 @@ def _legend() -> Iterator[str]:
 
 def _panel(stretch: Stretch, left: float, width: float, top: float) -> Iterator[str]:
     each, bottom = width / len(stretch.points), _TOP + _HEIGHT
-    order = [PARTS.index(part) for part in _COLOURS]  # type: ignore[arg-type]
+    order = [PARTS.index(part) for part in _COLOURS]
     stacks = [list(itertools.accumulate(sum(point[n : n + 1]) for n in order)) for point in stretch.points]
     for level, colour in reversed(list(enumerate(_COLOURS.values()))):
         edge = "".join(f"V{_y(stack[level], top):.1f}H{left + each * n:.1f}" for n, stack in enumerate(stacks, 1))

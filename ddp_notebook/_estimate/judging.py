@@ -45,7 +45,7 @@ def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
         dict.fromkeys(PARTS, 0) | dict(fullest.parts),
         sum(each.given for each in fullest.exchanges),
         gpu=gpu.name if gpu else "",
-        room=gpu and gpu.room,
+        room=gpu.room if gpu else None,
         rank=fullest.rank,
         holders=fullest.holders,
         savings=savings,

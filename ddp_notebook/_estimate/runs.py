@@ -43,7 +43,7 @@ def _run_ranks(
     told = gpu or hardware.USUAL
     with stores.for_measures() as folder:
         folder.mkdir(parents=True, exist_ok=True)
-        sizing = Sizing(str(folder), ranks, told.name, told.capacity, gpu and gpu.room, told.capability)
+        sizing = Sizing(str(folder), ranks, told.name, told.capacity, gpu.room if gpu else None, told.capability)
         trial = run.run(call, dataclasses.replace(options, sizing=sizing), _ProgressLine(say))
         written = (sizing.file(rank) for rank in ranks)
         return SizedRun(trial, ranks, tuple(wire.loads(Usage, file.read_bytes()) for file in written if file.exists()))

@@ -108,7 +108,7 @@ class Loaders(Listener):
             self._counts[loader] = now
         if steps.limit is not None and steps.count >= steps.limit and torch.is_grad_enabled():
             passing.follows = self._trained_at.get(passing.site)
-            passing.model = passing.follows and passing.follows.model
+            passing.model = passing.follows.model if passing.follows else None
         over = [old for old in self._open if old.site == passing.site and old.trained and old.is_exhausted]
         idle = [old for old in self._open if not old.trained] or self._open
         for old in over or idle[: len(self._open) >= _MAX_OPEN]:

@@ -132,10 +132,9 @@ def _reachable(among: set[str], seen: Collection[Place]) -> Iterator[tuple[str, 
     for file in among:
         tree = syntax.parse(file)
         waiting += [(file, "<module>", tree)] * ((file, "<module>") in running)
-        for node in (node for node in ast.walk(tree) if isinstance(node, _Definition)):
-            (waiting if (file, node.name) in running else defined.setdefault(node.name, [])).append(
-                (file, node.name, node)
-            )
+        for each in (node for node in ast.walk(tree) if isinstance(node, _Definition)):
+            into = waiting if (file, each.name) in running else defined.setdefault(each.name, [])
+            into.append((file, each.name, each))
     done = set()
     while waiting:
         file, function, node = entry = waiting.pop()
@@ -186,7 +185,7 @@ def _resolve(node: ast.expr, file: str, namespaces: Mapping[str, Mapping[str, An
 
 @functools.cache
 def _imports(file: str) -> dict[str, str]:
-    names = {}
+    names: dict[str, str] = {}
     for node in ast.walk(syntax.parse(file)):
         if isinstance(node, ast.Import):
             names |= {each.asname or each.name: each.name for each in node.names}

@@ -120,7 +120,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 def _rms_norm(tensor: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Any:
     is_fused = weight is None or (weight.dtype == tensor.dtype and list(weight.shape) == shape)
     if is_fused and list(tensor.shape[-len(shape) :]) == shape:
-        return _FusedRmsNorm.apply(tensor, weight)
+        return _FusedRmsNorm.apply(tensor, weight)  # type: ignore[no-untyped-call]
     return torch_dispatch.run_composite(_aten.rms_norm.default, (tensor, shape, weight, eps), {})
 
 

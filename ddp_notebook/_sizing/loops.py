@@ -23,7 +23,7 @@ from ddp_notebook._taps.forward import forward
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.steps import steps
 
-_LOOPS = (ast.For, ast.While)
+_Loop = ast.For | ast.While
 
 
 class LoopExit(Listener):
@@ -47,7 +47,7 @@ class LoopExit(Listener):
                 frame.f_trace = functools.partial(self._on_line, loops, [frame.f_lineno])
                 sys.settrace(lambda *_: None)
 
-    def _on_line(self, loops: dict[ast.stmt, int], lines: list[int], frame: FrameType, event: str, _: object) -> Any:
+    def _on_line(self, loops: dict[_Loop, int], lines: list[int], frame: FrameType, event: str, _: object) -> Any:
         """A loop goes round again when its frame comes back to its first line."""
         if event == "line":
             line, before = frame.f_lineno, lines.pop()
@@ -62,15 +62,15 @@ class LoopExit(Listener):
         return frame.f_trace
 
 
-def _loops_around(frame: FrameType) -> dict[ast.stmt, int]:
+def _loops_around(frame: FrameType) -> dict[_Loop, int]:
     """Outermost first, each with the line that would run after it. One that never ends has none."""
-    found: dict[ast.stmt, int] = {}
+    found: dict[_Loop, int] = {}
     file, following = frame.f_code.co_filename, None
     for outer, node in itertools.pairwise([syntax.parse(file), *syntax.around(file, frame.f_lineno)]):
-        if not isinstance(outer, (ast.If, *_LOOPS)):  # no jump may leave a function, or skip a block's cleanup
+        if not isinstance(outer, ast.If | _Loop):  # no jump may leave a function, or skip a block's cleanup
             following = None
         following = _next_line(outer, node) or following
-        if isinstance(node, _LOOPS) and following and not _is_endless(node):
+        if isinstance(node, _Loop) and following and not _is_endless(node):
             found[node] = following
     return found
 
@@ -80,6 +80,6 @@ def _next_line(outer: ast.AST, node: ast.AST) -> int | None:
     return next((after.lineno for block in blocks for after in block[block.index(node) + 1 :]), None)
 
 
-def _is_endless(loop: ast.For | ast.While) -> bool:
+def _is_endless(loop: _Loop) -> bool:
     is_constant = isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)
     return is_constant and not any(isinstance(node, ast.Break) for node in ast.walk(loop))

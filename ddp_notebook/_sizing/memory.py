@@ -58,7 +58,8 @@ class MemoryProfile:
 
     def reserved(self, room: int | None) -> tuple[int, Allocation | None]:
         """With the first allocation for which there is no room. Then it is what a large enough GPU would reserve."""
-        cache, blocks, emptied = allocator.chosen()(room), {}, self.trace.emptied[::-1]
+        cache, emptied = allocator.chosen()(room), self.trace.emptied[::-1]
+        blocks: dict[Allocation, allocator.CachedBlock] = {}
         for time, each in self._events:
             while emptied and emptied[-1] < time:
                 emptied.pop()

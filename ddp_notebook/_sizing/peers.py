@@ -160,7 +160,8 @@ class AbsentPeers(Listener):
         if peer in self._running and _travels(tensor):
             held = self._trace.of(tensor.untyped_storage())
             content = b"" if held.is_hollow else _bytes_of(tensor)
-            self._store.set(self._next(members, _own_rank(), peer), bytes([held.is_made_up]) + content)
+            message: Any = bytes([held.is_made_up]) + content  # a store takes bytes, whatever its annotation says
+            self._store.set(self._next(members, _own_rank(), peer), message)
 
     def _expect(self, members: tuple[int, ...], peer: int, tensor: torch.Tensor) -> None:
         held = self._trace.of(tensor.untyped_storage())

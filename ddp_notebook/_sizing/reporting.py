@@ -73,7 +73,7 @@ class UsageReporter(Listener):
             reserved=reserved,
             parts=profile.parts(),
             at_peak=memory.request(profile.peak.allocation),
-            refused=refused and memory.request(refused),
+            refused=memory.request(refused) if refused else None,
             holders=profile.holders(),
             timeline=profile.timeline(),
             peaks_after=savings.peaks_after(profile, self._world_size, roles.layers()),

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils import flop_counter
@@ -45,7 +45,7 @@ def key_of(value: Any, tensors: list[torch.Tensor]) -> Hashable:
         return value.dtype, value.shape, value.stride() if value.layout == torch.strided else None
     if isinstance(value, (list, tuple)):
         return tuple([key_of(item, tensors) for item in value])
-    return type(value), value
+    return cast(Hashable, (type(value), value))
 
 
 def predict(operator: Any, key: Hashable, args: Any, kwargs: dict[str, Any]) -> Prediction:

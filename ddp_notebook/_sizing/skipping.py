@@ -275,10 +275,10 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         return call.tensors[0]
 
     def _reshape(self, tensor: torch.Tensor, form: Form) -> None:
-        memory, offset = tensor.untyped_storage(), tensor.storage_offset()
+        memory, offset = tensor.untyped_storage(), int(tensor.storage_offset())
         if (needed := (offset + form.shape.numel()) * form.dtype.itemsize) > memory.nbytes():
             self._set_size(memory, needed, is_hollow=hollow.is_large(form.dtype, form.shape.numel()))
-        tensor.set_(memory, int(offset), form.shape, form.strides)
+        tensor.set_(memory, offset, form.shape, form.strides)
 
     def _on_resize(self, original: Callable[..., Any], memory: torch.UntypedStorage, size: int) -> Any:
         """FSDP frees gathered weights so, and gives them room again."""
