@@ -13,6 +13,7 @@ from ddp_notebook._results.estimate import PARTS, Estimate, gib
 from ddp_notebook._results.usage import Usage
 from ddp_notebook._trial import Options, launch
 
+_STRAY_BYTES = 2**20  # the numbers that torch's own C++ makes from nothing are taken for a GPU's
 _LOG_LINES = 40
 _NOT_YOURS = "This may be no fault of your code. A trial of a small model computes real values, and can tell."
 
@@ -89,7 +90,8 @@ def _too_little(done: SizedRun, world_size: int) -> Iterator[Finding]:
     steps = {each.rank: each.steps for each in done.usages}
     idle = [each.rank for each in done.usages if not each.has_computed and not each.steps]
     few = [rank for rank, taken in steps.items() if taken < max(steps.values())]
-    if idle and (len(idle) < len(steps) or any(each.peak for each in done.usages)):
+    uses_gpus = any(each.parts.get("parameters") or each.peak > _STRAY_BYTES for each in done.usages)
+    if idle and (len(idle) < len(steps) or uses_gpus):
         yield Finding(
             "nothing-ran",
             "error",
@@ -99,7 +101,7 @@ def _too_little(done: SizedRun, world_size: int) -> Iterator[Finding]:
             "may drop all of a small share. Ranks that do train would wait for the others for ever.",
             ranks=tuple(idle),
         )
-    elif not any(each.peak for each in done.usages):
+    elif not uses_gpus:
         message = "The code put no tensor on a GPU, so there was nothing to measure."
         fix = 'Move the model and the batches as the real job will, as with .to("cuda"). The GPUs here are pretend.'
         yield Finding("undecided", "warning", message, fix)

@@ -237,6 +237,7 @@ LIGHTNING_TRAINER = _field("lightning.pytorch:LightningModule._trainer", _REHEAR
 _SIZING = "estimates"
 PUSH_DISPATCH_MODE = Name("torch._C:_push_on_torch_dispatch_stack", _SIZING)
 POP_DISPATCH_MODE = Name("torch._C:_pop_torch_dispatch_stack", _SIZING)
+MOVE = Name("torch:ops.aten._to_copy", _SIZING)
 DISPATCH_MODE_OF = Name("torch._C:_get_dispatch_mode", _SIZING)
 FAKE_MODE = Name("torch._C:_TorchDispatchModeKey.FAKE", _SIZING)
 WITHOUT_DISPATCH = Name("torch._C:_DisableTorchDispatch", _SIZING)

@@ -179,7 +179,7 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
 
     def _describe(self, made: Allocation, tensor: torch.Tensor, call: OperatorCall) -> Allocation:
         caller, held = origins.caller(), call.held
-        is_moved = call.operator is torch.ops.aten._to_copy.default and not held[0].is_gpus()
+        is_moved = call.operator.overloadpacket is names.MOVE.value and not held[0].is_gpus()
         made.place, made.is_float32 = caller.place, tensor.dtype == torch.float32
         made.is_on_gpu = any(each.is_gpus() for each in held) if held else caller.chose_a_gpu
         made.is_from_weights = bool(held) and all(each.is_from_weights or each.part in _STATE for each in held)
