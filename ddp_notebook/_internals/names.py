@@ -244,7 +244,9 @@ WITHOUT_DISPATCH = Name("torch._C:_DisableTorchDispatch", _SIZING)
 HAS_OWN_KERNEL = Name("torch._C:_dispatch_has_kernel_for_dispatch_key", _SIZING)
 RUN_KERNEL = _field("torch._ops:OpOverload._op_dk", _SIZING)
 AUTOGRAD_NODE = Name("torch._C:_current_autograd_node", _SIZING)
-NONZERO_TAKES_ALL = Name("torch.fx.experimental._config:meta_nonzero_assume_all_nonzero", _SIZING)
+NONZERO_TAKES_ALL = Name(
+    "torch.fx.experimental._config:meta_nonzero_assume_all_nonzero", _SIZING, spare=None, optional=True
+)
 FAKE_BACKEND = Name("torch.testing._internal.distributed.fake_pg:FakeProcessGroup", _SIZING)  # its import registers it
 FSDP1_STATE_KEYS = Name("torch.distributed.fsdp._optim_utils:_map_param_key_to_optim_keys", _SIZING)
 FSDP1_GATHER_STATE_INFO = Name("torch.distributed.fsdp._optim_utils:_allgather_state_info", _SIZING)
