@@ -40,6 +40,7 @@ class Roles(Listener):
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._layer_counts = collections.Counter[str]()  # which outlast the models
         self._layer_depth = 0
         self._graphs: weakref.WeakSet[GraphMarker] = weakref.WeakSet()
         self.kept_graphs: dict[int, frames.Place | None] = {}  # by step, those alive at the end of the latest
@@ -50,7 +51,7 @@ class Roles(Listener):
 
     def layers(self) -> dict[str, int]:
         """The outermost that models repeat, with how many there are of each."""
-        found = collections.Counter(self._names[layer] for layer in self._layers)
+        found = self._layer_counts
         return {name: number for name, number in found.items() if not any(name.startswith(f"{n}.") for n in found)}
 
     @forward.entered.hear
@@ -118,6 +119,7 @@ class Roles(Listener):
             if isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential)):
                 kinds = collections.Counter(map(type, module.children()))
                 self._layers.update(child for child in module.children() if kinds[type(child)] > 1)
+        self._layer_counts |= collections.Counter(self._names[layer] for layer in self._layers)
         self._label_weights(model)
 
     def _label_weights(self, model: nn.Module) -> None:
