@@ -27,8 +27,9 @@ def caller() -> Caller:
     frame: FrameType | None = sys._getframe(1)
     module, chose_a_gpu = "", None
     while frame is not None:
-        file = frame.f_code.co_filename
-        if not module and frame.f_code is gaps.run_operation.__code__ and chose_a_gpu is None:
+        code = frame.f_code  # each look at it calls the audit hooks
+        file = code.co_filename
+        if not module and code is gaps.run_operation.__code__ and chose_a_gpu is None:
             chose_a_gpu = frame.f_locals["gpu"] is not None
         elif not module and not _is_between(file):
             module = gaps.module_of(frame)

@@ -17,13 +17,15 @@ _OF_BOOLEANS = ("any", "all", "sum", "_to_copy", "clone")
 
 
 class Form(NamedTuple):
-    """Of a tensor that an operator makes, or else the number of the argument that it hands back."""
+    """Of a tensor that an operator gives. Its tensor arguments are numbered in the order of `tensors_in`."""
 
     dtype: torch.dtype
     shape: torch.Size
     strides: tuple[int, ...]
     size: int  # of its storage
-    argument: int | None = None
+    argument: int | None  # that it is
+    base: int | None  # the argument of which it is a view
+    offset: int  # from the start of that
 
 
 class Prediction(NamedTuple):
@@ -88,11 +90,12 @@ def _ask(operator: Any, args: Any, kwargs: dict[str, Any]) -> Prediction:
     shapes, numbers = [each.shape for each in given], {id(each): number for number, each in enumerate(given)}
     result = operator(*args, **kwargs | ({"device": "meta"} if _takes_a_device(operator) else {}))
     made = [each for each in tensors_in(result) if id(each) not in numbers]
-    memories = {id(each.untyped_storage()) for each in given}
+    bases = {id(each.untyped_storage()): number for number, each in enumerate(given)}
 
     def form(tensor: Any) -> Any:
-        size = tensor.untyped_storage().nbytes()
-        return Form(tensor.dtype, tensor.shape, tensor.stride(), size, numbers.get(id(tensor)))
+        memory = tensor.untyped_storage()
+        source = numbers.get(id(tensor)), bases.get(id(memory)), tensor.storage_offset()
+        return Form(tensor.dtype, tensor.shape, tensor.stride(), memory.nbytes(), *source)
 
     count = flop_counter.flop_registry.get(operator.overloadpacket)
     is_causal = argument(operator, args, kwargs, "is_causal", False)  # half of the scores are never computed
@@ -100,7 +103,7 @@ def _ask(operator: Any, args: Any, kwargs: dict[str, Any]) -> Prediction:
     return Prediction(
         with_tensors(result, form),
         any(hollow.is_large(each.dtype, each.numel()) for each in (*made, *resized)),
-        any(id(each.untyped_storage()) in memories for each in made),
+        any(id(each.untyped_storage()) in bases for each in made),
         tuple(map(form, resized)),
         int(count(*args, **kwargs, out_val=result)) // (1 + is_causal) if count else 0,
     )

@@ -117,7 +117,7 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
             prediction = shapes.predict(operator, call.key, call.args, call.kwargs)
         except Exception as error:  # whatever a meta kernel raises
             return self._without_a_prediction(call, error) if is_hollow else self._for_real(call, written)
-        if prediction.is_view:
+        if prediction.is_view and operator.namespace == "aten" and not written:  # others' may also copy
             return operator(*call.args, **call.kwargs)
         self._count(call, prediction.operations)
         is_made_up = any(each.is_made_up for each in call.held)
@@ -165,6 +165,10 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
     def _make(self, call: OperatorCall, fill: bool, form: Form) -> torch.Tensor:
         if form.argument is not None:
             return call.tensors[form.argument]
+        if form.base is not None:
+            base = call.tensors[form.base]
+            offset = int(base.storage_offset()) * base.element_size() // form.dtype.itemsize + form.offset
+            return hollow.tensor_on(base.untyped_storage(), form.dtype, form.shape, form.strides, offset)
         are_indices = form.dtype == torch.int64 and _picks(call)
         is_hollow = form.size > form.dtype.itemsize * (hollow.MOST_WHOLES if are_indices else hollow.MOST_FRACTIONS)
         if is_hollow:

@@ -175,3 +175,19 @@ def test_the_command_saves_its_result_and_exits_with_1_when_it_does_not_fit(caps
 def test_a_wrong_call_names_the_way_out(options, words):
     with pytest.raises(ValueError, match=words):
         dn.estimate(lambda batch_size=8, rate=0.1: None, **options)
+
+
+def test_an_operator_of_a_library_that_copies_into_a_view_fills_no_memory_here():
+    """FSDP2 copies each shard so."""
+    body = """
+        import psutil
+        library = torch.library.Library("packing", "DEF")
+        library.define("second_half(Tensor source, Tensor(a!) whole) -> Tensor")
+        for kernel in ("CPU", "Meta"):
+            library.impl("second_half", lambda source, whole: whole[len(source) :].copy_(source), kernel)
+        before, whole = psutil.Process().memory_info().rss, torch.empty(2**27 + 4, device="cuda")[4:]
+        half = torch.ops.packing.second_half(torch.ones(2**26, device="cuda"), whole)
+        assert half.data_ptr() == whole[2**26 :].data_ptr() and half.shape == (2**26,)
+        assert psutil.Process().memory_info().rss - before < 2**27
+        step()"""
+    estimate(body, nprocs=1).assert_ok()
