@@ -45,7 +45,7 @@ def estimate(
     """
     nprocs = 8 if nprocs is None else nprocs
     options = Options(nprocs=nprocs, nnodes=nnodes, device="pretend", timeout=timeout, watch=False, steps=STEPS)
-    model = hardware.find(gpu)
+    model = (found := hardware.find(gpu)) and found.as_one_of(nprocs * nnodes)
     if nprocs * nnodes > _MOST_RANKS:
         raise WrongCall(
             f"An estimate takes up to {_MOST_RANKS:,} ranks, and nprocs times nnodes is {nprocs * nnodes:,}."

@@ -16,7 +16,7 @@ class Sizing:
     gpu_name: str
     capacity: int  # bytes, as the GPU would tell the code
     room: int | None  # what of that the allocator may take; None for no limit
-    capability: int  # CUDA's major number
+    capability: tuple[int, int]  # CUDA's major and minor number
 
     def file(self, rank: int) -> Path:
         return Path(self.folder, f"rank-{rank}.json")

@@ -17,7 +17,7 @@ from ddp_notebook._sizing.trace import MemoryTrace
 
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
-_AMPERE = 8
+_AMPERE = (8, 0)
 _LARGEST_FLASH_HEAD = 256
 _is_autocast_enabled = torch.is_autocast_enabled
 
@@ -42,7 +42,7 @@ def install(sizing: Sizing, pretence: Pretence, trace: MemoryTrace) -> None:
 
     def properties(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         told = dataclasses.replace(original(*args, **kwargs), total_memory=sizing.capacity, name=sizing.gpu_name)
-        vars(told)["major"] = sizing.capability
+        vars(told)["major"], vars(told)["minor"] = sizing.capability
         return told
 
     def free_and_total(device: object = None) -> tuple[int, int]:

@@ -79,7 +79,9 @@ SHARDED = [
     for way, (sharding, *both) in WAYS.items()
     for guide, published in zip(("Trainer", "Fabric"), both, strict=True)
 ]
-SPLIT = [Figure(f"Tensor parallel, {n} GPUs", size, "GB", "peak", n, {"devices": n}) for n, size in [(2, 2.03), (8, 0.6)]]
+SPLIT = [
+    Figure(f"Tensor parallel, {n} GPUs", size, "GB", "peak", n, {"devices": n}) for n, size in [(2, 2.03), (8, 0.6)]
+]
 
 if __name__ == "__main__":
     show(tensor_parallel, SPLIT, "A100-40GB")

@@ -18,7 +18,7 @@ ORDINARY_TOKENS = 128000
 USUAL = (
     "--model.name llama3 --model.flavor 8B --training.seq_len 8192 --training.local_batch_size 1 "
     "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option op "
-    "--training.dataset c4_test --training.dataset_path text"
+    "--training.dataset c4_test --training.dataset_path corpus"
 )
 TOKENIZER = {"0.1.0": "--model.tokenizer_path tokenizer.model", "0.2.0": "--model.hf_assets_path ."}
 ROWS = {
@@ -43,10 +43,12 @@ ROWS = {
 
 def write_inputs():
     """0.1.0 takes the size of the vocabulary from its tokenizer."""
-    Path("text").mkdir()
-    Path("text/train.json").write_text(f"{json.dumps({'text': 'a b ' * 500})}\n" * 2000)
+    Path("corpus").mkdir()
+    Path("corpus/train.json").write_text(f"{json.dumps({'text': 'a b ' * 500})}\n" * 2000)
     pieces = (bytes(piece) for length in (1, 2, 3) for piece in itertools.product(range(256), repeat=length))
-    lines = (f"{base64.b64encode(piece).decode()} {n}\n" for n, piece in zip(range(ORDINARY_TOKENS), pieces))
+    lines = (
+        f"{base64.b64encode(piece).decode()} {n}\n" for n, piece in enumerate(itertools.islice(pieces, ORDINARY_TOKENS))
+    )
     Path("tokenizer.model").write_text("".join(lines))
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "<s>": 2, "</s>": 3}, "a"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -57,7 +59,15 @@ def write_inputs():
 if __name__ == "__main__":
     version = importlib.metadata.version("torchtitan")
     figures = [
-        Figure(title, size, "GiB", "reserved", ranks, {}, ("torchtitan.train", *f"{USUAL} {TOKENIZER[version]} {flags}".split()))
+        Figure(
+            title,
+            size,
+            "GiB",
+            "reserved",
+            ranks,
+            {},
+            ("torchtitan.train", *f"{USUAL} {TOKENIZER[version]} {flags}".split()),
+        )
         for title, size, ranks, flags in ROWS[version]
     ]
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # as its run_train.sh does

@@ -21,7 +21,9 @@ def packed():
     places = torch.arange(LENGTH, device="cuda").expand(BATCH, -1) % SAMPLE
     mask = packed_block_causal_mask([torch.full([LENGTH // SAMPLE], SAMPLE)] * BATCH)
     while True:
-        loss = torch.nn.functional.cross_entropy(net(tokens, mask=mask, input_pos=places).flatten(0, 1), tokens.flatten())
+        loss = torch.nn.functional.cross_entropy(
+            net(tokens, mask=mask, input_pos=places).flatten(0, 1), tokens.flatten()
+        )
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
