@@ -250,6 +250,7 @@ NONZERO_TAKES_ALL = Name(
 FAKE_BACKEND = Name("torch.testing._internal.distributed.fake_pg:FakeProcessGroup", _SIZING)  # its import registers it
 FSDP1_STATE_KEYS = Name("torch.distributed.fsdp._optim_utils:_map_param_key_to_optim_keys", _SIZING)
 FSDP1_GATHER_STATE_INFO = Name("torch.distributed.fsdp._optim_utils:_allgather_state_info", _SIZING)
+ATTENTION_ORDER = Name("torch._C:_get_sdp_priority_order", _SIZING)
 TRUNCATED_NORMAL = Name("torch.nn.init:_no_grad_trunc_normal_", _SIZING)
 READ_RECORD = Name("torch._C:PyTorchFileReader.get_storage_from_record", _SIZING)
 WRITE_RECORD = Name("torch._C:PyTorchFileWriter.write_record", _SIZING)
