@@ -64,7 +64,7 @@ class NoiseTape(Measurer):
     def _on_draw(self, drawn: torch.Tensor, distribution: str, is_default: bool) -> None:
         if not self._is_the_trainings() or isinstance(drawn, nn.Parameter) or not is_plain(drawn):
             return
-        name = f"noise-{zlib.crc32(ascii((frames.users_places(frames.current_stack()), distribution)).encode())}"
+        name = f"noise-{zlib.crc32(ascii((frames.current_places(), distribution)).encode())}"
         if self._keep(name, drawn) if self._measure.role == "ranks" else self._play(name, drawn):
             self._log.after_fetching()
 

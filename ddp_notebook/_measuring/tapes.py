@@ -43,7 +43,7 @@ class _DatasetNamer(Measurer):
         while isinstance(data, IterableDataset) and "dataset" in getattr(data, "__dict__", ()):
             data = vars(data)["dataset"]  # a framework may wrap a stream in order to divide it
         if id(data) not in self._keys:
-            line = zlib.crc32(ascii(frames.users_places(frames.current_stack())[:1]).encode())
+            line = zlib.crc32(ascii(frames.current_places()[:1]).encode())
             self._counts[line] += 1
             try:
                 held: object = weakref.finalize(data, self._keys.pop, id(data))

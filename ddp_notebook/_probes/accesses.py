@@ -151,7 +151,7 @@ class Accesses(Listener):
         if how == "write":
             self._own.add(path)
             files.saving.send()
-        places, entered = frames.users_places(frames.current_stack()), collectives.entered
+        places, entered = frames.current_places(), collectives.entered
         if not places or (how != "lock" and self._waited_at == entered):
             return None
         after = collectives.entered_by_all, entered

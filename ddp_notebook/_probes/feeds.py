@@ -128,7 +128,7 @@ class Feeds(Listener):
         # Masks with as many ones are common, so a mask's elements are weighed by their places.
         flat = drawn.detach().reshape(-1)[:4096].float()
         if (total := digests.total(flat.cumsum(0))) is not None:
-            self._draws.append((frames.users_places(frames.current_stack()), tuple(drawn.shape), total))
+            self._draws.append((frames.current_places(), tuple(drawn.shape), total))
 
     @collectives.exchanging.hear
     def _on_exchange(self, exchange: CollectiveCall) -> None:
