@@ -3,6 +3,7 @@
 import ast
 import functools
 import types
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -34,12 +35,16 @@ def names(source: str) -> Names:
 def stores(source: str) -> set[str]:
     """The variables to whose items or attributes it assigns, as in `rows[5] = 0` or `config.optimizer.lr *= 2`."""
     found = set()
-    for node in ast.walk(_WithoutBodies().visit(ast.parse(source))):
+    for node in run_at_once(source):
         if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
             while isinstance(node, (ast.Attribute, ast.Subscript)):
                 node = node.value
             found |= {node.id} if isinstance(node, ast.Name) else set()
     return found
+
+
+def run_at_once(source: str) -> Iterator[ast.AST]:
+    return ast.walk(_WithoutBodies().visit(ast.parse(source)))
 
 
 class _WithoutBodies(ast.NodeTransformer):

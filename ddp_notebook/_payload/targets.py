@@ -20,6 +20,7 @@ import torch
 from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
+from ddp_notebook._payload.assignments import Assignment
 
 FILLED_IN = ("rank", "local_rank", "world_size")
 
@@ -32,6 +33,7 @@ class Call:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    assignments: tuple[Assignment, ...] = ()
 
     @property
     def title(self) -> str:

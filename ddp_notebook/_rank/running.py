@@ -8,6 +8,7 @@ import torch
 from ddp_notebook import _frameworks
 from ddp_notebook._findings import Finding
 from ddp_notebook._frameworks.base import Place
+from ddp_notebook._payload import assignments
 from ddp_notebook._payload.targets import FILLED_IN, Call, Cell, fill_in
 from ddp_notebook._protocol import outbox
 from ddp_notebook._protocol.events import Found, ReplicaOutput
@@ -20,6 +21,7 @@ from ddp_notebook._results.origin import parameters_of
 def run(call: Call, shipped: tuple[object, ...], launch: Launch, device: torch.device, counter: StepLimit) -> Any:
     """`shipped` holds the frameworks' objects that came with the call."""
     torch.set_default_dtype(call.default_dtype)
+    assignments.repeat(call.assignments, outbox.note)
     if not torch.distributed.is_initialized() and launch.settings is not None:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"):  # frameworks would look for peers
             os.environ.pop(name, None)

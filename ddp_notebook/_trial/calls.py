@@ -12,6 +12,7 @@ from ddp_notebook import _frameworks
 from ddp_notebook._code import sources
 from ddp_notebook._errors import WrongCall
 from ddp_notebook._findings import a
+from ddp_notebook._payload import assignments
 from ddp_notebook._payload.targets import FILLED_IN, Call, Script, fill_in
 from ddp_notebook._results.origin import Mention, Origin, parameters_of
 
@@ -33,7 +34,8 @@ def make(target: Any, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Call
             f"Cannot run {a(type(target).__name__)}. Give the function itself, as in trial(train), a module with "
             "its batch, or a script's path."
         )
-    call = Call(target, tuple(args), kwargs)
+    assigned = () if isinstance(target, Script) else assignments.in_the_notebook()
+    call = Call(target, tuple(args), kwargs, assignments=assigned)
     if not isinstance(target, (Script, torch.nn.Module)):
         _require_fit(call)
     return call, _origin_of(call)

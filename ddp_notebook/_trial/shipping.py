@@ -33,7 +33,13 @@ def _pack(
             return error.with_traceback(None)
         return _built_here(packed.contents.launchers[0]) if packed.contents.launchers else packed
 
-    packed = attempt(call)
+    packed, unsent = attempt(call), []
+    if not isinstance(packed, outbound.Packed) and call.assignments:  # the code may do well without them
+        unsent = [str(each) for each in call.assignments if not isinstance(attempt(each.value), outbound.Packed)]
+        call = dataclasses.replace(
+            call, assignments=tuple(each for each in call.assignments if str(each) not in unsent)
+        )
+        packed = attempt(call)
     if not isinstance(packed, outbound.Packed) and isinstance(cell := call.target, Cell):
         # What the cell sets itself is only sent in case a function reads it sooner.
         older = {name: value for name, value in cell.neighbour.__globals__.items() if name in cell.own}
@@ -43,7 +49,12 @@ def _pack(
             packed = attempt(call, stale)
     if isinstance(packed, Exception):
         return explain(call) or [_unexplained(packed)]
-    return [packed] if isinstance(packed, Finding) else packed
+    if isinstance(packed, Finding):
+        return [packed]
+    notes = (
+        f"What the notebook has set {each} to cannot be sent, so the ranks have the file's value." for each in unsent
+    )
+    return dataclasses.replace(packed, note=" ".join([*notes, packed.note]).strip())
 
 
 def _built_here(launcher: str) -> Finding:
