@@ -1,11 +1,12 @@
 """`out-of-memory`, now or after some steps, and what would help."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from ddp_notebook._diagnose.faults import wording
 from ddp_notebook._estimate.hardware import GpuModel
 from ddp_notebook._findings import Finding, Location, count
-from ddp_notebook._results.estimate import Moment, Saving, gib
+from ddp_notebook._results.estimate import Holder, Moment, Saving, gib
 from ddp_notebook._results.usage import Change, MemoryRequest, Usage
 
 _LEAST_SAVING = 0.02  # of the peak
@@ -21,6 +22,10 @@ _MOMENTS: dict[Moment, str] = {
 }
 _CHANGES: dict[Change, tuple[str, str]] = {
     "meta": ("Build it on the meta device", 'with torch.device("meta"): ..., then shard, then to_empty(device="cuda")'),
+    "own GPU": (
+        "Keep each rank off the first GPU",
+        'torch.cuda.set_device(local_rank), and map_location="cpu" to load',
+    ),
     "gather": ("Save shards, or gather to the CPU", "torch.distributed.checkpoint.save, or cpu_offload=True"),
     "sharding": ("Shard it over the GPUs", "fully_shard on each of {layers} and then on the model, or ZeRO stage 3"),
     "more GPUs": ("Shard over twice as many GPUs", "keep the same batch on each"),
@@ -31,6 +36,24 @@ _CHANGES: dict[Change, tuple[str, str]] = {
     "fused": ("Use a fused optimizer", "fused=True, so that its step makes no copies"),
     "bucket view": ("Let DDP's buckets be the gradients", "gradient_as_bucket_view=True"),
 }
+
+
+def with_strays(usages: Sequence[Usage], nprocs: int, gpu: GpuModel | None) -> tuple[Usage, ...]:
+    """Rank 0's GPU also holds what its peers put there, and their allocators keep that memory once it is freed."""
+    if not usages or usages[0].rank or not (strays := (nprocs - 1) * max(each.on_first_gpu for each in usages)):
+        return tuple(usages)
+    first = usages[0]
+    is_full = gpu is not None and first.peak + strays > gpu.room
+    crowded = dataclasses.replace(
+        first,
+        peak=first.peak + strays,
+        reserved=first.reserved + strays,
+        parts={**first.parts, "other": first.parts.get("other", 0) + strays},
+        refused=first.refused or (first.at_peak if is_full else None),
+        holders=tuple(sorted([Holder("other", strays, "(other ranks)"), *first.holders], key=lambda each: -each.size)),
+        peaks_after={change: peak + strays for change, peak in first.peaks_after.items()} | {"own GPU": first.peak},
+    )
+    return crowded, *usages[1:]
 
 
 def savings(usage: Usage) -> tuple[Saving, ...]:

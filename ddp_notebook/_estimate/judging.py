@@ -1,9 +1,10 @@
 """From the ranks' figures, and how their run ended, to an `Estimate`."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
-from ddp_notebook._diagnose.faults import wording
+from ddp_notebook._diagnose.faults import exceptions, wording
 from ddp_notebook._estimate import fitting, speed
 from ddp_notebook._estimate.hardware import GpuModel
 from ddp_notebook._estimate.runs import SizedRun
@@ -21,6 +22,7 @@ _NOT_YOURS = "This may be no fault of your code. A trial of a small model comput
 def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
     trial, nprocs = done.trial, options.nprocs or 1
     world_size = nprocs * options.nnodes
+    done = dataclasses.replace(done, usages=fitting.with_strays(done.usages, nprocs, gpu))
     fullest = max(done.usages, key=lambda each: (bool(each.refused), each.peak), default=Usage(0))
     endings = list(_endings(done, world_size))
     is_whole, savings = not any(map(_leaves_it_open, endings)), fitting.savings(fullest)
@@ -76,7 +78,7 @@ def _endings(done: SizedRun, world_size: int) -> Iterator[Finding]:
         reason = next((reasons[rank] for rank in finding.ranks if rank in reasons), "")
         if finding.kind == "killed":
             reason = reason or "native code may have met a tensor that has no content, or filled this machine's memory"
-        yield _not_followed(reason, finding) if reason and finding.kind != "undecided" else finding
+        yield _not_followed(reason, finding) if reason and finding.kind != "undecided" else _for_an_estimate(finding)
     if any(map(_leaves_it_open, told)):
         return
     if reasons or len(done.usages) < len(done.ranks):
@@ -84,6 +86,17 @@ def _endings(done: SizedRun, world_size: int) -> Iterator[Finding]:
         yield _not_followed(next(iter(reasons.values()), f"a rank ended without its figures. {gaps}".strip(". ")), None)
     else:
         yield from _too_little(done, world_size)
+
+
+def _for_an_estimate(finding: Finding) -> Finding:
+    """A trial's advice speaks of what an estimate lacks: a debugger, and real GPUs."""
+    if finding.fix == exceptions.INSPECT:
+        return dataclasses.replace(
+            finding, fix="To look around where it is raised, run a small model in a trial with --pdb."
+        )
+    if finding.kind == "undecided" and finding.traceback:
+        return dataclasses.replace(finding, fix="This is no fault of your code. Turn that part off for the estimate.")
+    return finding
 
 
 def _too_little(done: SizedRun, world_size: int) -> Iterator[Finding]:
@@ -151,6 +164,11 @@ def _assumptions(done: SizedRun, world_size: int, gpu: GpuModel | None) -> Itera
         f"that have no content.{others} A later batch with longer samples would need more, and so may code that "
         "did not run, such as a save every 1,000 steps."
     )
+    if (shapes := max((sorted(set(each.samples), key=math.prod) for each in done.usages), key=len))[1:]:
+        yield (
+            f"Samples differed in shape, from {list(shapes[0])} to {list(shapes[-1])}, and longer ones may follow. "
+            "To be sure that it fits, pad every sample to the longest that you allow."
+        )
     if 0 < steps < STEPS:
         yield f"The code ended after {count(steps, 'step')}. It takes {STEPS} to see whether memory grows."
     if gpu:

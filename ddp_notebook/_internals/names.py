@@ -254,6 +254,8 @@ ATTENTION_ORDER = Name("torch._C:_get_sdp_priority_order", _SIZING)
 TRUNCATED_NORMAL = Name("torch.nn.init:_no_grad_trunc_normal_", _SIZING)
 READ_RECORD = Name("torch._C:PyTorchFileReader.get_storage_from_record", _SIZING)
 WRITE_RECORD = Name("torch._C:PyTorchFileWriter.write_record", _SIZING)
+HUB_DOWNLOAD = Name("huggingface_hub.file_download:_hf_hub_download_to_cache_dir", "leaving weights on the Hub")
+HUB_SNAPSHOT = Name("huggingface_hub._snapshot_download:snapshot_download", "leaving weights on the Hub")
 
 # Live ranks.
 TENSOR_VERSION = Name("torch:Tensor._version", "seeing that a large tensor has changed", spare=0)

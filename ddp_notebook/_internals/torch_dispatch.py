@@ -36,9 +36,9 @@ def is_faking() -> bool:
     return names.DISPATCH_MODE_OF.value(names.FAKE_MODE.value) is not None
 
 
-def is_accumulating() -> bool:
-    """Whether autograd is giving a leaf its gradient."""
-    return hasattr(names.AUTOGRAD_NODE.value(), "variable")
+def accumulating_leaf() -> torch.Tensor | None:
+    """The one that autograd is giving its gradient."""
+    return getattr(names.AUTOGRAD_NODE.value(), "variable", None)
 
 
 def is_implicit(operator: Any) -> bool:

@@ -76,8 +76,9 @@ def flex(
     return_aux: Any = None,
 ) -> Any:
     """The user's functions are written for one score. They get all of them, with indices that broadcast."""
-    if needs_no_values and not return_lse and return_aux is None:
-        return _fused(query, key, value, block_mask is not None)
+    if needs_no_values:
+        scores = query.new_zeros(*query.shape[:3], 1, dtype=torch.float32)
+        return _with_extras(_fused(query, key, value, block_mask is not None), scores, return_lse, return_aux)
     key, value = (
         each.repeat_interleave(query.size(1) // each.size(1) if enable_gqa else 1, 1) for each in (key, value)
     )
@@ -93,6 +94,10 @@ def flex(
         scores = scores.masked_fill(~(blocks.bool() & block_mask.mask_mod(*indices)), -torch.inf)
     is_empty = scores.isneginf().all(-1, keepdim=True)
     output = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0).to(value.dtype) @ value
+    return _with_extras(output, scores, return_lse, return_aux)
+
+
+def _with_extras(output: Tensor, scores: Tensor, return_lse: bool, return_aux: Any) -> Any:
     if return_aux is None:
         return (output, scores.logsumexp(-1)) if return_lse else output
     extras = scores.logsumexp(-1) if return_aux.lse else None, scores.amax(-1) if return_aux.max_scores else None
@@ -100,4 +105,8 @@ def flex(
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
+    """It avoids what would lead torch to the plain formula."""
+    if key.size(1) != query.size(1) and (value.element_size() > 2 or value.size(-1) != query.size(-1)):
+        key, value = (each.repeat_interleave(query.size(1) // each.size(1), 1) for each in (key, value))
+    is_causal = is_causal and query.size(2) == key.size(2)
     return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal, enable_gqa=True)

@@ -187,11 +187,11 @@ class Pretence(TorchFunctionMode):
     ) -> torch.Tensor:
         options |= {"dtype": dtype, "memory_format": memory_format or torch.preserve_format}
         if device.type not in ("cpu", "cuda"):
-            return tensor.to(device, **options)
+            return torch.Tensor.to(tensor, device, **options)
         gpu, mark = self.devices.place_of(device), marks.of(tensor)
         moves = self.device_of(tensor).index != gpu
         options["copy"] = moves or options.get("copy", False)
-        moved = tensor.to(CPU if gpu is None else self.devices.real, **options)
+        moved = torch.Tensor.to(tensor, CPU if gpu is None else self.devices.real, **options)  # past a subclass's own
         if gpu is None:
             if like := OnCpu(self.origin()) if moves else mark:
                 marks.pass_on(moved, like)

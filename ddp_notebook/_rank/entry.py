@@ -23,6 +23,7 @@ from ddp_notebook._internals import interpreter, lookup, operators, torch_compil
 from ddp_notebook._internals.lookup import MissingName
 from ddp_notebook._payload import inbound, outbound, settings, targets, tensors
 from ddp_notebook._probes import children, pulse
+from ddp_notebook._probes.placements import Placements
 from ddp_notebook._probes.profiling import Profiler
 from ddp_notebook._probes.progress import StepCount
 from ddp_notebook._protocol import codec, outbox, wire
@@ -96,6 +97,7 @@ class RankProcess:
             _measuring.install(launch.measure)
         if launch.sizing:
             _sizing.install(launch.sizing, group.new_client(), self._limit.end_if_spent)
+            _probes.start([Placements])  # a rank that uses a peer's GPU takes that one's memory
         self._count_steps()
         for framework in _frameworks.FRAMEWORKS if launch.strategy == "ddp" else ():
             # A script's own spawn is stood in for.

@@ -9,7 +9,17 @@ from ddp_notebook._results.estimate import Holder, Moment, Stretch
 
 Precision = Literal["float16", "tf32", "float32"]
 Change = Literal[
-    "batch", "checkpointing", "sharding", "more GPUs", "autocast", "bfloat16", "fused", "bucket view", "meta", "gather"
+    "batch",
+    "checkpointing",
+    "sharding",
+    "more GPUs",
+    "autocast",
+    "bfloat16",
+    "fused",
+    "bucket view",
+    "meta",
+    "gather",
+    "own GPU",
 ]
 
 
@@ -60,10 +70,12 @@ class Usage:
     parts: Mapping[str, int] = field(default_factory=dict)
     at_peak: MemoryRequest | None = None
     refused: MemoryRequest | None = None  # the first for which there is no room
+    on_first_gpu: int = 0  # the most that it had on its machine's first GPU, which is another rank's
     holders: tuple[Holder, ...] = ()
     timeline: tuple[Stretch, ...] = ()
     peaks_after: Mapping[str, int] = field(default_factory=dict)  # by `Change`
     layers: str = ""  # that would be checkpointed or sharded
+    samples: tuple[tuple[int, ...], ...] = ()  # the shape of one, in each batch of the training
     growth: Growth | None = None
     exchanges: tuple[Exchange, ...] = ()
     operations: Mapping[str, int] = field(default_factory=dict)  # floating-point ones in a step, by `Precision`

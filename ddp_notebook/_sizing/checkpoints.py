@@ -1,7 +1,9 @@
 """Checkpoints are opened and made as usual, but no large tensor is read from one or written to one."""
 
+import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,3 +54,13 @@ def install(trace: MemoryTrace) -> None:
     patching.wrap(names.READ_RECORD, read)
     patching.wrap(names.WRITE_RECORD, write)
     patching.wrap("safetensors.torch:save_file", save_safetensors)
+
+
+def write_zeros(file: str | Path, tensors: Mapping[str, Mapping[str, Any]], metadata: Mapping[str, str] | None) -> None:
+    """A safetensors file that is all hole after its header, and so takes no room on the disk."""
+    entries = {name: {key: each[key] for key in ("dtype", "shape", "data_offsets")} for name, each in tensors.items()}
+    header = json.dumps({"__metadata__": metadata or {}, **entries}).encode()
+    header += b" " * (-len(header) % 8)
+    with open(file, "wb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        stream.truncate(stream.tell() + max((each["data_offsets"][1] for each in tensors.values()), default=0))

@@ -6,10 +6,12 @@ from types import FrameType
 from typing import NamedTuple
 
 from ddp_notebook._code import frames
-from ddp_notebook._pretend_gpus import gaps
+from ddp_notebook._pretend_gpus import attention, fused, gaps
 
 # What these allocate for themselves is no activation.
 _WRAPPERS = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.nn.utils", "torch.optim", "deepspeed.runtime")
+READERS = ("torch._tensor", "torch._tensor_str", "torch.distributed.distributed_c10d")  # they act for their caller
+_KERNELS = (attention.__name__, fused.__name__)
 
 
 class Caller(NamedTuple):
@@ -38,6 +40,16 @@ def caller() -> Caller:
         frame = frame.f_back
     is_torchs = module.startswith("torch.")
     return Caller(frame and frames.place(frame), module, is_torchs if chose_a_gpu is None else chose_a_gpu)
+
+
+def reader() -> frames.Place | None:
+    """The line that asks for a tensor's value, a library's too. None in a kernel's stand-in: that would not ask."""
+    for frame in frames.outward(sys._getframe(1)):
+        if (module := gaps.module_of(frame)) in _KERNELS:
+            return None
+        if not _is_between(frame.f_code.co_filename) and module not in READERS:
+            return frames.place(frame)
+    return None
 
 
 @functools.cache

@@ -13,12 +13,13 @@ import psutil
 
 from ddp_notebook._code import frames
 from ddp_notebook._environment import machine
-from ddp_notebook._pretend_gpus import gaps
+from ddp_notebook._pretend_gpus import gaps, marks
 from ddp_notebook._protocol import outbox, wire
 from ddp_notebook._protocol.events import WantsRanks
 from ddp_notebook._protocol.sizing import Sizing
 from ddp_notebook._results.usage import Usage
 from ddp_notebook._sizing import memory, savings, traffic
+from ddp_notebook._sizing.evaluations import Evaluations
 from ddp_notebook._sizing.hollow import Unfollowed
 from ddp_notebook._sizing.roles import Roles
 from ddp_notebook._sizing.trace import MemoryTrace, at
@@ -36,6 +37,7 @@ class UsageReporter(Listener):
 
     def __init__(self, sizing: Sizing, trace: MemoryTrace, roles: Roles) -> None:
         self._sizing, self._trace, self._roles = sizing, trace, roles
+        self._evaluations = Evaluations(trace).start()
         self._rank, self._world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._ranks_per_node = int(os.environ["LOCAL_WORLD_SIZE"])
 
@@ -62,6 +64,7 @@ class UsageReporter(Listener):
 
     def _usage(self) -> Usage:
         trace, roles = self._trace, self._roles
+        self._evaluations.add_what_was_left_out()
         usage = Usage(self._rank, len(trace.steps) - 1, roles.has_computed, assumptions=tuple(trace.assumptions))
         if not trace.on_gpus():
             return usage
@@ -74,9 +77,11 @@ class UsageReporter(Listener):
             parts=profile.parts(),
             at_peak=memory.request(profile.peak.allocation),
             refused=memory.request(refused) if refused else None,
+            on_first_gpu=marks.peak[0] if self._rank % self._ranks_per_node and trace.sees_first_gpu() else 0,
             holders=profile.holders(),
             timeline=profile.timeline(),
             peaks_after=savings.peaks_after(profile, self._world_size, roles.layers()),
+            samples=roles.sample_shapes(),
             layers=", ".join(roles.layers()),
             growth=profile.growth(roles.kept_graphs),
             exchanges=traffic.exchanges(step, self._ranks_per_node),

@@ -1,6 +1,7 @@
 """Follows where in the training the rank is, and tells the trace which tensors are weights and which are state."""
 
 import collections
+import math
 import re
 import weakref
 from collections.abc import Iterator, Sequence
@@ -44,6 +45,7 @@ class Roles(Listener):
         self._layer_depth = 0
         self._graphs: weakref.WeakSet[GraphMarker] = weakref.WeakSet()
         self.kept_graphs: dict[int, frames.Place | None] = {}  # by step, those alive at the end of the latest
+        self._samples: dict[str, dict[int, list[tuple[int, ...]]]] = {}  # by model and backward pass
         self.has_computed = False
 
     def install(self) -> None:
@@ -54,6 +56,10 @@ class Roles(Listener):
         found = self._layer_counts
         return {name: number for name, number in found.items() if not any(name.startswith(f"{n}.") for n in found)}
 
+    def sample_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The largest in each backward pass, for the first model that was trained."""
+        return tuple(tuple(max(each, key=math.prod)) for each in next(iter(self._samples.values()), {}).values())
+
     @forward.entered.hear
     def _on_entry(self, module: nn.Module, inputs: object) -> None:
         trace, self.has_computed = self._trace, True
@@ -63,6 +69,7 @@ class Roles(Listener):
             self._name_all_in(module)
         if len(forward.running) == 1 and trace.moment != "step":
             trace.moment = "forward"
+            self._note_samples(module, inputs)
         trace.module = self._names[module]
         if module in self._layers and not 0 < self._layer_depth < len(forward.running):
             trace.layer, self._layer_depth = LayerCall(), len(forward.running)
@@ -100,7 +107,9 @@ class Roles(Listener):
     def _after_step(self, optimizer: Optimizer) -> None:
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             owner = next((held.module for held in self._allocations(weight)), "")
-            if not isinstance(weight, nn.Parameter) and self._models:  # a master copy, as DeepSpeed keeps
+            if not self._models:
+                self._label(weight, "parameters", owner)
+            elif not isinstance(weight, nn.Parameter):  # a master copy, as DeepSpeed keeps
                 self._label(weight, "optimizer", owner, unless="parameters")
             self._label(optimizer.state.get(weight), "optimizer", owner)
         if not steps.is_nested:
@@ -110,6 +119,11 @@ class Roles(Listener):
     def _on_step(self) -> None:
         self._trace.steps.append(StepTally(self._trace.tick()))
         self.kept_graphs = {marker.step: marker.place for marker in self._graphs}
+
+    def _note_samples(self, module: nn.Module, inputs: object) -> None:
+        """By the first input, less its batch dimension, since an epoch's last batch is often short."""
+        if torch.is_grad_enabled() and (first := next(tensors_in(inputs), None)) is not None and first.dim() > 1:
+            self._samples.setdefault(self._names[module], {}).setdefault(backward.total, []).append(first.shape[1:])
 
     def _name_all_in(self, model: nn.Module) -> None:
         self._models.add(model)
@@ -123,9 +137,11 @@ class Roles(Listener):
         self._label_weights(model)
 
     def _label_weights(self, model: nn.Module) -> None:
+        """Many modules' weights may be views of one buffer, as under DeepSpeed. That is named after the model."""
         for module in model.modules():
             for weight in module.parameters(recurse=False):
-                name = self._names.get(module, "")
+                is_flat = any(held.size and held.size > 2 * weight.nbytes > 0 for held in self._allocations(weight))
+                name = self._names.get(model if is_flat else module, "")
                 self._label([weight, getattr(weight, "ds_tensor", None)], "parameters", name)
                 self._label(weight.grad, "gradients", name)
 

@@ -98,6 +98,7 @@ def _ask(operator: Any, args: Any, kwargs: dict[str, Any]) -> Prediction:
         return Form(tensor.dtype, tensor.shape, tensor.stride(), memory.nbytes(), *source)
 
     count = flop_counter.flop_registry.get(operator.overloadpacket)
+    count = count or (_grouped_products if operator.overloadpacket.__name__.endswith("_grouped_mm") else None)
     is_causal = argument(operator, args, kwargs, "is_causal", False)  # half of the scores are never computed
     resized = [each for each, shape in zip(given, shapes, strict=True) if each.shape != shape]
     return Prediction(
@@ -107,6 +108,12 @@ def _ask(operator: Any, args: Any, kwargs: dict[str, Any]) -> Prediction:
         tuple(map(form, resized)),
         int(count(*args, **kwargs, out_val=result)) // (1 + is_causal) if count else 0,
     )
+
+
+def _grouped_products(left: torch.Tensor, right: torch.Tensor, *_: Any, out_val: torch.Tensor, **__: Any) -> int:
+    """As experts make them. Where both are matrices, the groups share out the dimension that is summed over."""
+    is_shared_out = left.dim() == right.dim() == 2
+    return 2 * left.size(-1) * (out_val.shape[-2:].numel() if is_shared_out else out_val.numel())
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

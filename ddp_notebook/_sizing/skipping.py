@@ -19,7 +19,6 @@ _MOST_READS = 20_000  # at one line in one step
 _DENSE = (None, torch.strided)
 _STATE = ("parameters", "gradients", "optimizer")
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
-_READERS = ("torch._tensor", "torch._tensor_str", "torch.distributed.distributed_c10d")  # they act for their caller
 
 
 class Treatment(enum.Enum):
@@ -79,7 +78,7 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         with torch_cuda.without_modes():
             treatment = _treatment(operator)
             if treatment is Treatment.PASS:
-                if operator is torch.ops.aten.detach.default and torch_dispatch.is_accumulating():
+                if operator is torch.ops.aten.detach.default and self._is_for_a_weight():
                     self._label_gradient(args[0])
                 return operator(*args, **kwargs)
             if treatment in (Treatment.DECOMPOSE, Treatment.ENTER):
@@ -110,8 +109,8 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         if torch.Tag.dynamic_output_shape in operator.tags:
             call = self._with_shapes_assumed(call)
             operator = call.operator
-        if operator is torch.ops.aten.add_.Tensor and torch_dispatch.is_accumulating():
-            call.held[-1].part, call.held[-1].is_from_weights = "other", True  # it is added to an earlier gradient
+        if operator is torch.ops.aten.add_.Tensor and self._is_for_a_weight():
+            call.held[-1].become("other")  # it is added to an earlier gradient
         written = _written(call)
         try:
             prediction = shapes.predict(operator, call.key, call.args, call.kwargs)
@@ -149,6 +148,11 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         for form in prediction.resized:
             assert form.argument is not None
             self._reshape(call.tensors[form.argument], form)
+        if call.operator.namespace != "aten":
+            self._trace.assume(
+                f"Of {call.operator.namespace}'s own kernels, only the results were counted, and neither their "
+                "temporaries nor their arithmetic."
+            )
         fill = True
         if any(each.dtype == torch.bool for each in call.tensors) or _gives_booleans(prediction):
             fill = shapes.fill_of(call.operator, call.key, call.args, call.kwargs, lambda t: self._held(t).fill)
@@ -157,6 +161,7 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
             if not (held.is_hollow or held.is_made_up or hollow.is_large(tensor.dtype, tensor.numel())):
                 tensor.fill_(fill)
             held.is_made_up = True
+            self._note_terms(held, tensor, call)
         result = shapes.with_forms(prediction.result, functools.partial(self._make, call, fill))
         if (sizes := scratch.temporaries(call.operator, call.tensors)) and call.held[0].is_gpus():
             self._trace.add_temporaries(sizes, like=self._held(next(tensors_in(result))))
@@ -193,7 +198,13 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
             made.part = "parameters"
         elif is_from_data or any(each.part == "activations" for each in held):
             made.part = "activations"
+        self._note_terms(made, tensor, call)
         return made
+
+    def _note_terms(self, made: Allocation, tensor: torch.Tensor, call: OperatorCall) -> None:
+        if made.moment == "backward" and _keeps_elements(call.operator):
+            given = zip(call.held, call.tensors, strict=True)
+            made.terms += tuple(held for held, each in given if each.numel() == tensor.numel() and held is not made)
 
     def _held(self, tensor: torch.Tensor) -> Allocation:
         if tensor.layout != torch.strided:
@@ -203,9 +214,15 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
             held.part = "parameters"
         return held
 
+    def _is_for_a_weight(self) -> bool:
+        """Inputs are leaves too, as under reentrant checkpointing."""
+        if (leaf := torch_dispatch.accumulating_leaf()) is None:
+            return False
+        return isinstance(leaf, torch.nn.Parameter) or self._held(leaf).part != "activations"
+
     def _label_gradient(self, tensor: torch.Tensor) -> None:
         if (held := self._held(tensor)).part != "parameters":
-            held.part = "gradients"
+            held.become("gradients")
 
     def _count(self, call: OperatorCall, operations: int) -> None:
         if operations and any(each.is_gpus() for each in call.held):
@@ -262,13 +279,13 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         return original(tensor, *args, **kwargs)
 
     def _note_read(self, held: list[Allocation]) -> None:
-        caller, trace = origins.caller(), self._trace
-        if any(each.is_gpus() for each in held):
-            trace.steps[-1].waits[caller.place] += 1
+        caller, reader, trace = origins.caller(), origins.reader(), self._trace
+        if reader and any(each.is_gpus() for each in held):
+            trace.steps[-1].waits[reader] += 1
         is_made_up = any(each.is_made_up for each in held)
-        if is_made_up and trace.steps[-1].waits[caller.place] > _MOST_READS:
+        if is_made_up and trace.steps[-1].waits[reader] > _MOST_READS:
             raise Unfollowed(f"it keeps reading a made-up value{at(caller.place)}, as if waiting for another")
-        is_torchs_own = caller.module.startswith("torch.") and caller.module not in _READERS
+        is_torchs_own = caller.module.startswith("torch.") and caller.module not in origins.READERS
         if not trace.doubt and not is_torchs_own and is_made_up:
             trace.doubt = f"it has read a made-up value{at(caller.place)}"
 
@@ -336,6 +353,11 @@ def _is_shard_by_shard(operator: Any, args: Any) -> bool:
 
 def _dispatches_itself(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+@functools.cache
+def _keeps_elements(operator: Any) -> bool:
+    return torch.Tag.pointwise in operator.tags or operator.overloadpacket is names.MOVE.value
 
 
 @functools.cache

@@ -43,6 +43,7 @@ class Allocation:
     is_from_weights: bool = False  # and from no data
     is_bucket: bool = False  # of DDP
     is_workspace: bool = False  # it is reserved, and is no tensor
+    terms: tuple["Allocation", ...] = ()  # from which a backward pass cast it or added it up
 
     is_hollow: bool = False
     is_made_up: bool = False  # its values are not those of a real run
@@ -54,6 +55,16 @@ class Allocation:
     def is_gpus(self) -> bool:
         mark = self.attributes and self.attributes.get(marks.ATTRIBUTE)
         return mark.gpu is not None if mark else self.is_on_gpu
+
+    def become(self, part: Part) -> None:
+        """For a weight's gradient. Its terms were made from activations, but have the weight's size at any batch."""
+        self.part, self.is_from_weights, pending, self.terms = part, True, list(self.terms), ()
+        while pending:
+            term = pending.pop()
+            if term.part == "activations" and term.moment == "backward":
+                term.part, term.is_from_weights = "other", True
+            pending += term.terms
+            term.terms = ()
 
 
 class Collected(NamedTuple):
@@ -127,6 +138,15 @@ class MemoryTrace:
         """All so far, oldest first."""
         alive = [each for each in list(self._alive.values()) if each.size and each.is_gpus()]
         return sorted([*self._ended, *alive], key=lambda each: each.born)
+
+    def add_ended(self, allocation: Allocation) -> None:
+        self._ended.append(allocation)
+
+    def sees_first_gpu(self) -> bool:
+        return self._devices.names()[:1] == ["0"]
+
+    def count_alive(self) -> int:
+        return len(self._alive)
 
     def assume(self, text: str) -> None:
         self.assumptions[text] = None

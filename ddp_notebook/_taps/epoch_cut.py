@@ -71,7 +71,7 @@ class EpochCut(Tap):
         self.ended: Signal[[]] = Signal(self)  # an epoch of the training, cut or whole
         self.passes: weakref.WeakKeyDictionary[Iteration, LoopPass] = weakref.WeakKeyDictionary()
         self.amounts = CutAmounts()
-        self.has_cut = False
+        self.has_cut, self.brief = False, _BRIEF
         self.at_last_batch: LoopPass | None = None  # it has skipped there, and the loop is training on that
         self._main = threading.main_thread().ident
         self._whole: weakref.WeakSet[object] = weakref.WeakSet()  # loaders whose epoch has ended by itself
@@ -103,7 +103,7 @@ class EpochCut(Tap):
             iteration.rest = "last"
 
     def _batches_that_show_no_training(self) -> int:
-        return max(_BRIEF, self._first_batches + 1) if torch.is_grad_enabled() else _BRIEF
+        return max(self.brief, self._first_batches + 1) if torch.is_grad_enabled() else self.brief
 
     def _end_training_in_time(self, iteration: Iteration, own: LoopPass) -> None:
         if own.wanted is None or own.asked < own.wanted or not torch.is_grad_enabled():

@@ -127,6 +127,69 @@ def test_waits_for_each_layer_and_tiny_collectives_are_named():
     assert "120 small collectives" in result.notes[1]
 
 
+def test_single_reads_at_many_lines_of_a_library_are_no_waste():
+    body = """
+        library = {}
+        exec(compile("def log(x):" + "\\n    x.item()" * 9, torch.__path__[0] + "_logger/log.py", "exec"), library)
+        while True:
+            library["log"](step())"""
+    result = estimate(body, nprocs=1)
+    assert result.ok, result
+    assert not any("waits for the GPU" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(("keeping", "passes"), [("output.sum().item()", range(5, 10)), ("output.cpu()", [30])])
+def test_a_long_evaluation_is_left_early_unless_it_keeps_tensors(keeping, passes):
+    body = f"""
+        kept = []
+        with torch.no_grad():
+            for _ in range(30):
+                output = model(torch.randn(256, 512, device="cuda"))
+                kept.append({keeping})
+            print(len(kept))
+        for turn in range(99):
+            with torch.no_grad():
+                model(output)
+            if turn > 12:
+                step()"""
+    result = estimate(body, nprocs=1)
+    assert not result.findings, result
+    assert int(result.log) in passes
+
+
+def test_a_weight_whose_class_has_its_own_way_of_moving():
+    body = """
+        class Packed(torch.nn.Parameter):
+            def to(self, device):
+                return Packed(super().to(device=device), False)
+        model.packed = Packed(torch.empty(2**26, dtype=torch.uint8), False).to("cuda")
+        step()"""
+    result = estimate(body, nprocs=1)
+    assert (result.ok, result.peak > 2**26) == (True, True), result
+
+
+def test_what_every_rank_loads_onto_the_first_gpu_counts_there():
+    body = """
+        if not rank:
+            torch.save(torch.empty(2**28, device="cuda"), "saved.pt")
+        dist.barrier()
+        torch.load("saved.pt")
+        step()"""
+    result = estimate(body, gpu=4)
+    assert (kinds(result), result.peak) == (["out-of-memory", "wrong-device"], pytest.approx(8 * 2**30, rel=0.01))
+    assert result.savings[0].peak == pytest.approx(2**30, rel=0.05)
+
+
+def test_samples_of_several_lengths_get_a_note_and_a_short_batch_does_not():
+    body = """
+        for shape in {}:
+            model(torch.randn(*shape, 512, device="cuda")).sum().backward()
+            optimizer.step()"""
+    uneven, short = (estimate(body.format(each), nprocs=1) for each in ([(4, 300), (4, 90)], [(4, 300), (2, 300)]))
+    assert ["from [90, 512] to [300, 512]" in str(each.notes) for each in (uneven, short)] == [True, False]
+    assert "differed" not in str(short.notes)
+
+
 def attend(mask, dtype, dropout):
     query = torch.randn(1, 8, 4096, 64, device="cuda", dtype=dtype, requires_grad=True)
     mask = torch.ones(4096, 4096, dtype=torch.bool, device="cuda") if mask else None
@@ -148,6 +211,18 @@ def attend(mask, dtype, dropout):
 def test_attention_keeps_its_scores_only_where_the_gpu_has_no_fused_kernel(mask, dtype, gpu, keeps_scores):
     result = dn.estimate(attend, (mask, dtype, 0.1), nprocs=1, gpu=gpu)
     assert (result.ok, result.peak > 8 * 4096 * 4096 * 2) == (True, keeps_scores), result
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_flex_attention_keeps_no_scores_whatever_else_it_returns(dtype):
+    body = f"""
+        from torch.nn.attention.flex_attention import flex_attention
+        query, key = (torch.randn(1, heads, 8192, 64, device="cuda", dtype=torch.{dtype}) for heads in (8, 2))
+        output, sums = flex_attention(query.requires_grad_(), key, key, enable_gqa=True, return_lse=True)
+        (output * sums[..., None]).sum().backward()
+        step()"""
+    result = estimate(body, nprocs=1)
+    assert (result.ok, result.peak < 2**28) == (True, True), result
 
 
 def test_the_command_saves_its_result_and_exits_with_1_when_it_does_not_fit(capsys):

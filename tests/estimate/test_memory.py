@@ -89,6 +89,21 @@ def test_a_saving_is_about_what_the_change_gives(change, before, after):
     assert first.peak - saving.peak == pytest.approx(given, rel=0.25)
 
 
+def tied_in_sixteen_bits(batch_size):
+    layer = torch.nn.Linear(8192, 8192).cuda()
+    optimizer = torch.optim.SGD(layer.parameters())
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = layer(layer(torch.randn(batch_size, 8192, device="cuda"))).sum()
+    loss.backward()
+    optimizer.step()
+
+
+def test_the_terms_of_a_weights_gradient_are_not_taken_to_shrink_with_the_batch():
+    result = dn.estimate(tied_in_sixteen_bits, (8,), nprocs=1, gpu=0.25)
+    assert result.parts["activations"] < 2**21
+    assert "Halve the batch" not in [saving.change for saving in result.savings]
+
+
 def test_too_large_a_model_names_the_line_its_whole_need_and_what_helps_most():
     result = estimate(gpu=1.5, layers=4)
     (finding,) = result.findings
@@ -135,6 +150,26 @@ def keeping(what):
 def test_memory_that_grows_with_each_step_is_a_finding(what, severities):
     result = dn.estimate(keeping, (what,), nprocs=1, gpu="T4", timeout=200)
     assert [(each.kind, each.severity) for each in result.findings] == [("out-of-memory", s) for s in severities]
+
+
+def evaluating(way):
+    def evaluate(model):
+        kept, lengths = [], iter([512, 600, 700, 800, 900])
+        for batch in torch.utils.data.DataLoader(range(4 * 1000), 4):
+            with torch.no_grad():
+                output = model(torch.randn(len(batch), next(lengths) if way == "latest" else 512, 512, device="cuda"))
+            ways = {"list": [*kept, output], "cpu": [*kept, output.cpu()], "latest": [output]}
+            kept = ways.pop(way, None) or [torch.cat([*kept, output])]
+            del ways
+
+    train("none", 512, 2, steps=4, afterwards=evaluate)
+
+
+@pytest.mark.parametrize(("way", "copies"), [("list", 1), ("cat", 2), ("cpu", 0), ("latest", 0)])
+def test_what_an_evaluation_keeps_is_counted_for_all_its_batches(way, copies):
+    result = dn.estimate(evaluating, (way,), nprocs=1, gpu=3, timeout=200)
+    assert result.peak == pytest.approx(copies * 1000 * 4 * 2**20, abs=2**28), result
+    assert [each.kind for each in result.findings] == ["out-of-memory"] * bool(copies)
 
 
 SCRIPT = """import argparse, large_models

@@ -12,7 +12,7 @@ from ddp_notebook._protocol.events import Called, Destroying, Failure, Idle
 _MAX_FINDINGS = 5
 _MAX_AFTERMATH = 300
 _OF_A_FAILURE = ("exception", "killed", "wrong-device", "undecided")
-_INSPECT = "To look around at the moment it is raised, run the trial again with --pdb (pdb=True)."
+INSPECT = "To look around at the moment it is raised, run the trial again with --pdb (pdb=True)."
 _ADVICE = (
     (
         r"'(?:Distributed)?DataParallel' object has no attribute '(\w+)'",
@@ -198,7 +198,7 @@ def _after_an_empty_loader(finding: Finding, empty: Idle) -> Finding:
     return dataclasses.replace(
         finding,
         message=f"{finding.message}\nBefore that, its DataLoader gave no batch{wording.at(frames)}.",
-        fix=f"The rank's share of the data may be smaller than a batch. {empty.fix} {_INSPECT}",
+        fix=f"The rank's share of the data may be smaller than a batch. {empty.fix} {INSPECT}",
         locations=(*finding.locations, *frames[:1]),
     )
 
@@ -214,7 +214,7 @@ def _behind(finding: Finding, call: Called | Destroying, record: RankHistory) ->
         finding,
         message=f"{finding.message}\nOn its way out, the rank entered {entered}{wording.at(record.at(call.site))}, "
         f"{why}. In a real job that hides the exception for ever.",
-        fix=f"Mend the exception, and {fix}. {_INSPECT}",
+        fix=f"Mend the exception, and {fix}. {INSPECT}",
     )
 
 
@@ -251,7 +251,7 @@ def finding_of(failure: Failure, ranks: list[int], opening: str = "") -> Finding
         "exception",
         "error",
         wording.sentence(f"{opening}{who} raised {headline}") + (f"\n{rest}" if rest else "") + where,
-        advice + _INSPECT,
+        advice + INSPECT,
         ranks=tuple(sorted(set(ranks))),
         locations=wording.locations([frames]),
         traceback=failure.traceback,
