@@ -2,7 +2,9 @@
 
 import bisect
 import collections
+import math
 import os
+import re
 from dataclasses import dataclass
 
 MIB = 2**20
@@ -30,6 +32,7 @@ class CachingAllocator:
     def __init__(self, room: int | None) -> None:
         self.reserved = self.most_reserved = self._address = 0
         self.room = room
+        self._least_unsplit = int(_setting("max_split_size_mb") or 0) * MIB or math.inf
         self._free: collections.defaultdict[Pool, list[CachedBlock]] = collections.defaultdict(list)
 
     def allocate(self, size: int, stream: int) -> CachedBlock | None:
@@ -38,11 +41,11 @@ class CachingAllocator:
         pool = stream, size <= _LARGEST_SMALL
         free = self._free[pool]
         index = bisect.bisect_left(free, (size, 0), key=_order)
-        block = free.pop(index) if index < len(free) else self._reserve(pool, size)
+        block = free.pop(index) if index < len(free) and self._suits(free[index], size) else self._reserve(pool, size)
         if block is None:
             return None
         block.is_free, rest = False, block.size - size
-        if self._splits(pool, rest):
+        if self._splits(pool, size, rest):
             remainder = CachedBlock(pool, block.address + size, rest, True, block, block.after)
             if block.after:
                 block.after.before = remainder
@@ -65,8 +68,12 @@ class CachingAllocator:
             self.reserved -= sum(block.size for block in free if not block.before and not block.after)
             free[:] = [block for block in free if block.before or block.after]
 
-    def _splits(self, pool: Pool, rest: int) -> bool:
-        return rest >= _UNIT if pool[1] else rest > _LARGEST_SMALL
+    def _suits(self, block: CachedBlock, size: int) -> bool:
+        """One that is too large to be split serves only a request of about its size."""
+        return block.size < (self._least_unsplit if size < self._least_unsplit else size + _SHARED_SEGMENT)
+
+    def _splits(self, pool: Pool, size: int, rest: int) -> bool:
+        return rest >= _UNIT if pool[1] else rest > _LARGEST_SMALL and size < self._least_unsplit
 
     def _reserve(self, pool: Pool, size: int) -> CachedBlock | None:
         size = (
@@ -115,7 +122,10 @@ class ExpandableAllocator(CachingAllocator):
         self.reserved -= sum(_page_size(pool) for (pool, _), users in self._users.items() if not users)
         self._users = {page: users for page, users in self._users.items() if users}
 
-    def _splits(self, pool: Pool, rest: int) -> bool:
+    def _suits(self, block: CachedBlock, size: int) -> bool:
+        return True
+
+    def _splits(self, pool: Pool, size: int, rest: int) -> bool:
         return rest >= _UNIT
 
     def _reserve(self, pool: Pool, size: int) -> CachedBlock:
@@ -123,8 +133,12 @@ class ExpandableAllocator(CachingAllocator):
 
 
 def chosen() -> type[CachingAllocator]:
-    settings = ",".join(os.environ.get(f"PYTORCH_{name}_CONF", "") for name in ("ALLOC", "CUDA_ALLOC"))
-    return ExpandableAllocator if "expandable_segments:True" in settings.replace(" ", "") else CachingAllocator
+    return ExpandableAllocator if _setting("expandable_segments") == "True" else CachingAllocator
+
+
+def _setting(name: str) -> str | None:
+    settings = ",".join(os.environ.get(f"PYTORCH_{kind}_CONF", "") for kind in ("CUDA_ALLOC", "ALLOC"))
+    return found[1] if (found := re.search(rf"\b{name}\s*:\s*(\d+|True|False)", settings)) else None
 
 
 def _joined(first: CachedBlock, second: CachedBlock) -> CachedBlock:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +12,10 @@ from ddp_notebook._internals import names, patching, torch_dispatch
 from ddp_notebook._pretend_gpus import answers, attention, gaps
 from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._protocol.sizing import Sizing
+from ddp_notebook._sizing.attention import attend
 from ddp_notebook._sizing.trace import MemoryTrace
 
 _aten = torch.ops.aten
-_HALVES = (torch.float16, torch.bfloat16)
-_AMPERE = (8, 0)
-_LARGEST_FLASH_HEAD = 256
 _is_autocast_enabled = torch.is_autocast_enabled
 
 
@@ -58,7 +55,9 @@ def install(sizing: Sizing, pretence: Pretence, trace: MemoryTrace) -> None:
         empty_cache=lambda: trace.emptied.append(trace.tick()),
     )
     torch_dispatch.replace_composite(_aten.dropout.default, _dropout)
-    torch_dispatch.replace_composite(_aten.scaled_dot_product_attention.default, functools.partial(_attend, sizing))
+    torch_dispatch.replace_composite(
+        _aten.scaled_dot_product_attention.default, functools.partial(attend, sizing.capability)
+    )
     if hasattr(_aten, "_fused_rms_norm_backward"):  # from torch 2.9
         torch_dispatch.replace_composite(_aten.rms_norm.default, _rms_norm)
 
@@ -74,33 +73,6 @@ def _dropout(tensor: Tensor, share: float, is_training: bool) -> Any:
     if is_training and 0 < share < 1 and tensor.numel():
         return torch.native_dropout(tensor, share, True)[0]
     return torch_dispatch.run_composite(_aten.dropout.default, (tensor, share, is_training), {})
-
-
-def _attend(
-    sizing: Sizing,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Any:
-    """Flash attention, else the memory-efficient kernel, else the plain formula, which keeps every score."""
-    given, scale, flags = (query, key, value), options.get("scale"), torch.backends.cuda
-    is_fusible = all(each.dim() == 4 and each.stride(-1) == 1 and each.dtype == query.dtype for each in given)
-    is_fusible = is_fusible and (flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled())
-    is_recent, has_all_heads = sizing.capability >= _AMPERE, is_fusible and query.shape[:2] == key.shape[:2]
-    suits_flash = query.dtype in _HALVES and mask is None and query.size(-1) == value.size(-1) <= _LARGEST_FLASH_HEAD
-    if is_fusible and is_recent and suits_flash and (has_all_heads or options.get("enable_gqa")):
-        return _aten._scaled_dot_product_flash_attention(*given, dropout, is_causal, scale=scale)[0]
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=query.dtype))
-    is_aligned = all(each.size(-1) * each.element_size() % 16 == 0 for each in given)
-    if has_all_heads and is_aligned and query.dtype in (torch.float32, *_HALVES[: 1 + is_recent]):
-        bias = None if mask is None else mask.expand(*query.shape[:3], key.size(2))
-        return _aten._scaled_dot_product_efficient_attention(*given, bias, True, dropout, is_causal, scale=scale)[0]
-    return _aten._scaled_dot_product_attention_math(*given, mask, dropout, is_causal, **options)[0]
 
 
 class _FusedRmsNorm(torch.autograd.Function):

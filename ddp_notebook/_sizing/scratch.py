@@ -20,7 +20,7 @@ def temporaries(operator: Any, tensors: list[torch.Tensor]) -> list[int]:
     match operator.overloadpacket.__name__:
         case "_softmax_backward_data":  # the gradient times the output
             return [tensors[0].nbytes]
-        case "_scaled_dot_product_flash_attention_backward":
+        case "_scaled_dot_product_flash_attention_backward" | "_scaled_dot_product_cudnn_attention_backward":
             # The queries' gradient is summed in float32, and heads that share a key each get a gradient for it.
             query, key = tensors[1:3]
             shared = query.size(1) // key.size(1)

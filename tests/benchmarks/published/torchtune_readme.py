@@ -1,6 +1,6 @@
 """The one row of torchtune's table of optimizations that has samples of a known length and is not compiled.
 
-It needs `pip install torchtune==0.6.1 torchao==0.12.0`.
+It needs `pip install torchtune==0.6.1 torchao==0.9.0`.
 """
 
 import torch
