@@ -29,7 +29,7 @@ _CONTAINERS = (list, tuple, dict, set)
 
 
 def may_be_from_the_cut(error: BaseException, amounts: CutAmounts) -> bool:
-    if is_our_end(error) or is_our_end(error.__cause__):
+    if any(map(is_our_end, _with_stated_causes(error))):
         return True
     walked = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in walked if frames.runs_users_code(frame)]
@@ -120,3 +120,12 @@ def _is_an_array(value: object) -> bool:
         type(value).__module__ == "numpy" and hasattr(value, "shape") and not isinstance(value, numbers.Integral)
     )
     return is_numpys or isinstance(value, torch.Tensor)
+
+
+def _with_stated_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Not its context: what merely fails while an epoch's end is handled would fail at the real end too."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__

@@ -30,8 +30,8 @@ def test_the_program_is_told_the_gpus_capability_and_memory():
     def train():
         assert torch.cuda.get_device_capability() == (8, 9)
         assert round(torch.cuda.get_device_properties(0).total_memory / GIB) == 22
-        weight = torch.ones(1, device="cuda", requires_grad=True)
-        weight.backward()
+        weight = torch.ones(2**20, device="cuda", requires_grad=True)
+        weight.sum().backward()
         torch.optim.SGD([weight]).step()
 
     dn.estimate(train, nprocs=1, gpu="L4").assert_ok()

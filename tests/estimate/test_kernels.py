@@ -9,13 +9,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import ddp_notebook as dn
 from ddp_notebook._sizing import allocator
 
-CUDNN, FLASH, EFFICIENT = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
+CUDNN, FLASH, EFFICIENT = "CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"  # the members do not pickle
 
 
-def kernel(allowed=None, *, masked=False, key_heads=8, keys=1024, **options):
+def kernel(allowed=(), *, masked=False, key_heads=8, keys=1024, **options):
     query = torch.randn(1, 8, 1024, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     key = torch.randn(1, key_heads, keys, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     mask = torch.ones(1024, keys, dtype=torch.bool, device="cuda") if masked else None
+    allowed = [getattr(SDPBackend, name) for name in allowed]
     with sdpa_kernel(allowed, set_priority=True) if allowed else contextlib.nullcontext():
         mixed = torch.nn.functional.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True, **options)
     mixed.sum().backward()
@@ -30,7 +31,7 @@ def on_ampere():
 
 
 def when_told():
-    assert [kernel([each]) for each in (CUDNN, EFFICIENT, SDPBackend.MATH)] == ["Cudnn", "Efficient", "math"]
+    assert [kernel([each]) for each in (CUDNN, EFFICIENT, "MATH")] == ["Cudnn", "Efficient", "math"]
     assert kernel([CUDNN, FLASH]) == "Cudnn"
     assert kernel([FLASH, CUDNN]) == "Flash"
 

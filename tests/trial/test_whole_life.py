@@ -304,6 +304,25 @@ def test_an_end_that_the_loop_does_not_expect_is_not_its_fault():
 
 
 @slow
+def test_an_end_that_is_raised_again_from_a_generator_is_not_the_loops_fault():
+    def feed(batches):
+        while True:
+            try:
+                yield batches.__next__()
+            except StopIteration as end:
+                raise StopIteration("out of data") from end  # which Python makes the cause of a RuntimeError
+
+    def by_a_generator():
+        (model, optimizer), batches = replica(), feed(iter(shared()))
+        for _ in range(50):
+            learn(model, optimizer, batches.__next__())
+
+    trial = run(by_a_generator, steps=3)
+    assert_healthy(trial)
+    assert "raised RuntimeError" in trial.unwatched[0]
+
+
+@slow
 def test_a_joined_rank_whose_data_ends_sooner_evaluates_as_briefly_as_its_peer():
     def uneven(rank):
         model, optimizer = replica()

@@ -1,6 +1,6 @@
 """torchtitan's own trainer on Llama 3 8B, with the settings of its llama3_8b.toml, and made-up text.
 
-It needs `pip install torchtitan==0.1.0` or `==0.2.0`, and shows the rows that were published nearest to that release.
+It needs torchtitan 0.1.0, 0.2.0 or 0.2.2, and shows the rows that were published nearest to that release.
 """
 
 import base64
@@ -20,7 +20,7 @@ USUAL = (
     "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option op "
     "--training.dataset c4_test --training.dataset_path corpus"
 )
-TOKENIZER = {"0.1.0": "--model.tokenizer_path tokenizer.model", "0.2.0": "--model.hf_assets_path ."}
+FLEXIBLE = "--model.flavor 8B_flex --activation_checkpoint.mode full --parallelism.context_parallel_degree 2"
 ROWS = {
     "0.1.0": [
         ("FSDP on 8, batch of 1", 49.66, 8, ""),
@@ -31,13 +31,8 @@ ROWS = {
         ("FSDP on 8", 47.82, 8, ""),
         ("FSDP on 64", 31.41, 64, ""),
         ("FSDP on 4, tensor parallel on 2", 35.33, 8, "--parallelism.tensor_parallel_degree 2"),
-        (
-            "FSDP on 2, context parallel on 2",
-            44.84,
-            4,
-            "--model.flavor 8B_flex_attn --activation_checkpoint.mode full --parallelism.context_parallel_degree 2",
-        ),
     ],
+    "0.2.2": [("FSDP on 2, context parallel on 2", 44.84, 4, FLEXIBLE)],
 }
 
 
@@ -58,6 +53,7 @@ def write_inputs():
 
 if __name__ == "__main__":
     version = importlib.metadata.version("torchtitan")
+    tokenizer = "--model.tokenizer_path tokenizer.model" if version == "0.1.0" else "--model.hf_assets_path ."
     figures = [
         Figure(
             title,
@@ -66,7 +62,7 @@ if __name__ == "__main__":
             "reserved",
             ranks,
             {},
-            ("torchtitan.train", *f"{USUAL} {TOKENIZER[version]} {flags}".split()),
+            ("torchtitan.train", *f"{USUAL} {tokenizer} {flags}".split()),
         )
         for title, size, ranks, flags in ROWS[version]
     ]
