@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ddp_notebook._internals import patching, torch_cuda
-from ddp_notebook._pretend_gpus import batch_norm, operations
+from ddp_notebook._pretend_gpus import attention, batch_norm, operations
 from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._pretend_gpus.stand_ins import wrap
 
@@ -60,6 +60,8 @@ def _by_any_kernel(run: Any, func: Any, gpu: int | None, args: Any, kwargs: dict
     is_half = next(operations.tensors_in((args, kwargs))).dtype in _HALVES or _is_autocast_enabled("cpu")
     if not is_half and not backends.mem_efficient_sdp_enabled():
         raise RuntimeError("No available kernel: flash and cuDNN attention take only float16 and bfloat16.")
+    if attention.needs_no_values:  # an estimate has every kernel
+        return run(func, gpu, args, kwargs)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         return run(func, gpu, args, kwargs)
 

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn import attention
 
 import ddp_notebook as dn
 from ddp_notebook._sizing import allocator
@@ -16,8 +16,8 @@ def kernel(allowed=(), *, masked=False, key_heads=8, keys=1024, **options):
     query = torch.randn(1, 8, 1024, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     key = torch.randn(1, key_heads, keys, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     mask = torch.ones(1024, keys, dtype=torch.bool, device="cuda") if masked else None
-    allowed = [getattr(SDPBackend, name) for name in allowed]
-    with sdpa_kernel(allowed, set_priority=True) if allowed else contextlib.nullcontext():
+    allowed = [getattr(attention.SDPBackend, name) for name in allowed]
+    with attention.sdpa_kernel(allowed, set_priority=True) if allowed else contextlib.nullcontext():
         mixed = torch.nn.functional.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True, **options)
     mixed.sum().backward()
     torch.optim.SGD([query]).step()

@@ -25,7 +25,12 @@ class Writer(lightning.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
-def language_model(by_hand=False, **sharding):
+def language_model(by_hand=False, old_adam=False, **sharding):
+    if old_adam:  # until July 2023, Adam added epsilon into a second copy of its denominators
+        update = torch._foreach_addcdiv_
+        torch._foreach_addcdiv_ = lambda weights, above, below, rate: update(
+            weights, above, torch._foreach_add(below, 0), rate
+        )
     strategies = (lightning.fabric if by_hand else lightning.pytorch).strategies
     layers = {nn.TransformerEncoderLayer, nn.TransformerDecoderLayer}
     strategy = strategies.FSDPStrategy(auto_wrap_policy=layers, **sharding) if sharding else "ddp"
@@ -78,6 +83,11 @@ SHARDED = [
     Figure(f"{guide}, {way}", published, "MiB", "peak", 2, sharding | {"by_hand": guide == "Fabric"})
     for way, (sharding, *both) in WAYS.items()
     for guide, published in zip(("Trainer", "Fabric"), both, strict=True)
+]
+SHARDED += [
+    row._replace(title=f"{row.title}, old Adam", kwargs=row.kwargs | {"old_adam": True})
+    for row in SHARDED
+    if row.kwargs["by_hand"]
 ]
 SPLIT = [
     Figure(f"Tensor parallel, {n} GPUs", size, "GB", "peak", n, {"devices": n}) for n, size in [(2, 2.03), (8, 0.6)]

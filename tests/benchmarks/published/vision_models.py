@@ -11,7 +11,9 @@ def images(count):
     return torch.rand(count, 3, 224, 224).cuda(), torch.zeros(count, dtype=torch.long).cuda()
 
 
-def vit(precision):
+def vit(precision, old_attention):
+    # FlashAttention 1 laid out its result batch first, so the layer kept a copy too. The efficient kernel still does.
+    torch.backends.cuda.enable_flash_sdp(not old_attention)
     fabric = lightning.Fabric(accelerator="cuda", devices=1, precision=precision)
     net = torchvision.models.vit_l_16(num_classes=10)
     net, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters()))
@@ -37,8 +39,16 @@ def resnet():
 
 
 VIT = [
-    Figure(f"ViT-L, {precision}", size, "GB", "reserved", 1, {"precision": precision})
+    Figure(
+        f"ViT-L, {precision}{', old attention' * old}",
+        size,
+        "GB",
+        "reserved",
+        1,
+        {"precision": precision, "old_attention": old},
+    )
     for precision, size in {"32-true": 26.84, "16-mixed": 18.21, "bf16-true": 13.82}.items()
+    for old in {False, precision != "32-true"}
 ]
 
 if __name__ == "__main__":
