@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import pkgutil
 import sys
 import types
 from collections.abc import Callable
@@ -17,7 +18,18 @@ def reduce(obj: Any) -> Any:
     kind = type(obj)
     if kind is _CACHED:
         return _reduce_cached(obj)
+    if issubclass(kind, type):
+        return _reduce_renamed(obj)
     return _reduce_module(obj) if kind is not types.ModuleType and issubclass(kind, types.ModuleType) else None
+
+
+def _reduce_renamed(kind: type) -> Any:
+    """A library may give a class a new `__name__` alone, as torch does `SDPBackend`. Pickle looks up the old one."""
+    name, qualified = (type.__getattribute__(kind, each) for each in ("__name__", "__qualname__"))
+    home = type.__getattribute__(kind, "__dict__").get("__module__")
+    if name == qualified.rpartition(".")[2] or not isinstance(home, str) or home in sources.MAIN_MODULES:
+        return None
+    return (pkgutil.resolve_name, (f"{home}:{name}",)) if _namespace(sys.modules.get(home)).get(name) is kind else None
 
 
 def _reduce_module(module: Any) -> Any:

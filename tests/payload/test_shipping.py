@@ -125,3 +125,9 @@ def test_a_deleted_working_directory_is_named(folder, look):
 def test_a_check_needs_no_working_directory(folder):
     folder.rmdir()
     assert [finding.paths for finding in dn.check([threading.Lock()]).findings] == [("obj[0]",)]
+
+
+def test_a_class_that_its_library_has_renamed_is_sent_with_its_members():
+    namespace = {"__name__": "__main__"}
+    exec("from torch.nn.attention import SDPBackend\nchosen = SDPBackend.MATH", namespace)
+    assert values(run(cell_target("chosen == SDPBackend.MATH", namespace))) == [True, True]
