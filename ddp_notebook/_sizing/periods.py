@@ -1,0 +1,85 @@
+"""Brings forward what the training does every so many steps, as under `if step % 1000 == 0`."""
+
+import ast
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from ddp_notebook._code import syntax
+from ddp_notebook._sizing import steering
+from ddp_notebook._sizing.steering import Loop, Substitution, Variable
+
+
+class Period(NamedTuple):
+    """`dividend % divisor == remainder`, where the dividend is the counter with something added."""
+
+    counter: Variable
+    dividend: ast.expr
+    divisor: ast.expr
+    remainder: ast.expr
+    within: ast.expr
+
+
+class Periods:
+    def __init__(self, loops: Iterable[Loop], files: Iterable[str]) -> None:
+        """A counter is what the training's loops set, or their files add to. So `rank % 8` is no period."""
+        self._loops = set(loops)
+        added = (node for file in files for node in ast.walk(syntax.parse(file)) if isinstance(node, ast.AugAssign))
+        self._counters = {name for each in (*self._loops, *added) for name in _stored(each)}
+        self._done: set[Period] = set()
+
+    def make_due(self, frame: FrameType) -> Substitution | None:
+        """Each is made due once, on the line that the frame is about to run."""
+        file = frame.f_code.co_filename
+        for period in _periods(file).get(frame.f_lineno, ()):
+            name = _name(period.counter)
+            if name not in self._counters or period in self._done:
+                continue
+            others = (node for node in syntax.around(file, frame.f_lineno) if node not in self._loops)
+            if any(name in _stored(node) for node in others if isinstance(node, Loop)):  # as an evaluation's own `i`
+                continue
+            self._done.add(period)
+            with contextlib.suppress(Exception):  # the user's properties run
+                now, dividend, divisor, remainder = (steering.evaluate(frame, each) for each in period[:4])
+                if type(now) is type(divisor) is int and (missing := (remainder - dividend) % divisor):
+                    return steering.substitute(frame, period.counter, now + missing, period.within)
+        return None
+
+
+@functools.cache
+def _periods(file: str) -> dict[int, list[Period]]:
+    """By the first line of the test or the value that they are part of."""
+    found: dict[int, list[Period]] = {}
+    for node in ast.walk(syntax.parse(file)):
+        match node:
+            case ast.If(test=whole) | ast.Assign(value=whole) | ast.Return(value=ast.expr() as whole):
+                for period in _in(whole, whole, is_a_test=isinstance(node, ast.If)):
+                    found.setdefault(whole.lineno, []).append(period)
+    return found
+
+
+def _in(node: ast.expr, whole: ast.expr, *, is_a_test: bool) -> Iterator[Period]:
+    remainder: ast.expr = ast.copy_location(ast.Constant(0), node)
+    if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.NotEq):
+        node, remainder, is_a_test = node.left, node.comparators[0], True
+    match node:
+        case ast.BoolOp(values=parts):
+            yield from (period for part in parts for period in _in(part, whole, is_a_test=is_a_test))
+        case ast.UnaryOp(ast.Not(), part):
+            yield from _in(part, whole, is_a_test=True)
+        case ast.BinOp(dividend, ast.Mod(), divisor) if is_a_test:
+            is_sum = isinstance(dividend, ast.BinOp) and isinstance(dividend.op, ast.Add | ast.Sub)
+            counter = dividend.left if is_sum else dividend  # type: ignore[attr-defined]
+            has_calls = any(isinstance(each, ast.Call) for part in (node, remainder) for each in ast.walk(part))
+            if isinstance(counter, Variable) and not has_calls:
+                yield Period(counter, dividend, divisor, remainder, whole)
+
+
+def _stored(node: ast.AST) -> set[str]:
+    return {_name(each) for each in ast.walk(node) if isinstance(each, Variable) and isinstance(each.ctx, ast.Store)}
+
+
+def _name(variable: Variable) -> str:
+    return variable.id if isinstance(variable, ast.Name) else variable.attr
