@@ -67,7 +67,7 @@ def estimate(
         def once(value: int | None = None) -> Estimate:
             sized, label = (knob.turned_to(value), f"{knob.name}={value:,}, ") if knob and value else (call, "")
             done = runs.measure(sized, options, model, lambda text: say(label + text))
-            stops.append(done.trial._is_interrupted)
+            stops.append(done.is_stopped)
             return judging.judge(done, options, model)
 
         result = searching.search(knob, once, lambda: any(stops)) if knob else once()

@@ -106,9 +106,14 @@ def growth(usage: Usage, gpu: GpuModel | None) -> list[Finding]:
         return []
     frames = _frames(grown.location)
     left = usage.steps + max(gpu.room - usage.peak, 0) // grown.per_step + 1 if gpu and grown.per_step else None
-    is_soon = left is not None and left <= _SOON
+    is_soon = left is not None and left <= min(_SOON, grown.last_step or _SOON)
     lines = [f"Memory grows by {gib(grown.per_step)} with each step"]
     lines[0] += f", and would fill the GPU in about {count(left or 0, 'step')}." if is_soon else "."
+    if is_soon and grown.epoch_steps and (left or 0) > grown.epoch_steps:
+        is_soon = False
+        lines.append(f"It does fit if that is freed after each epoch, which has {count(grown.epoch_steps, 'step')}.")
+    if not grown.per_step:
+        lines.clear()
     if frames:
         lines.append(f"Most of what is never freed is made{wording.at(frames)}:{wording.quote(frames)}")
     if grown.graphs:

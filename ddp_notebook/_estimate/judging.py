@@ -123,6 +123,9 @@ def _too_little(done: SizedRun, world_size: int) -> Iterator[Finding]:
         message = f"With {count(world_size, 'rank')}, they take different numbers of steps: {taken}."
         fix = "Give every rank as many batches, or those with more will wait for the others for ever."
         yield Finding("uneven-data", "warning", message, fix, ranks=tuple(few))
+    elif unstepped := next(filter(None, (each.unstepped for each in done.usages)), ""):
+        message = f"{unstepped}\nIf it steps later, its state and its passes need more than was measured."
+        yield Finding("undecided", "warning", message, "Have it step from the start, and estimate again.")
     elif not max(steps.values()):
         message = "No torch.optim optimizer was stepped, so the figures have no optimizer's state in them."
         yield Finding("nothing-ran", "warning", message, "If the code should train, check that it reaches its step.")

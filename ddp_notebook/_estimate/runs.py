@@ -21,16 +21,36 @@ class SizedRun:
     trial: Trial
     ranks: tuple[int, ...]
     usages: tuple[Usage, ...]  # of those ranks that came to write theirs
+    is_stopped: bool  # by the user
 
 
 def measure(call: Call, options: Options, gpu: GpuModel | None, say: Callable[[str], None]) -> SizedRun:
+    """Memory that grows may be a queue that is still filling, so the code then runs again for longer."""
+    done = _with_ranks_enough(call, options, gpu, say)
+    further = min((each.growth.steps_to_confirm for each in done.usages if each.growth), default=0)
+    if not further or not done.trial.ok or any(each.refused for each in done.usages):
+        return done
+    longer = _run_ranks(call, dataclasses.replace(options, steps=further), gpu, done.ranks, say)
+    if not longer.trial.ok or len(longer.usages) != len(done.usages):
+        return dataclasses.replace(done, is_stopped=longer.trial._is_interrupted)
+    if not any(each.growth for each in longer.usages):
+        return longer
+    growths = (
+        each.growth and dataclasses.replace(each.growth, last_step=each.steps if each.steps < further else None)
+        for each in longer.usages
+    )
+    usages = (dataclasses.replace(usage, growth=growth) for usage, growth in zip(done.usages, growths, strict=True))
+    return dataclasses.replace(done, usages=tuple(usages))
+
+
+def _with_ranks_enough(call: Call, options: Options, gpu: GpuModel | None, say: Callable[[str], None]) -> SizedRun:
     """The last rank is where data and shards run out. In a pipeline, the last stage of the first rank's does for it."""
     last = (options.nprocs or 1) * options.nnodes - 1
     ranks, has_stages = {0, last}, False
     while True:
         done = _run_ranks(call, options, gpu, tuple(sorted(ranks)), say)
         wanting = [usage for usage in done.usages if usage.wanted]
-        if not wanting or done.trial._is_interrupted:
+        if not wanting or done.is_stopped:
             return done
         if not has_stages and any(usage.wants_stages for usage in wanting):
             ranks, has_stages, wanting = {0}, True, [usage for usage in wanting if not usage.rank]
@@ -46,7 +66,8 @@ def _run_ranks(
         sizing = Sizing(str(folder), ranks, told.name, told.capacity, gpu.room if gpu else None, told.capability)
         trial = run.run(call, dataclasses.replace(options, sizing=sizing), _ProgressLine(say))
         written = (sizing.file(rank) for rank in ranks)
-        return SizedRun(trial, ranks, tuple(wire.loads(Usage, file.read_bytes()) for file in written if file.exists()))
+        usages = tuple(wire.loads(Usage, file.read_bytes()) for file in written if file.exists())
+        return SizedRun(trial, ranks, usages, trial._is_interrupted)
 
 
 @dataclass

@@ -39,6 +39,9 @@ class Growth:
     per_step: int  # bytes
     location: Location | None
     graphs: Location | None  # the backward pass whose graphs are kept
+    steps_to_confirm: int  # that a second run can afford, to see whether it ends as a queue's would
+    epoch_steps: int | None = None  # if it was only seen within one epoch
+    last_step: int | None = None  # of the real job, if the second run came to that
 
 
 @dataclass(frozen=True)
@@ -83,5 +86,6 @@ class Usage:
 
     assumptions: tuple[str, ...] = ()
     unfollowed: str = ""  # why the run had to end, or why its failure may be our doing
+    unstepped: str = ""  # an optimizer that is yet to make its state
     wanted: tuple[int, ...] = ()  # ranks without which it cannot go on
     wants_stages: bool = False

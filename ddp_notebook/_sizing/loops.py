@@ -47,7 +47,7 @@ class LoopExit(Listener):
         self._periods: Periods | None = None  # from the last step, until the training's loop goes round all the same
 
     @forward.entered.hear
-    def _on_entry(self, module: nn.Module, inputs: tuple[tuple[object, ...], dict[str, object]]) -> None:
+    def _on_entry(self, module: nn.Module, inputs: object) -> None:
         if len(forward.running) > 1:
             return
         if not self._periods and module.training and torch.is_grad_enabled():
@@ -95,7 +95,7 @@ class LoopExit(Listener):
             own.substitution = None
         if event != "line" or own.substitution:
             return frame.f_trace
-        again = [loop for loop in own.loops if loop.lineno <= line <= loop.body[0].lineno and line < before]
+        again = [loop for loop in own.loops if loop.lineno <= line < loop.body[0].lineno and line < before]
         if not again or before > (again[-1].end_lineno or 0):
             self._bring_forward(own, frame)
         elif own.is_training:

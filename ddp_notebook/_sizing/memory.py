@@ -15,7 +15,8 @@ from ddp_notebook._sizing.trace import Allocation, MemoryTrace, located
 
 _MOST_POINTS, _MOST_HOLDERS = 160, 8
 _LEAST_GROWTH = 2**20  # bytes in a step; less is a list of numbers, which takes a GPU days to feel
-_STEPS_OF_GROWTH = 3
+_STEPS_OF_GROWTH = 3  # at least
+_STEPS_TO_CONFIRM, _ALLOCATIONS_TO_CONFIRM = (12, 128), 40_000  # which take a few seconds
 
 
 class Level(NamedTuple):
@@ -87,11 +88,11 @@ class MemoryProfile:
         named = [("setup", setup), *((titles[step], stretches[step]) for step in sorted(stretches))]
         return tuple(_stretch(title, levels) for title, levels in named if levels)
 
-    def growth(self, kept: Mapping[int, frames.Place | None]) -> Growth | None:
-        """What one line makes in each of the last steps, and is still there at the end of them all."""
+    def growth(self, kept: Mapping[int, frames.Place | None], epoch_steps: int | None) -> Growth | None:
+        """What one line makes in each step after the first, and is still there at the end of them all."""
         last = len(self.trace.steps) - 1
-        steps, end = range(last - _STEPS_OF_GROWTH + 1, last + 1), self.trace.steps[-1].began
-        if steps[0] < 2:
+        steps, end = range(2, last + 1), self.trace.steps[-1].began
+        if len(steps) < _STEPS_OF_GROWTH:
             return None
         left: dict[frames.Place | None, collections.Counter[int]] = collections.defaultdict(collections.Counter)
         for each in self.allocations:
@@ -101,8 +102,11 @@ class MemoryProfile:
         keeps_graphs = all(step in kept for step in (steps[0] - 1, *steps))
         if sum(rates.values()) < _LEAST_GROWTH and not keeps_graphs:
             return None
-        place = max(rates, key=lambda place: rates[place], default=None)
-        return Growth(sum(rates.values()), located(place), located(kept[last]) if keeps_graphs else None)
+        place = max(+collections.Counter(rates), key=lambda place: rates[place], default=None)
+        least, most = _STEPS_TO_CONFIRM
+        further = min(max(_ALLOCATIONS_TO_CONFIRM // (len(self._in(last)) or 1), least), most)
+        graphs = located(kept[last]) if keeps_graphs else None
+        return Growth(sum(rates.values()), located(place), graphs, further, epoch_steps)
 
     def _in(self, step: int) -> list[Level]:
         start, end = (

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_notebook._internals import names, operators, patching, torch_cuda, torch_dispatch, torch_distributed
-from ddp_notebook._protocol.sizing import MOST_RANKS, STEPS, Sizing
+from ddp_notebook._protocol.sizing import MOST_RANKS, Sizing
 from ddp_notebook._sizing import hollow, origins
 from ddp_notebook._sizing.hollow import Unfollowed
 from ddp_notebook._sizing.trace import Collected, MemoryTrace
@@ -25,6 +25,7 @@ from ddp_notebook._taps import callers, listeners, signatures
 from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
 
 _MOST_STAGES = 16  # a larger group with messages is no pipeline of its own, so only the peer is asked for
 _GONE = "gone"
@@ -202,7 +203,7 @@ class AbsentPeers(Listener):
         self._store.set(f"rank {_own_rank()}", key)
         while not self._store.check([key]):
             if self._is_in_vain(key):
-                if len(self._trace.steps) > STEPS:  # the peer was ended after its last step
+                if steps.count >= (steps.limit or 0):  # the peer was ended after its last step
                     return b""
                 raise Unfollowed("it waits in a collective that its peer never joins. A trial can show why")
             time.sleep(_SECONDS_BETWEEN_LOOKS)

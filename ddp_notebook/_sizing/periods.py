@@ -63,7 +63,7 @@ def _periods(file: str) -> dict[int, list[Period]]:
 def _in(node: ast.expr, whole: ast.expr, *, is_a_test: bool) -> Iterator[Period]:
     remainder: ast.expr = ast.copy_location(ast.Constant(0), node)
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.NotEq):
-        node, remainder, is_a_test = node.left, node.comparators[0], True
+        remainder, node, is_a_test = node.comparators[0], node.left, True
     match node:
         case ast.BoolOp(values=parts):
             yield from (period for part in parts for period in _in(part, whole, is_a_test=is_a_test))

@@ -23,9 +23,12 @@ from ddp_notebook._sizing.evaluations import Evaluations
 from ddp_notebook._sizing.hollow import Unfollowed
 from ddp_notebook._sizing.roles import Roles
 from ddp_notebook._sizing.trace import MemoryTrace, at
+from ddp_notebook._sizing.waiting import WaitingWeights
 from ddp_notebook._taps.backward import backward
+from ddp_notebook._taps.epoch_cut import epoch_cut
 from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.run import run
+from ddp_notebook._taps.steps import steps
 
 _MOST_PASSES = 1024  # with no optimizer step
 _SHARE_OF_MEMORY = 0.75  # of what the machine has free, for all ranks together
@@ -37,7 +40,8 @@ class UsageReporter(Listener):
 
     def __init__(self, sizing: Sizing, trace: MemoryTrace, roles: Roles) -> None:
         self._sizing, self._trace, self._roles = sizing, trace, roles
-        self._evaluations = Evaluations(trace).start()
+        self._evaluations, self._waiting = Evaluations(trace).start(), WaitingWeights(trace).start()
+        self._epoch_steps: int | None = None
         self._rank, self._world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._ranks_per_node = int(os.environ["LOCAL_WORLD_SIZE"])
 
@@ -56,6 +60,11 @@ class UsageReporter(Listener):
             reason = f"it made {_MOST_PASSES:,} backward passes and stepped no torch.optim optimizer"
             self._give_up(dataclasses.replace(self._usage(), unfollowed=reason))
 
+    @steps.counted.hear
+    def _note_the_first_epoch(self) -> None:
+        first = (own for own in epoch_cut.passes.values() if not own.steps_before and not own.is_over)
+        self._epoch_steps = min((own.length // own.pace for own in first if own.length and own.pace), default=None)
+
     @run.closing.hear
     def _report(self, failed: bool) -> None:
         ours = filter(None, map(_why_ours, gaps.with_causes(sys.exc_info()[1])))
@@ -70,8 +79,11 @@ class UsageReporter(Listener):
             return usage
         profile = memory.MemoryProfile(trace)
         (reserved, refused), step = profile.reserved(self._sizing.room), trace.steps[profile.steady - 1]
+        self._waiting.assume_frozen(profile.peak.total)
         return dataclasses.replace(
             usage,
+            assumptions=tuple(trace.assumptions),
+            unstepped=self._waiting.unstepped(profile.peak.total),
             peak=profile.peak.total,
             reserved=reserved,
             parts=profile.parts(),
@@ -83,7 +95,7 @@ class UsageReporter(Listener):
             peaks_after=savings.peaks_after(profile, self._world_size, roles.layers()),
             samples=roles.sample_shapes(),
             layers=", ".join(roles.layers()),
-            growth=profile.growth(roles.kept_graphs),
+            growth=profile.growth(roles.kept_graphs, self._epoch_steps),
             exchanges=traffic.exchanges(step, self._ranks_per_node),
             operations=dict(+step.operations),
             waste=tuple(traffic.waste(step)),

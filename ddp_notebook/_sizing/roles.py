@@ -46,6 +46,7 @@ class Roles(Listener):
         self._graphs: weakref.WeakSet[GraphMarker] = weakref.WeakSet()
         self.kept_graphs: dict[int, frames.Place | None] = {}  # by step, those alive at the end of the latest
         self._samples: dict[str, dict[int, list[tuple[int, ...]]]] = {}  # by model and backward pass
+        self._called: set[int] = set()  # models, since the last backward pass
         self.has_computed = False
 
     def install(self) -> None:
@@ -70,6 +71,7 @@ class Roles(Listener):
         if len(forward.running) == 1 and trace.moment != "step":
             trace.moment = "forward"
             self._note_samples(module, inputs)
+            self._called |= {id(module)} if torch.is_grad_enabled() else set()
         trace.module = self._names[module]
         if module in self._layers and not 0 < self._layer_depth < len(forward.running):
             trace.layer, self._layer_depth = LayerCall(), len(forward.running)
@@ -89,6 +91,7 @@ class Roles(Listener):
     def _on_backward(self, losses: Sequence[Any]) -> None:
         trace, self.has_computed = self._trace, True
         trace.moment, trace.steps[-1].passes = "backward", trace.steps[-1].passes + 1
+        trace.steps[-1].trained[trace.steps[-1].passes], self._called = (steps.calls, frozenset(self._called)), set()
         for node in filter(None, (getattr(loss, "grad_fn", None) for loss in losses)):
             self._graphs.add(node.metadata.setdefault(__name__, GraphMarker(len(trace.steps), origins.caller().place)))
 

@@ -87,6 +87,9 @@ class StepTally:
     operations: collections.Counter[str] = field(default_factory=collections.Counter)
     waits: collections.Counter[frames.Place | None] = field(default_factory=collections.Counter)
     passes: int = 0  # backward
+    trained: dict[int, object] = field(
+        default_factory=dict
+    )  # by pass: alike where passes add to one update's gradients
 
 
 class MemoryTrace:

@@ -27,7 +27,8 @@ def exchanges(step: StepTally, ranks_per_node: int) -> tuple[Exchange, ...]:
 def waste(step: StepTally) -> Iterator[Waste]:
     for operation in ("all_reduce", "reduce_scatter"):
         reductions = [each for each in step.collectives if each.operation == operation and _is_of_gradients(each)]
-        if (passes := len({each.backward_pass for each in reductions})) > 1:
+        updates = collections.Counter(map(step.trained.get, {each.backward_pass for each in reductions}))
+        if (passes := max(updates.values(), default=0)) > 1:
             kind = "reductions" if operation == "all_reduce" else "shard reductions"
             yield Waste(kind, passes, located(reductions[0].place))  # type: ignore[arg-type]
             break

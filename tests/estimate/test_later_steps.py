@@ -1,4 +1,4 @@
-"""What follows the training, and what it does only now and then, is measured too."""
+"""What four steps do not show: what follows the training, what it does now and then, and what piles up."""
 
 import textwrap
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 import ddp_notebook as dn
 
-OPENING = """import contextlib, itertools, types, torch, torch.distributed as dist
+OPENING = """import collections, contextlib, itertools, types, torch, torch.distributed as dist
 dist.init_process_group("nccl")
 torch.cuda.set_device(dist.get_rank())
 rank, args, state = dist.get_rank(), types.SimpleNamespace(every=500), types.SimpleNamespace(step=0, done=False)
@@ -22,9 +22,13 @@ def gather():
 """
 
 
-def has_gathered(body):
+def estimate(body, **options):
     Path("program.py").write_text(OPENING + textwrap.dedent(body))
-    result = dn.estimate("program.py", nprocs=2, timeout=200)
+    return dn.estimate("program.py", nprocs=2, timeout=200, **options)
+
+
+def has_gathered(body):
+    result = estimate(body)
     result.assert_ok()
     return result.peak > 2**30
 
@@ -34,7 +38,7 @@ def has_gathered(body):
     [
         "for step in range(10**6):\n    take()",
         "for epoch in range(100):\n    for step, _ in enumerate(\n        itertools.count(),\n    ):\n        take()",
-        "steps = list(range(1000))\nwith contextlib.nullcontext():\n    for _ in steps:\n        take()\nassert len(steps)",
+        "steps = range(1000)\nwith contextlib.nullcontext():\n    for _ in steps:\n        take()\nassert len(steps)",
         "try:\n    for _ in range(1000):\n        take()\nfinally:\n    assert list(range(1)) == [0]",
         "while state.step < 1000 and args.every:\n    take()",
         "while not state.done:\n    take()",
@@ -54,7 +58,10 @@ def test_a_loop_that_never_ends_is_not_left():
     [
         ("if step and step % 1000 == 0:\n    assert step == 3\n    gather()", True),
         ("if (\n    rank == 1\n    and (step + 1) % args.every == 0\n):\n    gather()", True),
-        ("is_due = state.step % args.every == args.every - 1\nif is_due:\n    assert state.step == 4\n    gather()", True),
+        (
+            "is_due = state.step % args.every == args.every - 1\nif is_due:\n    assert state.step == 4\n    gather()",
+            True,
+        ),
         ("if (step + 1) % 1000:\n    continue\ngather()", True),
         ("def save(step):\n    if step and not step % 1000:\n        gather()\nsave(step)", True),
         ("a = step % 50 == 0\nb = step % 70 == 0\nif a and b and step == 3:\n    gather()", True),
@@ -86,3 +93,58 @@ def test_a_generator_that_trains_in_every_fifth_step_is_counted():
             if step % 5 == 4:
                 generator(torch.randn(2, 2**13, device="cuda")).sum().backward()
                 other.step()""")
+
+
+def test_an_optimizer_that_starts_late_leaves_it_undecided():
+    result = estimate("""
+        critic = torch.nn.Linear(2**10, 2**10).cuda()
+        other = torch.optim.Adam(critic.parameters())
+        for step in range(10**6):
+            take()
+            if step > 5000:
+                other.step()""")
+    assert [each.kind for each in result.findings] == ["undecided"]
+    assert "4.00 MiB of weights" in result.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("epochs", "batches", "kept", "each_epoch", "severities"),
+    [
+        (100, 1000, "collections.deque(maxlen=10)", "", []),
+        (1000, 10, "[]", "kept.clear()", []),
+        (1000, 10, "[]", "", ["error"]),
+        (1, 1000, "[]", "", ["error"]),
+        (100, 200, "[]", "kept.clear()", ["warning"]),
+        (2, 10, "[]", "", ["warning"]),
+    ],
+)
+def test_growth_is_an_error_only_if_it_would_fill_the_gpu(epochs, batches, kept, each_epoch, severities):
+    body = f"""
+        kept = {kept}
+        for _ in range({epochs}):
+            {each_epoch}
+            for _ in torch.utils.data.DataLoader(range({batches})):
+                kept.append(torch.empty(2**23, device="cuda"))
+                take()"""
+    result = estimate(body, gpu="T4")
+    assert [(each.kind, each.severity) for each in result.findings] == [("out-of-memory", s) for s in severities]
+    assert severities or result.peak > 10 * 2**25
+
+
+@pytest.mark.parametrize("is_stepped_between", [False, True])
+def test_passes_for_other_updates_or_other_models_are_not_told_to_use_no_sync(is_stepped_between):
+    result = estimate(f"""
+        first, second = (torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda()) for _ in range(2))
+        own, other = (torch.optim.Adam(each.parameters()) for each in (first, second))
+        batch = torch.ones(2, 8).cuda()
+        while True:
+            first(batch).sum().backward()
+            if {is_stepped_between}:
+                own.step()
+                first(second(batch)).sum().backward()
+            else:
+                second(batch).sum().backward()
+                own.step()
+            other.step()""")
+    assert result.traffic > 0
+    assert "no_sync" not in str(result)
