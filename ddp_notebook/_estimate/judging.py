@@ -165,7 +165,7 @@ def _assumptions(done: SizedRun, world_size: int, gpu: GpuModel | None) -> Itera
     yield (
         f"{wording.sentence(name_ranks(done.ranks))} of {world_size:,} ran {count(steps, 'step')}, on large tensors "
         f"that have no content.{others} A later batch with longer samples would need more, and so may code that "
-        "did not run, such as a save every 1,000 steps."
+        "did not run, such as a later stage of training."
     )
     if (shapes := max((sorted(set(each.samples), key=math.prod) for each in done.usages), key=len))[1:]:
         yield (

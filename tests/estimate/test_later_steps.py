@@ -107,6 +107,7 @@ def test_an_optimizer_that_starts_late_leaves_it_undecided():
     assert "4.00 MiB of weights" in result.findings[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("epochs", "batches", "kept", "each_epoch", "severities"),
     [
