@@ -1,11 +1,12 @@
 """Collectives in a job of which only a few ranks run.
 
-What is absent is taken to do as this rank does. Only the integers that one rank sends another, and so its pickled
+What is absent is taken to do as this rank does. Only the integers that one rank sends another, and pickled
 objects, really travel, since they steer the program. They go through the trial's store.
 """
 
 import collections
 import ctypes
+import dataclasses
 import functools
 import inspect
 import math
@@ -20,7 +21,7 @@ from ddp_notebook._internals import names, operators, patching, torch_cuda, torc
 from ddp_notebook._protocol.sizing import MOST_RANKS, Sizing
 from ddp_notebook._sizing import hollow, origins
 from ddp_notebook._sizing.hollow import Unfollowed
-from ddp_notebook._sizing.trace import Collected, MemoryTrace
+from ddp_notebook._sizing.trace import Collected, MemoryTrace, at
 from ddp_notebook._taps import callers, listeners, signatures
 from ddp_notebook._taps.collective import CollectiveCall
 from ddp_notebook._taps.listeners import Listener
@@ -49,6 +50,8 @@ class AbsentPeers(Listener):
         patching.wrap(names.NEW_GROUP, self._on_new_group, below=True)
         patching.wrap(names.FSDP1_GATHER_STATE_INFO, _with_state_for_all)
         patching.wrap(names.FSDP1_STATE_KEYS, _with_keys_for_all)
+        patching.wrap(names.CHECK_SAVE_PLANS, _as_if_all_had_shards)
+        patching.wrap(names.SHARE_OUT_SAVES, lambda original, plans, *_, **__: original(plans, True))  # to the lowest
         for waiting in ((dist.Work, "wait"), names.END_COALESCING):
             listeners.wrap(waiting, self._on_wait)
         for operator in operators.collectives():
@@ -122,6 +125,26 @@ class AbsentPeers(Listener):
                 self._receive_expected()
         else:
             self._as_if_all_were_alike(call)
+            if call.primitive in ("all_gather", "gather") and _is_of_objects(call):
+                self._gather_from_those_that_run(call)
+
+    def _gather_from_those_that_run(self, call: CollectiveCall) -> None:
+        """A checkpoint's coordinator answers each rank by what that rank has told it."""
+        members, me, given, received = call.members, _own_rank(), call.given[0], call.received
+        root = members[call.arguments["root_rank"]] if call.primitive == "gather" else None
+        if received and len(received) != len(members):
+            received = list(received[0].view(len(members), -1))
+        for peer in (rank for rank in self._running if rank in members and rank != me and _travels(given)):
+            if root in (None, peer):
+                self._send(members, peer, given)
+            if root in (None, me):
+                self._expect(members, peer, received[members.index(peer)])
+        self._receive_expected()
+        if has_absent := not set(members) <= set(self._running):
+            where = at(origins.caller().place)
+            self._trace.doubt = self._trace.doubt or f"it has gathered objects{where} from ranks that were not run"
+        for tensor in received:
+            self._trace.of(tensor.untyped_storage()).is_made_up |= has_absent
 
     def _as_if_all_were_alike(self, call: CollectiveCall) -> None:
         given, received, size = call.given, call.received, len(call.members)
@@ -237,9 +260,18 @@ def _with_state_for_all(original: Callable[..., Any], *args: Any, **kwargs: Any)
     return gathered
 
 
+def _as_if_all_had_shards(original: Callable[..., Any], plans: Any, metadata: Any) -> Any:
+    """A distributed checkpoint would miss those of the absent ranks."""
+    return original(plans, dataclasses.replace(metadata, state_dict_metadata={}))
+
+
 @functools.cache
 def _own_rank() -> int:
     return dist.get_rank()
+
+
+def _is_of_objects(call: CollectiveCall) -> bool:
+    return any(frame.f_code.co_name in ("all_gather_object", "gather_object") for frame in call.library_frames)
 
 
 def _travels(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Follows where in the training the rank is, and tells the trace which tensors are weights and which are state."""
 
 import collections
+import itertools
 import math
 import re
 import weakref
@@ -140,11 +141,15 @@ class Roles(Listener):
         self._label_weights(model)
 
     def _label_weights(self, model: nn.Module) -> None:
-        """Many modules' weights may be views of one buffer, as under DeepSpeed. That is named after the model."""
+        """One buffer may hold many modules' weights, as under FSDP1 and DeepSpeed. It gets the name that they share."""
+        paths: dict[Allocation, list[str]] = {}
         for module in model.modules():
             for weight in module.parameters(recurse=False):
-                is_flat = any(held.size and held.size > 2 * weight.nbytes > 0 for held in self._allocations(weight))
-                name = self._names.get(model if is_flat else module, "")
+                path = self._names.get(module, "").split(".")
+                for held in self._allocations(weight):
+                    if held.size and held.size > weight.nbytes > 0:
+                        path = paths[held] = _shared_start(paths.get(held, path), path)
+                name = ".".join(path) or self._names[model]
                 self._label([weight, getattr(weight, "ds_tensor", None)], "parameters", name)
                 self._label(weight.grad, "gradients", name)
 
@@ -157,3 +162,7 @@ class Roles(Listener):
         for tensor in tensors_in(tensors):
             if isinstance(memory := marks.memory_of(tensor), torch.UntypedStorage):
                 yield self._trace.of(memory)
+
+
+def _shared_start(one: list[str], other: list[str]) -> list[str]:
+    return [part for part, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]

@@ -1,5 +1,6 @@
 """The dispatch mode that every operator passes. It computes on small tensors, and only gives large ones their shape."""
 
+import contextlib
 import enum
 import functools
 from collections.abc import Callable, Hashable
@@ -16,6 +17,7 @@ from ddp_notebook._sizing.trace import Allocation, MemoryTrace, at
 
 _PICKS = ("topk", "argmax", "argmin", "max", "min", "sort", "multinomial")  # their integers are indices
 _MOST_READS = 20_000  # at one line in one step
+_MOST_COMPUTED = 2**28  # bytes, for an operator that has no other way to give its shape
 _DENSE = (None, torch.strided)
 _STATE = ("parameters", "gradients", "optimizer")
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
@@ -120,7 +122,9 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
             return operator(*call.args, **call.kwargs)
         self._count(call, prediction.operations)
         is_made_up = any(each.is_made_up for each in call.held)
-        must_skip = is_hollow or prediction.is_large or not _runs_here(operator)
+        if _takes_only_a_shape(operator) and not prediction.is_large:
+            return self._for_real(call, written, is_exact=True)
+        must_skip = is_hollow or (prediction.is_large and not _casts_integers(call)) or not _runs_here(operator)
         must_skip = must_skip or any(hollow.is_large(each.dtype, each.numel()) for each in written)
         if not must_skip and not (is_made_up and _picks(call)):
             try:
@@ -130,9 +134,9 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
                     raise
         return self._skip(call, prediction, written)
 
-    def _for_real(self, call: OperatorCall, written: list[torch.Tensor]) -> Any:
+    def _for_real(self, call: OperatorCall, written: list[torch.Tensor], *, is_exact: bool = False) -> Any:
         result = call.operator(*call.args, **call.kwargs)
-        is_made_up = any(each.is_made_up for each in call.held)
+        is_made_up = not is_exact and any(each.is_made_up for each in call.held)
         given = set(map(id, call.held))
         for tensor in tensors_in(result):
             if tensor.layout == torch.strided and id(made := self._trace.of(tensor.untyped_storage())) not in given:
@@ -181,7 +185,7 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         else:
             tensor = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="cpu")
             memory = tensor.as_strided([tensor.untyped_storage().nbytes() // form.dtype.itemsize], [1])
-            memory.copy_(torch.arange(len(memory)) % _choices(call)) if are_indices else memory.fill_(fill)
+            memory.copy_(_spread(call, len(memory))) if are_indices else memory.fill_(fill)
         made = self._describe(self._trace.add(tensor.untyped_storage()), tensor, call)
         made.is_hollow, made.is_made_up, made.fill = is_hollow, True, fill or form.dtype != torch.bool
         return tensor
@@ -247,6 +251,9 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
             tensors: list[torch.Tensor] = []
             key = operator, shapes.key_of(args, tensors)
             return OperatorCall(operator, args, {}, key, tensors, list(map(self._held, tensors)))
+        if operator is torch.ops.aten.nonzero.default and not call.held[0].is_hollow:  # its result may still be large
+            size, operator = int(torch.count_nonzero(args[0])), torch.ops.aten.nonzero_static.default
+            call = call._replace(operator=operator, kwargs={"size": size}, key=(call.key, size))
         if any(each.is_made_up for each in call.held):
             where = at(origins.caller().place)
             self._trace.doubt = self._trace.doubt or f"the size of a tensor{where} depends on made-up values"
@@ -257,13 +264,20 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         return call
 
     def _without_a_prediction(self, call: OperatorCall, error: Exception) -> Any:
-        operator = call.operator
-        if isinstance(error, NotImplementedError) and torch_dispatch.is_composite(operator):
+        """The meta kernel is missing, or wants values, or has found the user's error."""
+        operator, is_dynamic = call.operator, torch.Tag.dynamic_output_shape in call.operator.tags
+        has_integers = any(not each.is_floating_point() for each in call.tensors)
+        if torch_dispatch.is_composite(operator) and (has_integers or isinstance(error, NotImplementedError)):
             with torch_dispatch.inside(self):
                 return torch_dispatch.run_composite(operator, call.args, call.kwargs)
-        if isinstance(error, NotImplementedError) or torch.Tag.dynamic_output_shape in operator.tags:
-            raise Unfollowed(f"torch cannot tell what {operator.name()} gives without computing it") from None
-        raise error
+        if not (is_dynamic or isinstance(error, NotImplementedError) or operator.namespace != "aten"):
+            raise error
+        hollows = [tensor for tensor, held in zip(call.tensors, call.held, strict=True) if held.is_hollow]
+        has_its_sizes = not is_dynamic or (has_integers and all(each.is_floating_point() for each in hollows))
+        if has_its_sizes and _runs_here(operator) and sum(each.nbytes for each in hollows) <= _MOST_COMPUTED:
+            with contextlib.suppress(RuntimeError):  # on the zeros that their pages hold
+                return self._for_real(call, _written(call))
+        raise Unfollowed(f"torch cannot tell what {operator.name()} gives without computing it") from None
 
     def _read(self, call: OperatorCall) -> Any:
         self._note_read(call.held)
@@ -356,6 +370,12 @@ def _dispatches_itself(kind: Any) -> bool:
 
 
 @functools.cache
+def _takes_only_a_shape(operator: Any) -> bool:
+    name = operator.overloadpacket.__name__
+    return operator.namespace == "aten" and (name.endswith("_like") or name.startswith("new_"))
+
+
+@functools.cache
 def _keeps_elements(operator: Any) -> bool:
     return torch.Tag.pointwise in operator.tags or operator.overloadpacket is names.MOVE.value
 
@@ -383,6 +403,13 @@ def _gives_booleans(prediction: Prediction) -> bool:
     return isinstance(prediction.result, Form) and prediction.result.dtype == torch.bool
 
 
+def _casts_integers(call: OperatorCall) -> bool:
+    """They are still data, as when a router counts its choices with `histc`."""
+    if call.operator.overloadpacket is not names.MOVE.value:
+        return False
+    return call.tensors[0].dtype == torch.int64 and not hollow.is_large(torch.int64, call.tensors[0].numel())
+
+
 def _is_mask(index: torch.Tensor | None) -> bool:
     return index is not None and index.dtype == torch.bool
 
@@ -392,6 +419,8 @@ def _picks(call: OperatorCall) -> bool:
     return call.operator.overloadpacket.__name__ in _PICKS and call.tensors[0].is_floating_point()
 
 
-def _choices(call: OperatorCall) -> int:
+def _spread(call: OperatorCall, number: int) -> torch.Tensor:
+    """Evenly, from the middle. The token that would end a generated text is near one end of the vocabulary."""
     source, dimension = call.tensors[0], shapes.argument(call.operator, call.args, call.kwargs, "dim", -1)
-    return source.numel() if dimension is None or not source.dim() else source.size(dimension)
+    choices = source.numel() if dimension is None or not source.dim() else source.size(dimension)
+    return (torch.arange(number) + choices // 2) % choices

@@ -190,6 +190,82 @@ def test_samples_of_several_lengths_get_a_note_and_a_short_batch_does_not():
     assert "differed" not in str(short.notes)
 
 
+def test_a_generated_text_runs_to_its_limit():
+    body = """
+        scores = torch.randn(2, 50_000, device="cuda")
+        assert not {*scores.argmax(-1).tolist(), *scores.multinomial(1).flatten().tolist()} & {0, 1, 2, 49_999}
+        step()"""
+    estimate(body, nprocs=1).assert_ok()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(
+            """
+            chosen = torch.randn(2**15, 64, device="cuda").topk(4).indices.flatten()
+            assert torch.histc(chosen.float(), 64, 0, 63).tolist() == [2**11] * 64""",
+            id="a router's counts",
+        ),
+        pytest.param(
+            """
+            scores = torch.randn(2**15, 64, device="cuda")
+            is_chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, scores.topk(4).indices, True)
+            assert is_chosen.sum(0).tolist() == [2**11] * 64""",
+            id="a router's map",
+        ),
+        pytest.param(
+            """
+            is_image = (torch.arange(4096, device="cuda") < 10)[:, None].expand(4096, 4096)
+            assert torch.randn(4096, 4096, device="cuda")[is_image].numel() == 10 * 4096""",
+            id="a mask that is spread over a large tensor",
+        ),
+        pytest.param(
+            """
+            batch = model(torch.randn(64, 4, 512, device="cuda"))
+            packed = torch.nn.utils.rnn.pack_padded_sequence(batch, [64, 50, 9, 3])
+            assert packed.data.shape == (126, 512)
+            packed.data.sum().backward()""",
+            id="packed sequences",
+        ),
+        pytest.param(
+            """
+            scores, text = model(torch.randn(64, 4, 512, device="cuda")), torch.ones(4, 9, device="cuda").long()
+            torch.nn.functional.ctc_loss(scores, text, torch.full([4], 64), torch.full([4], 9)).backward()""",
+            id="an operator with no meta kernel",
+        ),
+    ],
+)
+def test_sizes_that_integers_decide_are_the_real_ones(body):
+    estimate(textwrap.dedent(body) + "\nstep()", nprocs=1).assert_ok()
+
+
+@pytest.mark.slow
+def test_a_distributed_checkpoint_is_saved_and_loaded_though_most_shards_are_absent():
+    body = """
+        import torch.distributed.checkpoint as checkpoint, torch.distributed.fsdp as fsdp
+        optimizer = torch.optim.AdamW(fsdp.fully_shard(model).parameters())
+        step()
+        checkpoint.save(state := model.state_dict(), checkpoint_id="saved")
+        checkpoint.load(state, checkpoint_id="saved")
+        dist.all_gather_object(told := [None] * world_size, "x" * rank)
+        assert (told[0], told[-1]) == ("", "xxxxxxx")"""
+    estimate(body).assert_ok()
+
+
+def test_of_a_safetensors_file_only_the_small_tensors_are_read():
+    safetensors = pytest.importorskip("safetensors.torch")
+    saved = {"weights": torch.full([512, 512], 7.0), "scale": torch.tensor([3.0]), "tokens": torch.arange(10**5)}
+    safetensors.save_file(saved | {"none": torch.ones(0)}, "model.safetensors")
+    body = """
+        import safetensors.torch
+        loaded = safetensors.torch.load_file("model.safetensors")
+        assert (loaded["scale"].item(), loaded["tokens"][-1].item()) == (3, 10**5 - 1)
+        assert 7 not in loaded["weights"][0].tolist()
+        step()"""
+    estimate(body, nprocs=1).assert_ok()
+
+
 def attend(mask, dtype, dropout):
     query = torch.randn(1, 8, 4096, 64, device="cuda", dtype=dtype, requires_grad=True)
     mask = torch.ones(4096, 4096, dtype=torch.bool, device="cuda") if mask else None
