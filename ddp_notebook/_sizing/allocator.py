@@ -7,6 +7,8 @@ import os
 import re
 from dataclasses import dataclass
 
+import torch
+
 MIB = 2**20
 _UNIT = 512
 _LARGEST_SMALL, _SMALL_SEGMENT = MIB, 2 * MIB
@@ -137,7 +139,8 @@ def chosen() -> type[CachingAllocator]:
 
 
 def _setting(name: str) -> str | None:
-    settings = ",".join(os.environ.get(f"PYTORCH_{kind}_CONF", "") for kind in ("CUDA_ALLOC", "ALLOC"))
+    newer = os.environ.get("PYTORCH_ALLOC_CONF", "") if torch.__version__ >= "2.10" else ""  # earlier ones ignore it
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", newer)
     return found[1] if (found := re.search(rf"\b{name}\s*:\s*(\d+|True|False)", settings)) else None
 
 

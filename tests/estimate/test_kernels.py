@@ -58,3 +58,11 @@ def test_a_block_past_max_split_size_serves_only_a_request_of_about_its_size(set
     for size in (300, 290, 100, 200):
         cache.free(cache.allocate(size * allocator.MIB, stream=0))
     assert cache.reserved == reserved * allocator.MIB
+
+
+@pytest.mark.parametrize(("version", "is_heeded"), [("2.9.1", False), ("2.10.0", True)])
+def test_the_newer_name_of_the_allocators_settings_counts_only_where_torch_reads_it(version, is_heeded, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    assert (allocator.chosen() is allocator.ExpandableAllocator) == is_heeded

@@ -18,7 +18,7 @@ ORDINARY_TOKENS = 128000
 USUAL = (
     "--model.name llama3 --model.flavor 8B --training.seq_len 8192 --training.local_batch_size 1 "
     "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option op "
-    "--training.dataset c4_test --training.dataset_path corpus"
+    "--training.steps 4 --training.dataset c4_test --training.dataset_path corpus"
 )
 FLEXIBLE = "--model.flavor 8B_flex --activation_checkpoint.mode full --parallelism.context_parallel_degree 2"
 ROWS = {
