@@ -216,11 +216,14 @@ class RankProcess:
         inspecting = self._launch.pdb and not isinstance(first, SystemExit) and not failures.is_disconnection(first)
         if inspecting:
             outbox.send(Debugging(True))  # before the exception, or the kernel would begin to stop the trial
+        if self._launch.sizing:  # its figures can take longer than the kernel waits, once it knows of the failure
+            self._finish_watching(failed=True)
         reporting.report(first, self._phase)
         reporting.report_cleanup(later)
         said = failures.whole_traceback(first)
         print(*said[-1:] if failures.is_disconnection(first) else said, sep="", end="", file=sys.stderr)
-        self._finish_watching(failed=True)
+        if not self._launch.sizing:
+            self._finish_watching(failed=True)
         if inspecting:
             debugger.post_mortem(first.__traceback__)
         return next((reporting.exit_code(each) for each in (first, error) if isinstance(each, SystemExit)), 1) or 1

@@ -342,3 +342,16 @@ def test_an_operator_of_a_library_that_copies_into_a_view_fills_no_memory_here()
         assert psutil.Process().memory_info().rss - before < 2**27
         step()"""
     estimate(body, nprocs=1).assert_ok()
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_is_not_ended_while_it_works_out_its_figures():
+    body = """
+        import time
+        from ddp_notebook._sizing import memory
+        from ddp_notebook._trial import loop
+        profile = memory.MemoryProfile
+        memory.MemoryProfile = lambda trace: time.sleep(loop._FOR_CLEANUP + 3) or profile(trace)  # as a long trace does
+        assert step().item() < 0.5"""
+    result = estimate(body, nprocs=1)
+    assert (kinds(result), result.peak > 0) == (["undecided"], True)

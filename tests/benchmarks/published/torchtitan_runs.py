@@ -66,7 +66,8 @@ if __name__ == "__main__":
         )
         for title, size, ranks, flags in ROWS[version]
     ]
-    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # as its run_train.sh does
+    # Its run_train.sh asks for this. From August 2025 it did so under a name that torch ignored until 2.10.
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{version == '0.1.0'}"
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["HF_HOME"] = str(Path(folder, "cache"))
