@@ -11,6 +11,7 @@ from ddp_notebook._results.usage import Change, MemoryRequest, Usage
 
 _LEAST_SAVING = 0.02  # of the peak
 _SAFE_SHARE = 0.8  # of the room, which leaves the allocator some for its broken blocks
+_FIRST_WITH_BFLOAT16 = (8, 0)
 _MOST_TOLD = 4
 _SOON = 10_000  # steps; growth that fills the GPU later than this may be a buffer that has an end
 _MOMENTS: dict[Moment, str] = {
@@ -31,6 +32,7 @@ _CHANGES: dict[Change, tuple[str, str]] = {
     "more GPUs": ("Shard over twice as many GPUs", "keep the same batch on each"),
     "checkpointing": ("Checkpoint activations", "torch.utils.checkpoint around each of {layers}"),
     "batch": ("Halve the batch", "accumulate gradients over twice as many to keep the global batch"),
+    "length": ("Halve the size of a sample", "shorter sequences or smaller images, since a batch has only one"),
     "autocast": ("Compute in 16 bits", 'torch.autocast("cuda", torch.bfloat16)'),
     "bfloat16": ("Keep the weights in 16 bits too", "model.to(torch.bfloat16), which rounds small updates away"),
     "fused": ("Use a fused optimizer", "fused=True, so that its step makes no copies"),
@@ -56,11 +58,15 @@ def with_strays(usages: Sequence[Usage], nprocs: int, gpu: GpuModel | None) -> t
     return crowded, *usages[1:]
 
 
-def savings(usage: Usage) -> tuple[Saving, ...]:
+def savings(usage: Usage, gpu: GpuModel | None) -> tuple[Saving, ...]:
     """The greatest first."""
+    changes = dict(_CHANGES)
+    if gpu and gpu.capability < _FIRST_WITH_BFLOAT16:
+        changes["autocast"] = changes["autocast"][0], 'torch.autocast("cuda", torch.float16), with a GradScaler'
+        del changes["bfloat16"]
     found = [
         Saving(change, how.format(layers=usage.layers or "the layers"), usage.peaks_after[key])
-        for key, (change, how) in _CHANGES.items()
+        for key, (change, how) in changes.items()
         if usage.peaks_after.get(key, usage.peak) < usage.peak * (1 - _LEAST_SAVING)
     ]
     return tuple(sorted(found, key=lambda saving: saving.peak))

@@ -25,7 +25,7 @@ def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
     done = dataclasses.replace(done, usages=fitting.with_strays(done.usages, nprocs, gpu))
     fullest = max(done.usages, key=lambda each: (bool(each.refused), each.peak), default=Usage(0))
     endings = list(_endings(done, world_size))
-    is_whole, savings = not any(map(_leaves_it_open, endings)), fitting.savings(fullest)
+    is_whole, savings = not any(map(_leaves_it_open, endings)), fitting.savings(fullest, gpu)
     findings = [*fitting.out_of_memory(done.usages, fullest, gpu, savings, is_whole=is_whole), *endings]
     growing = max(done.usages, key=lambda each: each.growth.per_step if each.growth else -1, default=fullest)
     findings += fitting.growth(growing, gpu)

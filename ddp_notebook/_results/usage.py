@@ -10,6 +10,7 @@ from ddp_notebook._results.estimate import Holder, Moment, Stretch
 Precision = Literal["float16", "tf32", "float32"]
 Change = Literal[
     "batch",
+    "length",
     "checkpointing",
     "sharding",
     "more GPUs",

@@ -92,7 +92,7 @@ class UsageReporter(Listener):
             on_first_gpu=marks.peak[0] if self._rank % self._ranks_per_node and trace.sees_first_gpu() else 0,
             holders=profile.holders(),
             timeline=profile.timeline(),
-            peaks_after=savings.peaks_after(profile, self._world_size, roles.layers()),
+            peaks_after=savings.peaks_after(profile, self._world_size, roles),
             samples=roles.sample_shapes(),
             layers=", ".join(roles.layers()),
             growth=profile.growth(roles.kept_graphs, self._epoch_steps),

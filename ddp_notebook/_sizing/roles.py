@@ -48,7 +48,8 @@ class Roles(Listener):
         self.kept_graphs: dict[int, frames.Place | None] = {}  # by step, those alive at the end of the latest
         self._samples: dict[str, dict[int, list[tuple[int, ...]]]] = {}  # by model and backward pass
         self._called: set[int] = set()  # models, since the last backward pass
-        self.has_computed = False
+        self.has_computed = self.could_fuse = False
+        self.largest_batch = 0
 
     def install(self) -> None:
         forward.keep_on()
@@ -77,6 +78,12 @@ class Roles(Listener):
         if module in self._layers and not 0 < self._layer_depth < len(forward.running):
             trace.layer, self._layer_depth = LayerCall(), len(forward.running)
 
+    @forward.calling.hear
+    def _on_recomputing(self, module: nn.Module) -> None:
+        """A checkpointed layer runs again just before its own part of the backward pass."""
+        if self._trace.moment == "backward":
+            self._trace.module = "".join(self._names.get(module, "").partition("*")[:2])
+
     @forward.left.hear
     def _on_exit(self, module: nn.Module, output: object) -> None:
         trace, outer = self._trace, forward.running[-2:-1]
@@ -98,12 +105,13 @@ class Roles(Listener):
 
     @backward.ended.hear
     def _after_backward(self) -> None:
-        self._trace.moment = "between"
+        self._trace.moment, self._trace.module = "between", ""
 
     @steps.before.hear
     def _before_step(self, optimizer: Optimizer) -> None:
         self._trace.moment, self._trace.steps[-1].stepped = "step", self._trace.tick()
         if not steps.is_nested:
+            self.could_fuse |= "fused" in (settings := getattr(optimizer, "defaults", {})) and not settings["fused"]
             for model in self._models:
                 self._label_weights(model)
 
@@ -128,6 +136,7 @@ class Roles(Listener):
         """By the first input, less its batch dimension, since an epoch's last batch is often short."""
         if torch.is_grad_enabled() and (first := next(tensors_in(inputs), None)) is not None and first.dim() > 1:
             self._samples.setdefault(self._names[module], {}).setdefault(backward.total, []).append(first.shape[1:])
+            self.largest_batch = max(self.largest_batch, len(first))
 
     def _name_all_in(self, model: nn.Module) -> None:
         self._models.add(model)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 
 from ddp_notebook._results.usage import Change
 from ddp_notebook._sizing.memory import MemoryProfile
+from ddp_notebook._sizing.roles import Roles
 from ddp_notebook._sizing.trace import Allocation, LayerCall
 
 
-def peaks_after(profile: MemoryProfile, world_size: int, layers: Mapping[str, int]) -> dict[str, int]:
-    """`layers` has the number of each kind that the model repeats."""
-    everything, steady = profile.allocations, profile.trace.steps[profile.steady - 1]
+def peaks_after(profile: MemoryProfile, world_size: int, roles: Roles) -> dict[str, int]:
+    everything, steady, layers = profile.allocations, profile.trace.steps[profile.steady - 1], roles.layers()
 
     def peak(share: Callable[[Allocation], float], end: Callable[[Allocation], float] = lambda each: each.died) -> int:
         sized = [(each, size) for each in everything if (size := each.size * share(each))]
@@ -27,11 +27,13 @@ def peaks_after(profile: MemoryProfile, world_size: int, layers: Mapping[str, in
     for each in filter(_is_recomputable, everything):
         assert each.layer
         kept[each.layer] += each.size
+    halved_data: Change = "length" if roles.largest_batch == 1 else "batch"
     found: dict[Change, int] = {
-        "batch": peak(lambda each: 0.5 if each.part == "activations" else 1),
-        "fused": peak(lambda each: each.moment != "step" or each.part == "optimizer"),
+        halved_data: peak(lambda each: 0.5 if each.part == "activations" else 1),
         "bucket view": peak(lambda each: not each.is_bucket),
     }
+    if roles.could_fuse:
+        found["fused"] = peak(lambda each: each.moment != "step" or each.part == "optimizer")
     if kept:
         early = peak(
             lambda each: 1, lambda each: each.layer.ended if each.layer and _is_recomputable(each) else each.died

@@ -152,7 +152,7 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         for form in prediction.resized:
             assert form.argument is not None
             self._reshape(call.tensors[form.argument], form)
-        if call.operator.namespace != "aten":
+        if call.operator.namespace not in ("aten", "fsdp"):
             self._trace.assume(
                 f"Of {call.operator.namespace}'s own kernels, only the results were counted, and neither their "
                 "temporaries nor their arithmetic."

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from large_models import train, weights_of
+from large_models import stack, train, weights_of
 
 import ddp_notebook as dn
 
@@ -89,6 +89,22 @@ def test_a_saving_is_about_what_the_change_gives(change, before, after):
     assert first.peak - saving.peak == pytest.approx(given, rel=0.25)
 
 
+def one_long_sample():
+    model = stack(2048, 2).cuda()
+    optimizer = torch.optim.Adafactor(model.parameters())
+    for block in model:
+        block.checkpoints = True
+    model(torch.randn(1, 2**17, 2048, device="cuda")).sum().backward()
+    optimizer.step()
+
+
+def test_the_changes_that_are_offered_can_be_made_on_that_program_and_gpu():
+    result = dn.estimate(one_long_sample, nprocs=1, gpu="T4")
+    assert [saving.change for saving in result.savings] == ["Halve the size of a sample", "Compute in 16 bits"]
+    assert "GradScaler" in result.savings[1].how
+    assert result.holders[0].module == "model.*"  # it is made in the backward pass
+
+
 def tied_in_sixteen_bits(batch_size):
     layer = torch.nn.Linear(8192, 8192).cuda()
     optimizer = torch.optim.SGD(layer.parameters())
@@ -145,7 +161,12 @@ def keeping(what):
 
 @pytest.mark.parametrize(
     ("what", "severities"),
-    [("an output's graph", ["error"]), ("the loss", ["warning"]), ("a number", []), ("the latest output", [])],
+    [
+        pytest.param("an output's graph", ["error"], marks=pytest.mark.slow),
+        pytest.param("the loss", ["warning"], marks=pytest.mark.slow),
+        ("a number", []),
+        ("the latest output", []),
+    ],
 )
 def test_memory_that_grows_with_each_step_is_a_finding(what, severities):
     result = dn.estimate(keeping, (what,), nprocs=1, gpu="T4", timeout=200)
