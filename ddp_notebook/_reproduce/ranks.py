@@ -24,6 +24,7 @@ from ddp_notebook._trial import starts
 
 SCRIPT, _ONE_PROCESS, _RESUMED = "repro_ranks.py", "repro_one_process.py", "repro_resumed.py"
 _LEAST_SECONDS = 10
+_AFTER_AN_EPOCH = ("stale-shuffle", "file-race", "unsynced-metric")  # which may have no sign in the first steps
 
 
 @dataclass(frozen=True)
@@ -63,19 +64,31 @@ class RanksProgram:
         return self.trial.outcome in ("deadlocked", "timed-out", "stopped")
 
     @property
+    def _short_epoch(self) -> int:
+        """Its batches, if a smoke test met the fault at the end of an epoch or later. Accelerate divides them."""
+        trial, steps = self.trial, self.origin.steps
+        if not steps or not trial.lived or self._is_module:
+            return 0
+        if trial.outcome == "finished":
+            is_late = "epoch-end" in trial.lived and any(each.kind in _AFTER_AN_EPOCH for each in trial.findings[:1])
+        else:
+            is_late = trial.steps >= steps - 1
+        return steps * len(trial.ranks) * is_late
+
+    @property
     def _seconds(self) -> int:
-        seconds = self.trial.seconds
+        seconds = self.trial.seconds * (len(self.trial.ranks) if self._short_epoch else 1)
         return max(math.ceil(seconds * 2), _LEAST_SECONDS) if self._hangs else math.ceil(seconds * 10) + 120
 
     def _one_run(self, kind: str) -> dict[str, str]:
         assertion = "" if self._hangs else assertions.name_for(kind)
-        needs_two_epochs = kind == "stale-shuffle" and "next-epoch" in self.trial.lived
-        is_bounded = self.trial.outcome == "finished" and not (self._is_module or needs_two_epochs)
-        bound = self.origin.steps if is_bounded else None
-        watch = [f"rank_check = {snippets.CHECKS}.{assertion}()"] if assertion else []
+        is_bounded = self.trial.outcome == "finished" and not self._is_module
+        bound = self.origin.steps + self._short_epoch if is_bounded and self.origin.steps else None
+        watch = [f"{snippets.CHECKS}.shorten_epochs({self._short_epoch})"] if self._short_epoch else []
+        watch += [f"rank_check = {snippets.CHECKS}.{assertion}()"] if assertion else []
         watch += [f"{snippets.CHECKS}.stop_after({bound}{', rank_check' * bool(assertion)})"] if bound else []
         files = {SCRIPT: self._script(len(self.trial.ranks), watch, "rank_check()\n" * bool(assertion))}
-        needed = filter(None, [assertion, "stop_after" * bool(bound)])
+        needed = filter(None, [assertion, "stop_after" * bool(bound), "shorten_epochs" * bool(self._short_epoch)])
         return files | ({f"{snippets.CHECKS}.py": excerpts.checks(needed)} if watch else {})
 
     def _two_runs(self, kind: str) -> tuple[dict[str, str], str]:

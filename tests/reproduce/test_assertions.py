@@ -64,11 +64,45 @@ while True:
 @pytest.mark.parametrize("seed", [7, None])
 def test_seed_and_steps_are_those_of_the_trial(seed, folder):
     Path("example.py").write_text(DRAWS)
-    trial = run("example.py", steps=2, seed=seed)
+    trial = run("example.py", steps=2, steps_only=True, seed=seed)
     said, code = replayed(trial)
     drawn = sorted(re.findall(r"drew [\d. e-]+", "".join(rank.log for rank in trial.ranks)))
     assert (code, len(drawn)) == (0, 4)
     assert sorted(re.findall(r"drew [\d. e-]+", said)) == drawn
+
+
+LONG_EPOCHS = """\
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank, model = dist.get_rank(), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer, rows = torch.optim.SGD(model.parameters(), lr=0.1), torch.rand(200_002, 1)
+loader = torch.utils.data.DataLoader(rows, 4, sampler=torch.utils.data.DistributedSampler(rows))
+for epoch in range(1000):
+    {each_epoch}
+    for batch in loader:
+        optimizer.zero_grad()
+        model(batch).{reduced}.backward()
+        optimizer.step()
+        time.sleep(0.05)
+    {afterwards}
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "raised"),
+    [
+        ({"reduced": "view(4).sum()"}, "is invalid for input of size 1"),
+        ({"afterwards": "torch.save(model.module.state_dict(), 'last.pt')"}, "AssertionError: file-race"),
+        ({"each_epoch": "pass"}, "AssertionError: stale-shuffle"),
+        ({"afterwards": "rank or torch.save({}, 'missing/last.pt')"}, "missing does not exist"),
+    ],
+)
+def test_what_a_smoke_test_met_after_a_long_epoch_is_met_again(change, raised, folder):
+    healthy = {"each_epoch": "loader.sampler.set_epoch(epoch)", "reduced": "sum()", "afterwards": "pass"}
+    Path("example.py").write_text(LONG_EPOCHS.format(**healthy | change))
+    said, code = replayed(run("example.py", steps=2))
+    assert code
+    assert raised in said
 
 
 def test_comparison_runs_the_ranks_and_then_one_process(folder):

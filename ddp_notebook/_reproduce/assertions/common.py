@@ -1,6 +1,8 @@
 """What several assertions use."""
 
+import collections
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -48,6 +50,19 @@ def tensors_in(value: Any) -> list[Any]:
         return [value]
     parts = value.values() if hasattr(value, "keys") else value if isinstance(value, (list, tuple)) else ()
     return [tensor for part in parts for tensor in tensors_in(part)]
+
+
+def shorten_epochs(batches: int) -> None:
+    """From now on a loader gives only so many batches: its first ones, and its last."""
+    sampler: Any = torch.utils.data.BatchSampler
+    whole_epoch, whole_length = sampler.__iter__, sampler.__len__
+
+    def short_epoch(self: Any) -> Any:
+        indices = whole_epoch(self)
+        yield from itertools.islice(indices, batches - 1)
+        yield from collections.deque(indices, maxlen=1) if hasattr(self.sampler, "__len__") else indices
+
+    sampler.__iter__, sampler.__len__ = short_epoch, lambda self: min(whole_length(self), batches)
 
 
 def stop_after(steps: int, check: Check = lambda: None) -> None:
