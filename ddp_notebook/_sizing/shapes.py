@@ -97,17 +97,25 @@ def _ask(operator: Any, args: Any, kwargs: dict[str, Any]) -> Prediction:
         source = numbers.get(id(tensor)), bases.get(id(memory)), tensor.storage_offset()
         return Form(tensor.dtype, tensor.shape, tensor.stride(), memory.nbytes(), *source)
 
-    count = flop_counter.flop_registry.get(operator.overloadpacket)
-    count = count or (_grouped_products if operator.overloadpacket.__name__.endswith("_grouped_mm") else None)
-    is_causal = argument(operator, args, kwargs, "is_causal", False)  # half of the scores are never computed
     resized = [each for each, shape in zip(given, shapes, strict=True) if each.shape != shape]
     return Prediction(
         with_tensors(result, form),
         any(hollow.is_large(each.dtype, each.numel()) for each in (*made, *resized)),
         any(id(each.untyped_storage()) in bases for each in made),
         tuple(map(form, resized)),
-        int(count(*args, **kwargs, out_val=result)) // (1 + is_causal) if count else 0,
+        _operations(operator, args, kwargs, result),
     )
+
+
+def _operations(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    name, count = operator.overloadpacket.__name__, flop_counter.flop_registry.get(operator.overloadpacket)
+    if not (count := count or (_grouped_products if name.endswith("_grouped_mm") else None)):
+        return 0
+    if "scaled_dot_product" in name:  # up to torch 2.11, the formula refuses keys that several heads share
+        heads = args[0].size(1)
+        args = with_tensors(args, lambda t: t[:, :1].expand(-1, heads, -1, -1) if t.dim() == 4 else t)
+    is_causal = argument(operator, args, kwargs, "is_causal", False)  # half of the scores are never computed
+    return int(count(*args, **kwargs, out_val=result)) // (1 + bool(is_causal))
 
 
 def _grouped_products(left: torch.Tensor, right: torch.Tensor, *_: Any, out_val: torch.Tensor, **__: Any) -> int:

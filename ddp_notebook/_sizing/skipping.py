@@ -372,7 +372,7 @@ def _dispatches_itself(kind: Any) -> bool:
 @functools.cache
 def _takes_only_a_shape(operator: Any) -> bool:
     name = operator.overloadpacket.__name__
-    return operator.namespace == "aten" and (name.endswith("_like") or name.startswith("new_"))
+    return bool(operator.namespace == "aten" and (name.endswith("_like") or name.startswith("new_")))
 
 
 @functools.cache

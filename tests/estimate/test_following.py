@@ -289,6 +289,17 @@ def test_attention_keeps_its_scores_only_where_the_gpu_has_no_fused_kernel(mask,
     assert (result.ok, result.peak > 8 * 4096 * 4096 * 2) == (True, keeps_scores), result
 
 
+def test_attention_whose_heads_share_their_keys_has_the_arithmetic_of_all_heads():
+    body = """
+        query, key = (torch.randn(1, heads, 8192, 64, device="cuda", dtype=torch.bfloat16) for heads in (8, 2))
+        attend = torch.nn.functional.scaled_dot_product_attention
+        attend(query.requires_grad_(), key, key, enable_gqa=True).sum().backward()
+        step()"""
+    result = estimate(body, nprocs=1)
+    assert result.ok, result
+    assert result.bounds[0].amount == f"{7 * 2 * 8 * 8192**2 * 64 / 1e12:.3g} TFLOP"  # two products, and five back
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_flex_attention_keeps_no_scores_whatever_else_it_returns(dtype):
     body = f"""
