@@ -60,7 +60,9 @@ rank, local_rank, world_size = (int(os.environ[name]) for name in ("RANK", "LOCA
 rank_device = {device}
 
 {seed}
-faulthandler.dump_traceback_later({seconds}, exit=True)  # a rank that hangs prints its stack, and exits
+# A rank that hangs prints its stack, and exits. The time counts from its last import, since those can be slow.
+faulthandler.dump_traceback_later({seconds}, exit=True)
+sys.addaudithook(lambda event, _: event == "import" and faulthandler.dump_traceback_later({seconds}, exit=True))
 {run}
 {verdict}"""
 
