@@ -26,6 +26,7 @@ def test_a_gpu_is_found_by_the_size_on_its_box(typed, name):
     assert hardware.find(typed).name == name
 
 
+@pytest.mark.slow
 def test_the_program_is_told_the_gpus_capability_and_memory():
     def train():
         assert torch.cuda.get_device_capability() == (8, 9)

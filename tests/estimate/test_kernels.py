@@ -43,6 +43,7 @@ def on_hopper():
     assert kernel(dropout_p=0.1) == "Flash"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("program", "gpu"), [(on_ampere, "A100-80GB"), (when_told, "A100-80GB"), (on_hopper, "H100")])
 def test_attention_takes_the_kernel_that_cuda_would(program, gpu):
     result = dn.estimate(program, nprocs=1, gpu=gpu)
