@@ -1,5 +1,7 @@
 """Takes the mode to where it would not be: other threads, backward passes, hooks, TorchScript and compiled code."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,8 @@ from ddp_notebook._internals import names, patching, torch_cuda
 from ddp_notebook._pretend_gpus import gaps, marks
 from ddp_notebook._pretend_gpus.mode import Pretence
 from ddp_notebook._pretend_gpus.stand_ins import nothing, wrap
+
+_RAN_EAGERLY = "Code under torch.compile ran eagerly, since a compiler cannot target a pretend GPU."
 
 
 def install(mode: Pretence) -> None:
@@ -36,9 +40,17 @@ def install(mode: Pretence) -> None:
         is_checkpointing = type(hooks).__module__ == "torch.utils.checkpoint"
         original(hooks, pack_hook if is_checkpointing else pack, unpack_hook)
 
-    def compiling(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        mode.note("Code under torch.compile ran eagerly, since a compiler cannot target a pretend GPU.")
-        return original(*args, **kwargs)
+    def compiling(original: Callable[..., Any], model: object = None, **options: object) -> object:
+        """Libraries compile functions when they are imported, and may never call them."""
+        compiled = original(model, **options)
+
+        def noting(*args: object, **kwargs: object) -> object:
+            mode.note(_RAN_EAGERLY)
+            return compiled(*args, **kwargs)
+
+        if isinstance(compiled, torch.nn.Module):
+            mode.note(_RAN_EAGERLY)
+        return functools.wraps(compiled)(noting) if model is not None and inspect.isfunction(compiled) else compiled
 
     wrap(names.THREAD_BODY, thread)
     wrap(names.RUN_BACKWARD, backward)

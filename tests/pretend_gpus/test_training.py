@@ -148,6 +148,15 @@ def test_compiled_code_runs_eagerly_and_a_note_says_so():
     assert any("ran eagerly" in note for note in trial.notes)
 
 
+@pytest.mark.parametrize("is_called", [False, True])
+def test_a_compiled_function_is_told_of_only_if_it_is_called(is_called):
+    def run():
+        doubled = torch.compile(dynamic=True)(lambda number: 2 * number)
+        assert not is_called or doubled(2) == 4
+
+    assert sum("ran eagerly" in note for note in pretend(run).notes) == is_called
+
+
 def test_what_needs_a_real_gpu_is_undecided_with_its_line():
     def capture():
         return torch.cuda.CUDAGraph()
