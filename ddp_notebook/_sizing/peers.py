@@ -104,8 +104,12 @@ class AbsentPeers(Listener):
                 Collected(call.primitive, members, size, trace.moment, tally.passes, are_activations, place)
             )
         if call.primitive in ("all_gather", "gather"):
-            for tensor in call.received:
-                trace.of(tensor.untyped_storage()).is_from_weights = all(each.part != "activations" for each in held)
+            for gathered in (trace.of(tensor.untyped_storage()) for tensor in call.received):
+                gathered.is_from_weights = all(each.part != "activations" for each in held)
+                if (
+                    gathered.is_from_weights and gathered.part == "activations"
+                ):  # it was made from nothing, to be filled
+                    gathered.become("other")
 
     def _carry_out(self, call: CollectiveCall) -> None:
         arguments, members, me = call.arguments, call.members, _own_rank()

@@ -57,7 +57,7 @@ class Allocation:
         return mark.gpu is not None if mark else self.is_on_gpu
 
     def become(self, part: Part) -> None:
-        """For a weight's gradient. Its terms were made from activations, but have the weight's size at any batch."""
+        """For what has a weight's size. The terms of a gradient were made from activations, but do not grow with the batch."""
         self.part, self.is_from_weights, pending, self.terms = part, True, list(self.terms), ()
         while pending:
             term = pending.pop()

@@ -145,6 +145,7 @@ def test_gathering_a_state_dict_after_the_loop_counts(steps, folder):
     assert result.peak > weights_of(2048, 12)
     assert result.findings[0].locations[0].function == "gather"
     assert result.savings[0].change.startswith("Save shards")
+    assert result.parts["activations"] < weights_of(2048, 1)
     assert not list(folder.iterdir())
 
 
