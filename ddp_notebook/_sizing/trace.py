@@ -57,7 +57,7 @@ class Allocation:
         return mark.gpu is not None if mark else self.is_on_gpu
 
     def become(self, part: Part) -> None:
-        """For what has a weight's size. The terms of a gradient were made from activations, but do not grow with the batch."""
+        """For what has a weight's size at any batch, as a gradient's terms do, though they are made from data."""
         self.part, self.is_from_weights, pending, self.terms = part, True, list(self.terms), ()
         while pending:
             term = pending.pop()

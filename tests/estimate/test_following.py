@@ -172,6 +172,7 @@ def test_what_every_rank_loads_onto_the_first_gpu_counts_there():
     body = """
         if not rank:
             torch.save(torch.empty(2**28, device="cuda"), "saved.pt")
+            __import__("gc").collect()  # torch 2.6 leaves what it saves in a cycle
         dist.barrier()
         torch.load("saved.pt")
         step()"""
