@@ -17,6 +17,7 @@ class Text:
     tone: Tone = ""
     detail: str = ""
     code: bool = False
+    wraps: bool = True
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ _LEAST_SHARE = 0.01  # of the peak, for a holder to be shown
 def outline(estimate: Estimate) -> list[Block]:
     others = [note for note in estimate.notes if note not in estimate._waste]
     assumed = [Text(note, "warn" if note in estimate._unwatched else "quiet") for note in others]
-    log = [Section("The end of its log", [Verbatim("", estimate.log)])] if estimate.log else []
+    has_exited = any(finding.kind == "killed" for finding in estimate.findings)  # only the log says why
+    log = [Section("The end of its log", [Verbatim("", estimate.log)], open=has_exited)] if estimate.log else []
     blocks: list[Block] = [_headline(estimate), Findings(estimate.findings)]
     if not estimate.peak:
         return [*blocks, *assumed, *log]
@@ -51,9 +52,9 @@ def _headline(estimate: Estimate) -> Headline:
 def _holders(estimate: Estimate) -> Section:
     shown = [each for each in estimate.holders if each.size >= _LEAST_SHARE * estimate.peak]
     columns = {
-        "size": [Text(gib(each.size)) for each in shown],
+        "size": [Text(gib(each.size), wraps=False) for each in shown],
         "part": [Text(each.part) for each in shown],
-        "module": [Text(clip(each.module, 50), code=True) for each in shown],
+        "module": [Text(clip(each.module, 50), code=True, wraps=False) for each in shown],
         "made at": [Text(clip(str(each.location or ""), 200)) for each in shown],
         "": [Text(clip(each.location.source if each.location else "", 40), code=True) for each in shown],
     }

@@ -109,6 +109,8 @@ def _words(words: Text | str) -> str:
     text = f"<code>{escape(words.text)}</code>" if words.code and words.text else escape(words.text)
     if words.tone:
         text = f'<span class="dn-{words.tone}">{_sign(words.tone)}{text}</span>'
+    if not words.wraps:
+        text = f'<span class="dn-unbroken">{text}</span>'
     return f"{text}<br><small>{escape(words.detail)}</small>" if words.detail else text
 
 

@@ -31,10 +31,10 @@ _CHANGES: dict[Change, tuple[str, str]] = {
     "sharding": ("Shard it over the GPUs", "fully_shard on each of {layers} and then on the model, or ZeRO stage 3"),
     "more GPUs": ("Shard over twice as many GPUs", "keep the same batch on each"),
     "checkpointing": ("Checkpoint activations", "torch.utils.checkpoint around each of {layers}"),
-    "batch": ("Halve the batch", "accumulate gradients over twice as many to keep the global batch"),
+    "batch": ("Halve the batch", "accumulate gradients over two batches to keep the global batch"),
     "length": ("Halve the size of a sample", "shorter sequences or smaller images, since a batch has only one"),
     "autocast": ("Compute in 16 bits", 'torch.autocast("cuda", torch.bfloat16)'),
-    "bfloat16": ("Keep the weights in 16 bits too", "model.to(torch.bfloat16), which rounds small updates away"),
+    "bfloat16": ("Keep the weights in 16 bits", "model.to(torch.bfloat16), which rounds small updates away"),
     "fused": ("Use a fused optimizer", "fused=True, so that its step makes no copies"),
     "bucket view": ("Let DDP's buckets be the gradients", "gradient_as_bucket_view=True"),
 }
@@ -94,7 +94,7 @@ def out_of_memory(
     ]
     if _when(worst) != _when(refused):
         lines.append(f"The peak comes {_when(worst)}{wording.at(_frames(worst.location))}.")
-    fix = "Each of these is worked out from this run, by itself. They can be combined.\n" + "\n".join(advice)
+    fix = "\n- ".join(["Make one or more of these changes. Each saving is for that change alone.", *advice])
     return [
         Finding(
             "out-of-memory",

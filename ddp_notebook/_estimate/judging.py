@@ -76,7 +76,7 @@ def _endings(done: SizedRun, world_size: int) -> Iterator[Finding]:
         return
     for finding in told:
         reason = next((reasons[rank] for rank in finding.ranks if rank in reasons), "")
-        if finding.kind == "killed":
+        if finding.kind == "killed" and any(trial.ranks[rank].state == "killed" for rank in finding.ranks):
             reason = reason or "native code may have met a tensor that has no content, or filled this machine's memory"
         yield _not_followed(reason, finding) if reason and finding.kind != "undecided" else _for_an_estimate(finding)
     if any(map(_leaves_it_open, told)):

@@ -44,12 +44,17 @@ def search(knob: Knob, estimate: Callable[[int], Estimate], is_stopped: Callable
     if not low:
         least = min(value for value, each in tried.items() if each._is_whole)
         note = f"Even {knob.name}={least} does not fit. The figures are for that."
+        note += " The search was stopped, so a smaller value may fit." * is_stopped()
         return dataclasses.replace(tried[least], notes=(*tried[least].notes, note), _largest_of=knob.name)
     found = dataclasses.replace(tried[low], _largest_of=knob.name)
     runs = ", ".join(f"{value:,} ({_outcome(each)})" for value, each in sorted(tried.items()))
     found = dataclasses.replace(
         found, notes=(*found.notes, f"It took {count(len(tried), 'run')} of {knob.name}: {runs}.")
     )
+    if is_stopped():
+        message = f"{knob.name}={low:,} fits, but may not be the largest: the search was stopped."
+        doubt = Finding("undecided", "warning", message, "Run it again, and let it finish.")
+        return dataclasses.replace(found, findings=(*found.findings, doubt))
     if (high and tried[high]._is_whole) or any(not each._fits for each in tried.values()):
         return dataclasses.replace(found, largest=low)
     why = f"the program could not be run with {high:,}" if high else "no value that was tried filled the GPU"

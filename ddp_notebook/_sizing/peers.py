@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -40,6 +41,7 @@ class AbsentPeers(Listener):
         self, sizing: Sizing, store: dist.Store, trace: MemoryTrace, ask_for: Callable[[Sequence[int], bool], NoReturn]
     ) -> None:
         self._running, self._trace, self._ask_for = sizing.ranks, trace, ask_for
+        self._rank = int(os.environ["RANK"])  # the program may end before it has a process group to ask
         self._store = dist.PrefixStore("estimate", store)
         self._counts: collections.Counter[str] = collections.Counter()
         self._members: dict[str, tuple[int, ...]] = {}
@@ -59,7 +61,7 @@ class AbsentPeers(Listener):
 
     @run.closing.hear
     def _leave(self, failed: bool) -> None:
-        self._store.set(f"rank {_own_rank()}", _GONE)
+        self._store.set(f"rank {self._rank}", _GONE)
 
     def _on_new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)

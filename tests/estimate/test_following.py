@@ -1,5 +1,6 @@
 """What an estimate can follow, what it cannot, and what it leaves behind."""
 
+import dataclasses
 import os
 import textwrap
 
@@ -9,6 +10,7 @@ from large_models import stack
 
 import ddp_notebook as dn
 from ddp_notebook import _cli
+from ddp_notebook._estimate import largest
 
 OPENING = """import os, torch, torch.distributed as dist, large_models
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -38,6 +40,23 @@ def test_groups_that_do_not_divide_512_ranks_are_the_users_error():
     result = estimate("dist.new_subgroups(6)", nnodes=64)
     assert kinds(result) == ["exception"]
     assert result.findings[0].locations[0].source.startswith("dist.new_subgroups")
+
+
+def test_a_flag_that_the_script_refuses_is_the_users_error_and_its_log_is_shown():
+    result = estimate("import argparse; argparse.ArgumentParser().parse_args()", "", args=["--batchsize"], nprocs=1)
+    assert (kinds(result), result._unwatched) == (["killed"], ())
+    assert "unrecognized arguments: --batchsize" in str(result)
+
+
+def test_a_rank_that_crashes_in_native_code_is_not_blamed():
+    assert kinds(estimate("import os; os.abort()", "", nprocs=1)) == ["undecided"]
+
+
+def test_a_search_that_is_stopped_names_no_largest_value():
+    fits = estimate("for _ in range(9): step()", nprocs=1, gpu=24)
+    runs = [fits, dataclasses.replace(fits, _fits=False)]
+    result = largest.search(largest.Knob("size", 4, None), lambda _: runs.pop(0), is_stopped=lambda: not runs)
+    assert (result.largest, kinds(result)) == (None, ["undecided"])
 
 
 def test_the_last_rank_of_many_gets_no_file():

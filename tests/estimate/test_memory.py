@@ -72,7 +72,7 @@ def test_the_peak_is_that_of_a_real_run(seed, first_of_four_ranks):
         ("Compute in 16 bits", {"batch_size": 16384}, {"autocast": True}),
         ("Shard it over the GPUs", {}, {"wrapper": "fsdp2"}),
         ("Shard over twice as many GPUs", {"wrapper": "fsdp2", "nprocs": 2}, {"nprocs": 4}),
-        ("Keep the weights in 16 bits too", {}, {"dtype": torch.bfloat16}),
+        ("Keep the weights in 16 bits", {}, {"dtype": torch.bfloat16}),
         ("Use a fused optimizer", {"kernels": "foreach"}, {"kernels": "fused"}),
         ("Let DDP's buckets be the gradients", {}, {"bucket_view": True}),
         (
