@@ -30,6 +30,7 @@ _CHANGES: dict[Change, tuple[str, str]] = {
     "gather": ("Save shards, or gather to the CPU", "torch.distributed.checkpoint.save, or cpu_offload=True"),
     "sharding": ("Shard it over the GPUs", "fully_shard on each of {layers} and then on the model, or ZeRO stage 3"),
     "more GPUs": ("Shard over twice as many GPUs", "keep the same batch on each"),
+    "units": ("Shard each layer by itself", "fully_shard on each of {layers} too, or an auto_wrap_policy for them"),
     "checkpointing": ("Checkpoint activations", "torch.utils.checkpoint around each of {layers}"),
     "batch": ("Halve the batch", "accumulate gradients over two batches to keep the global batch"),
     "length": ("Halve the size of a sample", "shorter sequences or smaller images, since a batch has only one"),
@@ -89,11 +90,11 @@ def out_of_memory(
         advice.insert(0, "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, so that free blocks can join.")
     lines = [
         opening,
-        f"Rank {usage.rank} would run out {_when(refused)}, asking for {gib(refused.size)}{wording.at(frames)}."
+        f"Rank {usage.rank} would run out {_when(refused, usage)}, asking for {gib(refused.size)}{wording.at(frames)}."
         f"{wording.quote(frames)}",
     ]
-    if _when(worst) != _when(refused):
-        lines.append(f"The peak comes {_when(worst)}{wording.at(_frames(worst.location))}.")
+    if _when(worst, usage) != _when(refused, usage):
+        lines.append(f"The peak comes {_when(worst, usage)}{wording.at(_frames(worst.location))}.")
     fix = "\n- ".join(["Make one or more of these changes. Each saving is for that change alone.", *advice])
     return [
         Finding(
@@ -130,7 +131,7 @@ def growth(usage: Usage, gpu: GpuModel | None) -> list[Finding]:
             "error" if is_soon else "warning",
             "\n".join(lines),
             "Keep loss.item() or loss.detach(), and not the loss. Move outputs that you collect with .detach().cpu(), "
-            "and compute metrics under torch.no_grad().",
+            "and compute metrics under torch.no_grad(). Detach a state that one step hands to the next.",
             ranks=(usage.rank,),
             locations=tuple(dict.fromkeys([*frames, *_frames(grown.graphs)])),
         )
@@ -142,7 +143,9 @@ def _advice(saving: Saving, peak: int, room: int) -> str:
     return f"{saving.change}, to save about {gib(peak - saving.peak)}{enough}: {saving.how}."
 
 
-def _when(request: MemoryRequest) -> str:
+def _when(request: MemoryRequest, usage: Usage) -> str:
+    if request.step > usage.steps > 0 and request.moment == "forward":  # an evaluation's, as a rule
+        return f"in a forward pass after step {usage.steps}"
     return _MOMENTS[request.moment].format(request.step)
 
 

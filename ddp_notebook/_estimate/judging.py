@@ -114,6 +114,12 @@ def _too_little(done: SizedRun, world_size: int) -> Iterator[Finding]:
             "may drop all of a small share. Ranks that do train would wait for the others for ever.",
             ranks=tuple(idle),
         )
+    elif empty := [each.rank for each in done.usages if each.has_empty_batches]:
+        message = (
+            f"With {count(world_size, 'rank')}, {wording.subject(empty, 'trains', 'train')} on batches of no samples."
+        )
+        fix = "Check that the global batch is at least as large as the number of ranks that share it."
+        yield Finding("nothing-ran", "error", message, fix, ranks=tuple(empty))
     elif not uses_gpus:
         message = "The code put no tensor on a GPU, so there was nothing to measure."
         fix = 'Move the model and the batches as the real job will, as with .to("cuda"). The GPUs here are pretend.'

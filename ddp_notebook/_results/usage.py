@@ -14,6 +14,7 @@ Change = Literal[
     "checkpointing",
     "sharding",
     "more GPUs",
+    "units",
     "autocast",
     "bfloat16",
     "fused",
@@ -69,6 +70,7 @@ class Usage:
     rank: int
     steps: int = 0
     has_computed: bool = False  # a module was called, or a backward pass made
+    has_empty_batches: bool = False  # all of them
     peak: int = 0
     reserved: int = 0
     parts: Mapping[str, int] = field(default_factory=dict)

@@ -88,15 +88,14 @@ class LoopExit(Listener):
         return None
 
     def _on_line(self, own: FollowedFrame, frame: FrameType, event: str, _: object) -> Any:
-        """A loop goes round again when its frame comes back to its first line."""
         line, before = frame.f_lineno, own.line
         if own.substitution and (event != "line" or line not in own.substitution.lines):
             own.substitution.undo()
             own.substitution = None
         if event != "line" or own.substitution:
             return frame.f_trace
-        again = [loop for loop in own.loops if loop.lineno <= line < loop.body[0].lineno and line < before]
-        if not again or before > (again[-1].end_lineno or 0):
+        again = [loop for loop in own.loops if _goes_round(loop, before, line)]
+        if not again:
             self._bring_forward(own, frame)
         elif own.is_training:
             if not self._leave(own, frame, again[-1], f"after {steps.limit} steps, to measure what follows it"):
@@ -124,3 +123,10 @@ class LoopExit(Listener):
             self._trace.assume(f"The loop{where} was left {when}.")
             self._trace.doubt = self._trace.doubt or f"its loop{where} was left early"
         return bool(left)
+
+
+def _goes_round(loop: Loop, before: int, line: int) -> bool:
+    """Its frame has come back to its head."""
+    if loop.lineno == loop.end_lineno:
+        return before == line == loop.lineno
+    return loop.lineno <= line < loop.body[0].lineno <= before <= (loop.end_lineno or 0)

@@ -96,7 +96,7 @@ class MemoryProfile:
             return None
         left: dict[frames.Place | None, collections.Counter[int]] = collections.defaultdict(collections.Counter)
         for each in self.allocations:
-            if each.step in steps and each.died > end and each.part not in PARTS[:3]:
+            if each.step in steps and each.died > end and each.part not in PARTS[:2]:
                 left[each.place][each.step] += each.size
         rates = {place: min(sizes[step] for step in steps) for place, sizes in left.items()}
         keeps_graphs = all(step in kept for step in (steps[0] - 1, *steps))
@@ -104,7 +104,9 @@ class MemoryProfile:
             return None
         place = max(+collections.Counter(rates), key=lambda place: rates[place], default=None)
         least, most = _STEPS_TO_CONFIRM
-        further = min(max(_ALLOCATIONS_TO_CONFIRM // (len(self._in(last)) or 1), least), most)
+        earlier, made = len(self._in(last - 1)), len(self._in(last)) or 1
+        is_slowing = made > earlier  # as when each backward pass goes through all the steps before it
+        further = least if is_slowing else min(max(_ALLOCATIONS_TO_CONFIRM // made, least), most)
         graphs = located(kept[last]) if keeps_graphs else None
         return Growth(sum(rates.values()), located(place), graphs, further, epoch_steps)
 

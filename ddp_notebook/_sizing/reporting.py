@@ -94,6 +94,7 @@ class UsageReporter(Listener):
             timeline=profile.timeline(),
             peaks_after=savings.peaks_after(profile, self._world_size, roles),
             samples=roles.sample_shapes(),
+            has_empty_batches=bool(roles.sample_shapes()) and not roles.largest_batch,
             layers=", ".join(roles.layers()),
             growth=profile.growth(roles.kept_graphs, self._epoch_steps),
             exchanges=traffic.exchanges(step, self._ranks_per_node),

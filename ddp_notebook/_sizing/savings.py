@@ -10,6 +10,8 @@ from ddp_notebook._sizing.memory import MemoryProfile
 from ddp_notebook._sizing.roles import Roles
 from ddp_notebook._sizing.trace import Allocation, LayerCall
 
+_LAYERS_AT_ONCE = 2  # that FSDP has gathered
+
 
 def peaks_after(profile: MemoryProfile, world_size: int, roles: Roles) -> dict[str, int]:
     everything, steady, layers = profile.allocations, profile.trace.steps[profile.steady - 1], roles.layers()
@@ -39,9 +41,16 @@ def peaks_after(profile: MemoryProfile, world_size: int, roles: Roles) -> dict[s
             lambda each: 1, lambda each: each.layer.ended if each.layer and _is_recomputable(each) else each.died
         )
         found["checkpointing"] = early + max(kept.values())
-    if any(each.operation == "reduce_scatter" and not each.is_of_activations for each in steady.collectives):
+    scattered = [
+        each for each in steady.collectives if each.operation == "reduce_scatter" and not each.is_of_activations
+    ]
+    if scattered:
         is_lasting = _lasts(profile)
         found["more GPUs"] = peak(lambda each: 0.5 if is_state(each) and is_lasting(each) else 1)
+        if len(scattered) <= steady.passes and (count := max(layers.values(), default=0)) > _LAYERS_AT_ONCE:
+            whole = (each for each in everything if each.moment != "setup" or each.is_wrappers)  # unlike `model.cuda()`
+            passing = {each for each in whole if is_state(each) and not is_lasting(each)}
+            found["units"] = peak(lambda each: _LAYERS_AT_ONCE / count if each in passing else 1)
     elif world_size > 1 and steady.collectives:
         shards = peak(lambda each: 0 if each.is_bucket else 1 / world_size if is_state(each) else 1)
         found["sharding"] = shards + _gathered(profile, layers)

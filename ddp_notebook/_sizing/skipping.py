@@ -196,6 +196,7 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         made.place, made.is_float32 = caller.place, tensor.dtype == torch.float32
         made.is_on_gpu = any(each.is_gpus() for each in held) if held else caller.chose_a_gpu
         made.is_from_weights = bool(held) and all(each.is_from_weights or each.part in _STATE for each in held)
+        made.is_wrappers = caller.is_wrapper
         made.is_bucket = not held and caller.module == torch.nn.parallel.DistributedDataParallel.__module__
         is_from_data = made.moment not in ("setup", "step") and not made.is_from_weights and not caller.is_wrapper
         if is_moved and held[0].part == "parameters":
@@ -206,9 +207,12 @@ class SkippingMode(names.DISPATCH_MODE.value):  # type: ignore[misc,name-defined
         return made
 
     def _note_terms(self, made: Allocation, tensor: torch.Tensor, call: OperatorCall) -> None:
-        if made.moment == "backward" and _keeps_elements(call.operator):
+        is_joined = call.operator is torch.ops.aten.cat.default  # as FSDP1's flat gradient is
+        if made.moment == "backward" and (is_joined or _keeps_elements(call.operator)):
             given = zip(call.held, call.tensors, strict=True)
-            made.terms += tuple(held for held, each in given if each.numel() == tensor.numel() and held is not made)
+            made.terms += tuple(
+                held for held, each in given if held is not made and (is_joined or each.numel() == tensor.numel())
+            )
 
     def _held(self, tensor: torch.Tensor) -> Allocation:
         if tensor.layout != torch.strided:

@@ -42,6 +42,7 @@ class Allocation:
     is_float32: bool = False
     is_from_weights: bool = False  # and from no data
     is_bucket: bool = False  # of DDP
+    is_wrappers: bool = False  # it is made by FSDP or the like
     is_workspace: bool = False  # it is reserved, and is no tensor
     terms: tuple["Allocation", ...] = ()  # from which a backward pass cast it or added it up
 

@@ -64,6 +64,16 @@ def test_the_last_rank_of_many_gets_no_file():
     assert (kinds(result), result.findings[0].ranks) == (["nothing-ran"], (63,))
 
 
+def test_a_global_batch_that_leaves_the_last_rank_no_sample_is_found():
+    body = """
+        share = torch.randn(48, 512, device="cuda")[rank::world_size]
+        while True:
+            model(share).sum().backward()
+            optimizer.step()"""
+    result = estimate(body, nnodes=8)
+    assert (kinds(result), result.findings[0].ranks) == (["nothing-ran"], (63,))
+
+
 def test_what_the_first_rank_broadcasts_and_writes_reaches_the_last():
     body = """
         if not rank:

@@ -41,6 +41,7 @@ def has_gathered(body):
         "steps = range(1000)\nwith contextlib.nullcontext():\n    for _ in steps:\n        take()\nassert len(steps)",
         "try:\n    for _ in range(1000):\n        take()\nfinally:\n    assert list(range(1)) == [0]",
         "while state.step < 1000 and args.every:\n    take()",
+        "for step in range(1000): take()",
         "while not state.done:\n    take()",
         "while True:\n    take()\n    if state.step > 1000:\n        break",
     ],

@@ -80,6 +80,7 @@ def test_the_peak_is_that_of_a_real_run(seed, first_of_four_ranks):
             {"wrapper": "whole, then fsdp2", "nprocs": 64, "layers": 16},
             {"wrapper": "fsdp2"},
         ),
+        ("Shard each layer by itself", {"wrapper": "fsdp2 as one", "layers": 16}, {"wrapper": "fsdp2"}),
     ],
 )
 def test_a_saving_is_about_what_the_change_gives(change, before, after):
@@ -87,6 +88,15 @@ def test_a_saving_is_about_what_the_change_gives(change, before, after):
     (saving,) = [each for each in first.savings if each.change == change]
     given = first.peak - estimate(**before | after).peak
     assert first.peak - saving.peak == pytest.approx(given, rel=0.25)
+
+
+@pytest.mark.slow
+def test_fsdp1_around_the_whole_model_is_told_to_shard_each_layer():
+    result = estimate(gpu=0.5, wrapper="fsdp1 as one", layers=16)
+    (saving,) = [each for each in result.savings if each.change == "Shard each layer by itself"]
+    given = result.peak - estimate(wrapper="fsdp1", layers=16).peak
+    assert result.peak - saving.peak == pytest.approx(given, rel=0.25)
+    assert result.parts["activations"] < weights_of(2048, 2)
 
 
 def one_long_sample():

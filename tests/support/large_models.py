@@ -121,6 +121,8 @@ def _wrapped(model, wrapper, device, bucket_view):
     if wrapper == "fsdp1":
         policy = functools.partial(fsdp.wrap.transformer_auto_wrap_policy, transformer_layer_cls={Block})
         return fsdp.FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=int(os.environ["LOCAL_RANK"]))
+    if wrapper == "fsdp1 as one":
+        return fsdp.FullyShardedDataParallel(model, device_id=int(os.environ["LOCAL_RANK"]))
     if wrapper == "none":
         return model.to(device)
     mesh = init_device_mesh(device, (dist.get_world_size(),))
@@ -132,6 +134,8 @@ def _wrapped(model, wrapper, device, bucket_view):
                 block, mesh, {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
             )
         return model
+    if wrapper == "fsdp2 as one":
+        return fsdp.fully_shard(model, mesh=mesh)
     for part in (*(model.to(device) if wrapper == "whole, then fsdp2" else model), model):
         fsdp.fully_shard(part, mesh=mesh)
     return model
