@@ -48,8 +48,8 @@ def peaks_after(profile: MemoryProfile, world_size: int, roles: Roles) -> dict[s
         is_lasting = _lasts(profile)
         found["more GPUs"] = peak(lambda each: 0.5 if is_state(each) and is_lasting(each) else 1)
         if len(scattered) <= steady.passes and (count := max(layers.values(), default=0)) > _LAYERS_AT_ONCE:
-            whole = (each for each in everything if each.moment != "setup" or each.is_wrappers)  # unlike `model.cuda()`
-            passing = {each for each in whole if is_state(each) and not is_lasting(each)}
+            own = (each for each in everything if each.is_wrappers or (is_state(each) and each.moment != "setup"))
+            passing = {each for each in own if not is_lasting(each)}
             found["units"] = peak(lambda each: _LAYERS_AT_ONCE / count if each in passing else 1)
     elif world_size > 1 and steady.collectives:
         shards = peak(lambda each: 0 if each.is_bucket else 1 / world_size if is_state(each) else 1)
