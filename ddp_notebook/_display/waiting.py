@@ -51,4 +51,5 @@ def _draw_in_notebook(output: notebook.CellOutput, title: str, line: str) -> Non
 
 def _draw_in_terminal(line: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)
+        width = shutil.get_terminal_size().columns - 1  # padded, since Jupyter's `!` ignores the code that erases
+        print(f"\r{line[:width].ljust(width)}\r", end="", file=sys.stderr, flush=True)
