@@ -1,6 +1,7 @@
 """Follows where in the training the rank is, and tells the trace which tensors are weights and which are state."""
 
 import collections
+import functools
 import itertools
 import math
 import re
@@ -150,22 +151,22 @@ class Roles(Listener):
         self._label_weights(model)
 
     def _label_weights(self, model: nn.Module) -> None:
-        """One buffer may hold many modules' weights, as under FSDP1 and DeepSpeed. It gets the name that they share."""
-        paths: dict[Allocation, list[str]] = {}
+        """FSDP and DeepSpeed keep many modules' tensors in one buffer, which is named after what holds them all."""
+        owners: dict[tuple[Allocation, Part], list[list[str]]] = collections.defaultdict(list)
         for module in model.modules():
+            path = self._names.get(module, "").split(".")
             for weight in module.parameters(recurse=False):
-                path = self._names.get(module, "").split(".")
-                for held in self._allocations(weight):
-                    if held.size and held.size > weight.nbytes > 0:
-                        path = paths[held] = _shared_start(paths.get(held, path), path)
-                name = ".".join(path) or self._names[model]
-                self._label([weight, getattr(weight, "ds_tensor", None)], "parameters", name)
-                self._label(weight.grad, "gradients", name)
+                for held in self._allocations([weight, getattr(weight, "ds_tensor", None)]):
+                    owners[held, "parameters"].append(path)
+                for held in self._allocations(weight.grad):
+                    owners[held, "gradients"].append(path)
+        for (held, part), paths in owners.items():
+            held.label(part, ".".join(functools.reduce(_shared_start, paths)) or self._names.get(model, ""))
 
     def _label(self, tensors: object, part: Part, module: str, unless: Part | None = None) -> None:
         for held in self._allocations(tensors):
             if held.part != unless:
-                held.part, held.module, held.layer, held.is_bucket = part, module, None, False
+                held.label(part, module)
 
     def _allocations(self, tensors: object) -> Iterator[Allocation]:
         for tensor in tensors_in(tensors):

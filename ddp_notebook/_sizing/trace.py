@@ -57,6 +57,10 @@ class Allocation:
         mark = self.attributes and self.attributes.get(marks.ATTRIBUTE)
         return mark.gpu is not None if mark else self.is_on_gpu
 
+    def label(self, part: Part, module: str) -> None:
+        """As a part of that module's state."""
+        self.part, self.module, self.layer, self.is_bucket = part, module, None, False
+
     def become(self, part: Part) -> None:
         """For what has a weight's size at any batch, as a gradient's terms do, though they are made from data."""
         self.part, self.is_from_weights, pending, self.terms = part, True, list(self.terms), ()

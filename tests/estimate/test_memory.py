@@ -99,6 +99,11 @@ def test_fsdp1_around_the_whole_model_is_told_to_shard_each_layer():
     assert result.parts["activations"] < weights_of(2048, 2)
 
 
+def test_gradients_that_share_a_buffer_are_named_after_their_layer():
+    result = estimate(wrapper="fsdp2", nprocs=2, layers=16, width=512)
+    assert {each.module for each in result.holders if each.part == "gradients"} - {""} == {"model.*"}
+
+
 def one_long_sample():
     model = stack(2048, 2).cuda()
     optimizer = torch.optim.Adafactor(model.parameters())
