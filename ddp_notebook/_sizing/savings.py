@@ -32,8 +32,10 @@ def peaks_after(profile: MemoryProfile, world_size: int, roles: Roles) -> dict[s
     halved_data: Change = "length" if roles.largest_batch == 1 else "batch"
     found: dict[Change, int] = {
         halved_data: peak(lambda each: 0.5 if each.part == "activations" else 1),
-        "bucket view": peak(lambda each: not each.is_bucket),
     }
+    if any(each.is_bucket for each in everything):  # they stay, and a gradient lives only until it is copied there
+        largest = max((each.size for each in everything if each.part == "gradients"), default=0)
+        found["bucket view"] = peak(lambda each: each.part != "gradients") + largest
     if roles.could_fuse:
         found["fused"] = peak(lambda each: each.moment != "step" or each.part == "optimizer")
     if kept:

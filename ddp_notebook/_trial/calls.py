@@ -38,6 +38,8 @@ def make(target: Any, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Call
     call = Call(target, tuple(args), kwargs, assignments=assigned)
     if not isinstance(target, (Script, torch.nn.Module)):
         _require_fit(call)
+    elif isinstance(target, torch.nn.Module) and not (args or kwargs):
+        _require_no_input(target)
     return call, _origin_of(call)
 
 
@@ -75,4 +77,17 @@ def _require_fit(call: Call) -> None:
         raise WrongCall(
             f"{call.title} cannot be called with these arguments: {error}. Parameters named rank, local_rank or "
             "world_size are filled in; give the rest in args or kwargs."
+        ) from None
+
+
+def _require_no_input(module: torch.nn.Module) -> None:
+    """A framework's module has its own step, and need not be called."""
+    if hasattr(module, "training_step") or not inspect.ismethod(module.forward):
+        return
+    try:
+        inspect.signature(module.forward, follow_wrapped=False).bind()
+    except TypeError:
+        raise WrongCall(
+            f"{type(module).__name__} needs a batch, as in model(batch) after a magic, or args=(batch,). Or give a "
+            "function that builds the model and trains it."
         ) from None

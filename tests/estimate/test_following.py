@@ -396,3 +396,8 @@ def test_a_rank_that_fails_is_not_ended_while_it_works_out_its_figures():
         assert step().item() < 0.5"""
     result = estimate(body, nprocs=1)
     assert (kinds(result), result.peak > 0) == (["undecided"], True)
+
+
+def test_a_model_without_a_batch_is_refused_at_once():
+    with pytest.raises(ValueError, match="Linear needs a batch"):
+        dn.estimate(torch.nn.Linear(2, 2))

@@ -75,6 +75,7 @@ def test_the_peak_is_that_of_a_real_run(seed, first_of_four_ranks):
         ("Keep the weights in 16 bits", {}, {"dtype": torch.bfloat16}),
         ("Use a fused optimizer", {"kernels": "foreach"}, {"kernels": "fused"}),
         ("Let DDP's buckets be the gradients", {}, {"bucket_view": True}),
+        ("Let DDP's buckets be the gradients", {"batch_size": 1024}, {"bucket_view": True}),
         (
             "Build it on the meta device",
             {"wrapper": "whole, then fsdp2", "nprocs": 64, "layers": 16},
@@ -102,6 +103,11 @@ def test_fsdp1_around_the_whole_model_is_told_to_shard_each_layer():
 def test_gradients_that_share_a_buffer_are_named_after_their_layer():
     result = estimate(wrapper="fsdp2", nprocs=2, layers=16, width=512)
     assert {each.module for each in result.holders if each.part == "gradients"} - {""} == {"model.*"}
+
+
+@pytest.mark.slow
+def test_bucket_views_are_not_offered_where_the_peak_comes_before_the_gradients():
+    assert not [each for each in estimate(gpu=0.5, batch_size=16384).savings if "buckets" in each.change]
 
 
 def one_long_sample():
