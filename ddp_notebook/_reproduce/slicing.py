@@ -97,10 +97,17 @@ class _DataDependence:
                 for statement, names in self._variables.items()
                 if statement not in kept and any(name in text or DISTRIBUTED_VARIABLE.fullmatch(name) for name in names)
             ]
+            waiting += self._set_on_own_modules(kept) - kept
         missing = {name for statement in kept for name in self._missing[statement]}
         defined = {value.name for statement in kept for value in self._uses[statement]}
         ordered = tuple(statement for statement in self._history if statement in kept)
         return Slice(ordered, frozenset(name for name in missing - defined if name in self._namespace))
+
+    def _set_on_own_modules(self, kept: set[Statement]) -> set[Statement]:
+        """Any of the user's modules may read what a cell has set on another, as by `settings.LR = 0.1`."""
+        own = [value for values in self._current.values() for value in values if _is_imported_from_the_user(value)]
+        changes = (each for value in own for each in value.changed_by if any(one.made_by in kept for one in own))
+        return {each for each in changes if isinstance(each.node, (ast.Assign, ast.AugAssign))}
 
     def _required_by(self, statement: Statement) -> Iterator[Statement]:
         later = self._values(name for body in self._handed_over.get(statement, ()) for name in body.free())
@@ -291,6 +298,12 @@ def _is_data(live: object) -> bool:
 
 def _is_the_users_function(callee: object) -> bool:
     return inspect.isfunction(callee) and callee.__module__ == "__main__"
+
+
+def _is_imported_from_the_user(value: _Value) -> bool:
+    node = value.made_by.node
+    homes = value.live, isinstance(node, ast.ImportFrom) and sys.modules.get(node.module or "")
+    return any(isinstance(home, types.ModuleType) and _is_the_users_module(home) for home in homes)
 
 
 def _is_the_users_module(module: types.ModuleType) -> bool:

@@ -75,6 +75,13 @@ def test_a_module_that_imported_the_new_value_has_it(kernel):
     assert on_a_rank(kernel, "lambda: later.LR") == 0.5
 
 
+def test_a_reproduction_sets_them_too(kernel, folder):
+    kernel.run(
+        "settings.LR = 0.125\ntrial = dn.trial(training.read, nprocs=1, device='cpu')\ndn.reproduce(trial, 'bug')"
+    )
+    assert "settings.LR = 0.125" in (folder / "bug/repro_ranks.py").read_text()
+
+
 def test_a_value_that_cannot_be_sent_is_told_of_and_the_trial_runs(kernel):
     kernel.run("settings.writer = threading.Lock()\ntrial = dn.trial(training.read, nprocs=1, device='cpu')")
     assert kernel.value("trial.ok")
