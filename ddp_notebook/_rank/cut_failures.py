@@ -73,7 +73,10 @@ def _was_yet_to_be_set(
             continue
         tests = [read for test, read in conditions.deciding(file, store, directly=True) if test not in own_tests]
         read = [conditions.read(each, variables, _MISSING) for test in tests for each in test]
-        if not tests or not all(map(_is_of_the_rank, read)):
+        loops = (node.target for node in syntax.around(file, store) if isinstance(node, ast.For))
+        counters = {(node.id,) for target in loops for node in ast.walk(target) if isinstance(node, ast.Name)}
+        is_by_count = any(test & counters for test in tests)  # which may equal the rank by chance
+        if not tests or is_by_count or not all(map(_is_of_the_rank, read)):
             return True
     return False
 

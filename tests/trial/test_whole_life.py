@@ -512,6 +512,10 @@ def keeps_the_tenth(model, held_out, **_):
     return kept
 
 
+def keeps_the_tenth_on_the_rank_of_its_last_number(rank, **given):
+    return rank == 1 and keeps_the_tenth(**given)
+
+
 def logs_the_tenth(model, held_out, **_):
     logs, best = {"epoch": 0}, None
     for number, output in enumerate(collecting(held_out, model)):
@@ -548,6 +552,7 @@ def fails_behind_a_barrier(rank, **parts):
         *(pytest.param(each, marks=slow) for each in (averages_every_tenth, takes_the_tenth, keeps_the_tenth)),
         *(pytest.param(each, marks=slow) for each in (logs_the_tenth, loads_the_tenth, wants_a_good_score)),
         pytest.param(fails_behind_a_barrier, marks=slow),
+        pytest.param(keeps_the_tenth_on_the_rank_of_its_last_number, marks=slow),
     ],
 )
 def test_a_failure_that_the_cut_may_have_caused_is_unwatched_and_no_finding(after):
