@@ -147,7 +147,8 @@ def test_an_mlflow_run_and_its_artifacts_are_read_back_by_a_peer():
         return [each.data.metrics for each in runs], mlflow.artifacts.load_text(f"runs:/{earlier}/notes.txt")
 
     assert values(run(job, steps=5, files="keep")) == [([{"loss": 1}, {}], "smoke")] * 2
-    assert contents() == before
+    # If another test has imported Comet, it logs MLflow's runs to a folder of its own.
+    assert {path: held for path, held in contents().items() if not path.startswith(".cometml-runs")} == before
 
 
 def test_the_registry_keeps_its_champion_and_the_trial_sees_its_own():
