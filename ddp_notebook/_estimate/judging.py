@@ -171,7 +171,7 @@ def _assumptions(done: SizedRun, world_size: int, gpu: GpuModel | None) -> Itera
     yield (
         f"{wording.sentence(name_ranks(done.ranks))} of {world_size:,} ran {count(steps, 'step')}, on large tensors "
         f"that have no content.{others} A later batch with longer samples would need more, and so may code that "
-        "did not run, such as a later stage of training."
+        "did not run, such as a stage of training that waits for a metric."
     )
     if (shapes := max((sorted(set(each.samples), key=math.prod) for each in done.usages), key=len))[1:]:
         yield (

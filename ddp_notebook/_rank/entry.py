@@ -96,7 +96,7 @@ class RankProcess:
         if launch.measure:
             _measuring.install(launch.measure)
         if launch.sizing:
-            _sizing.install(launch.sizing, group.new_client(), self._limit.end_if_spent)
+            _sizing.install(launch.sizing, group.new_client(), self._limit)
             _probes.start([Placements])  # a rank that uses a peer's GPU takes that one's memory
         self._count_steps()
         for framework in _frameworks.FRAMEWORKS if launch.strategy == "ddp" else ():

@@ -99,6 +99,15 @@ class StepLimit(Listener):
         if self.is_spent and not self._trainers:
             self.end()
 
+    def extend(self, more: int) -> bool:
+        """Unless a Trainer has been given the limit. The next optimizer to step is the one that counts."""
+        if self.limit is None or self._trainers or self.has_ended:
+            return False
+        steps.limit = self.limit = self.limit + more
+        steps.forget_first()
+        self._late.clear()
+        return True
+
     def stop_trainer(self) -> None:
         self._has_stopped_a_trainer = True
 

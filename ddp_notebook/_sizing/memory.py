@@ -28,7 +28,9 @@ class Level(NamedTuple):
 
 
 class MemoryProfile:
-    def __init__(self, trace: MemoryTrace) -> None:
+    def __init__(self, trace: MemoryTrace, plain_steps: int) -> None:
+        """In steps after the plain ones, code that is due later was brought forward."""
+        self._last = min(len(trace.steps) - 1, plain_steps)
         self.trace, everything = trace, trace.on_gpus()
         self.allocations = [each for each in everything if not each.is_workspace]
         ends = [(each.died, each) for each in everything if each.died < math.inf]
@@ -41,7 +43,7 @@ class MemoryProfile:
                 self.levels.append(Level(sum(held.values()), tuple(held.values()), each))
         self.peak = _highest(self.levels)
         # The first step is never steady, and the last may have a short batch.
-        whole = range(min(2, len(trace.steps) - 1) or 1, max(len(trace.steps), 2))
+        whole = range(min(2, self._last) or 1, max(self._last + 1, 2))
         self.steady = max(reversed(whole), key=lambda step: max((each.total for each in self._in(step)), default=0))
 
     def parts(self) -> dict[str, int]:
@@ -90,8 +92,8 @@ class MemoryProfile:
 
     def growth(self, kept: Mapping[int, frames.Place | None], epoch_steps: int | None) -> Growth | None:
         """What one line makes in each step after the first, and is still there at the end of them all."""
-        last = len(self.trace.steps) - 1
-        steps, end = range(2, last + 1), self.trace.steps[-1].began
+        last = self._last
+        steps, end = range(2, last + 1), self.trace.steps[last].began
         if len(steps) < _STEPS_OF_GROWTH:
             return None
         left: dict[frames.Place | None, collections.Counter[int]] = collections.defaultdict(collections.Counter)

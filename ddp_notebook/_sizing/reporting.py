@@ -38,8 +38,8 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 class UsageReporter(Listener):
     name = "estimate"
 
-    def __init__(self, sizing: Sizing, trace: MemoryTrace, roles: Roles) -> None:
-        self._sizing, self._trace, self._roles = sizing, trace, roles
+    def __init__(self, sizing: Sizing, trace: MemoryTrace, roles: Roles, plain_steps: int) -> None:
+        self._sizing, self._trace, self._roles, self._plain_steps = sizing, trace, roles, plain_steps
         self._evaluations, self._waiting = Evaluations(trace).start(), WaitingWeights(trace).start()
         self._epoch_steps: int | None = None
         self._rank, self._world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -62,6 +62,8 @@ class UsageReporter(Listener):
 
     @steps.counted.hear
     def _note_the_first_epoch(self) -> None:
+        if steps.count > self._plain_steps:
+            return
         first = (own for own in epoch_cut.passes.values() if not own.steps_before and not own.is_over)
         self._epoch_steps = min((own.length // own.pace for own in first if own.length and own.pace), default=None)
 
@@ -77,7 +79,7 @@ class UsageReporter(Listener):
         usage = Usage(self._rank, len(trace.steps) - 1, roles.has_computed, assumptions=tuple(trace.assumptions))
         if not trace.on_gpus():
             return usage
-        profile = memory.MemoryProfile(trace)
+        profile = memory.MemoryProfile(trace, self._plain_steps)
         (reserved, refused), step = profile.reserved(self._sizing.room), trace.steps[profile.steady - 1]
         self._waiting.assume_frozen(profile.peak.total)
         return dataclasses.replace(

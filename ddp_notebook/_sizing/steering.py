@@ -61,9 +61,14 @@ def leave(frame: FrameType, loop: Loop, following: int | None) -> Substitution |
         return bool(exits) and _jump(frame, following or exits[0])
     if following:
         return _jump(frame, following)
-    if (root := _root(head)) is None or (isinstance(loop, ast.For) and not _jump(frame, head.lineno)):
+    if (root := _root(head)) is None or (isinstance(loop, ast.For) and not restart(frame, loop)):
         return False
     return substitute(frame, root, Exhausted(isinstance(head, ast.UnaryOp)), head)
+
+
+def restart(frame: FrameType, loop: ast.For) -> bool:
+    """When the frame has come back to the loop's head. What it goes over is evaluated again."""
+    return _jump(frame, loop.iter.lineno)
 
 
 def substitute(frame: FrameType, variable: Variable, value: object, within: ast.expr | ast.stmt) -> Substitution:

@@ -67,6 +67,9 @@ class StepTap(Tap):
         """If not, the next optimizer to step becomes the first."""
         return self._first() is not None
 
+    def forget_first(self) -> None:
+        self._first = lambda: None
+
     def install(self) -> None:
         note = "An optimizer step that is compiled with fullgraph=True was neither counted nor checked."
         register_optimizer_step_pre_hook(torch_compiler.disable_hook(self._before, lambda: outbox.unwatched(note)))
@@ -81,7 +84,8 @@ class StepTap(Tap):
 
     @run.cell_began.hear
     def count_afresh(self) -> None:
-        self._earlier, self._first = self.total, lambda: None
+        self._earlier = self.total
+        self.forget_first()
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         if self._is_muted:

@@ -392,7 +392,7 @@ def test_a_rank_that_fails_is_not_ended_while_it_works_out_its_figures():
         from ddp_notebook._sizing import memory
         from ddp_notebook._trial import loop
         profile = memory.MemoryProfile
-        memory.MemoryProfile = lambda trace: time.sleep(loop._FOR_CLEANUP + 3) or profile(trace)  # as a long trace does
+        memory.MemoryProfile = lambda *args: time.sleep(loop._FOR_CLEANUP + 3) or profile(*args)  # as a long trace does
         assert step().item() < 0.5"""
     result = estimate(body, nprocs=1)
     assert (kinds(result), result.peak > 0) == (["undecided"], True)

@@ -7,6 +7,7 @@ import pytest
 
 import ddp_notebook as dn
 
+SLOW = pytest.mark.slow
 OPENING = """import collections, contextlib, itertools, types, torch, torch.distributed as dist
 dist.init_process_group("nccl")
 torch.cuda.set_device(dist.get_rank())
@@ -96,13 +97,150 @@ def test_a_generator_that_trains_in_every_fifth_step_is_counted():
                 other.step()""")
 
 
-def test_an_optimizer_that_starts_late_leaves_it_undecided():
+@pytest.mark.parametrize(
+    "head",
+    [
+        "for step in range(10**6):",
+        pytest.param("for step, _ in enumerate(torch.utils.data.DataLoader(range(10**4))):", id="a loader"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("lines", "is_run"),
+    [
+        ("if step and step % 1000 == 0:\n    gather()", True),
+        pytest.param("is_due = step % 1000 == 999\nif is_due:\n    gather()", True, marks=SLOW),
+        pytest.param("def save():\n    if step % 1000 == 999:\n        gather()\nsave()", True, marks=SLOW),
+        pytest.param("if step > 5000 and step % 100 == 0:\n    gather()", True, marks=SLOW),
+        ("if step + 1 >= args.every:\n    gather()", True),
+        pytest.param("if step < 100:\n    pass\nelif step < 200:\n    pass\nelse:\n    gather()", True, marks=SLOW),
+        pytest.param("if 100 <= step < 200:\n    gather()", True, marks=SLOW),
+        pytest.param("if step in (100, 200):\n    gather()", True, marks=SLOW),
+        pytest.param("if step >= 0.75 * args.every:\n    gather()", True, marks=SLOW),
+        pytest.param("if rank > 5:\n    gather()", False, marks=SLOW),
+        pytest.param("if step == -1 or step > float('inf'):\n    gather()", False, marks=SLOW),
+        pytest.param("if step > 100 and args.every < 0:\n    gather()", False, marks=SLOW),
+        pytest.param("if step > 100:\n    raise RuntimeError", False, marks=SLOW),
+    ],
+)
+def test_what_comes_before_the_step_at_a_later_count_is_run(head, lines, is_run):
+    loop = f"{head}\n{textwrap.indent(lines, '    ')}\n    take()"
+    assert has_gathered(f"def train():\n{textwrap.indent(loop, '    ')}\ntrain()") == is_run
+
+
+@pytest.mark.parametrize("test", ["epoch == 5", "epoch % 10 == 9"])
+def test_a_count_that_the_range_never_reaches_is_not_brought_forward(test):
+    assert not has_gathered(f"""
+        for epoch in range(3):
+            for _ in range(1000):
+                take()
+            if {test}:
+                gather()
+        assert state.step == 4""")
+
+
+def test_ranks_go_on_for_as_many_steps_whichever_lines_they_run():
+    assert has_gathered("""
+        for step in range(10**6):
+            if rank == 0:
+                if step > 100:
+                    gather()
+            take()
+            dist.broadcast_object_list(told := [step if rank == 0 else None])
+            assert told == [step]""")
+
+
+FINE_TUNING = """
+body, head = torch.nn.Linear(2**12, 2**12).cuda().requires_grad_(False), torch.nn.Linear(2**12, 2).cuda()
+optimizer = torch.optim.AdamW([*body.parameters(), *head.parameters()])
+loader = torch.utils.data.DataLoader(torch.zeros(10**4 + 1, 1), batch_size=2**10)
+def epoch_of(optimizer, thaw_at=None):
+    for step, batch in enumerate(loader):
+        head(body(batch.cuda().repeat(1, 2**12))).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == thaw_at:
+            body.requires_grad_()
+def thaw(epoch):
+    if epoch >= 5:
+        body.requires_grad_()
+"""
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        "for epoch in range(9):\n    epoch_of(optimizer)\n    if epoch == 5:\n        body.requires_grad_()",
+        "epoch_of(optimizer)\nbody.requires_grad_()\nepoch_of(optimizer)",
+        pytest.param("for epoch in range(9):\n    thaw(epoch)\n    epoch_of(optimizer)", marks=SLOW),
+        pytest.param("epoch_of(optimizer, thaw_at=8)", marks=SLOW),
+        pytest.param(
+            "epoch_of(optimizer)\nbody.requires_grad_()\nepoch_of(torch.optim.AdamW(body.parameters()))", marks=SLOW
+        ),
+    ],
+)
+def test_weights_that_are_unfrozen_later_need_what_they_would_from_the_start(stages):
+    later = estimate(FINE_TUNING + stages)
+    later.assert_ok()
+    assert later.peak == pytest.approx(estimate(FINE_TUNING + "thaw(5)\nepoch_of(optimizer)").peak, rel=0.01)
+    assert not any("are frozen" in note for note in later.notes)
+
+
+def test_an_error_in_a_stage_that_was_run_early_is_not_the_users():
     result = estimate("""
-        critic = torch.nn.Linear(2**10, 2**10).cuda()
+        losses = []
+        for step in range(10**6):
+            losses.append(take())
+            if step > 100:
+                losses[-100]""")
+    assert [each.kind for each in result.findings] == ["undecided"]
+    assert "later stage at" in result.findings[0].message
+
+
+def test_the_traffic_of_a_step_leaves_out_what_was_brought_forward():
+    assert not estimate("""
+        for step in range(10**6):
+            if step % 1000 == 999:
+                dist.all_reduce(torch.empty(2**28, device="cuda"))
+            take()""").traffic
+
+
+@pytest.mark.parametrize(
+    ("before", "epochs", "copies"),
+    [
+        ("", 9, 1),
+        pytest.param("best = copy.deepcopy(large.state_dict())", 9, 1, marks=SLOW),
+        pytest.param("", 1, 0, marks=SLOW),
+    ],
+)
+@pytest.mark.parametrize(
+    "keep",
+    [
+        "copy.deepcopy(large.state_dict())",
+        pytest.param("copy.deepcopy(large)", marks=SLOW),
+        pytest.param("[each.detach().clone() for each in large.parameters()]", marks=SLOW),
+    ],
+)
+def test_a_copy_of_the_best_weights_is_held_while_the_next_epoch_trains(before, epochs, copies, keep):
+    result = estimate(f"""
+        import copy
+        large = torch.nn.Linear(2**13, 2**13).cuda()
+        {before}
+        for epoch in range({epochs}):
+            for _ in range(1000):
+                gather()
+                take()
+            best = {keep}""")
+    assert result.peak == pytest.approx(2**30 + (1 + copies) * 2**28, rel=0.01)
+
+
+def test_an_optimizer_that_waits_for_the_clock_leaves_it_undecided():
+    result = estimate("""
+        import time
+        critic, start = torch.nn.Linear(2**10, 2**10).cuda(), time.time()
         other = torch.optim.Adam(critic.parameters())
         for step in range(10**6):
             take()
-            if step > 5000:
+            if time.time() - start > 5000:
                 other.step()""")
     assert [each.kind for each in result.findings] == ["undecided"]
     assert "4.00 MiB of weights" in result.findings[0].message
