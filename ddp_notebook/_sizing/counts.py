@@ -64,6 +64,16 @@ def stored_in(node: ast.AST) -> set[str]:
     return {name_of(each) for each in ast.walk(node) if isinstance(each, Variable) and isinstance(each.ctx, ast.Store)}
 
 
+def sums_in(loop: ast.AST, counters: set[str]) -> set[str]:
+    """The variables that it sets to a sum with a counter, as in `step = epoch * len(loader) + i`."""
+    found = set()
+    for node in ast.walk(loop):
+        match node:
+            case ast.Assign([ast.Name(name)], ast.BinOp(left, ast.Add(), right)):
+                found |= {name} if {name_of(left), name_of(right)} & counters else set()
+    return found
+
+
 def has_calls(*nodes: ast.expr) -> bool:
     return any(isinstance(each, ast.Call | ast.NamedExpr) for node in nodes for each in ast.walk(node))
 

@@ -38,11 +38,14 @@ class Schedule:
         added = [node for _, node in nodes if isinstance(node, ast.AugAssign)]
         self._counters = {name for each in (*self._loops, *added) for name in counts.stored_in(each)}
         self._tallies = {name_of(each.target) for each in added if getattr(each.value, "value", None) == 1}
-        self._reached: dict[str, int] = {}  # by the variables of `for` loops, which may start again
+        self._reached: dict[str, int] = {}  # by the variables of `for` loops and sums of them, which may start again
         self._lasts: dict[str, int] = {}  # that those over a range will reach
         for frame, loop in loops:
             if isinstance(loop, ast.For):
-                self._read_counter(frame, loop)
+                self._read(frame, counts.stored_in(loop.target))
+                self._read_range(frame, loop)
+        for frame, loop in loops:
+            self._read(frame, counts.sums_in(loop, {*self._reached, *self._tallies}))
         self._done: set[Period | Threshold] = set()
         self._planned: set[Condition] = set()
         self._owed: set[Loop] = set()  # a further epoch, since a stage begins only at the end of the next
@@ -89,9 +92,10 @@ class Schedule:
                 return Due(steering.substitute(frame, threshold.counter, later, condition.whole), True)
         return None
 
-    def _read_counter(self, frame: FrameType, loop: ast.For) -> None:
-        values = {name: frame.f_locals.get(name) for name in counts.stored_in(loop.target)}
-        self._reached |= {name: value for name, value in values.items() if type(value) is int}
+    def _read(self, frame: FrameType, names: set[str]) -> None:
+        self._reached |= {name: value for name in names if type(value := frame.f_locals.get(name)) is int}
+
+    def _read_range(self, frame: FrameType, loop: ast.For) -> None:
         for node in ast.walk(loop.iter):
             if isinstance(node, ast.Call) and name_of(node.func).endswith("range") and not counts.has_calls(*node.args):
                 with contextlib.suppress(Exception):  # the user's properties run

@@ -116,6 +116,7 @@ def test_a_generator_that_trains_in_every_fifth_step_is_counted():
         pytest.param("if 100 <= step < 200:\n    gather()", True, marks=SLOW),
         pytest.param("if step in (100, 200):\n    gather()", True, marks=SLOW),
         pytest.param("if step >= 0.75 * args.every:\n    gather()", True, marks=SLOW),
+        pytest.param("done = 0 * args.every + step\nif done > 100:\n    gather()", True, marks=SLOW),
         pytest.param("if rank > 5:\n    gather()", False, marks=SLOW),
         pytest.param("if step == -1 or step > float('inf'):\n    gather()", False, marks=SLOW),
         pytest.param("if step > 100 and args.every < 0:\n    gather()", False, marks=SLOW),
