@@ -25,6 +25,7 @@ C10D_OPERATORS = {
     "allgather_coalesced_": ("all_gather", "input_list"),
     "allgather_into_tensor_coalesced_": ("all_gather", "inputs"),
     "gather_": ("gather", "input_tensors"),
+    "gather_into_tensor_": ("gather", "input_tensor"),
     "scatter_": ("scatter", "output_tensors"),
     "reduce_scatter_": ("reduce_scatter", "input_tensors"),
     "_reduce_scatter_base_": ("reduce_scatter", "input_tensor"),

@@ -48,6 +48,8 @@ def run(operator: str, arguments: dict[str, Any], group: dist.ProcessGroup, proc
         work = _reduce(operator, arguments, group, outputs, inputs)
     elif operator == "alltoall_":
         work = _exchange(group, outputs, inputs)
+    elif operator == "gather_into_tensor_":
+        work = _gather(group, outputs[0], inputs[0], arguments["root_rank"])
     elif operator == "allgather_" and len(outputs) == group.size() and any(t.shape != inputs[0].shape for t in outputs):
         work = _exchange(group, outputs, inputs * group.size())
     elif operator == "allgather_into_tensor_coalesced_" and not all(map(_suits_coalescing, inputs)):
@@ -129,6 +131,14 @@ def _reduce(
     if outputs[0].is_cpu:
         return names.WORK_FROM_FUTURE.value(summed.then(keep))
     return torch_cuda.finished_work(keep(summed))  # on this thread's stream
+
+
+def _gather(group: dist.ProcessGroup, whole: torch.Tensor, mine: torch.Tensor, root: int) -> Any:
+    nothing, size = mine.new_empty(0), group.size()
+    if group.rank() == root and whole.numel() != size * mine.numel():
+        raise ValueError("output tensor size must be equal to world_size times input tensor size")
+    parts = list(whole.view(size, -1)) if group.rank() == root else [nothing] * size
+    return _exchange(group, parts, [mine if rank == root else nothing for rank in range(size)])
 
 
 def _exchange(group: dist.ProcessGroup, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> Any:

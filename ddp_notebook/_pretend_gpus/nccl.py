@@ -24,7 +24,7 @@ from ddp_notebook._pretend_gpus.stand_ins import wrap
 _CONTIGUOUS = {
     **dict.fromkeys(("allreduce_", "reduce_", "broadcast_"), ("tensors",)),
     "allgather_": ("input_tensors",),
-    "_allgather_base_": ("input_tensor", "output_tensor"),
+    **dict.fromkeys(("_allgather_base_", "gather_into_tensor_"), ("input_tensor", "output_tensor")),
     "reduce_scatter_": ("output_tensors",),
     "alltoall_": ("input_tensors", "output_tensors"),
     "alltoall_base_": ("input", "output"),

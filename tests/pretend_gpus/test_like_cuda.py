@@ -134,6 +134,10 @@ NCCL = {
 }
 if torch_cuda.is_new_nccl("nccl"):
     NCCL["a message is its memory"] = ("(dist.recv if rank else dist.send)(turned, 1 - rank)", "ValueError")
+if hasattr(torch.distributed, "gather_single"):  # from torch 2.14
+    NCCL["a gather into one tensor"] = """
+        dist.gather_single(ones(2, requires_grad=True) * rank, None if rank else (whole := ones(2, 2)))
+        assert rank or whole.tolist() == [[0, 0], [1, 1]]"""
 SCRIPT = """
 import os, torch, torch.distributed as dist
 torch.cuda.set_device(gpu := torch.device("cuda", int(os.environ["LOCAL_RANK"])))

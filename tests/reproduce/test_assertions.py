@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 from manual import ENTRIES, OPTIONS, PREAMBLE, example
 from trials import run
 
@@ -47,6 +48,39 @@ def test_assertion_is_silent_once_the_fault_is_mended(kind, folder):
     Path("assertion.py").write_text(excerpts.checks([assertions.name_for(kind)]))
     trial = run("example.py", watch=False)
     assert trial.ok, str(trial)
+
+
+GATHERING = """\
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    scores, everyones = model(torch.rand(2, 1)).view(-1), torch.ones(4)
+    mine = scores.sigmoid()
+    with torch.no_grad():
+        dist.{call}
+    optimizer.zero_grad()
+    (scores * everyones.mean()).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "all_gather_into_tensor(everyones, mine)",
+        "all_gather_single(everyones, mine)",
+        "gather(mine, None if dist.get_rank() else list(everyones.chunk(2)))",
+    ],
+)
+def test_a_lost_gradient_is_found_and_met_again_under_each_name_of_a_gather(call, folder):
+    if not hasattr(torch.distributed, call.partition("(")[0]):
+        pytest.skip("this torch has no such call")
+    Path("example.py").write_text(GATHERING.format(call=call))
+    trial = run("example.py")
+    assert ([each.kind for each in trial.findings], trial.unwatched) == (["lost-gradient"], ())
+    assert "AssertionError: lost-gradient" in replayed(trial)[0]
 
 
 DRAWS = """\

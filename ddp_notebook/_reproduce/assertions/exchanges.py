@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,13 +13,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddp_notebook._reproduce.assertions.common import Check, before, on_ranks, tensors_in
 
-GATHERS = ("all_gather", "all_gather_into_tensor", "all_to_all", "all_to_all_single", "reduce_scatter_tensor")
+GATHERS = [
+    name for name in dir(torch.distributed) if re.match(r"all_gather(?!_object)|all_to_all|reduce_scatter", name)
+]
+GATHERS_TO_ONE = [name for name in dir(torch.distributed) if re.match(r"gather(?!_object)", name)]
 
 
 def before_collectives(note: Callable[[], object]) -> None:
     """A backward pass counts, since DDP reduces in it."""
     objects = ("all_gather_object", "broadcast_object_list", "gather_object")
-    for name in ("all_reduce", "barrier", "broadcast", "gather", "reduce", "scatter", *objects, *GATHERS):
+    for name in ("all_reduce", "barrier", "broadcast", "reduce", "scatter", *objects, *GATHERS, *GATHERS_TO_ONE):
         before(torch.distributed, name, lambda *args, **kwargs: note())
     before(torch.autograd, "backward", lambda *args, **kwargs: note())
 
@@ -61,7 +65,7 @@ def lost_gradient() -> Check:
     def check() -> None:
         assert not waiting, f"lost-gradient: no gradient came back to {len(waiting)} gathered tensors"
 
-    for name in ("broadcast", "scatter", *GATHERS):
+    for name in ("broadcast", "scatter", *GATHERS, *GATHERS_TO_ONE):
         before(torch.distributed, name, note)
     return check
 
