@@ -16,6 +16,7 @@ from ddp_notebook._trial import Options, launch
 
 _STRAY_BYTES = 2**20  # the numbers that torch's own C++ makes from nothing are taken for a GPU's
 _LOG_LINES = 40
+_WITHOUT_STAGES = "So later stages were not measured. If one needs more memory, have it start at once."
 _NOT_YOURS = "This may be no fault of your code. A trial of a small model computes real values, and can tell."
 
 
@@ -31,6 +32,7 @@ def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
     findings += fitting.growth(growing, gpu)
     caveats = launch.place_here(options).caveats  # of a trial, and not true of an estimate
     waste = tuple(map(speed.waste, fullest.waste if fullest.steps else ()))
+    gaps = (*trial._gaps, *[f"{done.unmeasured} {_WITHOUT_STAGES}"] * bool(done.unmeasured))
     shown = next((rank for each in endings for rank in each.ranks if rank in done.ranks), fullest.rank)
     return Estimate(
         trial.target,
@@ -39,7 +41,7 @@ def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
         tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
         (
             *waste,
-            *trial._gaps,
+            *gaps,
             *_assumptions(done, world_size, gpu),
             *(note for note in trial.notes if note not in caveats),
         ),
@@ -58,7 +60,7 @@ def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
         _is_whole=is_whole,
         _fits=fullest.refused is None,
         _waste=waste,
-        _unwatched=trial._gaps,
+        _unwatched=gaps,
         _timeline=fullest.timeline,
     )
 

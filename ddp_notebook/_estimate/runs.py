@@ -15,6 +15,8 @@ from ddp_notebook._results.trial import Trial
 from ddp_notebook._results.usage import Usage
 from ddp_notebook._trial import Options, run
 
+_NEARLY = 0.99
+
 
 @dataclass(frozen=True)
 class SizedRun:
@@ -22,15 +24,18 @@ class SizedRun:
     ranks: tuple[int, ...]
     usages: tuple[Usage, ...]  # of those ranks that came to write theirs
     is_stopped: bool  # by the user
+    unmeasured: str = ""  # why later stages were left out
 
 
 def measure(call: Call, options: Options, gpu: GpuModel | None, say: Callable[[str], None]) -> SizedRun:
     """Memory that grows may be a queue that is still filling, so the code then runs again for longer."""
     done = _with_ranks_enough(call, options, gpu, say)
+    if any(each.failed_ahead for each in done.usages) and not done.is_stopped:
+        done = _without_later_stages(call, options, gpu, done, say)
     further = min((each.growth.steps_to_confirm for each in done.usages if each.growth), default=0)
     if not further or not done.trial.ok or any(each.refused for each in done.usages):
         return done
-    longer = _run_ranks(call, dataclasses.replace(options, steps=further), gpu, done.ranks, say)
+    longer = _run_ranks(call, dataclasses.replace(options, steps=further), gpu, done.ranks, say, done.unmeasured)
     if not longer.trial.ok or len(longer.usages) != len(done.usages):
         return dataclasses.replace(done, is_stopped=longer.trial._is_interrupted)
     if not any(each.growth for each in longer.usages):
@@ -41,6 +46,16 @@ def measure(call: Call, options: Options, gpu: GpuModel | None, say: Callable[[s
     )
     usages = (dataclasses.replace(usage, growth=growth) for usage, growth in zip(done.usages, growths, strict=True))
     return dataclasses.replace(done, usages=tuple(usages))
+
+
+def _without_later_stages(
+    call: Call, options: Options, gpu: GpuModel | None, failed: SizedRun, say: Callable[[str], None]
+) -> SizedRun:
+    """Code may look for what the skipped steps would have left, such as an old checkpoint to remove."""
+    reason = next(each.unfollowed for each in failed.usages if each.failed_ahead)
+    plain = _run_ranks(call, options, gpu, failed.ranks, say, f"The program failed after {reason}.")
+    most, most_before = (max((each.peak for each in done.usages), default=0) for done in (plain, failed))
+    return plain if plain.is_stopped or most >= _NEARLY * most_before else failed
 
 
 def _with_ranks_enough(call: Call, options: Options, gpu: GpuModel | None, say: Callable[[str], None]) -> SizedRun:
@@ -58,16 +73,22 @@ def _with_ranks_enough(call: Call, options: Options, gpu: GpuModel | None, say: 
 
 
 def _run_ranks(
-    call: Call, options: Options, gpu: GpuModel | None, ranks: tuple[int, ...], say: Callable[[str], None]
+    call: Call,
+    options: Options,
+    gpu: GpuModel | None,
+    ranks: tuple[int, ...],
+    say: Callable[[str], None],
+    unmeasured: str = "",
 ) -> SizedRun:
     told = gpu or hardware.USUAL
     with stores.for_measures() as folder:
         folder.mkdir(parents=True, exist_ok=True)
-        sizing = Sizing(str(folder), ranks, told.name, told.capacity, gpu.room if gpu else None, told.capability)
+        room = gpu.room if gpu else None
+        sizing = Sizing(str(folder), ranks, told.name, told.capacity, room, told.capability, not unmeasured)
         trial = run.run(call, dataclasses.replace(options, sizing=sizing), _ProgressLine(say))
         written = (sizing.file(rank) for rank in ranks)
         usages = tuple(wire.loads(Usage, file.read_bytes()) for file in written if file.exists())
-        return SizedRun(trial, ranks, usages, trial._is_interrupted)
+        return SizedRun(trial, ranks, usages, trial._is_interrupted, unmeasured)
 
 
 @dataclass

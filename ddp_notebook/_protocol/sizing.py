@@ -17,6 +17,7 @@ class Sizing:
     capacity: int  # bytes, as the GPU would tell the code
     room: int | None  # what of that the allocator may take; None for no limit
     capability: tuple[int, int]  # CUDA's major and minor number
+    has_later_stages: bool = True  # the loops' counters are set ahead to reach them
 
     def file(self, rank: int) -> Path:
         return Path(self.folder, f"rank-{rank}.json")

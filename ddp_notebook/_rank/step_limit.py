@@ -31,6 +31,7 @@ class StepLimit(Listener):
         self.on_epoch_end: Callable[[], object] = lambda: None  # that a Trainer is told to make
         self.before_ending: Callable[[bool], object] = lambda is_after_trainer: None
         self.on_overrun: Callable[[], object] = lambda: None  # the code caught `StepLimitReached`, and trains on
+        self.before_refusing: Callable[[], object] = lambda: None  # a step; it may extend the limit
         self.target: object = None  # a Trainer whose own method is the target, and so has nothing after it
         self._trainers = self._epochs = 0  # under way
         self._has_ended_an_epoch = self._has_stopped_a_trainer = False
@@ -116,6 +117,9 @@ class StepLimit(Listener):
         if self.has_ended:
             self.on_overrun()
         if self.is_spent and (steps.is_first(optimizer) or not steps.has_first or id(optimizer) in self._late):
+            self.before_refusing()
+            if not self.is_spent:
+                return
             if self._epochs and self.cuts_epoch:
                 raise _StepRefused
             self.end()

@@ -89,6 +89,7 @@ class Usage:
 
     assumptions: tuple[str, ...] = ()
     unfollowed: str = ""  # why the run had to end, or why its failure may be our doing
+    failed_ahead: bool = False  # after a counter was set ahead
     unstepped: str = ""  # an optimizer that is yet to make its state
     wanted: tuple[int, ...] = ()  # ranks without which it cannot go on
     wants_stages: bool = False

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 
 from ddp_notebook._results.estimate import gib
-from ddp_notebook._sizing.trace import Allocation, MemoryTrace, at
+from ddp_notebook._sizing.trace import Allocation, MemoryTrace
 
 _LEAST_KEPT = 2**20  # bytes in all
 
@@ -14,11 +14,11 @@ class Leftovers:
         self._trace = trace
         self._counted: set[Allocation] = set()
 
-    def count_in_the_steps(self) -> None:
+    def count_in_the_steps(self, where: str) -> None:
         """Where the training's loop would go round again. A copy that replaces an earlier one adds nothing."""
         trace, now = self._trace, self._trace.tick()
         start, end = trace.steps[1].began, trace.steps[-1].began
-        copies = [each for each in trace.on_gpus() if _may_be_a_copy(each) and each.died > end]
+        copies = [each for each in trace.on_gpus() if _may_be_a_copy(each) and each.died > end and each.born != start]
         replaced = collections.Counter(each.size for each in copies if each.born < end and each.died < now)
         kept = []
         for each in (each for each in copies if each.born > end and each.died > now):
@@ -29,9 +29,12 @@ class Leftovers:
             return
         self._counted.update(kept)
         for each in kept:
-            trace.add_ended(dataclasses.replace(each, born=start, died=end, step=2, is_on_gpu=True, attributes=None))
-        where = at(max(kept, key=lambda each: each.size).place)
-        trace.assume(f"The {gib(size)} that is made{where} would stay as the training goes on, so each step has it.")
+            earlier = dataclasses.replace(each, born=start, died=each.born - 0.5, step=2)
+            trace.add_ended(dataclasses.replace(earlier, is_on_gpu=True, attributes=None))
+        trace.assume(
+            f"The loop{where} keeps {gib(size)} that it made after a step, so that was counted in every step. If it "
+            "keeps as much again each time, it needs more."
+        )
 
 
 def _may_be_a_copy(each: Allocation) -> bool:

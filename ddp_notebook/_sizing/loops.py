@@ -5,11 +5,14 @@ may take a few more steps. A job's highest peak is often there, as when it gathe
 """
 
 import ast
+import contextlib
 import functools
 import sys
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -18,7 +21,9 @@ from ddp_notebook._code import frames
 from ddp_notebook._pretend_gpus.operations import tensors_in
 from ddp_notebook._sizing import steering
 from ddp_notebook._sizing.leftovers import Leftovers
-from ddp_notebook._sizing.schedule import STEPS_OF_A_STAGE, Schedule
+from ddp_notebook._sizing.linear import Slot
+from ddp_notebook._sizing.periods import Periods
+from ddp_notebook._sizing.stages import STEPS_OF_A_STAGE, Stages
 from ddp_notebook._sizing.steering import Loop, Substitution
 from ddp_notebook._sizing.trace import MemoryTrace, at
 from ddp_notebook._taps.epoch_cut import epoch_cut
@@ -27,13 +32,14 @@ from ddp_notebook._taps.listeners import Listener
 from ddp_notebook._taps.steps import steps
 
 _ENOUGH_REPEATS = 4
-_MOST_LATER_LOOPS = 3
+_MOST_LATER_LOOPS, _MOST_STEPS_TO_END_ROUNDS = 3, 16
 
 
 class Allowance(Protocol):
     """Of optimizer steps."""
 
     limit: int | None
+    before_refusing: Callable[[], object]
 
     @property
     def is_spent(self) -> bool: ...
@@ -43,25 +49,36 @@ class Allowance(Protocol):
     def extend(self, more: int) -> bool: ...
 
 
+class Schedule(NamedTuple):
+    stages: Stages
+    periods: Periods
+
+
 @dataclass
 class FollowedFrame:
     loops: dict[Loop, int | None]
     is_training: bool  # its loops have taken the last step
     line: int
     substitution: Substitution | None = None
+    next_round: tuple[Loop, dict[Slot, int]] | None = None  # the counts that it is to begin with
 
 
 class LoopExit(Listener):
     name = "loop-exit"
 
-    def __init__(self, trace: MemoryTrace, allowance: Allowance) -> None:
+    def __init__(self, trace: MemoryTrace, allowance: Allowance, *, has_stages: bool) -> None:
         self._trace, self._allowance, self._leftovers = trace, allowance, Leftovers(trace)
+        self._has_stages = has_stages
         self._last_pass: object = None
         self._repeats = 0  # of that pass, with nothing kept between them
         self._rounds: list[Loop] = []  # that loops without gradients have made since those were enough
         self._is_tracing = False
         self._schedule: Schedule | None = None  # from the last step, until the training's loop cannot be left
-        self._later_loops = 0
+        self._stepped: weakref.WeakSet[object] = weakref.WeakSet()
+        self._later_loops = self._steps_to_end_rounds = 0
+
+    def install(self) -> None:
+        self._allowance.before_refusing = self.guarded(self._on_further_step)
 
     @forward.entered.hear
     def _on_entry(self, module: nn.Module, inputs: object) -> None:
@@ -82,15 +99,24 @@ class LoopExit(Listener):
 
     @steps.counted.hear
     def _on_step(self) -> None:
-        if steps.count == steps.limit and self._follow_loops(is_training=True):
-            self._schedule = self._schedule or Schedule(_users_frames())
+        if steps.count == steps.limit and (loops := self._follow_loops(is_training=True)) and not self._schedule:
+            stages = Stages(stack := _users_frames(), moves_counters=self._has_stages)
+            self._schedule = Schedule(stages, Periods(loops, {each.f_code.co_filename for each in stack}, stages.reach))
 
-    @steps.nearing.hear
-    def _on_later_training(self, optimizer: object) -> None:
-        """A loop that follows the first may train more weights, or with another optimizer."""
-        if not (self._schedule and self._allowance.is_spent) or any(map(_is_in_its_training, _users_frames())):
+    @steps.before.hear
+    def _on_any_step(self, optimizer: object) -> None:
+        if optimizer not in self._stepped and self._schedule and steps.count >= (steps.limit or 0) - 1:
+            self._schedule.stages.repeat_the_end()  # so that its passes run beside its new state
+        self._stepped.add(optimizer)
+
+    def _on_further_step(self) -> None:
+        """A round may take several steps. A loop that follows may train more weights, or with another optimizer."""
+        if not self._schedule:
             return
-        if self._later_loops < _MOST_LATER_LOOPS and self._allowance.extend(STEPS_OF_A_STAGE):
+        if any(map(_is_in_its_training, _users_frames())):
+            if self._steps_to_end_rounds < _MOST_STEPS_TO_END_ROUNDS:
+                self._steps_to_end_rounds += self._allowance.extend(1)
+        elif self._later_loops < _MOST_LATER_LOOPS and self._allowance.extend(STEPS_OF_A_STAGE):
             self._schedule, self._later_loops = None, self._later_loops + 1
 
     def _follow_loops(self, *, is_training: bool = False) -> list[Loop]:
@@ -121,10 +147,10 @@ class LoopExit(Listener):
             return frame.f_trace
         again = [loop for loop in own.loops if _goes_round(loop, before, line)]
         if not again:
+            _begin_the_round(own, frame)
             self._bring_forward(own, frame)
         elif own.is_training:
-            if self._allowance.is_spent and not self._goes_on(frame, again[-1]):
-                self._leave_training(own, frame, again[-1])
+            self._go_on_or_leave(own, frame, again[-1])
         elif self._repeats >= _ENOUGH_REPEATS and not torch.is_grad_enabled():
             if again[-1] in self._rounds:
                 self._leave(own, frame, again[-1], "early, since its passes were alike and kept no tensor")
@@ -133,38 +159,60 @@ class LoopExit(Listener):
         own.line = frame.f_lineno
         return frame.f_trace
 
-    def _goes_on(self, frame: FrameType, loop: Loop) -> bool:
-        """For what only a further round can show."""
-        if not (self._schedule and self._schedule.has_another_round(loop)):
-            return False
-        if not ((more := self._schedule.steps_for_the_rest(frame, loop)) and self._allowance.extend(more)):
-            self._leftovers.count_in_the_steps()
-            return False
-        is_cut = any(each.rest != "all" and not own.is_over for each, own in epoch_cut.passes.items() if own.pace)
-        if is_cut and isinstance(loop, ast.For) and not self._schedule.has_a_range(loop):
-            steering.restart(frame, loop)  # its loader has no batch left
-        return True
-
-    def _leave_training(self, own: FollowedFrame, frame: FrameType, loop: Loop) -> None:
+    def _go_on_or_leave(self, own: FollowedFrame, frame: FrameType, loop: Loop) -> None:
+        counts = self._begin_a_stage(frame, loop) if self._allowance.is_spent else {}
+        if counts is not None:
+            own.next_round = self._schedule and (loop, self._schedule.stages.next_count(frame, loop) | counts)
+            return
+        if self._schedule and self._schedule.stages.has_another_round(loop):
+            self._leftovers.count_in_the_steps(_at(frame, loop))
         if not self._leave(own, frame, loop, "after a few steps, to measure what follows it"):
             self._schedule = None
         elif not own.substitution:  # the line that it has jumped to gives no event
             self._bring_forward(own, frame)
 
+    def _begin_a_stage(self, frame: FrameType, loop: Loop) -> dict[Slot, int] | None:
+        """The counts that it begins with, or None if the loop has no more to show."""
+        if not (self._schedule and (stage := self._schedule.stages.take(loop)) and self._allowance.extend(stage.steps)):
+            return None
+        if stage.steps >= STEPS_OF_A_STAGE:
+            self._schedule.periods.begin_again()
+        if moved := " and ".join(sorted(f"{slot.name} was set to {count:,}" for slot, count in stage.counts.items())):
+            self._trace.assume(f"To measure a later stage, {moved} in the loop{_at(frame, loop)}.")
+            self._trace.doubt = f"{moved} in its loop{_at(frame, loop)}, to reach a later stage"
+            self._trace.has_set_ahead = True
+        has_a_loader = any(each.pace and not each.is_over for each in epoch_cut.passes.values())
+        if has_a_loader and isinstance(loop, ast.For):
+            steering.restart(frame, loop)  # since its pass was cut to end here
+        epoch_cut.cuts_training = False
+        return stage.counts
+
     def _bring_forward(self, own: FollowedFrame, frame: FrameType) -> None:
-        if self._schedule and (due := self._schedule.make_due(frame)):
-            what = "later stage" if due.is_a_stage else "code that is due only now and then"
-            own.substitution, where = due.substitution, at(frames.place(frame))
-            self._trace.assume(f"The {what}{where} was run early, to measure it.")
-            self._trace.doubt = self._trace.doubt or f"the {what}{where} was run early"
+        """What is periodic waits for the last stage to be under way, since it may rest on that or add to it."""
+        if not self._schedule or self._schedule.stages.are_ahead or steps.count < (steps.limit or 0) - 1:
+            return
+        if substitution := self._schedule.periods.make_due(frame):
+            own.substitution, where = substitution, at(frames.place(frame))
+            self._trace.assume(f"What is due only now and then{where} was run early, to measure it.")
+            self._trace.doubt = self._trace.doubt or f"what is due now and then{where} was run early"
 
     def _leave(self, own: FollowedFrame, frame: FrameType, loop: Loop, when: str) -> bool:
         if left := steering.leave(frame, loop, own.loops[loop]):
             own.substitution = left if isinstance(left, Substitution) else None
-            where = at((frame.f_code.co_filename, loop.lineno, frame.f_code.co_name))
-            self._trace.assume(f"The loop{where} was left {when}.")
-            self._trace.doubt = self._trace.doubt or f"its loop{where} was left early"
+            self._trace.assume(f"The loop{_at(frame, loop)} was left {when}.")
+            self._trace.doubt = self._trace.doubt or f"its loop{_at(frame, loop)} was left early"
         return bool(left)
+
+
+def _begin_the_round(own: FollowedFrame, frame: FrameType) -> None:
+    if own.next_round is None:
+        return
+    loop, counts = own.next_round
+    if not loop.lineno <= frame.f_lineno < loop.body[0].lineno:  # it is past the head
+        own.next_round = None
+        for slot, count in counts.items() if _is_in(loop, frame) else ():
+            with contextlib.suppress(Exception):  # the user's properties run
+                slot.put(frame, count)
 
 
 def _users_frames() -> list[FrameType]:
@@ -177,8 +225,16 @@ def _followed(frame: FrameType) -> FollowedFrame | None:
 
 
 def _is_in_its_training(frame: FrameType) -> bool:
-    loops = own.loops if (own := _followed(frame)) and own.is_training else ()
-    return any(loop.lineno <= frame.f_lineno <= (loop.end_lineno or 0) for loop in loops)
+    own = _followed(frame)
+    return own is not None and own.is_training and any(_is_in(loop, frame) for loop in own.loops)
+
+
+def _is_in(loop: Loop, frame: FrameType) -> bool:
+    return loop.lineno <= frame.f_lineno <= (loop.end_lineno or 0)
+
+
+def _at(frame: FrameType, loop: Loop) -> str:
+    return at((frame.f_code.co_filename, loop.lineno, frame.f_code.co_name))
 
 
 def _goes_round(loop: Loop, before: int, line: int) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ddp_notebook._code import syntax
 
 Loop = ast.For | ast.While
-Variable = ast.Name | ast.Attribute
+Variable = ast.Name | ast.Attribute | ast.Subscript
 _MISSING = object()
 
 
@@ -72,28 +72,39 @@ def restart(frame: FrameType, loop: ast.For) -> bool:
 
 
 def substitute(frame: FrameType, variable: Variable, value: object, within: ast.expr | ast.stmt) -> Substitution:
-    put = functools.partial(_put, frame, variable)
-    if isinstance(variable, ast.Attribute):
+    if not isinstance(variable, ast.Name):
         before = evaluate(frame, variable)
     else:
         before = _namespace(frame, variable.id).get(variable.id, _MISSING)
-    put(value)
-    return Substitution(range(within.lineno, (within.end_lineno or 0) + 1), functools.partial(put, before))
+    put(frame, variable, value)
+    return Substitution(
+        range(within.lineno, (within.end_lineno or 0) + 1), functools.partial(put, frame, variable, before)
+    )
 
 
 def evaluate(frame: FrameType, expression: ast.expr) -> Any:
     return eval(compile(ast.Expression(expression), "<estimate>", "eval"), frame.f_globals, dict(frame.f_locals))
 
 
-def _put(frame: FrameType, variable: Variable, value: object) -> None:
+def put(frame: FrameType, variable: Variable, value: object) -> None:
     if isinstance(variable, ast.Attribute):
         setattr(evaluate(frame, variable.value), variable.attr, value)
+    elif isinstance(variable, ast.Subscript):
+        evaluate(frame, variable.value)[evaluate(frame, variable.slice)] = value
     elif value is _MISSING:
         del frame.f_globals[variable.id]
     else:
         _namespace(frame, variable.id)[variable.id] = value
         if sys.version_info < (3, 13):  # where `f_locals` is a copy
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+def name_of(node: ast.AST) -> str:
+    """Of a variable, an attribute or a key."""
+    match node:
+        case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
+            return name
+    return ""
 
 
 def _namespace(frame: FrameType, name: str) -> dict[str, Any]:

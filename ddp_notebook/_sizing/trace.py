@@ -109,6 +109,7 @@ class MemoryTrace:
         self.steps = [StepTally(0)]  # the last is under way
         self.emptied: list[int] = []  # when the code called `empty_cache`
         self.assumptions: dict[str, None] = {}
+        self.has_set_ahead = False  # a counter of the program
         self.doubt = ""  # the first way in which what we made up may have steered the program
 
     def of(self, memory: torch.UntypedStorage) -> Allocation:

@@ -72,6 +72,7 @@ class EpochCut(Tap):
         self.passes: weakref.WeakKeyDictionary[Iteration, LoopPass] = weakref.WeakKeyDictionary()
         self.amounts = CutAmounts()
         self.has_cut, self.brief = False, _BRIEF
+        self.cuts_training = True  # unless its loop will be left by other means
         self.at_last_batch: LoopPass | None = None  # it has skipped there, and the loop is training on that
         self._main = threading.main_thread().ident
         self._whole: weakref.WeakSet[object] = weakref.WeakSet()  # loaders whose epoch has ended by itself
@@ -106,7 +107,7 @@ class EpochCut(Tap):
         return max(self.brief, self._first_batches + 1) if torch.is_grad_enabled() else self.brief
 
     def _end_training_in_time(self, iteration: Iteration, own: LoopPass) -> None:
-        if own.wanted is None or own.asked < own.wanted or not torch.is_grad_enabled():
+        if own.wanted is None or own.asked < own.wanted or not (self.cuts_training and torch.is_grad_enabled()):
             return
         if iteration.loader() in self._whole or _counts_its_batches(False):
             return

@@ -1,9 +1,12 @@
 """What four steps do not show: what follows the training, what it does now and then, and what piles up."""
 
+import random
 import textwrap
+import types
 from pathlib import Path
 
 import pytest
+import torch
 
 import ddp_notebook as dn
 
@@ -97,6 +100,22 @@ def test_a_generator_that_trains_in_every_fifth_step_is_counted():
                 other.step()""")
 
 
+def test_its_passes_are_also_measured_beside_its_optimizers_state():
+    body = """
+        generator = torch.nn.Linear(2**12, 2**12).cuda()
+        other = torch.optim.Adam(generator.parameters(), fused=True)
+        for step in range(1, 10**6):
+            take()
+            if step % 16 == 0:
+                take()
+            if step % {every} == 0:
+                generator(torch.randn(2**14, 2**12, device="cuda")).sum().backward()
+                other.step()"""
+    seldom, always = (estimate(body.format(every=every)) for every in (50, 1))
+    seldom.assert_ok()
+    assert seldom.peak == pytest.approx(always.peak, rel=0.01)
+
+
 @pytest.mark.parametrize(
     "head",
     [
@@ -186,15 +205,137 @@ def test_weights_that_are_unfrozen_later_need_what_they_would_from_the_start(sta
     assert not any("are frozen" in note for note in later.notes)
 
 
-def test_an_error_in_a_stage_that_was_run_early_is_not_the_users():
-    result = estimate("""
-        losses = []
+FAILING_STAGE = """
+losses = []
+for step in range(10**6):
+    losses.append(take())
+    if step > 100:
+        {first}
+        losses[-100]
+{afterwards}"""
+
+
+def test_a_stage_that_fails_when_it_is_run_early_is_left_out_and_that_is_said():
+    result = estimate(FAILING_STAGE.format(first="", afterwards="gather()"))
+    assert (result.findings, result.peak > 2**30) == ((), True)
+    with pytest.raises(AssertionError, match=r"step was set to 101.*later stages were not measured"):
+        result.assert_ok()
+
+
+def test_one_that_has_needed_more_before_it_fails_leaves_it_undecided():
+    result = estimate(FAILING_STAGE.format(first="gather()", afterwards=""))
+    assert ([each.kind for each in result.findings], result.peak > 2**30) == (["undecided"], True)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        """
+        def later(count, start=300):
+            if count < start:
+                return
+            gather()
         for step in range(10**6):
-            losses.append(take())
-            if step > 100:
-                losses[-100]""")
-    assert [each.kind for each in result.findings] == ["undecided"]
-    assert "later stage at" in result.findings[0].message
+            take()
+            later(step)""",
+        """
+        counts = {"seen": 0, "next": 5000}
+        while counts["seen"] < 10**6:
+            take()
+            counts["seen"] += 2
+            is_due = counts["seen"] >= counts["next"]
+            if is_due:
+                gather()""",
+        """
+        sizes = {3: 1, 6: 2**28}
+        for state.epoch in range(10):
+            size = sizes[state.epoch] if state.epoch in sizes else 1
+            for _ in range(1000):
+                torch.empty(size, device="cuda")
+                take()""",
+        """
+        loader = torch.utils.data.DataLoader(range(1000))
+        for epoch in range(10):
+            for i, _ in enumerate(loader):
+                done = epoch * len(loader) + i
+                torch.empty(2**28 if done / 10_000 > 0.5 else 1, device="cuda")
+                take()""",
+        """
+        class Loss(torch.nn.Module):
+            def forward(self, count):
+                return count > 100 and gather()
+        loss = Loss()
+        for step in itertools.count():
+            loss(step)
+            take()
+            if step > 1000:
+                break""",
+        """
+        def fit(size):
+            for _ in range(1000):
+                torch.empty(size, device="cuda")
+                take()
+        for size in [1, 2, 2**28]:
+            fit(size)""",
+        """
+        for i, _ in enumerate(torch.utils.data.DataLoader(range(1000))):
+            model(torch.ones(8, device="cuda")).sum().backward()
+            if (i + 1) % 4 == 0 or i + 1 == 1000:
+                optimizer.step()
+                if (i + 1) // 4 % 20 == 0:
+                    gather()""",
+        """
+        for step in range(1000):
+            take(), take(), take()
+        gather()""",
+        """
+        for step in range(10**6):
+            take()
+            if step == 100:
+                kept = torch.empty(2**27 + 2**20, device="cuda")
+            if step % 1000 == 999:
+                torch.empty(len(kept), device="cuda")""",
+        """
+        for step in range(1000):
+            take()
+            if step == 999:
+                gather()""",
+    ],
+    ids=[
+        *("a guard in a helper", "a flag from a dict", "a table of epochs", "a share of the run", "in forward"),
+        *("a list of phases", "accumulation", "several steps a round", "a period that rests on a stage", "the last"),
+    ],
+)
+def test_a_later_count_is_reached_however_the_code_asks_for_it(program):
+    assert has_gathered(program)
+
+
+@pytest.mark.parametrize(
+    "head", ["while state.step < 5000:", "for _ in range(5000):", "while True:\n    if state.step == 5000: break"]
+)
+def test_a_stage_that_is_turned_off_by_a_late_start_is_not_run(head):
+    assert not has_gathered(f"{head}\n    take()\n    if state.step > 10**9:\n        gather()\nassert state.step == 4")
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=SLOW) for seed in range(1, 24))])
+def test_the_peak_is_that_of_the_highest_count_that_the_loop_really_meets(seed):
+    choose = random.Random(seed).choice
+    lines = [
+        f"if {choose(['step', 'step + 1', 'state.step', 'step // 4', '2 * step'])} {choose(['>', '>=', '=='])} "
+        f"{choose([8, 20, 44, 300, 10**5])}: need({size})"
+        for size in (1, 2, 3)
+    ]
+    lines.insert(choose(range(4)), "take()")
+    loop = choose(["for step in range(200):", "for step, _ in enumerate(loader):"])
+    program = "\n    ".join([loop, *(line.replace(": ", ":\n        ") for line in lines)])
+    program = f"loader = torch.utils.data.DataLoader(range(200))\n{program}"
+    needs, state = [0], types.SimpleNamespace(step=0)
+    names = {"torch": torch, "state": state, "need": needs.append}
+    exec(program, names | {"take": lambda: setattr(state, "step", state.step + 1)})
+
+    result = estimate(f"need = lambda size: torch.empty(size * 2**28, device='cuda').shape\n{program}")
+    result.assert_ok()
+    assert round(result.peak / 2**30) == max(needs), program
 
 
 def test_the_traffic_of_a_step_leaves_out_what_was_brought_forward():
