@@ -10,11 +10,11 @@ _LEAST_SHARE = 0.01  # of the peak, for a holder to be shown
 
 
 def outline(estimate: Estimate) -> list[Block]:
-    others = [note for note in estimate.notes if note not in estimate._waste]
-    assumed = [Text(note, "warn" if note in estimate._unwatched else "quiet") for note in others]
+    assumed = [Text(note, "quiet") for note in estimate.notes if note not in (*estimate._waste, *estimate._unwatched)]
     has_exited = any(finding.kind == "killed" for finding in estimate.findings)  # only the log says why
     log = [Section("The end of its log", [Verbatim("", estimate.log)], open=has_exited)] if estimate.log else []
     blocks: list[Block] = [_headline(estimate), Findings(estimate.findings)]
+    blocks += [Text(gap, "warn") for gap in estimate._unwatched]
     if not estimate.peak:
         return [*blocks, *assumed, *log]
     sizes = {"peak": estimate.peak, "reserved": estimate.reserved, **estimate.parts}
@@ -36,7 +36,7 @@ def _headline(estimate: Estimate) -> Headline:
     gpus = f"{world_size:,} \N{MULTIPLICATION SIGN} {estimate.gpu}" if estimate.gpu else count(world_size, "GPU")
     need = f"{gib(estimate.peak)}{f' of {gib(estimate.room)}' if estimate.room else ''}{' on each' * (world_size > 1)}"
     has_failed = any(finding.severity == "error" for finding in estimate.findings)
-    tone: Tone = "bad" if has_failed else "warn" if estimate.findings else "good"
+    tone: Tone = "bad" if has_failed else "warn" if estimate.findings or estimate._unwatched else "good"
     if not estimate._fits:
         text = f"does not fit on {gpus}: it needs {'' if estimate._is_whole else 'at least '}{need}"
     elif not estimate._is_whole:
@@ -46,7 +46,8 @@ def _headline(estimate: Estimate) -> Headline:
     else:
         largest = f" up to {estimate._largest_of}={estimate.largest:,}" if estimate.largest else ""
         text = f"fits on {gpus}{largest}{' only at first' * has_failed}: it needs {need}"
-    return Headline(f"{estimate.target} {text}", tone)
+    is_partial = bool(estimate._unwatched) and estimate._fits and estimate._is_whole
+    return Headline(f"{estimate.target} {text}{', but not all was measured' * is_partial}", tone)
 
 
 def _holders(estimate: Estimate) -> Section:

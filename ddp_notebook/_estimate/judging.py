@@ -16,7 +16,6 @@ from ddp_notebook._trial import Options, launch
 
 _STRAY_BYTES = 2**20  # the numbers that torch's own C++ makes from nothing are taken for a GPU's
 _LOG_LINES = 40
-_WITHOUT_STAGES = "So later stages were not measured. If one needs more memory, have it start at once."
 _NOT_YOURS = "This may be no fault of your code. A trial of a small model computes real values, and can tell."
 
 
@@ -32,7 +31,8 @@ def judge(done: SizedRun, options: Options, gpu: GpuModel | None) -> Estimate:
     findings += fitting.growth(growing, gpu)
     caveats = launch.place_here(options).caveats  # of a trial, and not true of an estimate
     waste = tuple(map(speed.waste, fullest.waste if fullest.steps else ()))
-    gaps = (*trial._gaps, *[f"{done.unmeasured} {_WITHOUT_STAGES}"] * bool(done.unmeasured))
+    late = [done.gap(failed, "The rest of the code after the training")] if (failed := done.failed_afterwards) else []
+    gaps = (*trial._gaps, *done.unmeasured, *late)
     shown = next((rank for each in endings for rank in each.ranks if rank in done.ranks), fullest.rank)
     return Estimate(
         trial.target,
@@ -73,6 +73,9 @@ def _endings(done: SizedRun, world_size: int) -> Iterator[Finding]:
     """What kept the run from its steady steps. A failure is the user's only if nothing of ours can have caused it."""
     trial, reasons = done.trial, {each.rank: each.unfollowed for each in done.usages if each.unfollowed}
     told = [each for each in trial.findings if each.kind not in ("nothing-ran", "rank-count") or not done.usages]
+    if done.failed_afterwards:
+        told = [each for each in told if each.severity != "error"]
+        reasons = {each.rank: each.unfollowed for each in done.usages if each.unfollowed and each.failed_after != "out"}
     if trial.outcome in ("timed-out", "stopped"):
         yield _cut_short(done)
         return

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 STEPS = 4  # the first makes the optimizer's state, and DDP rebuilds its buckets in the second
 MOST_RANKS = 32  # that are run
+Forwarding = Literal["stages", "periods", ""]  # what of the later code is run early; stages come with periods
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Sizing:
     capacity: int  # bytes, as the GPU would tell the code
     room: int | None  # what of that the allocator may take; None for no limit
     capability: tuple[int, int]  # CUDA's major and minor number
-    has_later_stages: bool = True  # the loops' counters are set ahead to reach them
+    brings_forward: Forwarding = "stages"
 
     def file(self, rank: int) -> Path:
         return Path(self.folder, f"rank-{rank}.json")

@@ -54,13 +54,13 @@ class SmokeTest(Listener):
 
     @run.ended.hear
     def _on_end(self, failed: bool) -> None:
-        if failed and (own := epoch_cut.at_last_batch):
+        if failed and not self._limit.has_other_doubts() and (own := epoch_cut.at_last_batch):
             number = f", which is batch {own.length:,} of the real run" if own.length else ""
             outbox.note(f"The smoke test had skipped to the epoch's last batch{number}.")
 
     def _is_suspect(self, error: BaseException) -> bool:
         """In doubt, it is."""
-        if not epoch_cut.has_cut or failures.is_disconnection(error):
+        if not epoch_cut.has_cut or self._limit.has_other_doubts() or failures.is_disconnection(error):
             return False
         if isinstance(error, OSError):
             return self.guarded(self._misses_a_save)(error) is not False

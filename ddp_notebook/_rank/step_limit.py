@@ -32,6 +32,7 @@ class StepLimit(Listener):
         self.before_ending: Callable[[bool], object] = lambda is_after_trainer: None
         self.on_overrun: Callable[[], object] = lambda: None  # the code caught `StepLimitReached`, and trains on
         self.before_refusing: Callable[[], object] = lambda: None  # a step; it may extend the limit
+        self.has_other_doubts: Callable[[], bool] = lambda: False  # than the cut, about a failure: an estimate's
         self.target: object = None  # a Trainer whose own method is the target, and so has nothing after it
         self._trainers = self._epochs = 0  # under way
         self._has_ended_an_epoch = self._has_stopped_a_trainer = False

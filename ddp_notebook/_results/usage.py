@@ -8,6 +8,8 @@ from ddp_notebook._findings import Location
 from ddp_notebook._results.estimate import Holder, Moment, Stretch
 
 Precision = Literal["float16", "tf32", "float32"]
+# What was last done to the training's loops: a counter was set ahead, periodic code was run early, or they were left.
+Steering = Literal["", "stages", "periods", "out"]
 Change = Literal[
     "batch",
     "length",
@@ -89,7 +91,7 @@ class Usage:
 
     assumptions: tuple[str, ...] = ()
     unfollowed: str = ""  # why the run had to end, or why its failure may be our doing
-    failed_ahead: bool = False  # after a counter was set ahead
+    failed_after: Steering = ""
     unstepped: str = ""  # an optimizer that is yet to make its state
     wanted: tuple[int, ...] = ()  # ranks without which it cannot go on
     wants_stages: bool = False

@@ -27,5 +27,5 @@ def install(sizing: Sizing, store: dist.Store, allowance: Allowance) -> None:
     checkpoints.install(trace)
     HubWeights(Path(sizing.folder, f"hub-{os.getpid()}"), trace).install()
     AbsentPeers(sizing, store, trace, reporter.ask_for).start()
-    LoopExit(trace, allowance, has_stages=sizing.has_later_stages).start()
+    LoopExit(trace, allowance, sizing.brings_forward).start()
     SkippingMode(trace, sizing.capability[0]).enter_every_thread()

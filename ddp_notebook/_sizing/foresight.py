@@ -7,7 +7,9 @@ same. Nothing is called but properties and `len`, and only plain numbers are com
 import ast
 import builtins
 import contextlib
+import functools
 import inspect
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -21,8 +23,17 @@ from ddp_notebook._sizing.linear import Linear, Slot
 from ddp_notebook._sizing.steering import Loop, name_of
 
 _UNKNOWN: Any = None
-_MOST_CALLS, _DEEPEST = 500, 5
-_UNREAD = (ast.FunctionDef, ast.ClassDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_MOST_CALLS, _DEEPEST, _LONGEST_TABLE = 2000, 5, 32
+_UNREAD = (
+    ast.FunctionDef,
+    ast.ClassDef,
+    ast.Assert,
+    ast.Lambda,
+    ast.ListComp,
+    ast.SetComp,
+    ast.DictComp,
+    ast.GeneratorExp,
+)
 _PASSING_ON = ("enumerate", "zip", "tqdm")
 _VIEWS = ("items", "keys", "values")
 _EXITS = ("exit", "_exit", "quit")
@@ -57,6 +68,7 @@ class Outlook:
     length: int | None = None
     is_over_a_list: bool = False
     counts: dict[Slot, int] = field(default_factory=dict)  # as they are now, of the target and of what is added to
+    rises: dict[Slot, float] = field(default_factory=dict)  # in each round
     turns: list[Turn] = field(default_factory=list)
     early_periods: list[tuple[Slot, float, float]] = field(default_factory=list)  # with the dividend and the divisor
 
@@ -129,11 +141,8 @@ class _Reader:
             case ast.While(test, body):
                 _end_at(self._value(test, scope))
                 self._run_all(body, scope)
-            case ast.Assert(test):
-                _end_at(self._value(test, scope))
-            case ast.For(target, _, body):
-                self._assign(list(ast.walk(target)), Linear(0, {}), scope)
-                self._run_all(body, scope)
+            case ast.For(target, source, body):
+                self._go_over(target, source, body, scope)
             case ast.Return(ast.expr() as value):
                 self._returned = self._value(value, scope)
             case _ if not isinstance(node, _UNREAD):
@@ -142,23 +151,35 @@ class _Reader:
             lines = range(node.lineno, (node.end_lineno or 0) + 1)
             self._is_early &= not any(file == scope.code.co_filename and line in lines for file, line in self._step)
 
+    def _go_over(self, target: ast.expr, source: ast.expr, body: Collection[ast.AST], scope: Scope) -> None:
+        """Item by item for a short table, which may hold the counts at which stages begin."""
+        items = self._value(source, scope)
+        if _is_a_table(items) and self._calls < _MOST_CALLS:
+            for item in tuple(items):
+                self._calls += 1
+                self._assign([target], item, scope)
+                self._run_all(body, scope)
+            return
+        self._assign([each for each in ast.walk(target) if isinstance(each, ast.Name)], Linear(0, {}), scope)
+        self._run_all(body, scope)
+
     def _leaves(self, node: ast.stmt, scope: Scope) -> bool:
         match node:
             case ast.Expr(ast.Call(function)):
                 return name_of(function) in _EXITS
         return isinstance(node, ast.Break | ast.Raise) or (isinstance(node, ast.Return) and scope is self._root)
 
-    def _assign(self, targets: Collection[ast.AST], value: object, scope: Scope) -> None:
+    def _assign(self, targets: Collection[ast.expr], value: Any, scope: Scope) -> None:
         for target in targets:
             if isinstance(target, ast.Tuple):
-                self._assign(target.elts, _UNKNOWN, scope)
-            elif isinstance(target, ast.expr) and getattr(target, "ctx", None).__class__ is ast.Store:
-                if (slot := self._slot(target, scope)) is None:
-                    continue
-                self._assigned[slot], now = value, self._found.get(slot)
-                has_grown = now is not None and isinstance(value, Linear) and slot in value.slopes and value.now > now
+                fits = type(value) in (tuple, list) and len(value) == len(target.elts)
+                for part, each in zip(target.elts, value if fits else itertools.repeat(_UNKNOWN), strict=False):
+                    self._assign([part], each, scope)
+            elif slot := self._slot(target, scope):
+                self._assigned[slot], now = linear.of(value), self._found.get(slot, 0)
+                has_grown = isinstance(value, Linear) and slot in value.slopes and value.now > self._found[slot]
                 if has_grown and (now or not self._branches):  # a count of failures stays at 0
-                    self._outlook.counts[slot] = self._found[slot]
+                    self._outlook.counts[slot], self._outlook.rises[slot] = now, value.now - now
 
     def _value(self, node: ast.expr, scope: Scope) -> Any:
         match node:
@@ -166,6 +187,12 @@ class _Reader:
                 return linear.of(constant)
             case ast.Name() | ast.Attribute() | ast.Subscript(slice=ast.Constant(str())):
                 return self._load(slot) if (slot := self._slot(node, scope)) else _UNKNOWN
+            case ast.Subscript(part, index):
+                return self._item(self._value(part, scope), self._value(index, scope))
+            case ast.ListComp(part, [clause]) | ast.GeneratorExp(part, [clause]) | ast.SetComp(part, [clause]):
+                outside = dict(self._assigned)
+                self._go_over(clause.target, clause.iter, [*clause.ifs, part], scope)
+                self._assigned = outside
             case ast.Tuple(parts) | ast.List(parts) | ast.Set(parts):
                 return tuple(self._value(each, scope) for each in parts)
             case ast.BinOp(left, operation, right):
@@ -212,6 +239,18 @@ class _Reader:
         self._found[slot] = value
         return Linear(value, {slot: 1})
 
+    def _item(self, table: Any, index: object) -> Any:
+        """In `sizes[epoch // 10]`, each size that differs from the one before begins a stage."""
+        if not (_is_a_table(table) and isinstance(index, Linear) and type(index.now) is int):
+            return _UNKNOWN
+        numbers = [each.now if isinstance(each := linear.of(item), Linear) else id(each) for item in table]
+        for place in range(1, len(table)) if not isinstance(table, dict) else ():
+            if numbers[place] != numbers[place - 1]:
+                self._outlook.turns += self._turns([ast.GtE()], [index, Linear(place, {})])
+        with contextlib.suppress(LookupError):
+            return linear.of(table[index.now])
+        return _UNKNOWN
+
     def _combine(self, left: object, operation: ast.operator, right: object) -> Linear | None:
         if isinstance(operation, ast.Mod) and isinstance(left, Linear) and isinstance(right, Linear) and self._is_early:
             self._outlook.early_periods += [(slot, left.now, right.now) for slot in left.slopes]
@@ -223,6 +262,10 @@ class _Reader:
                 yield Turn(slot, self._found[slot] + ahead, self._is_early)
 
     def _call(self, called: Any, given: list[Any], named: dict[str, Any]) -> Any:
+        if inspect.isbuiltin(called) and type(called.__self__) is dict and called.__name__ in _VIEWS:
+            return tuple(called()) if _is_a_table(called.__self__) else _UNKNOWN
+        if (called is enumerate or called is zip) and given and all(map(_is_a_table, given)):
+            return tuple(called(*given[: 1 if called is enumerate else None]))
         if called is len and given:
             return linear.of(_length(given[0]))
         if (called is int or called is float) and given:
@@ -241,7 +284,8 @@ class _Reader:
 def _entered(called: Any, given: list[Any], named: dict[str, Any]) -> Scope | None:
     """None unless it is the user's function, and takes these arguments."""
     if isinstance(called, torch.nn.Module):
-        called = _attribute(_attribute(called, "module") or called, "forward")  # past DDP
+        inner = _attribute(called, "module")  # of DDP
+        called = _attribute(inner if isinstance(inner, torch.nn.Module) else called, "forward")
     if inspect.ismethod(called):
         called, given = called.__func__, [called.__self__, *given]
     if not inspect.isfunction(called) or not inspect.isfunction(called := inspect.unwrap(called)):
@@ -257,6 +301,7 @@ def _entered(called: Any, given: list[Any], named: dict[str, Any]) -> Scope | No
     return Scope(called.__code__, {**captured, **call.arguments}, called.__globals__)
 
 
+@functools.lru_cache(maxsize=256)
 def _body(code: CodeType) -> list[ast.stmt]:
     for node in ast.walk(syntax.parse(code.co_filename)):
         if isinstance(node, ast.FunctionDef) and _first_line(node) == code.co_firstlineno:
@@ -285,6 +330,10 @@ def _joined(parts: list[object], *, is_either: bool) -> Truth:
 
 def _own_names(code: CodeType) -> tuple[str, ...]:
     return *code.co_varnames, *code.co_cellvars, *code.co_freevars
+
+
+def _is_a_table(value: Any) -> bool:
+    return type(value) in (list, tuple, dict) and 0 < len(value) <= _LONGEST_TABLE
 
 
 def _is_readable(owner: object) -> bool:

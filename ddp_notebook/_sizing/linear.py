@@ -70,6 +70,8 @@ def combine(left: object, operation: ast.operator, right: object) -> Linear | No
         case ast.Div() | ast.FloorDiv() if right.now:
             now = left.now / right.now if isinstance(operation, ast.Div) else left.now // right.now
             by_left, by_right = 1 / right.now, 0
+        case ast.Pow() if 0 < left.now <= 10 and abs(right.now) <= 18:  # as in 10**4. It is taken to stand still.
+            now, by_left, by_right = left.now**right.now, 0, 0
         case _:
             return None
     slots = {**left.slopes, **right.slopes}

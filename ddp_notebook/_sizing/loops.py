@@ -19,12 +19,13 @@ from torch import nn
 
 from ddp_notebook._code import frames
 from ddp_notebook._pretend_gpus.operations import tensors_in
+from ddp_notebook._protocol.sizing import Forwarding
 from ddp_notebook._sizing import steering
 from ddp_notebook._sizing.leftovers import Leftovers
 from ddp_notebook._sizing.linear import Slot
 from ddp_notebook._sizing.periods import Periods
 from ddp_notebook._sizing.stages import STEPS_OF_A_STAGE, Stages
-from ddp_notebook._sizing.steering import Loop, Substitution
+from ddp_notebook._sizing.steering import Exits, Loop, Substitution
 from ddp_notebook._sizing.trace import MemoryTrace, at
 from ddp_notebook._taps.epoch_cut import epoch_cut
 from ddp_notebook._taps.forward import forward
@@ -40,6 +41,7 @@ class Allowance(Protocol):
 
     limit: int | None
     before_refusing: Callable[[], object]
+    has_other_doubts: Callable[[], bool]
 
     @property
     def is_spent(self) -> bool: ...
@@ -56,7 +58,7 @@ class Schedule(NamedTuple):
 
 @dataclass
 class FollowedFrame:
-    loops: dict[Loop, int | None]
+    loops: dict[Loop, Exits]
     is_training: bool  # its loops have taken the last step
     line: int
     substitution: Substitution | None = None
@@ -66,9 +68,9 @@ class FollowedFrame:
 class LoopExit(Listener):
     name = "loop-exit"
 
-    def __init__(self, trace: MemoryTrace, allowance: Allowance, *, has_stages: bool) -> None:
+    def __init__(self, trace: MemoryTrace, allowance: Allowance, brings_forward: Forwarding) -> None:
         self._trace, self._allowance, self._leftovers = trace, allowance, Leftovers(trace)
-        self._has_stages = has_stages
+        self._brings_forward = brings_forward
         self._last_pass: object = None
         self._repeats = 0  # of that pass, with nothing kept between them
         self._rounds: list[Loop] = []  # that loops without gradients have made since those were enough
@@ -79,6 +81,7 @@ class LoopExit(Listener):
 
     def install(self) -> None:
         self._allowance.before_refusing = self.guarded(self._on_further_step)
+        self._allowance.has_other_doubts = lambda: bool(self._trace.doubt)
 
     @forward.entered.hear
     def _on_entry(self, module: nn.Module, inputs: object) -> None:
@@ -100,7 +103,7 @@ class LoopExit(Listener):
     @steps.counted.hear
     def _on_step(self) -> None:
         if steps.count == steps.limit and (loops := self._follow_loops(is_training=True)) and not self._schedule:
-            stages = Stages(stack := _users_frames(), moves_counters=self._has_stages)
+            stages = Stages(stack := _users_frames(), moves_counters=self._brings_forward == "stages")
             self._schedule = Schedule(stages, Periods(loops, {each.f_code.co_filename for each in stack}, stages.reach))
 
     @steps.before.hear
@@ -117,7 +120,7 @@ class LoopExit(Listener):
             if self._steps_to_end_rounds < _MOST_STEPS_TO_END_ROUNDS:
                 self._steps_to_end_rounds += self._allowance.extend(1)
         elif self._later_loops < _MOST_LATER_LOOPS and self._allowance.extend(STEPS_OF_A_STAGE):
-            self._schedule, self._later_loops = None, self._later_loops + 1
+            self._schedule, self._later_loops, self._trace.steered = None, self._later_loops + 1, ""
 
     def _follow_loops(self, *, is_training: bool = False) -> list[Loop]:
         if sys.gettrace() is not None and not self._is_tracing:  # a debugger's
@@ -168,7 +171,10 @@ class LoopExit(Listener):
             self._leftovers.count_in_the_steps(_at(frame, loop))
         if not self._leave(own, frame, loop, "after a few steps, to measure what follows it"):
             self._schedule = None
-        elif not own.substitution:  # the line that it has jumped to gives no event
+            return
+        if self._schedule and loop is self._schedule.stages.outermost:
+            self._trace.steered, self._trace.doubt = "out", f"its loop{_at(frame, loop)} was left early"
+        if not own.substitution:  # the line that it has jumped to gives no event
             self._bring_forward(own, frame)
 
     def _begin_a_stage(self, frame: FrameType, loop: Loop) -> dict[Slot, int] | None:
@@ -180,7 +186,7 @@ class LoopExit(Listener):
         if moved := " and ".join(sorted(f"{slot.name} was set to {count:,}" for slot, count in stage.counts.items())):
             self._trace.assume(f"To measure a later stage, {moved} in the loop{_at(frame, loop)}.")
             self._trace.doubt = f"{moved} in its loop{_at(frame, loop)}, to reach a later stage"
-            self._trace.has_set_ahead = True
+            self._trace.steered = "stages"
         has_a_loader = any(each.pace and not each.is_over for each in epoch_cut.passes.values())
         if has_a_loader and isinstance(loop, ast.For):
             steering.restart(frame, loop)  # since its pass was cut to end here
@@ -191,10 +197,11 @@ class LoopExit(Listener):
         """What is periodic waits for the last stage to be under way, since it may rest on that or add to it."""
         if not self._schedule or self._schedule.stages.are_ahead or steps.count < (steps.limit or 0) - 1:
             return
-        if substitution := self._schedule.periods.make_due(frame):
+        if self._brings_forward and (substitution := self._schedule.periods.make_due(frame)):
             own.substitution, where = substitution, at(frames.place(frame))
             self._trace.assume(f"What is due only now and then{where} was run early, to measure it.")
-            self._trace.doubt = self._trace.doubt or f"what is due now and then{where} was run early"
+            if self._trace.steered in ("", "periods"):
+                self._trace.steered, self._trace.doubt = "periods", f"what is due now and then{where} was run early"
 
     def _leave(self, own: FollowedFrame, frame: FrameType, loop: Loop, when: str) -> bool:
         if left := steering.leave(frame, loop, own.loops[loop]):

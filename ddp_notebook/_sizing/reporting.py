@@ -71,9 +71,8 @@ class UsageReporter(Listener):
     def _report(self, failed: bool) -> None:
         ours = filter(None, map(_why_ours, gaps.with_causes(sys.exc_info()[1])))
         reason = next(ours, self._trace.doubt) if failed else ""
-        self._write(
-            dataclasses.replace(self._usage(), unfollowed=reason, failed_ahead=failed and self._trace.has_set_ahead)
-        )
+        steered = self._trace.steered if reason and reason == self._trace.doubt else ""
+        self._write(dataclasses.replace(self._usage(), unfollowed=reason, failed_after=steered))
 
     def _usage(self) -> Usage:
         trace, roles = self._trace, self._roles

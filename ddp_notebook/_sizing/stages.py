@@ -35,12 +35,13 @@ class Stages:
         self._ranges = {each.target.name: each.numbers for each in outlooks.values() if each.target and each.numbers}
         self._targets = {loop: each.target for loop, each in outlooks.items() if each.target}
         self._at_their_end = {loop for loop, each in outlooks.items() if _is_at_its_end(each)}
+        self.outermost = next(reversed(outlooks), None)
         self._planned: dict[Loop, list[Stage]] = {}
         self._steered: set[Loop] = set()
         self._repeats: list[Stage] | None = None
         taken: set[Slot] = set()  # by a loop further in
         for number, (loop, outlook) in enumerate(outlooks.items()):
-            if loop not in self._at_their_end:
+            if loop not in self._at_their_end and loop.lineno < loop.body[0].lineno:  # a tracer goes by lines
                 self._planned[loop] = self._plan(outlook, outlook.counts.keys() - taken, is_innermost=not number)
                 taken.update(outlook.counts)
 
@@ -63,9 +64,11 @@ class Stages:
 
     def take(self, loop: Loop) -> Stage | None:
         """When the loop goes round with no step left. Those further in have ended."""
+        if loop not in self._planned:
+            return None
         for inner in itertools.takewhile(lambda each: each is not loop, self._planned):
             self._planned[inner] = []
-        if loop not in self._planned or not (stages := self._planned[loop] or self._repeats):
+        if not (stages := self._planned[loop] or self._repeats):
             return None
         self._steered.add(loop)
         return stages.pop(0)
@@ -87,9 +90,8 @@ class Stages:
             for slot, now, divisor in outlook.early_periods  # one that has come round by itself is for accumulation
         )
         counts = {slot: sorted({each.count for each in turns if each.slot == slot}) for slot in counters}
-        closing = []
-        if is_innermost and outlook.target and outlook.numbers and outlook.numbers[-1] in counts[outlook.target]:
-            closing = [Stage(1, {outlook.target: counts[outlook.target].pop()})]  # no step can follow it
+        at_the_end = [slot for slot, each in counts.items() if each and each[-1] >= self._near_the_end(outlook, slot)]
+        closing = [Stage(1, {slot: counts[slot].pop() for slot in at_the_end})] if at_the_end and is_innermost else []
         planned = [
             Stage(1, {slot: each[-back] for slot, each in counts.items() if back <= len(each)})
             for back in range(min(max(map(len, counts.values()), default=0), _MOST_STAGES), 0, -1)
@@ -101,6 +103,12 @@ class Stages:
         planned[-1] = planned[-1]._replace(steps=STEPS_OF_A_STAGE)
         needs_an_epoch_more = has_early_periods or not all(each.is_early for each in turns)
         return [*planned, *[Stage(STEPS_OF_A_STAGE, {})] * needs_an_epoch_more]
+
+    def _near_the_end(self, outlook: Outlook, slot: Slot) -> float:
+        """From this count on, the real run has no room left for a stage's steps."""
+        if slot == outlook.target:
+            return outlook.numbers[-1] if outlook.numbers else math.inf
+        return outlook.counts[slot] + (self._rounds - steps.count - STEPS_OF_A_STAGE - 1) * outlook.rises[slot]
 
     def _reach_in(self, outlook: Outlook, slot: Slot) -> float:
         """It leaves room for a stage's steps before a count at which the code would end the loop."""

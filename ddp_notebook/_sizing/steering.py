@@ -22,6 +22,11 @@ class Substitution(NamedTuple):
     undo: Callable[[], None]
 
 
+class Exits(NamedTuple):
+    following: int | None  # the line that would run after a loop, if its own block has one
+    beyond: int | None  # the line after the loops around it
+
+
 class Exhausted:
     """Whatever is done to it gives itself, which is empty. So a loop over `range(n)` ends, if it stands for `range`."""
 
@@ -40,21 +45,27 @@ class Exhausted:
     __call__ = __getattr__ = __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = __add__ = __mul__ = _itself
 
 
-def loops_around(frame: FrameType) -> dict[Loop, int | None]:
-    """Outermost first, each with the line that would run after it, if its own block has one."""
-    found: dict[Loop, int | None] = {}
-    file, following = frame.f_code.co_filename, None
+def loops_around(frame: FrameType) -> dict[Loop, Exits]:
+    """Outermost first."""
+    found: dict[Loop, Exits] = {}
+    file, following, beyond = frame.f_code.co_filename, None, None
     for outer, node in itertools.pairwise([syntax.parse(file), *syntax.around(file, frame.f_lineno)]):
         if not isinstance(outer, ast.If | Loop):  # no jump may leave a function, or skip a block's cleanup
-            following = None
+            following = beyond = None
+        elif isinstance(outer, Loop):
+            following, beyond = None, following or beyond
         following = _next_line(outer, node) or following
         if isinstance(node, Loop):
-            found[node] = following
+            found[node] = Exits(following, beyond)
     return found
 
 
-def leave(frame: FrameType, loop: Loop, following: int | None) -> Substitution | bool:
+def leave(frame: FrameType, loop: Loop, exits: Exits) -> Substitution | bool:
     """When the frame has come back to the loop's head. False for one that has no way out."""
+    return _leave_alone(frame, loop, exits.following) or bool(exits.beyond and _jump(frame, exits.beyond))
+
+
+def _leave_alone(frame: FrameType, loop: Loop, following: int | None) -> Substitution | bool:
     head = loop.iter if isinstance(loop, ast.For) else loop.test
     if isinstance(head, ast.Constant):
         exits = [node.lineno for node in _own_statements(loop) if isinstance(node, ast.Break)]

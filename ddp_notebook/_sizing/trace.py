@@ -15,6 +15,7 @@ from ddp_notebook._findings import Location
 from ddp_notebook._pretend_gpus import marks, streams
 from ddp_notebook._pretend_gpus.devices import Devices
 from ddp_notebook._results.estimate import Moment, Part
+from ddp_notebook._results.usage import Steering
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +82,7 @@ class Collected(NamedTuple):
     moment: Moment
     backward_pass: int
     is_of_activations: bool
+    is_deepspeeds: bool
     place: frames.Place | None
 
 
@@ -109,7 +111,7 @@ class MemoryTrace:
         self.steps = [StepTally(0)]  # the last is under way
         self.emptied: list[int] = []  # when the code called `empty_cache`
         self.assumptions: dict[str, None] = {}
-        self.has_set_ahead = False  # a counter of the program
+        self.steered: Steering = ""
         self.doubt = ""  # the first way in which what we made up may have steered the program
 
     def of(self, memory: torch.UntypedStorage) -> Allocation:

@@ -41,7 +41,8 @@ def waste(step: StepTally) -> Iterator[Waste]:
 
 
 def _is_of_gradients(collective: Collected) -> bool:
-    return collective.moment == "backward" and not collective.is_of_activations
+    """DeepSpeed reduces in each pass only where it shards them, and then refuses `no_sync`."""
+    return collective.moment == "backward" and not (collective.is_of_activations or collective.is_deepspeeds)
 
 
 def _carried(operation: str, given: int, ranks: int) -> int:

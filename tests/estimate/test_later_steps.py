@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import ddp_notebook as dn
+from ddp_notebook._display import estimates
 
 SLOW = pytest.mark.slow
 OPENING = """import collections, contextlib, itertools, types, torch, torch.distributed as dist
@@ -218,13 +219,48 @@ for step in range(10**6):
 def test_a_stage_that_fails_when_it_is_run_early_is_left_out_and_that_is_said():
     result = estimate(FAILING_STAGE.format(first="", afterwards="gather()"))
     assert (result.findings, result.peak > 2**30) == ((), True)
-    with pytest.raises(AssertionError, match=r"step was set to 101.*later stages were not measured"):
+    with pytest.raises(
+        AssertionError, match=r"but not all was measured\s+The later stages.*IndexError.*step was set to 101"
+    ):
         result.assert_ok()
 
 
 def test_one_that_has_needed_more_before_it_fails_leaves_it_undecided():
     result = estimate(FAILING_STAGE.format(first="gather()", afterwards=""))
     assert ([each.kind for each in result.findings], result.peak > 2**30) == (["undecided"], True)
+
+
+@pytest.mark.parametrize(
+    ("program", "what"),
+    [
+        (
+            "for step in range(10**6):\n    kept.append(take())\n    if step % 99 == 98:\n        kept[-99]",
+            "What is due",
+        ),
+        ("for epoch in range(50):\n    for _ in loader:\n        take()\n    kept.append(0)\nkept[49]", "The rest of"),
+    ],
+)
+def test_code_that_misses_the_skipped_steps_is_told_as_not_measured(program, what):
+    result = estimate(f"kept, loader = [], torch.utils.data.DataLoader(range(99))\n{program}", gpu=1)
+    assert result.ok
+    assert not result.findings
+    assert [note for note in result.notes if note.startswith(what) and "IndexError" in note]
+    assert "smoke test" not in str(result)
+    assert estimates.outline(result)[0].tone == "warn"
+    with pytest.raises(AssertionError, match="unwatched"):
+        result.assert_ok()
+
+
+def test_a_count_is_not_carried_past_the_end_of_the_run():
+    assert has_gathered("""
+        rates, done = [0.1] * 5000, 0
+        for epoch in range(50):
+            for _ in range(100):
+                rates[done]
+                take()
+                done += 1
+                if done == 5000:
+                    gather()""")
 
 
 @pytest.mark.parametrize(
@@ -300,10 +336,63 @@ def test_one_that_has_needed_more_before_it_fails_leaves_it_undecided():
             take()
             if step == 999:
                 gather()""",
+        """
+        for step in range(10**6):
+            for start, size in [(0, 1), (10**4, 2**28)]:
+                if step >= start:
+                    torch.empty(size, device="cuda")
+            take()""",
+        """
+        stages = [{"until": 100, "size": 1}, {"until": 10**9, "size": 2**28}]
+        for step in range(10**6):
+            torch.empty(next(each["size"] for each in stages if step < each["until"]), device="cuda")
+            take()""",
+        """
+        sizes = {0: 1, 3: 2**28}
+        for epoch in range(9):
+            for start, size in sizes.items():
+                torch.empty(size if epoch == start else 1, device="cuda")
+            for _ in range(1000): take()""",
+        """
+        for epoch in range(9):
+            for start, size in zip([0, 3], [1, 2**28]):
+                torch.empty(size if epoch == start else 1, device="cuda")
+            for _ in range(4):
+                take()""",
+        """
+        for epoch in range(9):
+            torch.empty(2**28 if epoch > 4 else 1, device="cuda")
+            for _ in range(1000):
+                take()
+        assert epoch >= 5""",
+        """
+        for epoch in range(30):
+            for _ in range(1000):
+                torch.empty([1, 2, 2**28][epoch // 10], device="cuda")
+                take()""",
+        """
+        compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda()))
+        def rate(step):
+            if step >= 2000:
+                assert 0 <= step - 2000
+        for step in range(10**6):
+            if step % 2000 == 1999:
+                gather()
+            rate(step), compiled(torch.ones(1).cuda()).backward()
+            take()""",
     ],
     ids=[
         *("a guard in a helper", "a flag from a dict", "a table of epochs", "a share of the run", "in forward"),
         *("a list of phases", "accumulation", "several steps a round", "a period that rests on a stage", "the last"),
+        *(
+            "milestones",
+            "a generator",
+            "a dict's items",
+            "zipped lists",
+            "a loop that ends the epoch",
+            "an index",
+            "a compiled model and an assertion",
+        ),
     ],
 )
 def test_a_later_count_is_reached_however_the_code_asks_for_it(program):

@@ -60,7 +60,7 @@ def test_every_stage_of_a_pipeline_is_run_and_the_fullest_is_told():
     assert result.traffic == near(2 * 256 * 2048 * 4)
 
 
-def with_deepspeed(stage):
+def with_deepspeed(stage, accumulation=1):
     import deepspeed
 
     config = {
@@ -69,6 +69,7 @@ def with_deepspeed(stage):
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}},
         "zero_optimization": {"stage": stage},
         "gradient_clipping": 1.0,
+        "gradient_accumulation_steps": accumulation,
     }
     engine = deepspeed.initialize(model=stack(2048, 8), config=config)[0]
     while True:
@@ -82,6 +83,11 @@ def test_deepspeed_keeps_a_shard_of_the_master_weights_and_of_two_moments(stage)
     result = measured(with_deepspeed, stage)
     assert result.parts["optimizer"] == near(3 * WEIGHTS / 8)
     assert result.traffic >= WEIGHTS / 2
+
+
+def test_deepspeed_is_not_told_to_use_no_sync_which_it_refuses():
+    pytest.importorskip("deepspeed")
+    assert "no_sync" not in str(measured(with_deepspeed, 2, accumulation=4))
 
 
 def hugging_face(lora=False, **settings):
