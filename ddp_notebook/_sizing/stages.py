@@ -81,8 +81,8 @@ class Stages:
         return {slot: count + numbers.step * (count + numbers.step in numbers)} if type(count) is int else {}
 
     def _plan(self, outlook: Outlook, counters: set[Slot], *, is_innermost: bool) -> list[Stage]:
-        if outlook.is_over_a_list and not is_innermost:  # of phases or sizes, which may each need another amount
-            return [Stage(STEPS_OF_A_STAGE, {})] * min((outlook.length or 1) - 1, _MOST_STAGES)
+        if outlook.is_over_a_list and not is_innermost and (more := (outlook.length or 1) - 1) <= _MOST_STAGES:
+            return [Stage(STEPS_OF_A_STAGE, {})] * more  # of phases or sizes. A longer one is taken to hold data.
         reaches = {slot: self._reach_in(outlook, slot) for slot in counters}
         turns = [each for each in outlook.turns if each.is_a_stage and each.count <= reaches.get(each.slot, -math.inf)]
         has_early_periods = any(
