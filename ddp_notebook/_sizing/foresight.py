@@ -19,7 +19,7 @@ import torch
 
 from ddp_notebook._code import frames, syntax
 from ddp_notebook._sizing import linear
-from ddp_notebook._sizing.linear import Linear, Slot
+from ddp_notebook._sizing.linear import Binding, Linear
 from ddp_notebook._sizing.steering import Loop, name_of
 
 _UNKNOWN: Any = None
@@ -43,7 +43,7 @@ _EXITS = ("exit", "_exit", "quit")
 class Turn:
     """The count at which a comparison comes out otherwise."""
 
-    slot: Slot
+    binding: Binding
     count: int
     is_early: bool  # it is made before the optimizer's step
     is_a_stage: bool = True
@@ -55,7 +55,7 @@ class Truth(NamedTuple):
     deciding: tuple[Turn, ...]  # by themselves
 
 
-class Scope(NamedTuple):
+class ReadScope(NamedTuple):
     code: CodeType
     own: dict[str, Any]
     globals: dict[str, Any]
@@ -63,27 +63,27 @@ class Scope(NamedTuple):
 
 @dataclass
 class Outlook:
-    target: Slot | None = None  # of a `for` loop that counts
+    target: Binding | None = None  # of a `for` loop that counts
     numbers: range | None = None  # that the target takes
     length: int | None = None
     is_over_a_list: bool = False
-    counts: dict[Slot, int] = field(default_factory=dict)  # as they are now, of the target and of what is added to
-    rises: dict[Slot, float] = field(default_factory=dict)  # in each round
+    counts: dict[Binding, int] = field(default_factory=dict)  # as they are now, of the target and of what is added to
+    rises: dict[Binding, float] = field(default_factory=dict)  # in each round
     turns: list[Turn] = field(default_factory=list)
-    early_periods: list[tuple[Slot, float, float]] = field(default_factory=list)  # with the dividend and the divisor
+    early_periods: list[tuple[Binding, float, float]] = field(default_factory=list)  # with the dividend and the divisor
 
 
 def look_ahead(frame: FrameType, loop: Loop, step: Collection[tuple[str, int]]) -> Outlook:
     """`step` has the lines that lead to the optimizer's step."""
-    return _Reader(frame, step).read(loop)
+    return _LoopReader(frame, step).read(loop)
 
 
-class _Reader:
+class _LoopReader:
     def __init__(self, frame: FrameType, step: Collection[tuple[str, int]]) -> None:
-        self._root, self._step = Scope(frame.f_code, dict(frame.f_locals), frame.f_globals), step
+        self._root, self._step = ReadScope(frame.f_code, dict(frame.f_locals), frame.f_globals), step
         self._outlook = Outlook()
-        self._found: dict[Slot, int] = {}
-        self._assigned: dict[Slot, object] = {}
+        self._found: dict[Binding, int] = {}
+        self._assigned: dict[Binding, object] = {}
         self._is_early, self._returned = True, _UNKNOWN
         self._branches = self._calls = self._depth = 0
 
@@ -112,16 +112,16 @@ class _Reader:
             items = range(int(start.now), int(start.now) + outlook.length)
         first = loop.target.elts[0] if isinstance(loop.target, ast.Tuple) else loop.target
         self._value(first, self._root)
-        if (slot := self._slot(first, self._root)) in self._found and type(items) not in (list, tuple, dict):
-            assert slot is not None
-            outlook.target, outlook.counts[slot] = slot, self._found[slot]
-            outlook.numbers = items if isinstance(items, range) and self._found[slot] in items else None
+        if (binding := self._binding(first, self._root)) in self._found and type(items) not in (list, tuple, dict):
+            assert binding is not None
+            outlook.target, outlook.counts[binding] = binding, self._found[binding]
+            outlook.numbers = items if isinstance(items, range) and self._found[binding] in items else None
 
-    def _run_all(self, nodes: Collection[ast.AST], scope: Scope) -> None:
+    def _run_all(self, nodes: Collection[ast.AST], scope: ReadScope) -> None:
         for node in nodes:
             self._value(node, scope) if isinstance(node, ast.expr) else self._run(node, scope)
 
-    def _run(self, node: ast.AST, scope: Scope) -> None:
+    def _run(self, node: ast.AST, scope: ReadScope) -> None:
         match node:
             case ast.Assign(targets, value):
                 self._assign(targets, self._value(value, scope), scope)
@@ -151,7 +151,7 @@ class _Reader:
             lines = range(node.lineno, (node.end_lineno or 0) + 1)
             self._is_early &= not any(file == scope.code.co_filename and line in lines for file, line in self._step)
 
-    def _go_over(self, target: ast.expr, source: ast.expr, body: Collection[ast.AST], scope: Scope) -> None:
+    def _go_over(self, target: ast.expr, source: ast.expr, body: Collection[ast.AST], scope: ReadScope) -> None:
         """Item by item for a short table, which may hold the counts at which stages begin."""
         items = self._value(source, scope)
         if _is_a_table(items) and self._calls < _MOST_CALLS:
@@ -163,30 +163,30 @@ class _Reader:
         self._assign([each for each in ast.walk(target) if isinstance(each, ast.Name)], Linear(0, {}), scope)
         self._run_all(body, scope)
 
-    def _leaves(self, node: ast.stmt, scope: Scope) -> bool:
+    def _leaves(self, node: ast.stmt, scope: ReadScope) -> bool:
         match node:
             case ast.Expr(ast.Call(function)):
                 return name_of(function) in _EXITS
         return isinstance(node, ast.Break | ast.Raise) or (isinstance(node, ast.Return) and scope is self._root)
 
-    def _assign(self, targets: Collection[ast.expr], value: Any, scope: Scope) -> None:
+    def _assign(self, targets: Collection[ast.expr], value: Any, scope: ReadScope) -> None:
         for target in targets:
             if isinstance(target, ast.Tuple):
                 fits = type(value) in (tuple, list) and len(value) == len(target.elts)
                 for part, each in zip(target.elts, value if fits else itertools.repeat(_UNKNOWN), strict=False):
                     self._assign([part], each, scope)
-            elif slot := self._slot(target, scope):
-                self._assigned[slot], now = linear.of(value), self._found.get(slot, 0)
-                has_grown = isinstance(value, Linear) and slot in value.slopes and value.now > self._found[slot]
+            elif binding := self._binding(target, scope):
+                self._assigned[binding], now = linear.of(value), self._found.get(binding, 0)
+                has_grown = isinstance(value, Linear) and binding in value.slopes and value.now > self._found[binding]
                 if has_grown and (now or not self._branches):  # a count of failures stays at 0
-                    self._outlook.counts[slot], self._outlook.rises[slot] = now, value.now - now
+                    self._outlook.counts[binding], self._outlook.rises[binding] = now, value.now - now
 
-    def _value(self, node: ast.expr, scope: Scope) -> Any:
+    def _value(self, node: ast.expr, scope: ReadScope) -> Any:
         match node:
             case ast.Constant(constant):
                 return linear.of(constant)
             case ast.Name() | ast.Attribute() | ast.Subscript(slice=ast.Constant(str())):
-                return self._load(slot) if (slot := self._slot(node, scope)) else _UNKNOWN
+                return self._load(binding) if (binding := self._binding(node, scope)) else _UNKNOWN
             case ast.Subscript(part, index):
                 return self._item(self._value(part, scope), self._value(index, scope))
             case ast.ListComp(part, [clause]) | ast.GeneratorExp(part, [clause]) | ast.SetComp(part, [clause]):
@@ -215,29 +215,29 @@ class _Reader:
                 self._run_all(list(ast.iter_child_nodes(node)), scope)
         return _UNKNOWN
 
-    def _slot(self, node: ast.expr, scope: Scope) -> Slot | None:
+    def _binding(self, node: ast.expr, scope: ReadScope) -> Binding | None:
         match node:
             case ast.Name(name):
                 is_captured = name in scope.code.co_freevars and name in self._root.code.co_cellvars
                 if is_captured or (scope is self._root and name in _own_names(scope.code)):
-                    return Slot(None, name)
-                return Slot(scope.own if name in _own_names(scope.code) else scope.globals, name, is_an_item=True)
+                    return Binding(None, name)
+                return Binding(scope.own if name in _own_names(scope.code) else scope.globals, name, is_an_item=True)
             case ast.Attribute(part, name) if _is_readable(owner := self._value(part, scope)):
-                return Slot(owner, name)
+                return Binding(owner, name)
             case ast.Subscript(part, ast.Constant(str(name))) if isinstance(owner := self._value(part, scope), Mapping):
-                return Slot(owner, name, is_an_item=True)
+                return Binding(owner, name, is_an_item=True)
         return None
 
-    def _load(self, slot: Slot) -> Any:
-        if slot in self._assigned:
-            return self._assigned[slot]
+    def _load(self, binding: Binding) -> Any:
+        if binding in self._assigned:
+            return self._assigned[binding]
         value = _UNKNOWN
         with contextlib.suppress(Exception):  # the user's properties run
-            value = slot.get(self._root.own, vars(builtins).get(slot.name))
+            value = binding.get(self._root.own, vars(builtins).get(binding.name))
         if type(value) is not int:
             return linear.of(value)
-        self._found[slot] = value
-        return Linear(value, {slot: 1})
+        self._found[binding] = value
+        return Linear(value, {binding: 1})
 
     def _item(self, table: Any, index: object) -> Any:
         """In `sizes[epoch // 10]`, each size that differs from the one before begins a stage."""
@@ -253,13 +253,13 @@ class _Reader:
 
     def _combine(self, left: object, operation: ast.operator, right: object) -> Linear | None:
         if isinstance(operation, ast.Mod) and isinstance(left, Linear) and isinstance(right, Linear) and self._is_early:
-            self._outlook.early_periods += [(slot, left.now, right.now) for slot in left.slopes]
+            self._outlook.early_periods += [(binding, left.now, right.now) for binding in left.slopes]
         return linear.combine(left, operation, right)
 
     def _turns(self, operations: list[ast.cmpop], sides: list[object]) -> Iterator[Turn]:
         for left, operation, right in zip(sides, operations, sides[1:], strict=False):
-            for slot, ahead in linear.turns(left, operation, right):
-                yield Turn(slot, self._found[slot] + ahead, self._is_early)
+            for binding, ahead in linear.turns(left, operation, right):
+                yield Turn(binding, self._found[binding] + ahead, self._is_early)
 
     def _call(self, called: Any, given: list[Any], named: dict[str, Any]) -> Any:
         if inspect.isbuiltin(called) and type(called.__self__) is dict and called.__name__ in _VIEWS:
@@ -281,7 +281,7 @@ class _Reader:
         return self._returned
 
 
-def _entered(called: Any, given: list[Any], named: dict[str, Any]) -> Scope | None:
+def _entered(called: Any, given: list[Any], named: dict[str, Any]) -> ReadScope | None:
     """None unless it is the user's function, and takes these arguments."""
     if isinstance(called, torch.nn.Module):
         inner = _attribute(called, "module")  # of DDP
@@ -298,7 +298,7 @@ def _entered(called: Any, given: list[Any], named: dict[str, Any]) -> Scope | No
     except (TypeError, ValueError):
         return None
     call.apply_defaults()
-    return Scope(called.__code__, {**captured, **call.arguments}, called.__globals__)
+    return ReadScope(called.__code__, {**captured, **call.arguments}, called.__globals__)
 
 
 @functools.lru_cache(maxsize=256)

@@ -20,7 +20,7 @@ _MOST_MEMBERS = 1000
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class Binding:
     """Where a value is kept. With no owner, it is a local variable of the loop's frame."""
 
     owner: Any
@@ -28,7 +28,7 @@ class Slot:
     is_an_item: bool = False
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Slot) and other.owner is self.owner and other.name == self.name
+        return isinstance(other, Binding) and other.owner is self.owner and other.name == self.name
 
     def __hash__(self) -> int:
         return hash((id(self.owner), self.name))
@@ -47,7 +47,7 @@ class Slot:
 
 class Linear(NamedTuple):
     now: float
-    slopes: Mapping[Slot, float]  # by how much it rises when that integer rises by 1
+    slopes: Mapping[Binding, float]  # by how much it rises when that integer rises by 1
 
 
 def of(value: object) -> Any:
@@ -74,12 +74,12 @@ def combine(left: object, operation: ast.operator, right: object) -> Linear | No
             now, by_left, by_right = left.now**right.now, 0, 0
         case _:
             return None
-    slots = {**left.slopes, **right.slopes}
-    slopes = {each: by_left * left.slopes.get(each, 0) + by_right * right.slopes.get(each, 0) for each in slots}
-    return Linear(now, {slot: slope for slot, slope in slopes.items() if slope})
+    bindings = {**left.slopes, **right.slopes}
+    slopes = {each: by_left * left.slopes.get(each, 0) + by_right * right.slopes.get(each, 0) for each in bindings}
+    return Linear(now, {binding: slope for binding, slope in slopes.items() if slope})
 
 
-def turns(left: object, operation: ast.cmpop, right: object) -> Iterator[tuple[Slot, int]]:
+def turns(left: object, operation: ast.cmpop, right: object) -> Iterator[tuple[Binding, int]]:
     """How far each integer must rise for the order of the two to change, or for them to become equal."""
     if isinstance(operation, ast.In | ast.NotIn):
         is_listed = isinstance(right, list | tuple | set | frozenset | dict | range) and not isinstance(right, Linear)
@@ -88,11 +88,11 @@ def turns(left: object, operation: ast.cmpop, right: object) -> Iterator[tuple[S
         return
     if (gap := combine(left, ast.Sub(), right)) is None or isinstance(operation, ast.Is | ast.IsNot):
         return
-    for slot, slope in gap.slopes.items():
+    for binding, slope in gap.slopes.items():
         level = round(-gap.now / slope, 6)
         if order := _ORDERS.get(type(operation)):
             later = (math.ceil(level), math.floor(level) + 1)
             found = [ahead for ahead in later if order((ahead - level) * slope, 0) != order(gap.now, 0)]
         else:
             found = [int(level)] * (level == int(level))
-        yield from ((slot, ahead) for ahead in found[:1] if ahead > 0)
+        yield from ((binding, ahead) for ahead in found[:1] if ahead > 0)

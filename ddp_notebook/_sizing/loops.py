@@ -21,10 +21,10 @@ from ddp_notebook._code import frames
 from ddp_notebook._pretend_gpus.operations import tensors_in
 from ddp_notebook._protocol.sizing import Forwarding
 from ddp_notebook._sizing import steering
-from ddp_notebook._sizing.leftovers import Leftovers
-from ddp_notebook._sizing.linear import Slot
+from ddp_notebook._sizing.kept_copies import KeptCopies
+from ddp_notebook._sizing.linear import Binding
 from ddp_notebook._sizing.periods import Periods
-from ddp_notebook._sizing.stages import STEPS_OF_A_STAGE, Stages
+from ddp_notebook._sizing.stages import STEPS_OF_A_STAGE, StagePlan
 from ddp_notebook._sizing.steering import Exits, Loop, Substitution
 from ddp_notebook._sizing.trace import MemoryTrace, at
 from ddp_notebook._taps.epoch_cut import epoch_cut
@@ -52,7 +52,7 @@ class Allowance(Protocol):
 
 
 class Schedule(NamedTuple):
-    stages: Stages
+    stages: StagePlan
     periods: Periods
 
 
@@ -62,14 +62,14 @@ class FollowedFrame:
     is_training: bool  # its loops have taken the last step
     line: int
     substitution: Substitution | None = None
-    next_round: tuple[Loop, dict[Slot, int]] | None = None  # the counts that it is to begin with
+    next_round: tuple[Loop, dict[Binding, int]] | None = None  # the counts that it is to begin with
 
 
 class LoopExit(Listener):
     name = "loop-exit"
 
     def __init__(self, trace: MemoryTrace, allowance: Allowance, brings_forward: Forwarding) -> None:
-        self._trace, self._allowance, self._leftovers = trace, allowance, Leftovers(trace)
+        self._trace, self._allowance, self._kept_copies = trace, allowance, KeptCopies(trace)
         self._brings_forward = brings_forward
         self._last_pass: object = None
         self._repeats = 0  # of that pass, with nothing kept between them
@@ -103,7 +103,7 @@ class LoopExit(Listener):
     @steps.counted.hear
     def _on_step(self) -> None:
         if steps.count == steps.limit and (loops := self._follow_loops(is_training=True)) and not self._schedule:
-            stages = Stages(stack := _users_frames(), moves_counters=self._brings_forward == "stages")
+            stages = StagePlan(stack := _users_frames(), moves_counters=self._brings_forward == "stages")
             self._schedule = Schedule(stages, Periods(loops, {each.f_code.co_filename for each in stack}, stages.reach))
 
     @steps.before.hear
@@ -168,7 +168,7 @@ class LoopExit(Listener):
             own.next_round = self._schedule and (loop, self._schedule.stages.next_count(frame, loop) | counts)
             return
         if self._schedule and self._schedule.stages.has_another_round(loop):
-            self._leftovers.count_in_the_steps(_at(frame, loop))
+            self._kept_copies.count_in_the_steps(_at(frame, loop))
         if not self._leave(own, frame, loop, "after a few steps, to measure what follows it"):
             self._schedule = None
             return
@@ -177,13 +177,15 @@ class LoopExit(Listener):
         if not own.substitution:  # the line that it has jumped to gives no event
             self._bring_forward(own, frame)
 
-    def _begin_a_stage(self, frame: FrameType, loop: Loop) -> dict[Slot, int] | None:
+    def _begin_a_stage(self, frame: FrameType, loop: Loop) -> dict[Binding, int] | None:
         """The counts that it begins with, or None if the loop has no more to show."""
         if not (self._schedule and (stage := self._schedule.stages.take(loop)) and self._allowance.extend(stage.steps)):
             return None
         if stage.steps >= STEPS_OF_A_STAGE:
             self._schedule.periods.begin_again()
-        if moved := " and ".join(sorted(f"{slot.name} was set to {count:,}" for slot, count in stage.counts.items())):
+        if moved := " and ".join(
+            sorted(f"{binding.name} was set to {count:,}" for binding, count in stage.counts.items())
+        ):
             self._trace.assume(f"To measure a later stage, {moved} in the loop{_at(frame, loop)}.")
             self._trace.doubt = f"{moved} in its loop{_at(frame, loop)}, to reach a later stage"
             self._trace.steered = "stages"
@@ -217,9 +219,9 @@ def _begin_the_round(own: FollowedFrame, frame: FrameType) -> None:
     loop, counts = own.next_round
     if not loop.lineno <= frame.f_lineno < loop.body[0].lineno:  # it is past the head
         own.next_round = None
-        for slot, count in counts.items() if _is_in(loop, frame) else ():
+        for binding, count in counts.items() if _is_in(loop, frame) else ():
             with contextlib.suppress(Exception):  # the user's properties run
-                slot.put(frame, count)
+                binding.put(frame, count)
 
 
 def _users_frames() -> list[FrameType]:

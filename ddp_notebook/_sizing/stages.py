@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ddp_notebook._sizing import steering
 from ddp_notebook._sizing.foresight import Outlook, look_ahead
-from ddp_notebook._sizing.linear import Slot
+from ddp_notebook._sizing.linear import Binding
 from ddp_notebook._sizing.steering import Loop
 from ddp_notebook._taps.backward import backward
 from ddp_notebook._taps.steps import steps
@@ -20,10 +20,10 @@ _MOST_STAGES = 6  # in one loop
 
 class Stage(NamedTuple):
     steps: int
-    counts: dict[Slot, int]  # at its start
+    counts: dict[Binding, int]  # at its start
 
 
-class Stages:
+class StagePlan:
     def __init__(self, stack: Sequence[FrameType], *, moves_counters: bool) -> None:
         """From the user's frames at a step, innermost first. It keeps none of them, so their tensors can be freed."""
         step = {(frame.f_code.co_filename, frame.f_lineno) for frame in stack}
@@ -39,7 +39,7 @@ class Stages:
         self._planned: dict[Loop, list[Stage]] = {}
         self._steered: set[Loop] = set()
         self._repeats: list[Stage] | None = None
-        taken: set[Slot] = set()  # by a loop further in
+        taken: set[Binding] = set()  # by a loop further in
         for number, (loop, outlook) in enumerate(outlooks.items()):
             if loop not in self._at_their_end and loop.lineno < loop.body[0].lineno:  # a tracer goes by lines
                 self._planned[loop] = self._plan(outlook, outlook.counts.keys() - taken, is_innermost=not number)
@@ -73,27 +73,35 @@ class Stages:
         self._steered.add(loop)
         return stages.pop(0)
 
-    def next_count(self, frame: FrameType, loop: Loop) -> dict[Slot, int]:
+    def next_count(self, frame: FrameType, loop: Loop) -> dict[Binding, int]:
         """A `for` loop counts on from where it was set to, whatever its iterator gives."""
-        if loop not in self._steered or not (slot := self._targets.get(loop)):
+        if loop not in self._steered or not (binding := self._targets.get(loop)):
             return {}
-        count, numbers = slot.get(frame.f_locals), self._ranges.get(slot.name, range(2**62))
-        return {slot: count + numbers.step * (count + numbers.step in numbers)} if type(count) is int else {}
+        count, numbers = binding.get(frame.f_locals), self._ranges.get(binding.name, range(2**62))
+        return {binding: count + numbers.step * (count + numbers.step in numbers)} if type(count) is int else {}
 
-    def _plan(self, outlook: Outlook, counters: set[Slot], *, is_innermost: bool) -> list[Stage]:
+    def _plan(self, outlook: Outlook, counters: set[Binding], *, is_innermost: bool) -> list[Stage]:
         if outlook.is_over_a_list and not is_innermost and (more := (outlook.length or 1) - 1) <= _MOST_STAGES:
             return [Stage(STEPS_OF_A_STAGE, {})] * more  # of phases or sizes. A longer one is taken to hold data.
-        reaches = {slot: self._reach_in(outlook, slot) for slot in counters}
-        turns = [each for each in outlook.turns if each.is_a_stage and each.count <= reaches.get(each.slot, -math.inf)]
+        reaches = {binding: self._reach_in(outlook, binding) for binding in counters}
+        turns = [
+            each for each in outlook.turns if each.is_a_stage and each.count <= reaches.get(each.binding, -math.inf)
+        ]
         has_early_periods = any(
-            slot in reaches and divisor <= reaches[slot] + 1 and not divisor <= now <= backward.total
-            for slot, now, divisor in outlook.early_periods  # one that has come round by itself is for accumulation
+            binding in reaches and divisor <= reaches[binding] + 1 and not divisor <= now <= backward.total
+            for binding, now, divisor in outlook.early_periods  # one that has come round by itself is for accumulation
         )
-        counts = {slot: sorted({each.count for each in turns if each.slot == slot}) for slot in counters}
-        at_the_end = [slot for slot, each in counts.items() if each and each[-1] >= self._near_the_end(outlook, slot)]
-        closing = [Stage(1, {slot: counts[slot].pop() for slot in at_the_end})] if at_the_end and is_innermost else []
+        counts = {binding: sorted({each.count for each in turns if each.binding == binding}) for binding in counters}
+        at_the_end = [
+            binding for binding, each in counts.items() if each and each[-1] >= self._near_the_end(outlook, binding)
+        ]
+        closing = (
+            [Stage(1, {binding: counts[binding].pop() for binding in at_the_end})]
+            if at_the_end and is_innermost
+            else []
+        )
         planned = [
-            Stage(1, {slot: each[-back] for slot, each in counts.items() if back <= len(each)})
+            Stage(1, {binding: each[-back] for binding, each in counts.items() if back <= len(each)})
             for back in range(min(max(map(len, counts.values()), default=0), _MOST_STAGES), 0, -1)
         ]
         if not planned:
@@ -104,16 +112,16 @@ class Stages:
         needs_an_epoch_more = has_early_periods or not all(each.is_early for each in turns)
         return [*planned, *[Stage(STEPS_OF_A_STAGE, {})] * needs_an_epoch_more]
 
-    def _near_the_end(self, outlook: Outlook, slot: Slot) -> float:
+    def _near_the_end(self, outlook: Outlook, binding: Binding) -> float:
         """From this count on, the real run has no room left for a stage's steps."""
-        if slot == outlook.target:
+        if binding == outlook.target:
             return outlook.numbers[-1] if outlook.numbers else math.inf
-        return outlook.counts[slot] + (self._rounds - steps.count - STEPS_OF_A_STAGE - 1) * outlook.rises[slot]
+        return outlook.counts[binding] + (self._rounds - steps.count - STEPS_OF_A_STAGE - 1) * outlook.rises[binding]
 
-    def _reach_in(self, outlook: Outlook, slot: Slot) -> float:
+    def _reach_in(self, outlook: Outlook, binding: Binding) -> float:
         """It leaves room for a stage's steps before a count at which the code would end the loop."""
-        ends = (each.count - STEPS_OF_A_STAGE - 2 for each in outlook.turns if each.ends and each.slot == slot)
-        return min(self.reach(slot.name, outlook.counts[slot]), *ends, math.inf)
+        ends = (each.count - STEPS_OF_A_STAGE - 2 for each in outlook.turns if each.ends and each.binding == binding)
+        return min(self.reach(binding.name, outlook.counts[binding]), *ends, math.inf)
 
 
 def _is_at_its_end(outlook: Outlook) -> bool:

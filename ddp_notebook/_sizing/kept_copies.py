@@ -9,7 +9,7 @@ from ddp_notebook._sizing.trace import Allocation, MemoryTrace
 _LEAST_KEPT = 2**20  # bytes in all
 
 
-class Leftovers:
+class KeptCopies:
     def __init__(self, trace: MemoryTrace) -> None:
         self._trace = trace
         self._counted: set[Allocation] = set()
