@@ -4,8 +4,14 @@ import ast
 import functools
 import linecache
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 _GETTERS = ("get", "pop", "setdefault", "getattr")
+
+
+def first_line(node: Any) -> int:
+    """Of its decorators, if it has any."""
+    return int(min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))))
 
 
 def in_finally(filename: str, line: int) -> bool:

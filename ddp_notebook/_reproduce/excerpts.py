@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Iterable
 
+from ddp_notebook._code import syntax
 from ddp_notebook._reproduce import assertions
 from ddp_notebook._training import batches, steps
 
@@ -32,7 +33,9 @@ def _excerpt(text: str, needed: set[str], heading: str) -> str:
         for alias in node.names
         if alias.name in needed
     ]
-    definitions = ["\n".join(lines[_first_line(node) - 1 : node.end_lineno]) for node in body if _name(node) in needed]
+    definitions = [
+        "\n".join(lines[syntax.first_line(node) - 1 : node.end_lineno]) for node in body if _name(node) in needed
+    ]
     excerpt = "\n\n\n".join([f'"""{heading}"""\n\n' + "\n".join(dict.fromkeys(imports)), *definitions]) + "\n"
     return re.sub(r"  # (?:type: ignore|noqa).*", "", excerpt)
 
@@ -43,7 +46,3 @@ def _name(node: ast.stmt) -> str:
 
 def _reads(node: ast.stmt) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-
-
-def _first_line(node: ast.stmt) -> int:
-    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))

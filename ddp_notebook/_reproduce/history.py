@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_notebook._code import sources
+from ddp_notebook._code import sources, syntax
 
 _WRAPPING_MAGICS = ("time", "capture", "prun")  # they run their Python in the notebook's namespace
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -134,8 +134,7 @@ def _without_escapes(statement: Statement) -> Statement:
 
 def _text(source: str, node: ast.stmt) -> str:
     """As it was typed, with its decorators and inner comments."""
-    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-    decorators = source.split("\n")[first - 1 : node.lineno - 1]
+    decorators = source.split("\n")[syntax.first_line(node) - 1 : node.lineno - 1]
     return textwrap.dedent("".join(f"{line}\n" for line in decorators)) + (ast.get_source_segment(source, node) or "")
 
 

@@ -34,6 +34,7 @@ _UNREAD = (
     ast.DictComp,
     ast.GeneratorExp,
 )
+_TABLES = (list, tuple, dict)
 _PASSING_ON = ("enumerate", "zip", "tqdm")
 _VIEWS = ("items", "keys", "values")
 _EXITS = ("exit", "_exit", "quit")
@@ -107,12 +108,12 @@ class _LoopReader:
         items = self._value(source, self._root)
         if isinstance(inner := _attribute(items, "iterable"), range):  # tqdm's
             items = inner
-        outlook.length, outlook.is_over_a_list = _length(items), type(items) in (list, tuple, dict)
+        outlook.length, outlook.is_over_a_list = _length(items), type(items) in _TABLES
         if isinstance(start, Linear) and outlook.length:
             items = range(int(start.now), int(start.now) + outlook.length)
         first = loop.target.elts[0] if isinstance(loop.target, ast.Tuple) else loop.target
         self._value(first, self._root)
-        if (binding := self._binding(first, self._root)) in self._found and type(items) not in (list, tuple, dict):
+        if (binding := self._binding(first, self._root)) in self._found and type(items) not in _TABLES:
             assert binding is not None
             outlook.target, outlook.counts[binding] = binding, self._found[binding]
             outlook.numbers = items if isinstance(items, range) and self._found[binding] in items else None
@@ -304,13 +305,9 @@ def _entered(called: Any, given: list[Any], named: dict[str, Any]) -> ReadScope 
 @functools.lru_cache(maxsize=256)
 def _body(code: CodeType) -> list[ast.stmt]:
     for node in ast.walk(syntax.parse(code.co_filename)):
-        if isinstance(node, ast.FunctionDef) and _first_line(node) == code.co_firstlineno:
+        if isinstance(node, ast.FunctionDef) and syntax.first_line(node) == code.co_firstlineno:
             return node.body
     return []
-
-
-def _first_line(function: ast.FunctionDef) -> int:
-    return min([function.lineno, *(each.lineno for each in function.decorator_list)])
 
 
 def _end_at(truth: object) -> None:
@@ -322,8 +319,7 @@ def _end_at(truth: object) -> None:
 def _joined(parts: list[object], *, is_either: bool) -> Truth:
     """In `limit and step >= limit`, the comparison still decides."""
     truths = [each for each in parts if isinstance(each, Truth)]
-    turning = [each for each in truths if each.turns]
-    decides = is_either or (len(turning) == 1 and not any(each is _UNKNOWN for each in parts) and len(truths) == 1)
+    decides = is_either or (len(truths) == 1 and not any(each is _UNKNOWN for each in parts))
     turns = tuple(turn for each in truths for turn in each.turns)
     return Truth(turns, tuple(turn for each in truths for turn in each.deciding) if decides else ())
 
@@ -333,7 +329,7 @@ def _own_names(code: CodeType) -> tuple[str, ...]:
 
 
 def _is_a_table(value: Any) -> bool:
-    return type(value) in (list, tuple, dict) and 0 < len(value) <= _LONGEST_TABLE
+    return type(value) in _TABLES and 0 < len(value) <= _LONGEST_TABLE
 
 
 def _is_readable(owner: object) -> bool:

@@ -29,8 +29,8 @@ class KeptCopies:
             return
         self._counted.update(kept)
         for each in kept:
-            earlier = dataclasses.replace(each, born=start, died=each.born - 0.5, step=2)
-            trace.add_ended(dataclasses.replace(earlier, is_on_gpu=True, attributes=None))
+            died = each.born - 0.5  # just before the copy itself is made
+            trace.add_ended(dataclasses.replace(each, born=start, died=died, step=2, is_on_gpu=True, attributes=None))
         trace.assume(
             f"The loop{where} keeps {gib(size)} that it made after a step, so that was counted in every step. If it "
             "keeps as much again each time, it needs more."

@@ -101,9 +101,11 @@ class AbsentPeers(Listener):
             size, tally = sum(tensor.nbytes for tensor in given), trace.steps[-1]
             members = (_own_rank(), call.members[call.arguments["dst"]]) if "dst" in call.arguments else call.members
             are_activations = any(each.part == "activations" for each in held)
-            place, is_zeros = origins.caller().place, call.is_made_in("/deepspeed/")
+            place, is_deepspeeds = origins.caller().place, call.is_made_in("/deepspeed/")
             tally.collectives.append(
-                Collected(call.primitive, members, size, trace.moment, tally.passes, are_activations, is_zeros, place)
+                Collected(
+                    call.primitive, members, size, trace.moment, tally.passes, are_activations, is_deepspeeds, place
+                )
             )
         if call.primitive in ("all_gather", "gather"):
             for gathered in (trace.of(tensor.untyped_storage()) for tensor in call.received):

@@ -112,7 +112,7 @@ class MemoryTrace:
         self.emptied: list[int] = []  # when the code called `empty_cache`
         self.assumptions: dict[str, None] = {}
         self.steered: Steering = ""
-        self.doubt = ""  # the first way in which what we made up may have steered the program
+        self.doubt = ""  # how what we made up, or did to its loops, may have steered the program
 
     def of(self, memory: torch.UntypedStorage) -> Allocation:
         """One that is new to us was made past every operator, as from an array or a file."""

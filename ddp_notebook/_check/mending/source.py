@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ddp_notebook._check.assigning import Cannot
 from ddp_notebook._check.objects import anatomy, definitions
-from ddp_notebook._code import sources
+from ddp_notebook._code import sources, syntax
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -27,7 +27,7 @@ class Written(NamedTuple):
     @property
     def text(self) -> str:
         """As it was typed, with decorators and comments, where that can stand at the top level."""
-        lines = self.file.split("\n")[_first_line(self.node) - 1 : self.node.end_lineno]
+        lines = self.file.split("\n")[syntax.first_line(self.node) - 1 : self.node.end_lineno]
         typed = textwrap.dedent("\n".join(lines))
         try:
             is_same = ast.dump(ast.parse(typed).body[0]) == ast.dump(self.node) and len(ast.parse(typed).body) == 1
@@ -36,13 +36,9 @@ class Written(NamedTuple):
         return typed if is_same else ast.unparse(self.node)
 
 
-def _first_line(node: Any) -> int:
-    return int(min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))))
-
-
 def is_of(node: Function | ast.Lambda, function: types.FunctionType) -> bool:
     code = function.__code__
-    return _first_line(node) == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name
+    return syntax.first_line(node) == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name
 
 
 def _nodes(file: str) -> Iterator[ast.AST]:
@@ -135,7 +131,7 @@ def of_class(kind: type, *, is_current: bool) -> Written:
     elif is_current:
         for file in _files(kind.__module__):
             if found := [node for node in _nodes(file) if _makes(node, name) and _fits(node, kind)]:
-                return Written(max(found, key=_first_line), file)
+                return Written(max(found, key=syntax.first_line), file)
     raise Cannot(f"No source was found for the class {name}.")
 
 
